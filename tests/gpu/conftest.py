@@ -1,0 +1,54 @@
+"""Tests on a real GPU. They judge only their own processes, so they can run in parallel (pytest -n 12).
+
+BUILD_DIR         the build folder (default: build)
+GPU_TEST_RESULTS  a file to which each test adds a line of figures
+GPU_TEST_TIMEOUT  seconds that a workload may take over one command (default: 60)
+"""
+import itertools
+from pathlib import Path
+
+import pytest
+
+from gpu_harness import GPUQUOTA, HERE, Machine
+from gpu_judge import Card
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "lengthy: takes many seconds, mostly to import a framework")
+
+
+def pytest_collection_modifyitems(items):
+    """Lengthy tests go first, each beside a short one, because xdist deals tests out in pairs."""
+    places = [place for place, item in enumerate(items) if HERE in item.path.resolve().parents]
+    lengthy = [items[place] for place in places if items[place].get_closest_marker("lengthy")]
+    short = [items[place] for place in places if items[place] not in lengthy]
+    ordered = [item for pair in itertools.zip_longest(lengthy, short) for item in pair if item]
+    for place, item in zip(places, ordered):
+        items[place] = item
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    machine = getattr(item, "funcargs", {}).get("machine")
+    if report.failed and isinstance(machine, Machine):
+        report.sections.append(("stderr of the workloads", machine.logs()))
+
+
+@pytest.fixture(scope="session")
+def card():
+    nvml = pytest.importorskip("pynvml", reason="the judge needs the Python package nvidia-ml-py")
+    try:
+        found = Card(nvml)
+    except nvml.NVMLError as error:
+        pytest.skip(f"no NVIDIA GPU: {error}")
+    assert GPUQUOTA.exists(), f"{GPUQUOTA} is not built; run make, or set BUILD_DIR"
+    assert "libgpuquota" not in Path("/proc/self/maps").read_text(), "the judge must run outside any quota"
+    return found
+
+
+@pytest.fixture
+def machine(card, tmp_path):
+    started = Machine(card, tmp_path)
+    yield started
+    started.close()
