@@ -31,6 +31,13 @@ class Card:
                     raise
                 time.sleep(POLL_SECONDS)
 
+    def sampled_pids(self):
+        """The processes in the driver's recent utilisation samples."""
+        try:
+            return {sample.pid for sample in self.nvml.nvmlDeviceGetProcessUtilization(self.handle, 0)}
+        except self.nvml.NVMLError_NotFound:
+            return set()
+
 
 class Judge:
     """The driver's count for the processes of one quota: now, and the most it has been."""

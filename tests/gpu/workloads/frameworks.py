@@ -2,6 +2,7 @@
 import gc
 import os
 import sys
+import time
 
 from libcuda import Libcuda
 from protocol import serve
@@ -82,6 +83,27 @@ class Nccl(Torch):
         self.distributed.all_reduce(piece)
         self.torch.cuda.synchronize()
         return piece
+
+    def multiply_and_reduce(self, milliseconds):
+        """Products, eager and from a captured graph, each followed by a collective."""
+        torch = self.torch
+        side = 4096
+        matrix = torch.ones(side, side, device="cuda")
+        eager = matrix @ matrix
+        graph = torch.cuda.CUDAGraph()
+        # The process group's watchdog thread queries events, which a global capture would forbid.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            replayed = matrix @ matrix
+        results = set()
+        end = time.monotonic() + milliseconds / 1000
+        while not results or time.monotonic() < end:
+            replayed.zero_()
+            graph.replay()
+            eager = matrix @ matrix
+            for product in eager, replayed:
+                self.distributed.all_reduce(product)
+                results.add(product[-1, -1].item() / side)
+        return {"results": sorted(results)}
 
 
 class Gpt2(Torch):
