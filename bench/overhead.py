@@ -79,11 +79,12 @@ def in_turn(items: Sequence[T], turn: int) -> Sequence[T]:
     return items[::-1] if turn % 2 else items
 
 
-def time_calls(workers: Sequence[tuple[Variant, Worker]], case: str) -> Samples:
+def time_calls(workers: Sequence[tuple[Variant, Worker]], case: str, count: int, seconds: float) -> Samples:
+    """For each worker, the median over so many turns of that length."""
     turns: dict[Worker, list[float]] = {worker: [] for _, worker in workers}
-    for turn in range(TURNS):
+    for turn in range(count):
         for _, worker in in_turn(workers, turn):
-            turns[worker].append(worker.ask(case, TURN_SECONDS)["seconds"])
+            turns[worker].append(worker.ask(case, seconds)["seconds"])
     samples: Samples = {}
     for variant, worker in workers:
         samples.setdefault(variant.name, []).append(statistics.median(turns[worker]))
@@ -100,7 +101,7 @@ def measure_calls(variants: Sequence[Variant], card_bytes: int) -> Iterator[tupl
                 raise WorkerError(f"the quota is not in force: a worker sees {hello['total']} bytes")
             os.sched_setaffinity(hello["pid"], {core})
         for case, title in CALLS.items():
-            yield title, time_calls(workers, case)
+            yield title, time_calls(workers, case, TURNS, TURN_SECONDS)
     finally:
         finish([worker for _, worker in workers])
 

@@ -75,7 +75,7 @@ def finish(workers: Sequence[Worker]) -> None:
         worker.process.stdin.close()
     for worker in workers:
         try:
-            worker.process.wait(10)
+            worker.process.wait(5)
         except subprocess.TimeoutExpired:
             os.killpg(worker.process.pid, signal.SIGKILL)
             worker.process.wait()
