@@ -2,8 +2,11 @@
 import threading
 import time
 
-# Each reading takes the driver's lock, which the workloads of every parallel test need too.
-POLL_SECONDS = 0.025
+# Each reading takes the driver's lock, which the workloads of every parallel test need too. So the pause
+# between readings grows with their cost, within these bounds.
+POLL_SECONDS = 0.01
+LONGEST_POLL_SECONDS = 0.15
+PAUSE_PER_READING = 40
 
 
 class Card:
@@ -70,9 +73,13 @@ class Judge:
 
     def poll(self):
         try:
-            while not self.stopped.wait(POLL_SECONDS):
+            pause = POLL_SECONDS
+            while not self.stopped.wait(pause):
+                began = time.monotonic()
                 if self.pids:
                     self.by_process()
+                cost = time.monotonic() - began
+                pause = min(POLL_SECONDS + PAUSE_PER_READING * cost, LONGEST_POLL_SECONDS)
         except Exception as error:
             self.failure = error
 
