@@ -9,13 +9,16 @@
 #include <dlfcn.h>
 #include <limits.h>
 
-/* The definition of `name` that this library hides. */
-#define NEXT(name)                                               \
-    __extension__({                                              \
-        static __typeof__(&(name)) _Atomic next;                 \
-        if (!next)                                               \
-            next = (__typeof__(&(name)))dlsym(RTLD_NEXT, #name); \
-        (__typeof__(&(name)))next;                               \
+/* The definition of `name` that this library hides, or NULL. */
+#define NEXT(name)                          \
+    __extension__({                         \
+        static void *_Atomic next;          \
+        static _Atomic bool looked_up;      \
+        if (!looked_up) {                   \
+            next = dlsym(RTLD_NEXT, #name); \
+            looked_up = true;               \
+        }                                   \
+        (__typeof__(&(name)))(void *)next;  \
     })
 
 #define REDIRECTED(path) gpusim_redirect(path, __builtin_alloca(PATH_MAX))
