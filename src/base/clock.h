@@ -1,0 +1,22 @@
+/* Time, in nanoseconds. */
+#pragma once
+#include <stdint.h>
+#include <time.h>
+
+#define MICROSECOND INT64_C(1000)
+#define MILLISECOND INT64_C(1000000)
+#define SECOND INT64_C(1000000000)
+
+static inline int64_t clock_ns(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+/* A signal may end the sleep early. */
+static inline void sleep_ns(int64_t duration)
+{
+    struct timespec pause = {.tv_sec = duration / SECOND, .tv_nsec = duration % SECOND};
+    nanosleep(&pause, NULL);
+}

@@ -1,0 +1,69 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+#ifndef F_OFD_SETLK /* older than the kernel in glibc 2.17 */
+#define F_OFD_SETLK 37
+#endif
+
+ssize_t file_read(const char *path, char *text, size_t size)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return -1;
+    size_t length = 0;
+    ssize_t got = 1;
+    while (length < size - 1 && (got = read(fd, text + length, size - 1 - length)) > 0)
+        length += (size_t)got;
+    int saved_errno = errno;
+    close(fd);
+    errno = saved_errno;
+    text[length] = '\0';
+    return got < 0 ? -1 : (ssize_t)length;
+}
+
+uint64_t file_identity(int fd)
+{
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return 0;
+    uint64_t parts[] = {status.st_dev, status.st_ino};
+    return hash_bytes(parts, sizeof parts);
+}
+
+bool file_lock_byte(int fd, short type, uint64_t offset)
+{
+    struct flock lock = {.l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = 1};
+    return fcntl(fd, F_OFD_SETLK, &lock) == 0;
+}
+
+bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
+{
+    /* F_GETLK asks on behalf of the process, so it also sees this description's own locks. */
+    struct flock lock = {
+        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = (off_t)length};
+    return fcntl(fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+/* Unique rather than secret: the kernel's start-up entropy, with what tells forked twins apart. */
+uint64_t random_u64(void)
+{
+    static _Atomic uint64_t calls;
+    uint64_t parts[5] = {atomic_fetch_add(&calls, 1), (uint64_t)getpid(),
+                         (uint64_t)clock_ns(CLOCK_MONOTONIC)};
+    const void *entropy = (const void *)getauxval(AT_RANDOM);
+    if (entropy)
+        memcpy(&parts[3], entropy, 16);
+    uint64_t hash = hash_bytes(parts, sizeof parts);
+    hash = (hash ^ hash >> 32) * UINT64_C(0x9E3779B97F4A7C15);
+    return hash ^ hash >> 29;
+}

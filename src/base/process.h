@@ -1,0 +1,26 @@
+/* Who a process is, across PID namespaces and PID reuse. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Stored in ledgers. */
+struct process_id {
+    uint64_t namespace; /* inode of its PID namespace; 0 without /proc */
+    uint64_t start_ticks;
+    int32_t pid; /* in that namespace */
+    uint32_t uid;
+};
+
+struct process_id process_self(void);
+uint64_t process_namespace(void);
+bool process_namespace_is_the_hosts(void);
+
+/* The command line with spaces between its words, cut to fit. Not defused. */
+void process_command(char *text, size_t size);
+
+/* True from the moment a process begins to exit until the kernel has released its files. */
+bool process_is_exiting(const struct process_id *id);
+
+/* Gives each process's PID as the caller would use it, or 0 where the caller cannot see it. */
+void process_translate(const struct process_id *const *ids, int32_t *pids, size_t count);

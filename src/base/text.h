@@ -1,0 +1,35 @@
+/* Small string helpers. None of them depends on the host's locale. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Returned by value so that it can stand in a printf call: size_text(bytes).text */
+struct short_text {
+    char text[48];
+};
+
+/* "518 MiB", "3.51 GiB": three digits, binary units. */
+struct short_text size_text(uint64_t bytes);
+
+/* Copies and always terminates; false if the text was cut. */
+bool text_copy(char *to, size_t size, const char *from);
+bool text_format(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
+
+bool text_starts_with(const char *text, const char *prefix);
+bool text_ends_with(const char *text, const char *suffix);
+
+/* Strips white space and matching quotes from both ends, in place. */
+char *text_trim(char *text);
+
+/* Makes foreign text safe for a terminal and for JSON: control characters, direction overrides and bytes
+ * that are not UTF-8 become '?'. */
+void text_defuse(char *text);
+
+/* Edit distance, for "did you mean". Looks at the first 63 bytes of each. */
+unsigned text_distance(const char *a, const char *b);
+
+/* Never 0, so that 0 can mean "free". Ledgers store these values: the function must not change. */
+uint64_t hash_bytes(const void *bytes, size_t size);
