@@ -1,0 +1,113 @@
+#include "ledger/charge.h"
+
+#include <string.h>
+
+#include "base/numbers.h"
+#include "ledger/count.h"
+#include "ledger/share.h"
+
+static struct totals totals_of(const struct count *count)
+{
+    return (struct totals){count->used * LEDGER_PAGE, count->pending * LEDGER_PAGE,
+                           count->peak * LEDGER_PAGE};
+}
+
+bool ledger_totals(const struct ledger *ledger, int gpu, struct totals *totals)
+{
+    struct count count;
+    bool sound = count_begin(&count, ledger, gpu);
+    *totals = totals_of(&count);
+    return sound;
+}
+
+enum verdict ledger_promise(struct ledger *ledger, int gpu, const struct seat *seat, uint64_t bytes,
+                            uint64_t limit, struct totals *totals)
+{
+    uint16_t cell = member_cell(seat->member, CELL_PENDING);
+    struct count count;
+    do {
+        if (!count_begin(&count, ledger, gpu))
+            return VERDICT_DAMAGED;
+        *totals = totals_of(&count);
+        if (limit != NO_LIMIT && count.used + count.pending + ledger_pages(bytes) > limit / LEDGER_PAGE)
+            return VERDICT_REFUSED;
+        count_set(&count, cell, count_get(&count, cell) + ledger_pages(bytes));
+    } while (!count_commit(&count, seat->member));
+    return VERDICT_GRANTED;
+}
+
+static uint32_t own_pages(const struct ledger_row *row)
+{
+    uint32_t pages = row->exported;
+    for (int kind = 0; kind < CELL_PENDING; kind++)
+        pages += (uint32_t)row->cells[kind];
+    return pages;
+}
+
+void ledger_settle(struct ledger *ledger, int gpu, const struct seat *seat, uint64_t promised, enum kind kind,
+                   uint64_t taken)
+{
+    uint16_t pending = member_cell(seat->member, CELL_PENDING), held = member_cell(seat->member, kind);
+    struct ledger_row *row = &ledger->file->rows[gpu][seat->member];
+    struct count count;
+    uint32_t before;
+    do {
+        if (!count_begin(&count, ledger, gpu))
+            return;
+        before = own_pages(row);
+        count_set(&count, pending, subtract_to_zero(count_get(&count, pending), ledger_pages(promised)));
+        count_set(&count, held, count_get(&count, held) + ledger_pages(taken));
+    } while (!count_commit(&count, seat->member));
+    atomic_raise(&row->peak, before + ledger_pages(taken));
+}
+
+void ledger_refund(struct ledger *ledger, int gpu, const struct seat *writer, const struct seat *holder,
+                   enum kind kind, uint64_t bytes)
+{
+    uint16_t cell = member_cell(holder->member, kind);
+    struct count count;
+    do {
+        if (!count_begin(&count, ledger, gpu) ||
+            ledger->file->members[holder->member].generation != holder->generation)
+            return;
+        count_set(&count, cell, subtract_to_zero(count_get(&count, cell), ledger_pages(bytes)));
+    } while (!count_commit(&count, writer->member));
+}
+
+void ledger_reset_peak(struct ledger *ledger, int gpu, const struct seat *writer)
+{
+    struct count count;
+    do {
+        if (!count_begin(&count, ledger, gpu))
+            return;
+        count.peak = 0;
+    } while (!count_commit(&count, writer->member));
+    for (uint32_t member = 0; member < ledger_member_count(ledger); member++) {
+        struct ledger_row *row = &ledger->file->rows[gpu][member];
+        row->peak = 0;
+        if (ledger_member_holds(ledger, gpu, member))
+            atomic_raise(&row->peak, own_pages(row));
+    }
+}
+
+void ledger_holdings(const struct ledger *ledger, int gpu, struct holdings *holdings)
+{
+    memset(holdings, 0, sizeof *holdings);
+    struct count count;
+    if (!ledger->file->gpus[gpu].has_rows || !count_begin(&count, ledger, gpu))
+        return;
+    for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
+        for (int kind = 0; kind < CELL_PENDING; kind++)
+            holdings->pages[member][kind] = count_get(&count, member_cell(member, kind));
+    for (uint32_t share = 0; share < ledger_share_count(ledger, gpu); share++)
+        holdings->pages[share_first_holder(ledger, gpu, share)][KIND_SHARED] +=
+            count_get(&count, share_cell(share));
+}
+
+uint64_t holdings_bytes(const uint32_t pages[KIND_COUNT])
+{
+    uint64_t sum = 0;
+    for (int kind = 0; kind < KIND_COUNT; kind++)
+        sum += pages[kind];
+    return sum * LEDGER_PAGE;
+}

@@ -1,0 +1,223 @@
+/* The ledger file, version 1. Every process of a quota maps it, and newer CLIs read it while older
+ * libraries write it: nothing here may move or change meaning. New fields take reserved space, where 0 must
+ * mean "absent", and announce themselves by a feature bit. docs/ledger.md explains the protocol.
+ *
+ * Any member can write any byte, so an index read from the file is checked before use. */
+#pragma once
+#include <assert.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/gpu_id.h"
+#include "base/process.h"
+#include "ledger/terms.h"
+
+#define LEDGER_PAGE UINT64_C(4096) /* the unit of every count; 32 bits of them reach 16 TiB */
+
+enum {
+    LEDGER_VERSION = 1,
+    LEDGER_GPUS = 32,
+    LEDGER_MEMBERS = 1088,
+    LEDGER_SHARES = 4096, /* per GPU */
+    LEDGER_SHARE_HOLDERS = 10,
+    LEDGER_FAILURES = 4,
+    LEDGER_FAILURE_HOLDERS = 128,
+    LEDGER_PATH = 1024,
+};
+
+/* Lock offsets in the file. Everyone who has it open holds a read lock on the first. */
+enum {
+    LOCK_PRESENCE = 0,
+    LOCK_FIRST_MEMBER = 1
+};
+
+/* A member has cells for the first three kinds. Its fourth cell holds what it has been promised but not yet
+ * given; shared memory has cells of its own. */
+enum kind {
+    KIND_CONTEXT,
+    KIND_DATA,
+    KIND_MANAGED,
+    KIND_SHARED,
+    KIND_COUNT
+};
+enum {
+    CELL_PENDING = KIND_SHARED
+};
+
+enum {
+    ENGINE_COMPUTE = 1,
+    ENGINE_GRAPHICS = 2
+};
+
+enum failure_cause {
+    CAUSE_QUOTA_FULL = 1,
+    CAUSE_OUTER_QUOTA_FULL,
+    CAUSE_CARD_FULL,
+    CAUSE_DRIVER_LIMIT, /* the driver's own cgroup limit */
+    CAUSE_OVERRUN,      /* let through in warn mode */
+};
+
+struct ledger_layout {
+    char magic[8];
+    uint32_t version;
+    uint32_t required_features; /* a reader that lacks one of these bits must not use the file */
+    uint64_t features;          /* these may be ignored */
+    uint64_t file_size;
+    uint64_t gpus_offset, members_offset, failures_offset, rows_offset, shares_offset;
+};
+
+struct ledger_rule {
+    _Atomic uint64_t key;    /* hash of the selector; claims the rule */
+    _Atomic uint64_t amount; /* written last */
+    struct gpu_selector gpu;
+};
+
+/* The last `gpuquota run` on this quota. Times are nanoseconds since 1970. */
+struct ledger_run {
+    _Atomic int64_t started_at, ended_at;
+    _Atomic int32_t wait_status;
+    uint32_t reserved;
+    char command[232];
+};
+
+struct ledger_header {
+    struct ledger_layout layout;
+    uint64_t id;
+    int64_t created_at;
+    _Atomic uint64_t replaced_by; /* hash of the terms that last replaced the others */
+    _Atomic uint64_t memory, headroom;
+    _Atomic uint32_t memory_is_settled, compute, rule_count;
+    _Atomic uint32_t choices[CHOICE_ROOM];
+    _Atomic uint32_t next_member, member_count; /* a cursor, and one past the highest seat ever taken */
+    uint32_t padding;
+    _Atomic uint64_t failure_count;
+    struct ledger_rule rules[TERMS_RULES];
+    struct ledger_run run;
+    char parent[LEDGER_PATH];
+    char reserved[5424];
+};
+
+struct ledger_gpu {
+    _Atomic uint64_t key; /* hash of the GPU's identity; claims the entry */
+    struct gpu_id id;
+    _Atomic uint32_t is_named;
+    _Atomic uint32_t has_rows, has_shares; /* disk space is allocated before the first touch */
+    _Atomic uint32_t share_count;          /* one past the highest share ever used */
+    _Atomic uint64_t ceiling;              /* what the card and the enclosing quotas allow, as last seen */
+
+    _Atomic uint64_t head; /* sequence << 16 | 1 + the number of the newest record */
+    _Atomic uint64_t refusals, overruns, driver_failures;
+    uint64_t reserved[4];
+
+    /* Compute. Instants are on the monotonic clock. */
+    _Atomic int64_t paid_until, capped_until;
+    _Atomic uint64_t gpu_ns, wait_ns;
+    uint64_t reserved_for_compute[12];
+};
+
+struct ledger_member {
+    _Atomic uint64_t generation;
+    _Atomic uint64_t anchor, node; /* see struct witness */
+    struct process_id process;
+    int32_t rank, local_rank; /* -1 if it has none */
+    int64_t joined_at;
+    _Atomic uint32_t frameworks; /* room for bits that say what the process has loaded */
+    _Atomic uint32_t engines;
+    char reserved[24];
+    char command[96];
+};
+
+/* The totals after a change, and the cells that it sets. Four words, so that it can be read atomically. */
+struct ledger_record {
+    _Atomic uint64_t totals;  /* used << 32 | pending */
+    _Atomic uint64_t targets; /* peak << 32 | second cell << 16 | first cell */
+    _Atomic uint64_t words[2];
+};
+
+/* One member on one GPU. A cell is version << 32 | pages. */
+struct ledger_row {
+    _Atomic uint64_t cells[KIND_COUNT];
+    struct ledger_record records[2];
+    _Atomic uint32_t exported; /* pages that moved from its cells to shares and that it still holds */
+    _Atomic uint32_t peak, refusals;
+    uint32_t reserved;
+    _Atomic uint64_t gpu_ns, wait_ns;
+};
+
+struct ledger_share {
+    _Atomic uint64_t state; /* tag << 32 | generation; tag 0 is free */
+    _Atomic uint64_t cell;
+    _Atomic uint64_t node;
+    _Atomic uint32_t holders[LEDGER_SHARE_HOLDERS]; /* (member + 1) << 16 | low bits of its generation */
+};
+
+struct failure_holder {
+    struct process_id process; /* zeros for shared memory that no process is known to hold */
+    int32_t rank, local_rank;
+    uint16_t gpu, member;
+    uint32_t pages[KIND_COUNT];
+    char command[76];
+};
+
+/* Sizes are in bytes. */
+struct failure_facts {
+    int64_t at;
+    uint32_t cause, kind;
+    uint32_t gpu, member;
+    uint64_t requested; /* of the driver */
+    uint64_t asked;     /* of CUDA by the program, if known: pools ask the driver in blocks */
+    uint64_t limit, used;
+    uint64_t card_free; /* NO_LIMIT if unknown */
+    uint32_t holder_count, holders_left_out;
+    uint64_t reserved[5];
+};
+
+struct ledger_failure {
+    _Atomic uint64_t number;        /* from 1; 0 while being written */
+    _Atomic uint64_t granted_after; /* the largest request granted to the same member since */
+    struct failure_facts facts;
+    struct failure_holder holders[LEDGER_FAILURE_HOLDERS]; /* the asker first, then its GPU, then the rest */
+};
+
+struct ledger_file {
+    struct ledger_header header;
+    struct ledger_gpu gpus[LEDGER_GPUS];
+    struct ledger_member members[LEDGER_MEMBERS];
+    struct ledger_failure failures[LEDGER_FAILURES];
+    char padding[3584];
+    struct ledger_row rows[LEDGER_GPUS][LEDGER_MEMBERS];
+    struct ledger_share shares[LEDGER_GPUS][LEDGER_SHARES];
+};
+
+#define ASSERT_SIZE(type, size) static_assert(sizeof(struct type) == (size), #type " changed size")
+#define ASSERT_OFFSET(type, field, offset) \
+    static_assert(offsetof(struct type, field) == (offset), #field " moved")
+ASSERT_SIZE(gpu_id, 32);
+ASSERT_SIZE(gpu_selector, 24);
+ASSERT_SIZE(process_id, 24);
+ASSERT_SIZE(ledger_layout, 72);
+ASSERT_SIZE(ledger_rule, 40);
+ASSERT_SIZE(ledger_run, 256);
+ASSERT_SIZE(ledger_header, 8192);
+ASSERT_OFFSET(ledger_header, memory, 96);
+ASSERT_OFFSET(ledger_header, choices, 124);
+ASSERT_OFFSET(ledger_header, rules, 208);
+ASSERT_OFFSET(ledger_header, parent, 1744);
+ASSERT_SIZE(ledger_gpu, 256);
+ASSERT_OFFSET(ledger_gpu, head, 64);
+ASSERT_OFFSET(ledger_gpu, paid_until, 128);
+ASSERT_SIZE(ledger_member, 192);
+ASSERT_OFFSET(ledger_member, command, 96);
+ASSERT_SIZE(ledger_row, 128);
+ASSERT_OFFSET(ledger_row, exported, 96);
+ASSERT_SIZE(ledger_share, 64);
+ASSERT_SIZE(failure_holder, 128);
+ASSERT_SIZE(failure_facts, 112);
+ASSERT_SIZE(ledger_failure, 16512);
+ASSERT_OFFSET(ledger_file, members, 16384);
+ASSERT_OFFSET(ledger_file, failures, 225280);
+ASSERT_OFFSET(ledger_file, rows, 294912);
+ASSERT_OFFSET(ledger_file, shares, 4751360);
+ASSERT_SIZE(ledger_file, 13139968);
+static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics between processes must be lock-free");

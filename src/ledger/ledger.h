@@ -1,0 +1,62 @@
+/* A ledger holds the limits, use and recent failures of one quota, in a file that its processes share.
+ * This header opens and creates the file; the others in this folder work on it. No operation waits for
+ * another process. Within a process, the caller serialises the use of a seat. */
+#pragma once
+#include <sys/types.h>
+
+#include "base/error.h"
+#include "ledger/format.h"
+
+struct ledger {
+    struct ledger_file *file;
+    uint64_t identity; /* of the inode */
+    bool is_copy;      /* a private snapshot, see ledger/view.h */
+    char path[LEDGER_PATH];
+};
+
+struct ledger_plan {
+    const struct terms *terms;
+    const char *parent; /* the enclosing quota's ledger, or "" */
+    mode_t mode;
+    bool is_private; /* an existing file must belong to this user */
+};
+
+/* With a plan, creates the file if it is missing. On failure, errno is ENOENT if that was the reason. */
+bool ledger_open(struct ledger *ledger, const char *path, const struct ledger_plan *plan,
+                 struct error *error);
+void ledger_close(struct ledger *ledger);
+
+/* These two do nothing unless the file is this user's and nobody has it open. Removal takes the files with
+ * the given suffixes along, before anyone can make a new ledger of that name. */
+bool ledger_replace(const char *path, const struct ledger_plan *plan);
+bool ledger_remove(const char *path, const char *const *suffixes, size_t suffix_count);
+
+/* A new descriptor for the same file, or -1 if the path no longer leads to it. */
+int ledger_reopen(const struct ledger *ledger);
+
+/* Checks that a descriptor is a whole ledger of this version. */
+bool ledger_check(int fd, const char *path, struct error *error);
+
+/* The GPU's number in this ledger, made if need be; -1 if there is no room. */
+int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id);
+
+/* Allocate the space that counting on a GPU needs, so that a full disk is an error and never a SIGBUS. */
+bool ledger_prepare_rows(struct ledger *ledger, int gpu, struct error *error);
+bool ledger_prepare_shares(struct ledger *ledger, int gpu, struct error *error);
+
+static inline uint32_t ledger_choice(const struct ledger *ledger, enum choice choice)
+{
+    return atomic_load_explicit(&ledger->file->header.choices[choice], memory_order_relaxed);
+}
+
+static inline uint32_t ledger_member_count(const struct ledger *ledger)
+{
+    uint32_t count = ledger->file->header.member_count;
+    return count < LEDGER_MEMBERS ? count : LEDGER_MEMBERS;
+}
+
+static inline uint32_t ledger_share_count(const struct ledger *ledger, int gpu)
+{
+    uint32_t count = ledger->file->gpus[gpu].has_shares ? ledger->file->gpus[gpu].share_count : 0;
+    return count < LEDGER_SHARES ? count : LEDGER_SHARES;
+}

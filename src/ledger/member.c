@@ -1,0 +1,169 @@
+#include "ledger/member.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/numbers.h"
+#include "ledger/count.h"
+
+#define MEMBER_ANCHORS (UINT64_C(1) << 61) /* the range from here to twice this; shares have the next */
+
+enum {
+    NOT_OPENED = -2
+};
+
+struct witness witness_of(int fd)
+{
+    return (struct witness){fd, file_identity(fd)};
+}
+
+uint64_t anchor_place(const struct witness *witness)
+{
+    uint64_t anchor = MEMBER_ANCHORS + random_u64() % MEMBER_ANCHORS;
+    return witness->node && file_lock_byte(witness->fd, F_RDLCK, anchor) ? anchor : 0;
+}
+
+void anchor_lift(int fd, uint64_t anchor)
+{
+    if (anchor)
+        file_lock_byte(fd, F_UNLCK, anchor);
+}
+
+static bool witness_sees(const struct witness *witness, const struct ledger_member *member)
+{
+    return witness->node && member->anchor && member->node == witness->node;
+}
+
+struct survey survey_start(const struct ledger *ledger, const struct witness *witness)
+{
+    return (struct survey){.ledger = ledger, .witness = witness, .fd = NOT_OPENED};
+}
+
+static bool seat_is_locked(struct survey *survey, uint32_t member)
+{
+    if (survey->fd == NOT_OPENED)
+        survey->fd = ledger_reopen(survey->ledger);
+    return survey->fd < 0 || file_range_is_locked(survey->fd, LOCK_FIRST_MEMBER + member, 1);
+}
+
+bool survey_finds_alive(struct survey *survey, uint32_t member)
+{
+    const struct ledger_member *entry = &survey->ledger->file->members[member];
+    bool locked = witness_sees(survey->witness, entry)
+                      ? file_range_is_locked(survey->witness->fd, entry->anchor, 1)
+                      : seat_is_locked(survey, member);
+    /* The kernel drops a dying process's locks first; the driver then needs a while to free its memory. */
+    return locked || process_is_exiting(&entry->process);
+}
+
+void survey_end(struct survey *survey)
+{
+    if (survey->fd >= 0)
+        close(survey->fd);
+}
+
+bool ledger_member_holds(const struct ledger *ledger, int gpu, uint32_t member)
+{
+    uint32_t any = 0;
+    for (int kind = 0; kind < KIND_COUNT; kind++)
+        any |= (uint32_t)ledger->file->rows[gpu][member].cells[kind];
+    return any != 0;
+}
+
+void ledger_clear_member(struct ledger *ledger, int gpu, uint32_t writer, uint32_t member,
+                         uint64_t generation)
+{
+    struct count count;
+    while (count_begin(&count, ledger, gpu) && ledger->file->members[member].generation == generation) {
+        for (int kind = 0; kind < KIND_COUNT && count.changes < 2; kind++)
+            if (count_get(&count, member_cell(member, kind)))
+                count_set(&count, member_cell(member, kind), 0);
+        if (count.changes == 0)
+            return;
+        count_commit(&count, writer);
+    }
+}
+
+/* A process can exec or die while its memory lives on through a descriptor that it handed over. */
+static bool is_still_anchored(const struct ledger_member *entry, const struct witness *witness)
+{
+    return (witness_sees(witness, entry) && file_range_is_locked(witness->fd, entry->anchor, 1)) ||
+           (entry->anchor && process_is_exiting(&entry->process));
+}
+
+/* Seats are taken in turn, so that an ended process's figures stay for as long as possible. */
+static bool lock_a_seat(struct ledger *ledger, int fd, const struct witness *witness, uint32_t *member)
+{
+    uint32_t first = atomic_fetch_add(&ledger->file->header.next_member, 1);
+    for (uint32_t step = 0; step < LEDGER_MEMBERS; step++) {
+        *member = (first % LEDGER_MEMBERS + step) % LEDGER_MEMBERS;
+        if (!file_lock_byte(fd, F_WRLCK, LOCK_FIRST_MEMBER + *member))
+            continue;
+        if (!is_still_anchored(&ledger->file->members[*member], witness)) {
+            atomic_fetch_add(&ledger->file->header.next_member, step);
+            return true;
+        }
+        file_lock_byte(fd, F_UNLCK, LOCK_FIRST_MEMBER + *member);
+    }
+    return false;
+}
+
+static void take_over(struct ledger *ledger, const struct applicant *applicant, struct seat *seat)
+{
+    struct ledger_member *entry = &ledger->file->members[seat->member];
+    atomic_raise(&ledger->file->header.member_count, seat->member + 1);
+    /* The anchor first: whoever sees the new generation must not judge it by the old anchor. */
+    entry->anchor = applicant->anchor;
+    entry->node = applicant->node;
+    seat->generation = atomic_fetch_add(&entry->generation, 1) + 1;
+
+    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
+        if (!ledger->file->gpus[gpu].has_rows)
+            continue;
+        ledger_clear_member(ledger, gpu, seat->member, seat->member, seat->generation);
+        struct ledger_row *row = &ledger->file->rows[gpu][seat->member];
+        row->exported = row->peak = row->refusals = 0;
+        row->gpu_ns = row->wait_ns = 0;
+    }
+    entry->process = applicant->process;
+    entry->rank = applicant->rank;
+    entry->local_rank = applicant->local_rank;
+    entry->joined_at = clock_ns(CLOCK_REALTIME);
+    entry->frameworks = entry->engines = 0;
+    memcpy(entry->command, applicant->command, sizeof entry->command);
+}
+
+bool ledger_join(struct ledger *ledger, const struct applicant *applicant, const struct witness *witness,
+                 struct seat *seat, struct error *error)
+{
+    *seat = (struct seat){0};
+    int fd = ledger_reopen(ledger);
+    if (fd < 0)
+        return fail(error, "cannot join the ledger %s: %s", ledger->path, strerror(errno));
+    if (lock_a_seat(ledger, fd, witness, &seat->member)) {
+        void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
+        if (pin != MAP_FAILED)
+            seat->pin = pin;
+        else
+            fail(error, "cannot map the ledger %s: %s", ledger->path, strerror(errno));
+    } else {
+        fail(error, "all %d seats of the ledger %s are taken; a quota serves no more processes at once",
+             LEDGER_MEMBERS, ledger->path);
+    }
+    close(fd);
+    if (seat->pin)
+        take_over(ledger, applicant, seat);
+    return seat->pin != NULL;
+}
+
+void ledger_leave(struct seat *seat)
+{
+    if (seat->pin)
+        munmap(seat->pin, 1);
+    seat->pin = NULL;
+}
