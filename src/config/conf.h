@@ -1,0 +1,12 @@
+/* The config file: NAME=value lines, as people save them. */
+#pragma once
+#include "config/settings.h"
+
+#define CONF_PATH "/etc/gpuquota.conf"
+
+/* A missing file gives empty settings. Reads on after a bad line; the error names the first. */
+bool settings_from_conf(const char *path, struct settings *settings, struct error *error);
+
+/* The same for text in memory, which it cuts up. */
+bool settings_from_conf_text(const char *path, char *text, size_t length, struct settings *settings,
+                             struct error *error);

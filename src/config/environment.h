@@ -1,0 +1,18 @@
+/* The environment: the only caller of getenv. A setuid program has none, as far as gpuquota is concerned. */
+#pragma once
+#include "config/settings.h"
+
+/* Keeps the settings that the process started with, since a program may clear its environment before it
+ * opens a GPU. Those it adds later count too. */
+void environment_remember(void);
+
+const char *environment_get(const char *name);
+
+/* Reads on after a bad value, so that GPUQUOTA_ON_ERROR is known; the error is the first. */
+bool settings_from_environment(struct settings *settings, struct error *error);
+
+void environment_warn_of_unknown(void);
+
+/* From torchrun's, Slurm's or MPI's variables; -1 if there is none. */
+int32_t environment_rank(void);
+int32_t environment_local_rank(void);

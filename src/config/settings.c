@@ -1,0 +1,144 @@
+#include "config/settings.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "config/values.h"
+
+static bool set_memory(const struct setting *setting, const char *text, struct settings *to,
+                       struct error *error)
+{
+    (void)setting;
+    return parse_memory(text, &to->terms, error);
+}
+
+static bool set_compute(const struct setting *setting, const char *text, struct settings *to,
+                        struct error *error)
+{
+    (void)setting;
+    uint32_t earlier = to->terms.compute;
+    if (!parse_share(text, &to->terms.compute, error))
+        return false;
+    return !earlier || earlier == to->terms.compute ||
+           fail(error, "the share is already %s; give one", share_text(earlier).text);
+}
+
+static bool set_headroom(const struct setting *setting, const char *text, struct settings *to,
+                         struct error *error)
+{
+    (void)setting;
+    return parse_size(text, &to->terms.headroom, error);
+}
+
+static bool set_choice(const struct setting *setting, const char *text, struct settings *to,
+                       struct error *error)
+{
+    char copy[32];
+    text_copy(copy, sizeof copy, text);
+    const char *word = text_trim(copy);
+    for (uint32_t i = 0; i < COUNT_OF(setting->words); i++)
+        if (strcasecmp(word, setting->words[i]) == 0) {
+            to->terms.choices[setting->choice] = i + 1;
+            return true;
+        }
+    return fail(error, "it must be %s or %s", setting->words[0], setting->words[1]);
+}
+
+static bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error)
+{
+    char copy[LEDGER_PATH];
+    if (!text_copy(copy, sizeof copy, text))
+        return fail(error, "it is longer than %d bytes", LEDGER_PATH - 1);
+    const char *trimmed = text_trim(copy);
+    if (!*trimmed)
+        return fail(error, "it is empty; give a path, or leave the setting out");
+    if (*trimmed != '/')
+        return fail(error, "it must start with /, so that it means the same to every process");
+    return text_copy(path, LEDGER_PATH, trimmed);
+}
+
+static bool set_ledger(const struct setting *setting, const char *text, struct settings *to,
+                       struct error *error)
+{
+    (void)setting;
+    return parse_path(text, to->ledger, error);
+}
+
+static bool set_dir(const struct setting *setting, const char *text, struct settings *to, struct error *error)
+{
+    (void)setting;
+    return parse_path(text, to->dir, error);
+}
+
+const struct setting setting_table[] = {
+    {"GPUQUOTA_MEMORY", "memory", .parse = set_memory},
+    {"GPUQUOTA_COMPUTE", "compute", .parse = set_compute},
+    {"GPUQUOTA_COMPUTE_POLICY", "compute-policy", set_choice, CHOICE_COMPUTE_POLICY, {"cap", "burst"}},
+    {"GPUQUOTA_MANAGED", NULL, set_choice, CHOICE_MANAGED, {"charge", "ignore"}},
+    {"GPUQUOTA_MODE", NULL, set_choice, CHOICE_MODE, {"enforce", "warn"}},
+    {"GPUQUOTA_HEADROOM", NULL, .parse = set_headroom},
+    {"GPUQUOTA_ON_ERROR", NULL, set_choice, CHOICE_ON_ERROR, {"fail", "allow"}},
+    {"GPUQUOTA_LEDGER", NULL, .parse = set_ledger},
+    {"GPUQUOTA_DIR", NULL, .parse = set_dir},
+};
+const size_t setting_count = COUNT_OF(setting_table);
+
+const struct setting *setting_named(const char *name)
+{
+    for (size_t i = 0; i < setting_count; i++)
+        if (strcmp(name, setting_table[i].name) == 0)
+            return &setting_table[i];
+    return NULL;
+}
+
+/* Shared beginnings count for much: GPUQUOTA_MEM and GPUQUOTA_MEMORY_LIMIT both mean GPUQUOTA_MEMORY. */
+static int unlikeness(const char *name, const char *real)
+{
+    int common = 0;
+    while (name[common] && name[common] == real[common])
+        common++;
+    return (int)text_distance(name, real) - 2 * common;
+}
+
+const struct setting *setting_nearest(const char *name)
+{
+    const struct setting *nearest = &setting_table[0];
+    for (size_t i = 1; i < setting_count; i++)
+        if (unlikeness(name, setting_table[i].name) < unlikeness(name, nearest->name))
+            nearest = &setting_table[i];
+    return nearest;
+}
+
+const char *choice_word(enum choice choice, uint32_t value)
+{
+    for (size_t i = 0; i < setting_count; i++)
+        if (setting_table[i].parse == set_choice && setting_table[i].choice == choice)
+            return setting_table[i].words[value == 2];
+    return value == CHOICE_ON ? "on" : "off";
+}
+
+bool setting_apply(const struct setting *setting, const char *origin, const char *text,
+                   struct settings *settings, struct error *error)
+{
+    return setting->parse(setting, text, settings, error) ||
+           fail(error, "%s \"%.100s\": %s", origin, text, error->text);
+}
+
+void settings_default_to(struct settings *settings, const struct settings *defaults)
+{
+    struct terms *terms = &settings->terms;
+    if (!terms_limit_memory(terms)) {
+        terms->memory = defaults->terms.memory;
+        terms->rule_count = defaults->terms.rule_count;
+        memcpy(terms->rules, defaults->terms.rules, sizeof terms->rules);
+    }
+    if (!terms->headroom)
+        terms->headroom = defaults->terms.headroom;
+    if (!terms->compute)
+        terms->compute = defaults->terms.compute;
+    for (int i = 0; i < CHOICE_ROOM; i++)
+        if (!terms->choices[i])
+            terms->choices[i] = defaults->terms.choices[i];
+    if (!*settings->dir)
+        text_copy(settings->dir, sizeof settings->dir, defaults->dir);
+}

@@ -1,0 +1,38 @@
+/* Every setting, in one table, whether it comes as a variable, a line of the config file or a flag. */
+#pragma once
+#include <stddef.h>
+
+#include "base/error.h"
+#include "ledger/format.h"
+
+#define SETTING_PREFIX "GPUQUOTA_"
+
+struct settings {
+    struct terms terms;
+    char ledger[LEDGER_PATH], dir[LEDGER_PATH];
+};
+
+struct setting {
+    const char *name;
+    const char *flag; /* of `run` and `set`; NULL if it has none */
+    bool (*parse)(const struct setting *setting, const char *text, struct settings *settings,
+                  struct error *error);
+    enum choice choice;
+    const char *words[2]; /* a choice's values 1 and 2; the first is the default */
+};
+
+extern const struct setting setting_table[];
+extern const size_t setting_count;
+
+const struct setting *setting_named(const char *name);
+const struct setting *setting_nearest(const char *name);
+
+/* The word for a choice's value, the default included. */
+const char *choice_word(enum choice choice, uint32_t value);
+
+/* The origin, such as "--memory", opens the message. */
+bool setting_apply(const struct setting *setting, const char *origin, const char *text,
+                   struct settings *settings, struct error *error);
+
+/* Fills in what the settings do not give. */
+void settings_default_to(struct settings *settings, const struct settings *defaults);

@@ -1,0 +1,33 @@
+/* Where quotas live. The quota NAME is the file NAME.ledger in the quota directory, with odd bytes written as
+ * %XX. Beside it, NAME.ledger.so is a link to the library: a process that loads the library under that name
+ * belongs to that quota, whatever its variables say. */
+#pragma once
+#include "config/settings.h"
+
+#define LEDGER_SUFFIX ".ledger"
+#define LINK_SUFFIX ".so"
+#define DEFAULT_QUOTA "default"
+#define USER_DIRECTORY_PREFIX "gpuquota-" /* then the user's number */
+
+enum {
+    LONGEST_NAME = 64
+};
+
+/* /dev/shm, or /tmp where there is none. */
+const char *quota_root(void);
+
+/* GPUQUOTA_DIR, or else the user's own directory. */
+void quota_directory(const struct settings *settings, char directory[LEDGER_PATH]);
+bool quota_make_directory(const struct settings *settings, struct error *error);
+
+bool quota_path(const struct settings *settings, const char *name, char path[LEDGER_PATH],
+                struct error *error);
+
+/* The way back, for any ledger's path. Defused. */
+struct quota_name {
+    char text[LONGEST_NAME + 1];
+};
+struct quota_name quota_name(const char *path);
+
+/* The ledger that the library's name points to, if it was loaded through such a link. */
+bool quota_of_loaded_library(char path[LEDGER_PATH]);
