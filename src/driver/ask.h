@@ -1,0 +1,24 @@
+/* Questions of our own, put to the driver through the program's descriptor and client. None needs privilege.
+ */
+#pragma once
+#include "base/gpu_id.h"
+
+struct asker {
+    int fd;
+    uint32_t client;
+};
+
+/* Fills in the UUID and NVML's index for a device instance. */
+bool ask_identity(struct asker asker, uint32_t device_instance, struct gpu_id *id);
+
+/* The real size and free bytes. The subdevice may be 0. */
+bool ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
+                     uint64_t *free_bytes);
+
+/* The size behind a handle if it is video memory, else 0. */
+uint64_t ask_video_bytes(struct asker asker, uint32_t handle);
+
+/* Gives memory the proposed tag unless it has one. Returns the tag that it now has, or 0. */
+uint32_t ask_tag(struct asker asker, uint32_t handle, uint32_t proposal);
+
+void ask_to_free(struct asker asker, uint32_t handle);

@@ -1,0 +1,69 @@
+/* The little of the CUDA driver API that gpuquota uses, declared here so that no toolkit is needed. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define CUDA_LIBRARY "libcuda.so.1"
+
+typedef int CUresult;
+typedef int CUdevice;
+typedef unsigned long long CUdeviceptr;
+typedef void *CUcontext, *CUstream, *CUevent, *CUfunction, *CUgraphExec;
+
+enum {
+    CUDA_SUCCESS = 0,
+    CUDA_ERROR_OUT_OF_MEMORY = 2,
+    CUDA_ERROR_NOT_INITIALIZED = 3,
+    CUDA_ERROR_NOT_READY = 600,
+
+    CU_MEM_ATTACH_GLOBAL = 1,
+    CU_MEM_ATTACH_HOST = 2,
+    CU_STREAM_NON_BLOCKING = 1,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+};
+
+#define CU_STREAM_LEGACY ((CUstream)1)
+#define CU_STREAM_PER_THREAD ((CUstream)2)
+
+typedef struct {
+    unsigned grid[3], block[3], shared_bytes;
+    CUstream stream;
+    void *attributes;
+    unsigned attribute_count;
+} CUlaunchConfig;
+
+#define CUDA_FUNCTIONS(F)                                        \
+    F(cuCtxGetCurrent, (CUcontext *))                            \
+    F(cuCtxSetCurrent, (CUcontext))                              \
+    F(cuCtxGetDevice, (CUdevice *))                              \
+    F(cuDeviceGetUuid, (uint8_t *, CUdevice))                    \
+    F(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *)) \
+    F(cuStreamCreateWithPriority, (CUstream *, unsigned, int))   \
+    F(cuStreamDestroy_v2, (CUstream))                            \
+    F(cuStreamIsCapturing, (CUstream, int *))                    \
+    F(cuThreadExchangeStreamCaptureMode, (int *))                \
+    F(cuEventCreate, (CUevent *, unsigned))                      \
+    F(cuEventRecord, (CUevent, CUstream))                        \
+    F(cuEventQuery, (CUevent))                                   \
+    F(cuEventElapsedTime, (float *, CUevent, CUevent))           \
+    F(cuEventDestroy_v2, (CUevent))
+
+/* libcuda's own functions, past our hooks. One that it lacks fails as not initialised. */
+struct cuda {
+#define F(name, parameters) CUresult(*name) parameters;
+    CUDA_FUNCTIONS(F)
+#undef F
+};
+
+/* For use inside a call that the program made to CUDA: it never loads the library. */
+const struct cuda *cuda(void);
+
+/* NULL if the program has not loaded libcuda, or it has no such function. */
+void *cuda_symbol(const char *name);
+
+/* The dlsym below our hook. The preload sets it before anything else here is called. */
+extern void *(*cuda_dlsym)(void *handle, const char *name);
+
+/* False if the thread has no context. Under MIG this is the whole GPU's UUID. */
+bool cuda_current_gpu(CUcontext *context, uint8_t uuid[16]);

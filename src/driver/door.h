@@ -1,0 +1,24 @@
+/* The way to the kernel driver, and which release it is. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+
+#define CONTROL_DEVICE "/dev/nvidiactl"
+#define DRIVER_IOCTL_TYPE 'F'
+
+enum {
+    OLDEST_KNOWN_DRIVER = 515,
+    NEWEST_KNOWN_DRIVER = 595
+};
+
+/* The next ioctl in the lookup order. The preload sets it before anything else here is called. */
+extern int (*driver_ioctl)(int fd, unsigned long number, ...);
+
+/* Sends a request of our own. False if the call itself failed. */
+bool driver_send(int fd, unsigned escape, void *body, size_t size);
+
+/* The release's major number, or 0 if it cannot be found out. */
+unsigned driver_release(int fd);
+
+/* Whether the descriptor is the driver's control device. Slow. */
+bool driver_owns(int fd);

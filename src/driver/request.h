@@ -1,0 +1,74 @@
+/* A raw ioctl as a typed request. What the driver would reject unread (null blocks, wrong sizes) decodes as
+ * REQUEST_OTHER, so that the caller gets the driver's own error. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+enum request_kind {
+    REQUEST_OTHER,
+    REQUEST_CREATE,   /* an object that matters to us and takes no memory */
+    REQUEST_ALLOCATE, /* video memory */
+    REQUEST_FREE,
+    REQUEST_DUPLICATE,
+    REQUEST_SHARE, /* lets other processes duplicate an object */
+    REQUEST_EXPORT,
+    REQUEST_IMPORT,
+    REQUEST_MEMORY_INFO,
+    REQUEST_PROCESS_LIST,
+    REQUEST_PROCESS_MEMORY,
+    REQUEST_PROCESS_SAMPLES,
+    REQUEST_UNREADABLE, /* of a kind that matters, in a layout that we do not know */
+};
+
+enum object_type {
+    OBJECT_CLIENT,
+    OBJECT_DEVICE,
+    OBJECT_SUBDEVICE,
+    OBJECT_PARTITION, /* a client's choice of MIG instance */
+    OBJECT_MEMORY,
+    OBJECT_COMPUTE_ENGINE,
+    OBJECT_GRAPHICS_ENGINE,
+};
+
+enum request_outcome {
+    OUTCOME_DONE,
+    OUTCOME_CARD_FULL,
+    OUTCOME_CGROUP_FULL,
+    OUTCOME_FAILED
+};
+
+struct request {
+    enum request_kind kind;
+    int fd;
+    uint32_t client;
+    uint32_t object; /* the one freed, shared or asked; or the parent of a new one */
+    enum object_type type;
+    uint32_t instance;              /* of a new device or partition */
+    uint32_t source_client, source; /* of a duplicate */
+    uint64_t bytes;                 /* rounded up as the driver is expected to */
+    bool is_data;                   /* the request itself shows that this is not a context's memory */
+    bool may_allocate;              /* for an unreadable one */
+    int export_fd;
+    uint32_t first_slot, handle_count; /* of an export or import */
+
+    int result, error_number; /* what ioctl is to return, and errno if that is -1 */
+
+    /* The rest is for this folder. */
+    unsigned long number;
+    void *argument;
+    unsigned char *body, *params;
+    uint32_t command, params_size;
+    unsigned char *status, *handles, *size;
+};
+
+void request_decode(struct request *request, int fd, unsigned long number, void *argument);
+
+/* Passes it to the driver. */
+enum request_outcome request_forward(struct request *request);
+
+/* Answers "out of memory" in the driver's place. */
+void request_refuse(struct request *request);
+
+/* After success: the handles made, exported or imported, and the size really allocated. */
+uint32_t request_handle(const struct request *request, uint32_t position);
+uint64_t request_allocated(const struct request *request);
