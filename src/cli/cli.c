@@ -1,0 +1,72 @@
+#include "cli/cli.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct surroundings surroundings;
+
+bool surroundings_are_sound(void)
+{
+    const struct instructions *told = &surroundings.told;
+    if (!told->conf_is_good)
+        say("%s", told->conf_error.text);
+    else if (!told->environment_is_good)
+        say("%s", told->environment_error.text);
+    return told->conf_is_good && told->environment_is_good;
+}
+
+bool own_ledger(char path[LEDGER_PATH])
+{
+    const struct instructions *told = &surroundings.told;
+    struct error ignored;
+    if (surroundings.is_preloaded || *told->linked_ledger || *told->environment.ledger)
+        return instructions_own_ledger(told, path, &ignored);
+    return false;
+}
+
+int next_option(const struct verb *verb, int argc, char **argv, const struct option *options,
+                bool stop_at_word)
+{
+    opterr = 0;
+    int option = getopt_long(argc, argv, stop_at_word ? "+:h" : ":h", options, NULL);
+    if (option == 'h' || (option == '?' && strcmp(argv[optind - 1], "--help") == 0)) {
+        printf("Usage: gpuquota %s %s\n\n%s\n\n%s", verb->name, verb->usage, verb->summary, verb->options);
+        exit(0);
+    }
+    if (option == ':')
+        say("%s needs a value; see gpuquota %s --help", argv[optind - 1], verb->name);
+    else if (option == '?' && text_starts_with(argv[optind - 1], "--"))
+        say("%s has no option %s; see gpuquota %s --help", verb->name, argv[optind - 1], verb->name);
+    else if (option == '?')
+        say("%s has no option -%c; see gpuquota %s --help", verb->name, optopt, verb->name);
+    return option == ':' ? OPTION_BAD : option;
+}
+
+bool parse_report_arguments(const struct verb *verb, int argc, char **argv, bool *json, const char **name)
+{
+    static const struct option options[] = {{"json", no_argument, NULL, 'j'}, {0}};
+    *json = false;
+    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END; *json = true)
+        if (option == OPTION_BAD)
+            return false;
+    if (name)
+        *name = optind < argc ? argv[optind++] : NULL;
+    if (optind < argc)
+        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
+    return optind == argc;
+}
+
+bool apply_flag(const char *flag, const char *text, struct settings *settings)
+{
+    char origin[40];
+    struct error error;
+    text_format(origin, sizeof origin, "--%s", flag);
+    fail(&error, "%s is not a setting", origin);
+    for (size_t i = 0; i < setting_count; i++)
+        if (setting_table[i].flag && strcmp(setting_table[i].flag, flag) == 0 &&
+            setting_apply(&setting_table[i], origin, text, settings, &error))
+            return true;
+    say("%s", error.text);
+    return false;
+}

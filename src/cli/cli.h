@@ -1,0 +1,52 @@
+/* What the verbs share. Each verb is a file of its own; main.c lists them. */
+#pragma once
+#include <getopt.h>
+
+#include "quota/chain.h"
+
+enum {
+    EXIT_TROUBLE = 1,
+    EXIT_USAGE = 2,
+    /* Of `run`, as with timeout(1). */
+    EXIT_NOT_RUN = 125,
+    EXIT_CANNOT_EXECUTE = 126,
+    EXIT_NOT_FOUND = 127,
+};
+
+struct verb {
+    const char *name, *usage, *summary;
+    const char *options; /* the rest of its --help */
+    int (*main)(const struct verb *verb, int argc, char **argv);
+};
+
+extern const struct verb verb_run, verb_status, verb_devices;
+
+struct surroundings {
+    struct instructions told;
+    bool is_preloaded; /* a copy of the library is in this process; it has been told to stand down */
+};
+
+extern struct surroundings surroundings;
+
+/* Says what is wrong with the variables or the config file. */
+bool surroundings_are_sound(void);
+
+/* The ledger of the quota that this process itself is in, if it is in one. */
+bool own_ledger(char path[LEDGER_PATH]);
+
+enum {
+    OPTION_BAD = '?',
+    OPTION_END = -1
+};
+
+/* getopt_long, with --help served and mistakes reported. With stop_at_word, the first other word ends the
+ * options. */
+int next_option(const struct verb *verb, int argc, char **argv, const struct option *options,
+                bool stop_at_word);
+
+/* For a verb whose only option is --json and which takes at most one name; name may be NULL if it takes none.
+ */
+bool parse_report_arguments(const struct verb *verb, int argc, char **argv, bool *json, const char **name);
+
+/* Applies the flag of the settings table that getopt_long found. */
+bool apply_flag(const char *flag, const char *text, struct settings *settings);

@@ -1,0 +1,63 @@
+/* The gpuquota command: finds the verb. */
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+
+#include "cli/cli.h"
+#include "config/environment.h"
+#include "preload/handshake.h"
+
+static const struct verb *const verbs[] = {
+    &verb_run,
+    &verb_status,
+    &verb_devices,
+};
+
+static void print_help(FILE *out)
+{
+    fprintf(out, "Usage: gpuquota VERB [OPTIONS]\n\n"
+                 "Gives a job an exact slice of an NVIDIA GPU: so much memory, so much compute time.\n\n");
+    for (size_t i = 0; i < COUNT_OF(verbs); i++)
+        fprintf(out, "  %-9s %s\n", verbs[i]->name, verbs[i]->summary);
+    fprintf(out, "\nExample: gpuquota run --memory 4G -- python train.py\n"
+                 "gpuquota VERB --help describes a verb; gpuquota --version prints the version.\n");
+}
+
+static int run_verb(int argc, char **argv)
+{
+    const struct verb *nearest = verbs[0];
+    for (size_t i = 0; i < COUNT_OF(verbs); i++)
+        if (text_distance(argv[0], verbs[i]->name) < text_distance(argv[0], nearest->name))
+            nearest = verbs[i];
+    if (strcmp(argv[0], nearest->name) != 0) {
+        say("\"%s\" is not a verb; did you mean %s? See gpuquota --help", argv[0],
+            argv[0][0] == '-' ? "to put a verb such as run first" : nearest->name);
+        return EXIT_USAGE;
+    }
+    /* Inside a quota, the CLI still needs the driver's real answers. */
+    surroundings.is_preloaded = ioctl(-1, STAND_DOWN, NULL) == 0;
+    instructions_read(&surroundings.told);
+    environment_warn_of_unknown();
+    return nearest->main(nearest, argc, argv);
+}
+
+int main(int argc, char **argv)
+{
+    int status = 0;
+    if (argc < 2) {
+        print_help(stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0)
+        print_help(stdout);
+    else if (strcmp(argv[1], "--version") == 0)
+        printf("gpuquota %s\n", GPUQUOTA_VERSION);
+    else
+        status = run_verb(argc - 1, argv + 1);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        say("cannot write the output: %s", strerror(errno));
+        return EXIT_TROUBLE;
+    }
+    return status;
+}

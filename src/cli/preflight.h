@@ -1,0 +1,15 @@
+/* What `run` checks before it starts a command, since the dynamic linker would only warn and run it
+ * unlimited. */
+#pragma once
+#include <limits.h>
+
+#include "base/error.h"
+
+/* Beside this program, or in the lib folder of its installation. */
+bool find_library(char path[PATH_MAX], struct error *error);
+
+/* Tries it in a child process. */
+bool library_loads(const char *path, struct error *error);
+
+/* Warns if the dynamic linker will not preload anything into this command. */
+void warn_if_unlimitable(const char *command);

@@ -1,0 +1,114 @@
+#include "cli/quotas.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "driver/door.h"
+#include "quota/names.h"
+
+const struct witness *control_witness(void)
+{
+    static struct witness witness;
+    static bool has_tried;
+    if (!has_tried)
+        witness = witness_of(open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC));
+    has_tried = true;
+    return &witness;
+}
+
+static bool exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}
+
+bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
+{
+    if (!name)
+        return own_ledger(path) ||
+               fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
+    if (*name == '/')
+        return text_copy(path, LEDGER_PATH, name) || fail(error, "the ledger's path is too long");
+    if (!quota_path(&surroundings.told.environment, name, path, error))
+        return false;
+    /* These two may live elsewhere. */
+    return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
+           (instructions_conf_ledger(&surroundings.told, path) && strcmp(quota_name(path).text, name) == 0) ||
+           fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
+}
+
+bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)
+{
+    if ((list->count & (list->count - 1)) == 0) { /* 0 or a power of two: full */
+        struct quota_view *views = realloc(list->views, (list->count ? 2 * list->count : 1) * sizeof *views);
+        if (!views)
+            return fail(error, "no memory to read %s", path);
+        list->views = views;
+    }
+    bool added = view_read(&list->views[list->count], path, control_witness(), flags, error);
+    list->count += added;
+    return added;
+}
+
+void visit_files(const char *directory, const char *suffix, void (*visit)(const char *path, void *context),
+                 void *context)
+{
+    DIR *listing = opendir(directory);
+    if (!listing)
+        return;
+    char path[LEDGER_PATH];
+    for (struct dirent *entry; (entry = readdir(listing));)
+        if (text_ends_with(entry->d_name, suffix) &&
+            text_format(path, sizeof path, "%s/%s", directory, entry->d_name))
+            visit(path, context);
+    closedir(listing);
+}
+
+struct collection {
+    struct quota_list *list;
+    unsigned flags;
+};
+
+static void collect(const char *path, void *context)
+{
+    struct collection *collection = context;
+    struct error error;
+    /* One that was cleaned up meanwhile is no trouble. */
+    if (!quotas_add(collection->list, path, collection->flags, &error) && exists(path)) {
+        say("warning: %s", error.text);
+        collection->list->unreadable++;
+    }
+}
+
+static int compare_quotas(const void *left, const void *right)
+{
+    const struct quota_view *a = left, *b = right;
+    if (a->active != b->active)
+        return b->active - a->active;
+    return (a->created_at < b->created_at) - (a->created_at > b->created_at);
+}
+
+void quotas_add_all(struct quota_list *list, unsigned flags)
+{
+    struct collection collection = {list, flags};
+    char path[LEDGER_PATH];
+    quota_directory(&surroundings.told.environment, path);
+    visit_files(path, LEDGER_SUFFIX, collect, &collection);
+    bool has_conf = instructions_conf_ledger(&surroundings.told, path);
+    for (size_t i = 0; i < list->count; i++)
+        has_conf &= strcmp(list->views[i].path, path) != 0;
+    if (has_conf)
+        collect(path, &collection);
+    if (list->count)
+        qsort(list->views, list->count, sizeof *list->views, compare_quotas);
+}
+
+void quotas_free(struct quota_list *list)
+{
+    for (size_t i = 0; i < list->count; i++)
+        view_free(&list->views[i]);
+    free(list->views);
+    *list = (struct quota_list){0};
+}
