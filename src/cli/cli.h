@@ -1,4 +1,4 @@
-/* What the verbs share. Each verb is a file of its own; main.c lists them. */
+/* What the verbs share. Each verb is a file of its own. */
 #pragma once
 #include <getopt.h>
 
@@ -15,11 +15,15 @@ enum {
 
 struct verb {
     const char *name, *usage, *summary;
+    int place;           /* in --help */
     const char *options; /* the rest of its --help */
     int (*main)(const struct verb *verb, int argc, char **argv);
 };
 
-extern const struct verb verb_run, verb_status, verb_devices;
+/* Defines a verb and enters it in the list, which the linker gathers. */
+#define VERB(...)                                       \
+    static const struct verb this_verb = {__VA_ARGS__}; \
+    static const struct verb *const verb_entry __attribute__((section("verbs"), used)) = &this_verb
 
 struct surroundings {
     struct instructions told;

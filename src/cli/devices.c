@@ -139,10 +139,6 @@ static int devices_main(const struct verb *verb, int argc, char **argv)
     return 0;
 }
 
-const struct verb verb_devices = {
-    .name = "devices",
-    .usage = "[--json]",
-    .summary = "List the GPUs under their CUDA, NVML and device numbers, with limit and use.",
-    .options = "  --json   print JSON\n",
-    .main = devices_main,
-};
+VERB(.name = "devices", .usage = "[--json]",
+     .summary = "List the GPUs under their CUDA, NVML and device numbers, with limit and use.",
+     .options = "  --json   print JSON\n", .main = devices_main, .place = 6);

@@ -8,28 +8,30 @@
 #include "config/environment.h"
 #include "preload/handshake.h"
 
-static const struct verb *const verbs[] = {
-    &verb_run,
-    &verb_status,
-    &verb_devices,
+enum {
+    LAST_PLACE = 16
 };
+
+extern const struct verb *const __start_verbs[], *const __stop_verbs[];
 
 static void print_help(FILE *out)
 {
     fprintf(out, "Usage: gpuquota VERB [OPTIONS]\n\n"
                  "Gives a job an exact slice of an NVIDIA GPU: so much memory, so much compute time.\n\n");
-    for (size_t i = 0; i < COUNT_OF(verbs); i++)
-        fprintf(out, "  %-9s %s\n", verbs[i]->name, verbs[i]->summary);
+    for (int place = 1; place <= LAST_PLACE; place++)
+        for (const struct verb *const *verb = __start_verbs; verb != __stop_verbs; verb++)
+            if ((*verb)->place == place)
+                fprintf(out, "  %-9s %s\n", (*verb)->name, (*verb)->summary);
     fprintf(out, "\nExample: gpuquota run --memory 4G -- python train.py\n"
                  "gpuquota VERB --help describes a verb; gpuquota --version prints the version.\n");
 }
 
 static int run_verb(int argc, char **argv)
 {
-    const struct verb *nearest = verbs[0];
-    for (size_t i = 0; i < COUNT_OF(verbs); i++)
-        if (text_distance(argv[0], verbs[i]->name) < text_distance(argv[0], nearest->name))
-            nearest = verbs[i];
+    const struct verb *nearest = __start_verbs[0];
+    for (const struct verb *const *verb = __start_verbs; verb != __stop_verbs; verb++)
+        if (text_distance(argv[0], (*verb)->name) < text_distance(argv[0], nearest->name))
+            nearest = *verb;
     if (strcmp(argv[0], nearest->name) != 0) {
         say("\"%s\" is not a verb; did you mean %s? See gpuquota --help", argv[0],
             argv[0][0] == '-' ? "to put a verb such as run first" : nearest->name);

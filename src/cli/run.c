@@ -105,19 +105,16 @@ static int run_main(const struct verb *verb, int argc, char **argv)
     return child_imitate(wait_status);
 }
 
-const struct verb verb_run = {
-    .name = "run",
-    .usage = "[--memory [GPU=]SIZE]... [--compute PERCENT] [--name NAME] -- COMMAND...",
-    .summary = "Run a command, and all that it starts, inside a quota.",
-    .options =
-        "  --memory [GPU=]SIZE    the limit on each GPU, or on one: 4G, 512M, 1.5GiB, 25%\n"
-        "                         GPU is an NVML index, a UUID or the start of one\n"
-        "  --compute PERCENT      the share of each GPU's time, from 1 to 100\n"
-        "  --compute-policy WORD  cap (the default) always holds the share; burst may use an idle GPU in "
-        "full\n"
-        "  --name NAME            runs with the same name share one quota\n"
-        "\n"
-        "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed),\n"
-        "126 (the command cannot be executed) or 127 (it was not found).\n",
-    .main = run_main,
-};
+VERB(.name = "run", .usage = "[--memory [GPU=]SIZE]... [--compute PERCENT] [--name NAME] -- COMMAND...",
+     .summary = "Run a command, and all that it starts, inside a quota.",
+     .options =
+         "  --memory [GPU=]SIZE    the limit on each GPU, or on one: 4G, 512M, 1.5GiB, 25%\n"
+         "                         GPU is an NVML index, a UUID or the start of one\n"
+         "  --compute PERCENT      the share of each GPU's time, from 1 to 100\n"
+         "  --compute-policy WORD  cap (the default) always holds the share; burst may use an idle GPU in "
+         "full\n"
+         "  --name NAME            runs with the same name share one quota\n"
+         "\n"
+         "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed),\n"
+         "126 (the command cannot be executed) or 127 (it was not found).\n",
+     .main = run_main, .place = 1);

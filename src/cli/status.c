@@ -115,12 +115,9 @@ static int status_main(const struct verb *verb, int argc, char **argv)
     return found ? 0 : EXIT_TROUBLE;
 }
 
-const struct verb verb_status = {
-    .name = "status",
-    .usage = "[NAME] [--json]",
-    .summary = "Show the limits and use of a quota, or of all of yours.",
-    .options =
-        "  NAME     a quota's name, or the path of a ledger; inside a quota, the default is that quota\n"
-        "  --json   print JSON\n",
-    .main = status_main,
-};
+VERB(.name = "status", .usage = "[NAME] [--json]",
+     .summary = "Show the limits and use of a quota, or of all of yours.",
+     .options =
+         "  NAME     a quota's name, or the path of a ledger; inside a quota, the default is that quota\n"
+         "  --json   print JSON\n",
+     .main = status_main, .place = 2);
