@@ -1,7 +1,8 @@
 # One static library for each part, so that an include against the grain fails to link.
 function(part name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.c)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.c ${name}/*.h)
   add_library(gpuquota_${name} STATIC ${sources})
+  set_target_properties(gpuquota_${name} PROPERTIES LINKER_LANGUAGE C)
   target_include_directories(gpuquota_${name} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_options(gpuquota_${name} PRIVATE -ffunction-sections -fdata-sections)
   list(TRANSFORM ARGN PREPEND gpuquota_)
@@ -14,12 +15,13 @@ part(config ledger)
 part(quota config)
 part(driver base)
 part(memory quota driver)
+part(compute memory)
 
 file(GLOB preload_sources CONFIGURE_DEPENDS preload/*.c preload/*.S)
 add_library(gpuquota_library SHARED ${preload_sources})
 set_target_properties(gpuquota_library PROPERTIES
   OUTPUT_NAME gpuquota NO_SONAME ON LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_link_libraries(gpuquota_library PRIVATE gpuquota_memory)
+target_link_libraries(gpuquota_library PRIVATE gpuquota_compute)
 # The library's own references to the names it interposes must reach its own definitions.
 target_link_options(gpuquota_library PRIVATE LINKER:-Bsymbolic-functions,--gc-sections,-z,nodelete)
 # A sanitizer's runtime calls these before it is ready.
