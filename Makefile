@@ -19,7 +19,7 @@ all:
 	@$(COMPILE)
 
 tests:
-	@scripts/need build test
+	@scripts/need build test $(notdir $(wildcard scripts/packages/test-*))
 	@$(CONFIGURE) -DGPUQUOTA_TESTS=ON
 	@$(COMPILE)
 
