@@ -90,12 +90,13 @@ struct ledger_header {
     _Atomic uint32_t memory_is_settled, compute, rule_count;
     _Atomic uint32_t choices[CHOICE_ROOM];
     _Atomic uint32_t next_member, member_count; /* a cursor, and one past the highest seat ever taken */
-    uint32_t padding;
+    _Atomic uint32_t has_compute_by_index;
     _Atomic uint64_t failure_count;
     struct ledger_rule rules[TERMS_RULES];
     struct ledger_run run;
     char parent[LEDGER_PATH];
-    char reserved[5424];
+    _Atomic uint16_t compute_by_index[TERMS_INDEXED_SHARES];
+    char reserved[5392];
 };
 
 struct ledger_gpu {

@@ -10,7 +10,10 @@ bool terms_limit_memory(const struct terms *terms)
 
 bool terms_limit_anything(const struct terms *terms)
 {
-    return terms_limit_memory(terms) || terms->compute;
+    bool any = terms_limit_memory(terms) || terms->compute;
+    for (int i = 0; i < TERMS_INDEXED_SHARES; i++)
+        any |= terms->compute_by_index[i] != 0;
+    return any;
 }
 
 bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_id *gpu)
@@ -82,6 +85,26 @@ static bool change_memory(struct ledger_header *header, const struct terms *term
     return true;
 }
 
+static void change_compute(struct ledger_header *header, const struct terms *terms, enum terms_change change)
+{
+    for (int i = 0; i < TERMS_INDEXED_SHARES && (change != TERMS_FILL || !header->compute); i++) {
+        if (takes(change, header->compute_by_index[i], terms->compute_by_index[i]) ||
+            (change == TERMS_UPDATE && terms->compute))
+            header->compute_by_index[i] = terms->compute_by_index[i];
+        if (terms->compute_by_index[i])
+            header->has_compute_by_index = 1;
+    }
+    if (takes(change, header->compute, terms->compute))
+        header->compute = terms->compute;
+}
+
+uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu)
+{
+    const struct ledger_header *header = &ledger->file->header;
+    uint32_t share = (uint32_t)gpu->index < TERMS_INDEXED_SHARES ? header->compute_by_index[gpu->index] : 0;
+    return min_u64(share ? share : header->compute, SHARE_WHOLE);
+}
+
 bool ledger_change_terms(struct ledger *ledger, const struct terms *terms, enum terms_change change)
 {
     struct ledger_header *header = &ledger->file->header;
@@ -97,8 +120,7 @@ bool ledger_change_terms(struct ledger *ledger, const struct terms *terms, enum 
         if (takes(change, header->headroom, terms->headroom))
             header->headroom = terms->headroom;
     }
-    if (takes(change, header->compute, terms->compute))
-        header->compute = terms->compute;
+    change_compute(header, terms, change);
     if (may_change_memory && !change_memory(header, terms, change))
         return false;
     if (change == TERMS_REPLACE)
@@ -113,6 +135,8 @@ void ledger_read_terms(const struct ledger *ledger, struct terms *terms)
         (struct terms){.memory = header->memory, .headroom = header->headroom, .compute = header->compute};
     for (int i = 0; i < CHOICE_ROOM; i++)
         terms->choices[i] = header->choices[i];
+    for (int i = 0; i < TERMS_INDEXED_SHARES; i++)
+        terms->compute_by_index[i] = header->compute_by_index[i];
     for (uint32_t i = 0; i < rule_count(header); i++) {
         uint64_t amount = header->rules[i].amount;
         if (amount)

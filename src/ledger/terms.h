@@ -16,7 +16,8 @@
 #define SHARE_WHOLE 10000
 
 enum {
-    TERMS_RULES = 32
+    TERMS_RULES = 32,
+    TERMS_INDEXED_SHARES = 16,
 };
 
 /* Stored in ledgers. */
@@ -66,6 +67,7 @@ struct terms {
     uint64_t memory; /* the amount for every GPU that has no rule */
     uint64_t headroom;
     uint32_t compute;
+    uint16_t compute_by_index[TERMS_INDEXED_SHARES]; /* exceptions to it, by NVML index */
     uint32_t choices[CHOICE_ROOM];
     uint32_t rule_count;
     struct memory_rule rules[TERMS_RULES];
@@ -86,6 +88,9 @@ bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_
 /* False if the ledger has no room for another rule. */
 bool ledger_change_terms(struct ledger *ledger, const struct terms *terms, enum terms_change change);
 void ledger_read_terms(const struct ledger *ledger, struct terms *terms);
+
+/* The compute share on this GPU; 0 if there is none. */
+uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu);
 
 /* The limit in bytes on this GPU, headroom included, or NO_LIMIT. Fractions are of the ceiling. */
 uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t ceiling);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ledger/failure.h"
+#include "memory/observers.h"
 #include "memory/refusal.h"
 #include "memory/sharing.h"
 
@@ -92,6 +93,7 @@ bool block_settle(struct block *block, int fd, uint64_t bytes)
     settle_levels(block, session.chain.depth, block->promised, bytes);
     block->promised = 0;
     block->bytes = bytes;
+    observers_tell(block, true);
     for (int level = 0; level < session.chain.depth; level++)
         if (block->account->last_failures[level])
             ledger_note_grant(&session.chain.levels[level], block->account->last_failures[level], bytes);
@@ -110,6 +112,7 @@ static void refund(const struct block *block, int fd)
             ledger_refund(&session.chain.levels[level], block->gpu->numbers[level], &writer->seats[level],
                           &block->account->seats[level], block->kind, block->bytes);
     }
+    observers_tell(block, false);
     account_release(writer, fd);
 }
 

@@ -58,7 +58,7 @@ static int limiting_level(const struct gpu *gpu)
     uint64_t limits[CHAIN_LEVELS];
     gpu_limits(gpu, limits);
     for (int level = 0; level < session.chain.depth; level++)
-        if (limits[level] != NO_LIMIT || session.chain.levels[level].file->header.compute)
+        if (limits[level] != NO_LIMIT || ledger_compute_share(&session.chain.levels[level], &gpu->id))
             return level;
     return -1;
 }

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/numbers.h"
 #include "ledger/share.h"
+#include "memory/observers.h"
 
 /* A client that imports what it holds already gets the same block again. */
 struct tagged {
@@ -151,6 +152,7 @@ static struct block *import_block(struct account *account, struct gpu *gpu, int 
         block->is_imported = true;
         block->bytes = bytes;
         hold(block, tag, fd);
+        observers_tell(block, true);
     }
     return block;
 }
