@@ -40,14 +40,15 @@ typedef struct {
     F(cuDeviceGetUuid, (uint8_t *, CUdevice))                    \
     F(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *)) \
     F(cuStreamCreateWithPriority, (CUstream *, unsigned, int))   \
-    F(cuStreamDestroy_v2, (CUstream))                            \
+    F(cuStreamQuery, (CUstream))                                 \
     F(cuStreamIsCapturing, (CUstream, int *))                    \
     F(cuThreadExchangeStreamCaptureMode, (int *))                \
     F(cuEventCreate, (CUevent *, unsigned))                      \
     F(cuEventRecord, (CUevent, CUstream))                        \
     F(cuEventQuery, (CUevent))                                   \
     F(cuEventElapsedTime, (float *, CUevent, CUevent))           \
-    F(cuEventDestroy_v2, (CUevent))
+    F(cuFuncGetName, (const char **, CUfunction))                \
+    F(cuKernelGetName, (const char **, CUfunction))
 
 /* libcuda's own functions, past our hooks. One that it lacks fails as not initialised. */
 struct cuda {

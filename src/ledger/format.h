@@ -114,7 +114,9 @@ struct ledger_gpu {
     /* Compute. Instants are on the monotonic clock. */
     _Atomic int64_t paid_until, capped_until;
     _Atomic uint64_t gpu_ns, wait_ns;
-    uint64_t reserved_for_compute[12];
+    _Atomic int64_t longest_turn, longest_until; /* the longest launch booked of late, and whose it was */
+    _Atomic uint64_t longest_member;
+    uint64_t reserved_for_compute[9];
 };
 
 struct ledger_member {

@@ -27,6 +27,8 @@
     HOOK(cuLaunchKernelEx##form, (const CUlaunchConfig *config, CUfunction function, void **values, void **extra), \
          (config, function, values, extra), \
          PACED_BY_CONFIG, function, config, stream_0) \
+    HOOK(cuStreamWaitEvent##form, (CUstream stream, CUevent event, unsigned flags), (stream, event, flags), \
+         WAITING, stream ? stream : stream_0) \
     HOOK(cuGraphLaunch##form, (CUgraphExec graph, CUstream stream), (graph, stream), \
          PACED, graph, 0, stream ? stream : stream_0)
 

@@ -177,6 +177,7 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
                : PACED(call, code, work_shape((config)->grid, (config)->block), \
                        (config)->stream ? (config)->stream : (stream_0)))
 
+#define WAITING(call, stream) (compute_is_on() ? compute_before_wait(stream) : (void)0, call)
 #define QUERYING(call, total_out) (intent.total = 0, show_queried_total(call, total_out))
 #define LEFT_TO(call, function, ...) function(real, __VA_ARGS__)
 

@@ -1,0 +1,150 @@
+/* Reads a meter's finished events, and sends the probes that tell our time slices from a neighbour's. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "compute/meter.h"
+#include "config/environment.h"
+
+#define SLOWEST_PROBE_CALL (50 * MICROSECOND)
+#define SHORTEST_UNSPLIT                                                              \
+    (20 * MILLISECOND) /* a longer batch holds enough slices to be believed by itself \
+                        */
+
+enum {
+    DEFAULT_CONNECTIONS = 8,
+    HIGHEST_PRIORITY = -100, /* CUDA clamps it */
+    STALLED_MOST = 16,
+};
+
+/* The mark has finished. */
+static bool find_time(struct meter *meter, struct mark *mark)
+{
+    float milliseconds = 0;
+    if (mark->has_time)
+        return true;
+    if (meter->origin &&
+        cuda()->cuEventElapsedTime(&milliseconds, meter->origin->event, mark->event) != CUDA_SUCCESS)
+        return false;
+    mark->time = (meter->origin ? meter->origin->time : 0) + (int64_t)((double)milliseconds * MILLISECOND);
+    mark->has_time = true;
+    if (!meter->origin || milliseconds > 1000) {
+        meter_release_mark(meter, meter->origin);
+        mark->references++;
+        meter->origin = mark;
+    }
+    return true;
+}
+
+static int connections(void)
+{
+    static _Atomic int count;
+    if (!count) {
+        const char *text = environment_get("CUDA_DEVICE_MAX_CONNECTIONS");
+        long given = text ? strtol(text, NULL, 10) : 0;
+        count = given >= 1 && given <= 32 ? (int)given : DEFAULT_CONNECTIONS;
+    }
+    return count;
+}
+
+/* Streams share a few hardware queues. A probe that queues behind our own work would look like a neighbour.
+ */
+static bool probes_have_a_queue(const struct meter *meter)
+{
+    return __builtin_popcountll(meter->recent_streams | meter->earlier_streams) < connections();
+}
+
+static void collect_probes(struct meter *meter)
+{
+    unsigned done = 0;
+    for (; done < meter->probe_count; done++) {
+        const struct probe *probe = &meter->probes[done];
+        CUresult status = cuda()->cuEventQuery(probe->mark->event);
+        if (status == CUDA_ERROR_NOT_READY)
+            break;
+        if (status == CUDA_SUCCESS && probe->after - probe->before < SLOWEST_PROBE_CALL &&
+            find_time(meter, probe->mark))
+            budget_note_probe(meter->budget, timeline_add_probe(&meter->timeline, probe->before, probe->after,
+                                                                probe->mark->time));
+        meter_release_mark(meter, probe->mark);
+    }
+    meter->probe_count -= done;
+    memmove(meter->probes, meter->probes + done, meter->probe_count * sizeof meter->probes[0]);
+}
+
+/* Returns by how much the batch was underpaid. */
+static int64_t measure(struct meter *meter, const struct batch *batch)
+{
+    if (!find_time(meter, batch->start) || !find_time(meter, batch->end))
+        return 0;
+    struct span span = {batch->start->time + batch->loading, batch->end->time};
+    double fresh = (double)timeline_add_span(&meter->timeline, span, batch->count);
+    double fraction = probes_have_a_queue(meter) ? timeline_own_fraction(&meter->timeline) : 1;
+    int64_t own = (int64_t)(fresh * fraction);
+    costs_learn(batch->guesses, batch->count, own, fraction < 0.95 && fresh < SHORTEST_UNSPLIT);
+    return own - batch->paid;
+}
+
+static bool is_among(CUstream stream, const CUstream *streams, unsigned count)
+{
+    while (count > 0 && streams[count - 1] != stream)
+        count--;
+    return count > 0;
+}
+
+void meter_collect(struct meter *meter)
+{
+    CUstream stalled[STALLED_MOST]; /* a stream finishes its batches in order */
+    unsigned stalled_count = 0;
+    int64_t underpaid = 0;
+    meter_take_in(meter);
+    collect_probes(meter);
+    for (struct batch **link = &meter->running, *batch; (batch = *link) && stalled_count < STALLED_MOST;) {
+        bool is_behind = is_among(batch->stream, stalled, stalled_count);
+        CUresult status = is_behind ? CUDA_ERROR_NOT_READY : cuda()->cuEventQuery(batch->end->event);
+        if (status == CUDA_ERROR_NOT_READY) {
+            if (!is_behind)
+                stalled[stalled_count++] = batch->stream;
+            link = &batch->next;
+            continue;
+        }
+        if (status == CUDA_SUCCESS)
+            underpaid += measure(meter, batch);
+        *link = batch->next;
+        meter_retire(meter, batch);
+    }
+    if (underpaid)
+        budget_correct(meter->budget, underpaid);
+}
+
+void meter_collect_here(struct meter *meter)
+{
+    /* While any thread captures a graph, a query in another mode would ruin the capture. */
+    int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (cuda()->cuThreadExchangeStreamCaptureMode(&mode) != CUDA_SUCCESS)
+        return;
+    meter_collect(meter);
+    cuda()->cuThreadExchangeStreamCaptureMode(&mode);
+}
+
+void meter_probe(struct meter *meter, int64_t now)
+{
+    if (now - meter->streams_since > SECOND) {
+        meter->earlier_streams = atomic_exchange(&meter->recent_streams, 0);
+        meter->streams_since = now;
+    }
+    if (!probes_have_a_queue(meter)) {
+        budget_note_probe(meter->budget, false); /* a neighbour cannot be ruled out */
+        return;
+    }
+    if (meter->probe_count == METER_PROBES ||
+        (!meter->probe_stream &&
+         cuda()->cuStreamCreateWithPriority(&meter->probe_stream, CU_STREAM_NON_BLOCKING, HIGHEST_PRIORITY) !=
+             CUDA_SUCCESS))
+        return;
+    struct probe probe = {.before = clock_ns(CLOCK_MONOTONIC)};
+    probe.mark = meter_mark(meter, meter->probe_stream);
+    probe.after = clock_ns(CLOCK_MONOTONIC);
+    if (probe.mark)
+        meter->probes[meter->probe_count++] = probe;
+}

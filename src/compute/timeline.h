@@ -1,0 +1,53 @@
+/* Turns the spans between a context's events into the GPU time that was really its own. It makes no calls.
+ *
+ * Spans of parallel streams overlap, and count once. A span also holds the time slices of neighbours. To find
+ * those, an event is now and then recorded on an idle stream: such a probe gets its timestamp at once while
+ * the context is on the GPU, and otherwise only with the context's next slice. The share of prompt probes
+ * within the spans is the share of the spans that was ours. A zeroed struct is a fresh one. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    TIMELINE_SPANS = 32,
+    TIMELINE_PROBES = 128
+};
+
+/* On the GPU's clock. */
+struct span {
+    int64_t start, end;
+};
+
+enum presence {
+    ABSENT,
+    PRESENT,
+    /* Late, but sent early in a slice of ours. While a kernel outlasts its slices, the GPU puts off some
+     * probes until the next one. */
+    PRESENT_IF_KERNEL_IS_LONG,
+};
+
+struct timeline {
+    struct span spans[TIMELINE_SPANS]; /* disjoint, in no order */
+    unsigned span_count;
+
+    struct {
+        int64_t sent;
+        enum presence presence;
+    } probes[TIMELINE_PROBES];
+    uint64_t probe_count;
+    int64_t lowest_delays[2]; /* GPU clock minus host clock, over this run of probes and the one before */
+    int64_t slice_starts[2];  /* the newest first */
+
+    double seen, present; /* fading counts of the probes within spans */
+    bool kernels_are_long;
+};
+
+/* The host's clock just before and after the probe was recorded, and its timestamp. Returns whether the
+ * context was on the GPU. */
+bool timeline_add_probe(struct timeline *timeline, int64_t before, int64_t after, int64_t stamp);
+
+/* Returns the part of the span that no earlier one covered. */
+int64_t timeline_add_span(struct timeline *timeline, struct span span, unsigned launches);
+
+/* From 1/8 to 1. */
+double timeline_own_fraction(const struct timeline *timeline);
