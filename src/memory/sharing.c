@@ -70,12 +70,18 @@ static struct ledger_row *row_of(const struct block *block, int level)
 static bool hold_at_level(const struct block *block, int level, const struct witness *witness)
 {
     struct ledger *ledger = &session.chain.levels[level];
+    const struct seat *seat = &block->account->seats[level];
+    int gpu = block->gpu->numbers[level];
     struct share_claim claim = {block->tag, block->bytes, block->is_imported ? -1 : (int)block->kind};
     struct error ignored;
-    if (!block->tag || !block->account->anchor ||
-        !ledger_prepare_shares(ledger, block->gpu->numbers[level], &ignored) ||
-        !share_hold(ledger, block->gpu->numbers[level], &block->account->seats[level], witness, &claim))
+    if (!block->tag || !block->account->anchor || !ledger_prepare_shares(ledger, gpu, &ignored))
         return false;
+    if (!share_hold(ledger, gpu, seat, witness, &claim)) {
+        /* Closing a descriptor tells us nothing, so a full table may be full of shares that have ended. */
+        gpu_sweep(block->gpu, witness->fd, SWEEP_NOW);
+        if (!share_hold(ledger, gpu, seat, witness, &claim))
+            return false;
+    }
     if (!block->is_imported)
         row_of(block, level)->exported += ledger_pages(block->bytes);
     return true;
