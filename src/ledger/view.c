@@ -81,6 +81,36 @@ static void view_process(struct process_view *process, const struct ledger_membe
     process->wait_ns = row->wait_ns;
 }
 
+static bool is_same_process(const struct process_id *a, const struct process_id *b)
+{
+    return a->pid == b->pid && a->namespace == b->namespace && a->start_ticks == b->start_ticks;
+}
+
+/* A process has a seat for each of its clients, and is listed once. Seats peak at unknown moments, so the
+ * largest one stands. */
+static bool merge_with_earlier(struct gpu_view *gpu, const struct process_view *seat)
+{
+    struct process_view *process = gpu->processes;
+    while (process < seat && !is_same_process(&process->id, &seat->id))
+        process++;
+    if (process == seat)
+        return false;
+    if (seat->used > process->used) { /* after an exec, the program that holds the memory gives the name */
+        process->member = seat->member;
+        memcpy(process->command, seat->command, sizeof process->command);
+    }
+    for (int kind = 0; kind < KIND_COUNT; kind++)
+        process->bytes[kind] += seat->bytes[kind];
+    process->used += seat->used;
+    process->peak = max_u64(max_u64(process->peak, seat->peak), process->used);
+    process->refusals += seat->refusals;
+    process->gpu_ns += seat->gpu_ns;
+    process->wait_ns += seat->wait_ns;
+    process->frameworks |= seat->frameworks;
+    process->alive |= seat->alive;
+    return true;
+}
+
 static void translate_pids(struct gpu_view *gpu)
 {
     const struct process_id *ids[LEDGER_MEMBERS];
@@ -116,7 +146,7 @@ static bool view_holdings(struct gpu_view *gpu, struct ledger *copy, const struc
             continue;
         process->member = member;
         process->alive = process->used || survey_finds_alive(&survey, member);
-        gpu->process_count++;
+        gpu->process_count += !merge_with_earlier(gpu, process);
     }
     survey_end(&survey);
     translate_pids(gpu);
