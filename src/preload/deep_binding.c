@@ -1,6 +1,7 @@
 /* A plugin opened with RTLD_DEEPBIND passes that on to the libraries it links, so a libcuda loaded that way
- * has libc's ioctl in its slot. The dlopen hook cannot act after the call; but a plugin is of no use before a
- * dlsym, and there we point the slots back at the hook. */
+ * has libc's ioctl in its slot, and the plugin reaches CUDA past our hooks, by linking or by dlsym. The
+ * dlopen hook cannot act after the call; but a plugin is of no use before a dlsym, and there we give those
+ * slots the values that they would have had without the flag. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
@@ -12,8 +13,14 @@
 #include "base/text.h"
 #include "preload/preload.h"
 
+#if defined(__x86_64__)
+#define IS_SLOT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
+#else
+#define IS_SLOT(type) ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT)
+#endif
+
 struct search {
-    size_t skip; /* NVIDIA libraries already seen */
+    size_t skip; /* objects already seen */
     struct dl_phdr_info found;
     char name[1024];
 };
@@ -56,7 +63,7 @@ static struct relocations find_relocations(const struct dl_phdr_info *object)
 
 static void rebind_slot(const struct dl_phdr_info *object, uintptr_t slot, void *target)
 {
-    if (*(void **)slot == target)
+    if (!target || *(void **)slot == target)
         return;
     uintptr_t page_size = (uintptr_t)sysconf(_SC_PAGESIZE), page = slot & -page_size;
     const ElfW(Phdr) *relro = segment(object, PT_GNU_RELRO);
@@ -75,55 +82,73 @@ static void rebind_slot(const struct dl_phdr_info *object, uintptr_t slot, void 
 static void rebind(const struct dl_phdr_info *object)
 {
     struct relocations found = find_relocations(object);
+    bool is_nvidias = is_nvidia_library(object->dlpi_name);
     for (size_t list = 0; found.symbols && found.names && list < COUNT_OF(found.lists); list++)
         for (size_t i = 0; found.lists[list] && i < found.sizes[list] / sizeof(ElfW(Rela)); i++) {
             const ElfW(Rela) *entry = &found.lists[list][i];
-            size_t symbol = ELF64_R_SYM(entry->r_info);
-            if (symbol && strcmp(found.names + found.symbols[symbol].st_name, "ioctl") == 0)
-                rebind_slot(object, object->dlpi_addr + entry->r_offset, next_dlsym(RTLD_DEFAULT, "ioctl"));
+            const ElfW(Sym) *symbol = &found.symbols[ELF64_R_SYM(entry->r_info)];
+            if (!IS_SLOT(ELF64_R_TYPE(entry->r_info)) || symbol->st_shndx != SHN_UNDEF)
+                continue;
+            const char *name = found.names + symbol->st_name;
+            if ((is_nvidias && strcmp(name, "ioctl") == 0) || strcmp(name, "dlsym") == 0 ||
+                hook_named(name) >= 0)
+                rebind_slot(object, object->dlpi_addr + entry->r_offset, next_dlsym(RTLD_DEFAULT, name));
         }
 }
 
-static int find_nvidia_library(struct dl_phdr_info *object, size_t size, void *context)
+static int find_object(struct dl_phdr_info *object, size_t size, void *context)
 {
     (void)size;
     struct search *search = context;
-    if (!is_nvidia_library(object->dlpi_name) || search->skip-- > 0)
+    if (search->skip-- > 0)
         return 0;
     search->found = *object;
     text_copy(search->name, sizeof search->name, object->dlpi_name);
     return 1;
 }
 
-static int count_loads(struct dl_phdr_info *object, size_t size, void *loads)
+static int read_counters(struct dl_phdr_info *object, size_t size, void *copy)
 {
     (void)size;
-    *(unsigned long long *)loads = object->dlpi_adds;
+    *(struct dl_phdr_info *)copy =
+        (struct dl_phdr_info){.dlpi_adds = object->dlpi_adds, .dlpi_subs = object->dlpi_subs};
     return 1;
+}
+
+/* Returns the number of objects. */
+static size_t rebind_from(size_t first)
+{
+    for (size_t seen = first;; seen++) {
+        struct search search = {.skip = seen};
+        if (!dl_iterate_phdr(find_object, &search))
+            return seen;
+        /* This waits until another thread has finished relocating it, and keeps it loaded. */
+        void *library = dlopen(search.name, RTLD_LAZY | RTLD_NOLOAD);
+        struct link_map *map;
+        if (library && dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 && map->l_addr == search.found.dlpi_addr) {
+            search.found.dlpi_name = search.name;
+            rebind(&search.found);
+        }
+        if (library)
+            dlclose(library);
+    }
 }
 
 void mend_deep_binding(void)
 {
     static _Atomic unsigned long long mended_at;
+    static _Atomic uint64_t progress; /* unloads << 32 | objects mended; their order holds until an unload */
     static THREAD_LOCAL bool is_mending;
-    unsigned long long loads = 0;
-    dl_iterate_phdr(count_loads, &loads);
-    if (loads == mended_at || is_mending)
+    struct dl_phdr_info now = {0};
+    dl_iterate_phdr(read_counters, &now);
+    if (now.dlpi_adds == mended_at || is_mending)
         return;
     int saved_errno = errno;
     is_mending = true;
-    for (size_t seen = 0;; seen++) {
-        struct search search = {.skip = seen};
-        if (!dl_iterate_phdr(find_nvidia_library, &search))
-            break;
-        /* This waits until another thread has finished relocating it, and keeps it loaded. */
-        void *library = dlopen(search.name, RTLD_LAZY | RTLD_NOLOAD);
-        if (library) {
-            rebind(&search.found);
-            dlclose(library);
-        }
-    }
-    mended_at = loads;
+    uint64_t earlier = progress, unloads = (uint32_t)now.dlpi_subs;
+    size_t first = earlier && earlier >> 32 == unloads ? (uint32_t)earlier : 1; /* 0 is the program */
+    progress = unloads << 32 | rebind_from(first);
+    mended_at = now.dlpi_adds;
     is_mending = false;
     errno = saved_errno;
 }
