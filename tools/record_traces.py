@@ -3,8 +3,9 @@
 
 Usage: record_traces.py BUILD_DIR OUTPUT_DIR
 
-Each program runs under `gpuquota run` without a limit, with the recorder beneath the library, so a trace also holds
-the driver's answers to the library's own questions. "figure" lines give the driver's count for the process in MiB.
+Each program runs under `gpuquota run` without a limit, with the recorder beneath the library, so a trace
+also holds the driver's answers to the library's own questions. "figure" lines give the driver's count for the
+process in MiB.
 """
 import ctypes
 import os
@@ -84,7 +85,8 @@ def ipc_export() -> None:
     figure()
 
 
-PROGRAMS: dict[str, Callable[[], None]] = {program.__name__: program for program in (driver_api, pytorch, ipc_export)}
+PROGRAMS: dict[str, Callable[[], None]] = {
+    program.__name__: program for program in (driver_api, pytorch, ipc_export)}
 
 
 def is_kept(line: str) -> bool:
@@ -100,8 +102,10 @@ def is_kept(line: str) -> bool:
 def record(build: Path, output: Path, name: str) -> None:
     trace = output / f"{name}.trace"
     trace.write_text("")
-    environment = {**os.environ, "GPUTRACE_FILE": str(trace), "LD_PRELOAD": str(build / "tools/libgputrace.so")}
-    subprocess.run([build / "gpuquota", "run", "--", sys.executable, __file__, name], env=environment, check=True)
+    environment = {**os.environ, "GPUTRACE_FILE": str(trace),
+                   "LD_PRELOAD": str(build / "tools/libgputrace.so")}
+    subprocess.run([build / "gpuquota", "run", "--", sys.executable, __file__, name],
+                   env=environment, check=True)
     query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
     version, card = subprocess.check_output(query, text=True).splitlines()[0].split(", ")
     lines = filter(is_kept, trace.read_text().splitlines(keepends=True))
