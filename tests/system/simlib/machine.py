@@ -16,6 +16,15 @@ NEW_PID_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--kill-ch
 TIMEOUT = 120
 
 
+def find_sanitizer_runtime():
+    """The ASan runtime that the built library needs, or "" if the build is a plain one."""
+    needs = subprocess.run(["ldd", BUILD_DIR / "libgpuquota.so"], capture_output=True, text=True).stdout
+    return next((word for word in needs.split() if word.startswith("/") and "libasan" in word), "")
+
+
+SANITIZER_RUNTIME = find_sanitizer_runtime()
+
+
 def has_pid_namespaces():
     return subprocess.run([*NEW_PID_NAMESPACE, "true"], capture_output=True).returncode == 0
 
@@ -94,6 +103,8 @@ class Machine:
 
     def worker(self, *prefix, env=None, **popen):
         """`prefix` is a command that runs the worker, such as NEW_PID_NAMESPACE."""
+        if SANITIZER_RUNTIME and str(BUILD_DIR / "gpuquota") in map(str, prefix):
+            env = {"LD_PRELOAD": SANITIZER_RUNTIME, **(env or {})}  # ahead of libc, it also guards the heap
         worker = Worker([*self.prefix, "--", *map(str, prefix)], self.environment(env), **popen)
         self.workers.append(worker)
         return worker

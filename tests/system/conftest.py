@@ -1,0 +1,34 @@
+"""Keeps every test away from the user's own quotas, and lets a sanitized library run in ordinary programs."""
+
+import contextlib
+import itertools
+import os
+
+import pytest
+from simlib.machine import SANITIZER_RUNTIME
+from simlib.site import Site
+
+
+@pytest.fixture(autouse=True)
+def isolated_settings(tmp_path_factory, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("GPUQUOTA_")]:
+        monkeypatch.delenv(name)
+    # Not in tmp_path, which tests hand to the simulator or expect to be empty.
+    monkeypatch.setenv("GPUQUOTA_DIR", str(tmp_path_factory.mktemp("quotas")))
+    if SANITIZER_RUNTIME:
+        # Python and the shell leak by design. The unit tests are checked for leaks.
+        monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0:handle_segv=0")
+        monkeypatch.setenv("UBSAN_OPTIONS", "print_stacktrace=1")
+
+
+@pytest.fixture
+def new_site(tmp_path):
+    """Makes simulated machines from gpuquota-sim's options, and ends their workers after the test."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+        yield lambda *options: stack.enter_context(Site(tmp_path / f"machine{next(numbers)}", *options))
+
+
+@pytest.fixture
+def site(new_site):
+    return new_site()
