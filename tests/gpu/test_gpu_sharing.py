@@ -1,4 +1,5 @@
 """Shared memory is charged once per quota, for as long as a process of the quota keeps it alive."""
+import os
 import socket
 import time
 
@@ -128,6 +129,32 @@ def test_import_from_outside_is_charged_and_never_refused(machine, kind):
     pair.importer.do("take", "driver", BLOCK)
     pair.expect(BLOCK, "own memory afterwards")
     record(f"imported-{kind}", charged_mib=pair.charges)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_importers_of_outside_memory_pay_once(machine, kind):
+    quota = machine.quota()
+    ours, theirs = zip(*(socket.socketpair() for _ in range(3)))
+    ends = [end.fileno() for end in theirs]
+    exporter, *importers = (home.start(cuda_workload(), descriptors=[end])
+                            for home, end in zip([machine, quota, quota], ends))
+    for workload in (exporter, *importers):
+        workload.do("init")
+    contexts = quota.agreed_count("before sharing")
+    exporter.do("export", kind, BLOCK, ends[0])
+    offer, descriptors, _, _ = socket.recv_fds(ours[0], 4096, 1)
+    for importer, relay, end in zip(importers, ours[1:], ends[1:]):
+        socket.send_fds(relay, [offer], descriptors) if descriptors else relay.send(offer)
+        importer.do("receive", end)
+        importer.do("import")
+    charges = [quota.used() - contexts]
+    for importer in importers:
+        importer.do("drop")
+        charges.append(quota.used() - contexts)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    record(f"two-importers-{kind}", charged_mib=[mib(charge) for charge in charges])
+    assert charges == pytest.approx([BLOCK, BLOCK, 0], abs=SLACK)
 
 
 @pytest.mark.lengthy
