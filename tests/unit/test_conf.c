@@ -1,0 +1,76 @@
+/* The config file as people save it, and the table of settings. */
+#include "config/conf.h"
+#include "unit.h"
+
+static struct settings settings;
+static struct error error;
+
+static bool parse(const char *text)
+{
+    char copy[256];
+    text_copy(copy, sizeof copy, text);
+    return settings_from_conf_text("the.conf", copy, strlen(copy), &settings, &error);
+}
+
+TEST(every_usual_way_of_writing_a_line_works)
+{
+    static const char *const texts[] = {
+        "GPUQUOTA_MEMORY=4G", "memory = 4G\n", "\xEF\xBB\xBFGPUQUOTA_MEMORY=4G\r\n",
+        "export GPUQUOTA_MEMORY=\"4 GiB\" # for training", "# a comment\r\r; another\rMEMORY='4G'\r"};
+    FOR_EACH (text, texts) {
+        assert_true(parse(*text));
+        assert_int_equal(settings.terms.memory, 4 * GIB);
+    }
+    assert_true(parse("dir='/a #b'\nledger=/c#d"));
+    assert_string_equal(settings.dir, "/a #b");
+    assert_string_equal(settings.ledger, "/c#d");
+}
+
+TEST(a_bad_line_is_named_and_the_rest_still_read)
+{
+    static const char *const cases[][2] = {{"\r\n4G", "the.conf, line 2: \"4G\" is not a setting"},
+                                           {"memroy=4G", "did you mean GPUQUOTA_MEMORY?"},
+                                           {"managed=no", "charge or ignore"},
+                                           {"ledger=here", "must start with /"},
+                                           {"memory=1G\nmemory=2G", "line 2"},
+                                           {"memory=4X\nnonsense\non_error=Allow", "line 1"}};
+    FOR_EACH (row, cases) {
+        assert_false(parse((*row)[0]));
+        assert_contains(error.text, (*row)[1]);
+    }
+    assert_int_equal(settings.terms.choices[CHOICE_ON_ERROR], ON_ERROR_ALLOW);
+}
+
+TEST(a_file_may_be_missing_but_not_unreadable)
+{
+    char wide[] = "M\0E\0M\0";
+    assert_true(settings_from_conf("/no/such.conf", &settings, &error));
+    assert_false(terms_limit_anything(&settings.terms));
+    assert_false(settings_from_conf("/", &settings, &error));
+    assert_contains(error.text, "cannot read /");
+    assert_false(settings_from_conf("/dev/zero", &settings, &error));
+    assert_contains(error.text, "larger than");
+    assert_false(settings_from_conf_text("the.conf", wide, sizeof wide - 1, &settings, &error));
+    assert_contains(error.text, "UTF-16");
+}
+
+TEST(the_nearest_name_is_the_one_that_was_meant)
+{
+    static const char *const cases[][2] = {{"GPUQUOTA_MEM", "GPUQUOTA_MEMORY"},
+                                           {"GPUQUOTA_MEMORY_LIMIT", "GPUQUOTA_MEMORY"},
+                                           {"GPUQUOTA_ONERROR", "GPUQUOTA_ON_ERROR"},
+                                           {"GPUQUOTA_COMPUT", "GPUQUOTA_COMPUTE"}};
+    FOR_EACH (row, cases)
+        assert_string_equal(setting_nearest((*row)[0])->name, (*row)[1]);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_usual_way_of_writing_a_line_works),
+        cmocka_unit_test(a_bad_line_is_named_and_the_rest_still_read),
+        cmocka_unit_test(a_file_may_be_missing_but_not_unreadable),
+        cmocka_unit_test(the_nearest_name_is_the_one_that_was_meant),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,187 @@
+/* Counting, seats, shares and the sweep, also among processes that are stopped and killed at random. */
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "ledger/share.h"
+#include "ledger/sweep.h"
+#include "scene.h"
+
+TEST(a_promise_counts_against_the_limit_but_not_towards_the_peak)
+{
+    struct holder holder = holder_join();
+    struct totals totals;
+    assert_int_equal(ledger_promise(&scene.ledger, 0, &holder.seat, 6 * MIB, 8 * MIB, &totals),
+                     VERDICT_GRANTED);
+    assert_false(holder_take(&holder, 2 * MIB + 1, 8 * MIB));
+    assert_false(holder_take(&holder, UINT64_MAX, 8 * MIB));
+    ledger_settle(&scene.ledger, 0, &holder.seat, 6 * MIB, KIND_CONTEXT, 4 * MIB);
+    assert_true(holder_take(&holder, MIB, 5 * MIB));
+    ledger_refund(&scene.ledger, 0, &holder.seat, &holder.seat, KIND_CONTEXT, 4 * MIB);
+    totals = scene_totals();
+    assert_true(totals.used == MIB && totals.pending == 0 && totals.peak == 5 * MIB);
+    ledger_reset_peak(&scene.ledger, 0, &holder.seat);
+    assert_int_equal(scene_totals().peak, MIB);
+    holder_leave(&holder);
+}
+
+TEST(a_member_lives_by_its_anchor_or_else_by_its_seat)
+{
+    struct holder anchored = holder_join(), seated = holder_join();
+    assert_true(holder_take(&anchored, MIB, NO_LIMIT) && holder_take(&seated, 2 * MIB, NO_LIMIT));
+    close(seated.witness.fd);
+    ledger_sweep(&scene.ledger, 0, NULL, &(struct witness){.fd = -1});
+    struct totals totals;
+    assert_true(ledger_totals(&scene.ledger, 0, &totals) && totals.used == 3 * MIB);
+    ledger_leave(&anchored.seat);
+    assert_int_equal(scene_totals().used, MIB);
+    close(anchored.witness.fd);
+    assert_int_equal(scene_totals().used, 0);
+    ledger_leave(&seated.seat);
+}
+
+TEST(seats_run_out_with_a_message_and_are_reused_clean)
+{
+    static struct seat seats[LEDGER_MEMBERS];
+    struct applicant applicant = {0};
+    struct holder last;
+    FOR_EACH (seat, seats) {
+        assert_true(ledger_join(&scene.ledger, &applicant, &scene.witness, seat, &scene.error));
+        assert_true(holder_take(&(struct holder){.seat = *seat}, MIB, NO_LIMIT));
+    }
+    assert_false(ledger_join(&scene.ledger, &applicant, &scene.witness, &last.seat, &scene.error));
+    assert_contains(scene.error.text, "all 1088 seats");
+    ledger_leave(&seats[500]);
+    last = holder_join();
+    assert_true(last.seat.member == seats[500].member && holder_take(&last, 2 * MIB, NO_LIMIT));
+    ledger_refund(&scene.ledger, 0, &seats[0], &seats[500], KIND_DATA, MIB); /* meant for the former member */
+    assert_int_equal(scene_totals().used, (LEDGER_MEMBERS + 1) * MIB);
+    FOR_EACH (seat, seats)
+        ledger_leave(seat);
+    holder_leave(&last);
+    assert_int_equal(scene_totals().used, 0);
+}
+
+TEST(gpus_are_keyed_by_uuid_and_instance)
+{
+    assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.index = 5}), 0);
+    assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.instance = 1}), 1);
+    for (int gpu = 2; gpu <= LEDGER_GPUS; gpu++)
+        assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {gpu}}),
+                         gpu < LEDGER_GPUS ? gpu : -1);
+}
+
+static bool hold(const struct holder *holder, uint32_t tag, int from_kind)
+{
+    struct share_claim claim = {tag, 4 * MIB, from_kind};
+    return share_hold(&scene.ledger, 0, &holder->seat, &holder->witness, &claim);
+}
+
+static void release(const struct holder *holder, uint32_t tag)
+{
+    share_release(&scene.ledger, 0, &holder->seat, &holder->seat, &holder->witness, tag);
+}
+
+TEST(a_share_is_charged_once_while_any_anchor_remains)
+{
+    struct holder exporter = holder_join(), importer = holder_join();
+    assert_true(holder_take(&exporter, 4 * MIB, NO_LIMIT) && hold(&exporter, 7, KIND_DATA));
+    int exported = open(scene.device, O_RDWR);
+    share_anchor(&scene.ledger, exported, 7, share_way_of_slot(0), true);
+    assert_true(hold(&importer, 7, -1));
+    assert_int_equal(share_find_gpu(&scene.ledger, 7), 0);
+    holder_leave(&exporter);
+    assert_int_equal(scene_totals().used, 4 * MIB);
+    release(&importer, 7);
+    assert_int_equal(scene_totals().used, 4 * MIB);
+    close(exported);
+    assert_true(scene_totals().used == 0 && scene_totals().peak == 4 * MIB);
+    assert_int_equal(share_find_gpu(&scene.ledger, 7), -1);
+    holder_leave(&importer);
+}
+
+TEST(a_reader_with_another_device_node_does_not_end_a_share)
+{
+    struct holder holder = holder_join();
+    assert_true(hold(&holder, 7, -1));
+    share_anchor(&scene.ledger, holder.witness.fd, 7, share_way_of_slot(0), true);
+    release(&holder, 7);
+    ledger_sweep(&scene.ledger, 0, NULL, &(struct witness){.fd = -1});
+    assert_int_equal(scene_totals().used, 4 * MIB);
+    holder_leave(&holder);
+}
+
+_Noreturn static void churn(int ready)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    struct holder holder = holder_join();
+    close(ready);
+    for (uint32_t round = 0;; round++) {
+        if (holder_take(&holder, 8 * MIB, 32 * MIB))
+            ledger_refund(&scene.ledger, 0, &holder.seat, &holder.seat, KIND_DATA, 8 * MIB);
+        if (hold(&holder, 1 + round % 2, -1))
+            release(&holder, 1 + round % 2);
+        if (round % 16 == 0)
+            ledger_sweep(&scene.ledger, 0, &holder.seat, &holder.witness);
+    }
+}
+
+static pid_t start_churning(void)
+{
+    int ends[2];
+    assert_int_equal(pipe(ends), 0);
+    pid_t child = fork();
+    assert_true(child >= 0);
+    if (child == 0)
+        churn(ends[1]);
+    close(ends[1]);
+    assert_int_equal(read(ends[0], &(char){0}, 1), 0);
+    close(ends[0]);
+    return child;
+}
+
+static int signal_and_wait(pid_t child, int number)
+{
+    int status = 0;
+    kill(child, number);
+    waitpid(child, &status, WUNTRACED);
+    return status;
+}
+
+TEST(stops_and_kills_at_any_instruction_delay_nobody_and_leave_no_drift)
+{
+    struct holder keeper = holder_join();
+    assert_true(holder_take(&keeper, MIB, NO_LIMIT));
+    for (int round = 0; round < 300; round++) {
+        pid_t children[] = {start_churning(), start_churning()};
+        sleep_ns((int64_t)(random_u64() % 300) * MICROSECOND);
+        assert_true(WIFSTOPPED(signal_and_wait(children[0], SIGSTOP)));
+        /* This races with the other child, and would hang on a lock of the stopped one's. */
+        assert_true(hold(&keeper, 1, -1));
+        assert_int_equal(signal_and_wait(children[1], SIGKILL), SIGKILL);
+        assert_int_equal(signal_and_wait(children[0], SIGKILL), SIGKILL);
+        assert_int_equal(scene_totals().used, 5 * MIB);
+        release(&keeper, 1);
+        struct totals totals = scene_totals();
+        assert_true(totals.used == MIB && totals.pending == 0);
+    }
+    holder_leave(&keeper);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        SCENE_TEST(a_promise_counts_against_the_limit_but_not_towards_the_peak),
+        SCENE_TEST(a_member_lives_by_its_anchor_or_else_by_its_seat),
+        SCENE_TEST(seats_run_out_with_a_message_and_are_reused_clean),
+        SCENE_TEST(gpus_are_keyed_by_uuid_and_instance),
+        SCENE_TEST(a_share_is_charged_once_while_any_anchor_remains),
+        SCENE_TEST(a_reader_with_another_device_node_does_not_end_a_share),
+        SCENE_TEST(stops_and_kills_at_any_instruction_delay_nobody_and_leave_no_drift),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,150 @@
+/* The ledger as a file: what opens, what a reader sees, and that format 1 stays readable. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "ledger/failure.h"
+#include "scene.h"
+
+static void assert_unusable(const char *cause)
+{
+    struct ledger other;
+    assert_false(ledger_open(&other, scene.path, NULL, &scene.error));
+    assert_contains(scene.error.text, cause);
+    assert_false(view_read(&scene.view, scene.path, &scene.witness, 0, &scene.error));
+    assert_contains(scene.error.text, cause);
+}
+
+TEST(a_file_that_is_not_understood_is_refused_with_the_cause)
+{
+    struct ledger_layout *layout = &scene.ledger.file->header.layout;
+    layout->version++;
+    assert_unusable("has format 2");
+    layout->version--;
+    layout->required_features = 4;
+    assert_unusable("features 0x4");
+    layout->required_features = 0;
+    assert_int_equal(truncate(scene.path, 8192), 0);
+    assert_unusable("cut short");
+    layout->magic[0] = 'x';
+    assert_unusable("not a gpuquota ledger");
+}
+
+TEST(only_a_ledger_that_nobody_has_open_is_replaced_or_removed)
+{
+    struct ledger_plan plan = {.terms = &(struct terms){.memory = 2 * GIB}, .parent = "", .mode = 0600};
+    assert_false(ledger_replace(scene.path, &plan) || ledger_remove(scene.path, NULL, 0));
+    ledger_close(&scene.ledger);
+    assert_true(ledger_replace(scene.path, &plan));
+    scene_look();
+    assert_int_equal(scene.view.terms.memory, 2 * GIB);
+    assert_true(ledger_remove(scene.path, NULL, 0));
+}
+
+TEST(a_view_leaves_out_the_dead_and_changes_nothing)
+{
+    struct holder live = holder_join(), dead = holder_join();
+    assert_true(holder_take(&live, MIB, NO_LIMIT) && holder_take(&dead, 2 * MIB, NO_LIMIT));
+    holder_leave(&dead);
+    scene.ledger.file->header.layout.features = 1; /* one that a reader may ignore */
+    uint64_t head = scene.ledger.file->gpus[0].head;
+    const struct gpu_view *gpu = scene_look();
+    assert_true(gpu->limit == GIB && gpu->used == MIB && gpu->peak == 3 * MIB);
+    assert_int_equal(gpu->process_count, 1); /* both seats are this process's */
+    assert_true(gpu->processes[0].pid == getpid() && gpu->processes[0].used == MIB);
+    assert_string_equal(gpu->processes[0].command, "holder?");
+    assert_int_equal(scene.ledger.file->gpus[0].head, head);
+    holder_leave(&live);
+}
+
+TEST(the_newest_failures_are_kept_and_all_are_counted)
+{
+    struct holder holder = holder_join();
+    assert_true(holder_take(&holder, MIB, NO_LIMIT));
+    for (uint64_t requested = 1; requested <= 10; requested++)
+        ledger_record_failure(&scene.ledger,
+                              &(struct failure_facts){.cause = CAUSE_QUOTA_FULL, .requested = requested});
+    assert_int_equal(scene_look()->refusals, 10);
+    assert_int_equal(scene.view.failure_count, LEDGER_FAILURES);
+    assert_int_equal(scene.view.failures[0].facts.requested, 10);
+    assert_int_equal(holdings_bytes(scene.view.failures[0].holders[0].pages), MIB);
+    holder_leave(&holder);
+}
+
+/* Lines of "offset bytes", in hex, for all that is not zero. */
+static int unpack_format_1(void)
+{
+    ledger_close(&scene.ledger);
+    int fd = open(scene.path, O_RDWR | O_TRUNC);
+    assert_int_equal(ftruncate(fd, 13139968), 0);
+    static char text[65536];
+    assert_true(file_read(FORMAT_1_FIXTURE, text, sizeof text) > 0);
+    for (char *at = text; *at; at++)
+        for (off_t offset = strtol(at, &at, 16); *at != '\n'; at += 2) {
+            at += *at == ' ';
+            uint8_t byte = strtol((char[]){at[0], at[1], '\0'}, NULL, 16);
+            assert_int_equal(pwrite(fd, &byte, 1, offset++), 1);
+        }
+    assert_true(file_lock_byte(fd, F_WRLCK, 1)); /* its first member lives; the second has died */
+    return fd;
+}
+
+TEST(a_ledger_of_format_1_stays_readable)
+{
+    int fd = unpack_format_1();
+    const struct gpu_view *gpu = scene_look();
+    assert_true(scene.view.terms.memory == 4 * GIB && scene.view.terms.rules[0].amount == 3 * GIB);
+    assert_true(gpu->id.index == 1 && gpu->limit == 3 * GIB && gpu->refusals == 2);
+    assert_true(gpu->bytes[KIND_CONTEXT] == 518 * MIB && gpu->bytes[KIND_DATA] == 256 * MIB);
+    assert_true(gpu->bytes[KIND_MANAGED] == 32 * MIB && gpu->bytes[KIND_SHARED] == 64 * MIB);
+    assert_true(gpu->used == 870 * MIB && gpu->peak == 1388 * MIB);
+    assert_int_equal(gpu->process_count, 2);
+    assert_true(gpu->processes[0].alive && gpu->processes[0].rank == 3 && !gpu->processes[1].alive);
+    assert_contains(gpu->processes[0].command, "python3");
+    assert_int_equal(scene.view.failure_count, 2);
+    assert_true(scene.view.failures[0].facts.requested == 2 * GIB &&
+                scene.view.failures[0].facts.holder_count == 2);
+
+    assert_true(ledger_open(&scene.ledger, scene.path, NULL, &scene.error));
+    assert_int_equal(ledger_add_gpu(&scene.ledger, &gpu->id), gpu->number);
+    close(fd);
+}
+
+TEST(a_reader_survives_any_damage)
+{
+    int fd = unpack_format_1(), readable = 0;
+    static const struct {
+        size_t start, size;
+    } parts[] = {
+        {sizeof(struct ledger_layout), 256},          {offsetof(struct ledger_file, gpus), 512},
+        {offsetof(struct ledger_file, members), 384}, {offsetof(struct ledger_file, failures[1]), 384},
+        {offsetof(struct ledger_file, rows), 256},    {offsetof(struct ledger_file, shares), 64}};
+    FOR_EACH (part, parts)
+        for (off_t at = (off_t)part->start; at < (off_t)(part->start + part->size); at += 4) {
+            uint32_t whole, damage = at % 8 ? UINT32_MAX : (uint32_t)hash_bytes(&at, sizeof at);
+            assert_true(pread(fd, &whole, 4, at) == 4 && pwrite(fd, &damage, 4, at) == 4);
+            bool was_read = view_read(&scene.view, scene.path, &scene.witness, VIEW_FAILURES, &scene.error);
+            if (!was_read)
+                assert_contains(scene.error.text, "damaged");
+            readable += was_read;
+            view_free(&scene.view);
+            assert_int_equal(pwrite(fd, &whole, 4, at), 4);
+        }
+    assert_true(readable > 0);
+    close(fd);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        SCENE_TEST(a_file_that_is_not_understood_is_refused_with_the_cause),
+        SCENE_TEST(only_a_ledger_that_nobody_has_open_is_replaced_or_removed),
+        SCENE_TEST(a_view_leaves_out_the_dead_and_changes_nothing),
+        SCENE_TEST(the_newest_failures_are_kept_and_all_are_counted),
+        SCENE_TEST(a_ledger_of_format_1_stays_readable),
+        SCENE_TEST(a_reader_survives_any_damage),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,105 @@
+/* Which limit applies to a GPU, and who may change it. */
+#include "config/values.h"
+#include "ledger/ledger.h"
+#include "unit.h"
+
+static struct ledger_file file;
+static struct ledger ledger = {.file = &file};
+
+static struct terms memory(const char *text)
+{
+    struct terms terms = {0};
+    struct error error;
+    assert_true(parse_memory(text, &terms, &error));
+    return terms;
+}
+
+static void change(const char *text, enum terms_change how)
+{
+    struct terms terms = memory(text);
+    assert_true(ledger_change_terms(&ledger, &terms, how));
+}
+
+static void start(const char *text)
+{
+    memset(&file.header, 0, sizeof file.header);
+    change(text, TERMS_REPLACE);
+}
+
+static uint64_t limit(int index, const char *uuid)
+{
+    struct gpu_id id = {.index = index};
+    uuid_parse(uuid, id.uuid);
+    return ledger_limit(&ledger, &id, 16 * GIB);
+}
+
+TEST(the_most_exact_rule_wins)
+{
+    start("GPU-abc=4G,GPU-a=3G,1=2G,1G");
+    assert_int_equal(limit(1, "abcd"), 4 * GIB);
+    assert_int_equal(limit(1, "abdd"), 3 * GIB);
+    assert_int_equal(limit(1, "ffff"), 2 * GIB);
+    assert_int_equal(limit(0, "ffff"), GIB);
+    start("1=2G");
+    assert_int_equal(limit(0, "ffff"), NO_LIMIT);
+}
+
+TEST(fractions_are_of_the_ceiling_and_headroom_comes_on_top)
+{
+    start("25%");
+    assert_int_equal(limit(0, ""), 4 * GIB);
+    assert_true(ledger_change_terms(&ledger, &(struct terms){.headroom = MIB + 1}, TERMS_UPDATE));
+    assert_int_equal(limit(0, ""), 4 * GIB + MIB);
+}
+
+TEST(filling_in_lifts_nothing)
+{
+    start("1G");
+    struct terms lifted = memory("0=8G,8G");
+    lifted.headroom = GIB;
+    lifted.choices[CHOICE_MODE] = MODE_WARN;
+    assert_true(ledger_change_terms(&ledger, &lifted, TERMS_FILL));
+    assert_int_equal(limit(0, ""), GIB);
+    assert_int_equal(ledger_choice(&ledger, CHOICE_MODE), 0);
+    memset(&file.header, 0, sizeof file.header);
+    change("2G", TERMS_FILL);
+    assert_int_equal(limit(0, ""), 2 * GIB);
+}
+
+TEST(an_update_outlasts_the_same_terms_but_not_new_ones)
+{
+    start("0=1G,2G");
+    change("1=3G", TERMS_UPDATE);
+    change("0=1G,2G", TERMS_REPLACE);
+    assert_int_equal(limit(0, ""), GIB);
+    assert_int_equal(limit(1, ""), 3 * GIB);
+    change("4G", TERMS_UPDATE);
+    assert_int_equal(limit(0, ""), 4 * GIB);
+    change("2=5G", TERMS_REPLACE);
+    struct terms read, expected = memory("2=5G");
+    ledger_read_terms(&ledger, &read);
+    assert_int_equal(read.memory, 0);
+    assert_int_equal(read.rule_count, 1);
+    assert_memory_equal(read.rules, expected.rules, sizeof read.rules[0]);
+}
+
+TEST(a_full_table_of_rules_is_reported)
+{
+    start("1G");
+    for (int gpu = 0; gpu <= TERMS_RULES; gpu++) {
+        struct terms terms = {.rule_count = 1, .rules = {{.gpu.index = gpu, .amount = GIB}}};
+        assert_int_equal(ledger_change_terms(&ledger, &terms, TERMS_UPDATE), gpu < TERMS_RULES);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_most_exact_rule_wins),
+        cmocka_unit_test(fractions_are_of_the_ceiling_and_headroom_comes_on_top),
+        cmocka_unit_test(filling_in_lifts_nothing),
+        cmocka_unit_test(an_update_outlasts_the_same_terms_but_not_new_ones),
+        cmocka_unit_test(a_full_table_of_rules_is_reported),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
