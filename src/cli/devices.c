@@ -50,7 +50,7 @@ static void add_figures(struct device *device, const struct chain *chain, const 
     device->limit = tightest == NO_LIMIT ? NO_LIMIT : min_u64(tightest, id->size);
     device->free_bytes = device->card->free_bytes;
     device->used = tightest == NO_LIMIT ? subtract_to_zero(id->size, device->free_bytes) : 0;
-    for (int level = chain->depth - 1; level >= 0; level--) {
+    for (size_t level = levels->count; level-- > 0;) {
         if (limits[level] == NO_LIMIT)
             continue;
         device->used = use_in(&levels->views[level], id);

@@ -52,7 +52,7 @@ typedef struct {
 
 /* libcuda's own functions, past our hooks. One that it lacks fails as not initialised. */
 struct cuda {
-#define F(name, parameters) CUresult(*name) parameters;
+#define F(name, parameters) CUresult(*name) parameters; // NOLINT(bugprone-macro-parentheses)
     CUDA_FUNCTIONS(F)
 #undef F
 };

@@ -27,7 +27,7 @@ def output(site, *command, env=None):
 def test_it_exports_only_what_it_interposes():
     exported = {line.split()[-1] for line in tool("nm", "-D", "--defined-only").splitlines()}
     listed = (SYSTEM_TESTS / "exports.txt").read_text().split()
-    assert exported == set(listed)
+    assert exported == set(listed), "a new hook belongs in exports.txt"
 
 
 def test_it_links_to_libc_alone():
