@@ -16,12 +16,13 @@ part(quota config)
 part(driver base)
 part(memory quota driver)
 part(compute memory)
+part(compat compute)
 
 file(GLOB preload_sources CONFIGURE_DEPENDS preload/*.c preload/*.S)
 add_library(gpuquota_library SHARED ${preload_sources})
 set_target_properties(gpuquota_library PROPERTIES
   OUTPUT_NAME gpuquota NO_SONAME ON LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_link_libraries(gpuquota_library PRIVATE gpuquota_compute)
+target_link_libraries(gpuquota_library PRIVATE gpuquota_compat)
 # The library's own references to the names it interposes must reach its own definitions.
 target_link_options(gpuquota_library PRIVATE LINKER:-Bsymbolic-functions,--gc-sections,-z,nodelete)
 # A sanitizer's runtime calls these before it is ready.

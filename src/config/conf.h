@@ -1,4 +1,5 @@
-/* The config file: NAME=value lines, as people save them. */
+/* The config file: NAME=value lines, as people save them. Under [users] they give each user a quota, and
+ * under [user NAME, ...] the exceptions. */
 #pragma once
 #include "config/settings.h"
 

@@ -5,34 +5,94 @@
 #include <sys/auxv.h>
 #include <unistd.h>
 
+#include "base/file.h"
+#include "config/aliases.h"
+
+#define OVERRIDE_PATH "/overrideEnv"
+
 enum {
-    REMEMBERED_MOST = 64
+    LIST_MOST = 80,
+    LARGEST_FILE = 1 << 18,
 };
 
-static char *remembered[REMEMBERED_MOST]; /* "NAME=value" */
+struct list {
+    size_t count;
+    char *entries[LIST_MOST + 1]; /* "NAME=value" */
+};
+
+static struct list overrides, remembered, adopted;
 
 static bool is_ours(const char *entry)
 {
     return entry[0] == SETTING_PREFIX[0] && text_starts_with(entry, SETTING_PREFIX);
 }
 
+static void list_add(struct list *list, const char *entry)
+{
+    char *copy = list->count < LIST_MOST ? strdup(entry) : NULL;
+    if (copy)
+        list->entries[list->count++] = copy;
+}
+
+static const char *list_find(const struct list *list, const char *name, size_t length)
+{
+    for (size_t i = 0; i < list->count; i++)
+        if (strncmp(list->entries[i], name, length) == 0 && list->entries[i][length] == '=')
+            return list->entries[i] + length + 1;
+    return NULL;
+}
+
 void environment_remember(void)
 {
-    size_t count = 0;
-    for (char **entry = environ; entry && *entry && count < REMEMBERED_MOST; entry++)
-        if (is_ours(*entry))
-            remembered[count++] = strdup(*entry);
+    if (getauxval(AT_SECURE))
+        return;
+    for (char **entry = environ; entry && *entry; entry++)
+        if (is_ours(*entry) || alias_is_entry(*entry))
+            list_add(&remembered, *entry);
+}
+
+char *const *environment_remembered(void)
+{
+    return remembered.entries;
+}
+
+/* From the end, since a file's last word on a name is the one that counts. */
+static void list_from_file(struct list *list, const char *path, char separator)
+{
+    char *text = list->count ? NULL : malloc(LARGEST_FILE);
+    for (ssize_t at = text ? file_read(path, text, LARGEST_FILE) : -1; at >= 0; at--) {
+        if (at > 0 && text[at - 1] != separator)
+            continue;
+        char *entry = text_trim(text + at);
+        if (alias_is_entry(entry) || (separator && is_ours(entry)))
+            list_add(list, entry);
+        if (at > 0)
+            text[at - 1] = '\0';
+    }
+    free(text);
+}
+
+void environment_read_overrides(void)
+{
+    if (access(OVERRIDE_PATH, F_OK) == 0)
+        list_from_file(&overrides, OVERRIDE_PATH, '\n');
+}
+
+void environment_adopt_aliases_of_init(void)
+{
+    if (!getauxval(AT_SECURE))
+        list_from_file(&adopted, "/proc/1/environ", '\0');
 }
 
 const char *environment_get(const char *name)
 {
-    if (getauxval(AT_SECURE))
-        return NULL;
     size_t length = strlen(name);
-    for (size_t i = 0; i < REMEMBERED_MOST && remembered[i]; i++)
-        if (strncmp(remembered[i], name, length) == 0 && remembered[i][length] == '=')
-            return remembered[i] + length + 1;
-    return getenv(name);
+    const char *text = list_find(&overrides, name, length);
+    if (!text)
+        text = list_find(&remembered, name, length);
+    if (!text && !getauxval(AT_SECURE))
+        text = getenv(name);
+    return text ? text : list_find(&adopted, name, length);
 }
 
 bool settings_from_environment(struct settings *settings, struct error *error)
@@ -51,7 +111,7 @@ bool settings_from_environment(struct settings *settings, struct error *error)
 
 void environment_warn_of_unknown(void)
 {
-    for (char **entry = environ; entry && *entry; entry++) {
+    for (char **entry = environ; entry && *entry && !getauxval(AT_SECURE); entry++) {
         char name[64];
         if (!is_ours(*entry))
             continue;

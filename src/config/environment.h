@@ -6,6 +6,15 @@
  * opens a GPU. Those it adds later count too. */
 void environment_remember(void);
 
+/* Those entries, as NAME=value, up to a NULL. */
+char *const *environment_remembered(void);
+
+/* HAMi's /overrideEnv: its NAME=value lines beat the environment from here on. */
+void environment_read_overrides(void);
+
+/* For a process of a pod that has lost the scheduler's variables: PID 1's fill the gaps from here on. */
+void environment_adopt_aliases_of_init(void);
+
 const char *environment_get(const char *name);
 
 /* Reads on after a bad value, so that GPUQUOTA_ON_ERROR is known; the error is the first. */

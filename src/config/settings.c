@@ -27,6 +27,7 @@ static bool set_headroom(const struct setting *setting, const char *text, struct
                          struct error *error)
 {
     (void)setting;
+    to->has_headroom = true;
     return parse_size(text, &to->terms.headroom, error);
 }
 
@@ -42,19 +43,6 @@ static bool set_choice(const struct setting *setting, const char *text, struct s
             return true;
         }
     return fail(error, "it must be %s or %s", setting->words[0], setting->words[1]);
-}
-
-static bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error)
-{
-    char copy[LEDGER_PATH];
-    if (!text_copy(copy, sizeof copy, text))
-        return fail(error, "it is longer than %d bytes", LEDGER_PATH - 1);
-    const char *trimmed = text_trim(copy);
-    if (!*trimmed)
-        return fail(error, "it is empty; give a path, or leave the setting out");
-    if (*trimmed != '/')
-        return fail(error, "it must start with /, so that it means the same to every process");
-    return text_copy(path, LEDGER_PATH, trimmed);
 }
 
 static bool set_ledger(const struct setting *setting, const char *text, struct settings *to,
@@ -124,6 +112,17 @@ bool setting_apply(const struct setting *setting, const char *origin, const char
            fail(error, "%s \"%.100s\": %s", origin, text, error->text);
 }
 
+void settings_default_modes_to(struct settings *settings, const struct settings *defaults)
+{
+    if (!settings->has_headroom && !settings->terms.headroom) {
+        settings->terms.headroom = defaults->terms.headroom;
+        settings->has_headroom = defaults->has_headroom;
+    }
+    for (int i = 0; i < CHOICE_ROOM; i++)
+        if (!settings->terms.choices[i])
+            settings->terms.choices[i] = defaults->terms.choices[i];
+}
+
 void settings_default_to(struct settings *settings, const struct settings *defaults)
 {
     struct terms *terms = &settings->terms;
@@ -132,13 +131,9 @@ void settings_default_to(struct settings *settings, const struct settings *defau
         terms->rule_count = defaults->terms.rule_count;
         memcpy(terms->rules, defaults->terms.rules, sizeof terms->rules);
     }
-    if (!terms->headroom)
-        terms->headroom = defaults->terms.headroom;
     if (!terms->compute)
         terms->compute = defaults->terms.compute;
-    for (int i = 0; i < CHOICE_ROOM; i++)
-        if (!terms->choices[i])
-            terms->choices[i] = defaults->terms.choices[i];
+    settings_default_modes_to(settings, defaults);
     if (!*settings->dir)
         text_copy(settings->dir, sizeof settings->dir, defaults->dir);
 }

@@ -9,6 +9,8 @@
 
 struct settings {
     struct terms terms;
+    struct terms user; /* what the config file's sections allow the user of this process */
+    bool has_headroom; /* so that a headroom of 0 can beat a default */
     char ledger[LEDGER_PATH], dir[LEDGER_PATH];
 };
 
@@ -34,5 +36,6 @@ const char *choice_word(enum choice choice, uint32_t value);
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,
                    struct settings *settings, struct error *error);
 
-/* Fills in what the settings do not give. */
+/* Fills in what the settings do not give: everything but the ledger, or only the modes and the headroom. */
+void settings_default_modes_to(struct settings *settings, const struct settings *defaults);
 void settings_default_to(struct settings *settings, const struct settings *defaults);

@@ -27,10 +27,10 @@ static bool is_digit(char c)
 static bool parse_number(const char *text, const char *example, struct number *number, struct error *error)
 {
     char copy[128];
+    *number = (struct number){0};
     if (!text_copy(copy, sizeof copy, text))
         return fail(error, "it is too long; write it like %s", example);
     char *at = text_trim(copy);
-    *number = (struct number){0};
     if (!*at)
         return fail(error, "it is empty; give a value such as %s, or leave the setting out", example);
     if (*at == '-')
@@ -193,6 +193,19 @@ bool parse_share(const char *text, uint32_t *share, struct error *error)
         return fail(error, "a share is a percentage from 1 to 100; for a quarter, write 25");
     *share = (uint32_t)hundredths;
     return true;
+}
+
+bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error)
+{
+    char copy[LEDGER_PATH];
+    if (!text_copy(copy, sizeof copy, text))
+        return fail(error, "it is longer than %d bytes", LEDGER_PATH - 1);
+    const char *trimmed = text_trim(copy);
+    if (!*trimmed)
+        return fail(error, "it is empty; give a path, or leave the setting out");
+    if (*trimmed != '/')
+        return fail(error, "it must start with /, so that it means the same to every process");
+    return text_copy(path, LEDGER_PATH, trimmed);
 }
 
 struct short_text share_text(uint32_t share)

@@ -2,7 +2,7 @@
  * text came from. */
 #pragma once
 #include "base/error.h"
-#include "ledger/terms.h"
+#include "ledger/format.h"
 
 /* "4G", "4 GiB", "1.5g", "4096Mi": powers of 1024, up to 16 TiB. */
 bool parse_size(const char *text, uint64_t *bytes, struct error *error);
@@ -12,6 +12,9 @@ bool parse_memory(const char *text, struct terms *terms, struct error *error);
 
 /* "25" or "25%", from 1 to 100. */
 bool parse_share(const char *text, uint32_t *share, struct error *error);
+
+/* An absolute one. */
+bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);
 
 /* The ways back, in forms that the parsers accept. */
 struct short_text amount_text(uint64_t amount);

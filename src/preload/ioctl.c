@@ -5,11 +5,13 @@
 #include <stdarg.h>
 #include <sys/ioctl.h>
 
+#include "compat/mirror.h"
 #include "compute/compute.h"
 #include "config/environment.h"
 #include "driver/door.h"
 #include "memory/memory.h"
 #include "preload/handshake.h"
+#include "preload/heritage.h"
 #include "preload/preload.h"
 #include "quota/session.h"
 
@@ -28,6 +30,7 @@ __attribute__((constructor)) static void start(void)
     int saved_errno = errno;
     find_next_ioctl();
     environment_remember();
+    heritage_note(driver_ioctl);
     errno = saved_errno;
 }
 
@@ -58,6 +61,8 @@ static int serve(int fd, unsigned long number, void *argument)
         request_forward(&request);
     else
         memory_serve(&request);
+    if (request.kind != REQUEST_OTHER && session.is_open)
+        mirror_start(fd);
     pthread_setcancelstate(cancel_state, NULL);
     errno = request.result < 0 ? request.error_number : saved_errno;
     return request.result;

@@ -1,21 +1,50 @@
 #include "quota/chain.h"
 
+#include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "base/file.h"
 #include "base/numbers.h"
+#include "config/baked.h"
 #include "config/conf.h"
 #include "config/environment.h"
 #include "quota/names.h"
+#include "quota/pod.h"
 
 static bool sets_up_a_quota(const struct settings *settings)
 {
     return terms_limit_anything(&settings->terms) || *settings->ledger;
 }
 
+static void read_scheduling(struct instructions *told, const struct settings *baked)
+{
+    struct scheduling *scheduling = &told->scheduling;
+    pod_read(scheduling);
+    settings_default_modes_to(&scheduling->settings, &told->environment);
+    if (*baked->ledger && *scheduling->settings.ledger)
+        text_copy(scheduling->settings.ledger, LEDGER_PATH, baked->ledger);
+}
+
+static void take_baked_modes(struct settings *conf, const struct settings *baked)
+{
+    settings_default_modes_to(conf, baked);
+    struct settings user = {.terms = conf->user};
+    settings_default_modes_to(&user, conf);
+    conf->user = user.terms;
+}
+
 void instructions_read(struct instructions *told)
 {
+    struct settings baked;
+    struct error baked_error;
     told->conf_is_good = settings_from_conf(CONF_PATH, &told->conf, &told->conf_error);
+    if (!settings_from_loaded_library(&baked, &baked_error) && told->conf_is_good)
+        told->conf_is_good = fail(&told->conf_error, "%s", baked_error.text);
+    take_baked_modes(&told->conf, &baked);
+
+    environment_read_overrides();
     told->environment_is_good = settings_from_environment(&told->environment, &told->environment_error);
     if (!quota_of_loaded_library(told->linked_ledger))
         told->linked_ledger[0] = '\0';
@@ -24,6 +53,8 @@ void instructions_read(struct instructions *told)
         settings_default_to(&told->environment, &told->conf);
     else if (!*told->environment.dir)
         text_copy(told->environment.dir, LEDGER_PATH, told->conf.dir);
+    settings_default_modes_to(&told->environment, &baked);
+    read_scheduling(told, &baked);
 }
 
 static bool tolerates_errors(const struct terms *terms)
@@ -38,17 +69,39 @@ static bool environment_names_a_quota(const struct instructions *told)
 
 bool instructions_are_lenient(const struct instructions *told)
 {
+    bool has_user_quota = terms_limit_anything(&told->conf.user);
+    if (has_user_quota && !tolerates_errors(&told->conf.user))
+        return false;
     if (!told->conf_is_good || sets_up_a_quota(&told->conf))
         return tolerates_errors(&told->conf.terms);
-    return !environment_names_a_quota(told) || tolerates_errors(&told->environment.terms);
+    bool is_scheduled = !told->scheduling.is_good || *told->scheduling.settings.ledger;
+    return (!is_scheduled && !environment_names_a_quota(told)) || tolerates_errors(&told->environment.terms);
 }
 
-bool instructions_conf_ledger(const struct instructions *told, char path[LEDGER_PATH])
+static bool machine_ledger(const struct instructions *told, char path[LEDGER_PATH])
 {
     if (*told->conf.ledger)
         return text_copy(path, LEDGER_PATH, told->conf.ledger);
     return sets_up_a_quota(&told->conf) &&
            text_format(path, LEDGER_PATH, "%s/gpuquota-system" LEDGER_SUFFIX, quota_root());
+}
+
+static bool user_ledger(const struct instructions *told, char path[LEDGER_PATH])
+{
+    return terms_limit_anything(&told->conf.user) &&
+           text_format(path, LEDGER_PATH, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
+                       (unsigned)geteuid());
+}
+
+static bool scheduled_ledger(const struct instructions *told, char path[LEDGER_PATH])
+{
+    return *told->scheduling.settings.ledger &&
+           text_copy(path, LEDGER_PATH, told->scheduling.settings.ledger);
+}
+
+bool instructions_conf_ledger(const struct instructions *told, char path[LEDGER_PATH])
+{
+    return machine_ledger(told, path) || user_ledger(told, path);
 }
 
 bool instructions_own_ledger(const struct instructions *told, char path[LEDGER_PATH], struct error *error)
@@ -59,7 +112,8 @@ bool instructions_own_ledger(const struct instructions *told, char path[LEDGER_P
         return fail(error, "%s", told->environment_error.text);
     if (*told->environment.ledger)
         return text_copy(path, LEDGER_PATH, told->environment.ledger);
-    if (!environment_names_a_quota(told) && instructions_conf_ledger(told, path))
+    if (!environment_names_a_quota(told) &&
+        (scheduled_ledger(told, path) || user_ledger(told, path) || machine_ledger(told, path)))
         return true;
     return quota_path(&told->environment, DEFAULT_QUOTA, path, error);
 }
@@ -80,11 +134,17 @@ static bool open_with_terms(struct ledger *ledger, const char *path, const struc
     struct ledger_plan plan = {terms, "", is_private ? 0600 : mode_for(path), is_private};
     if (!ledger_open(ledger, path, &plan, error))
         return false;
-    if (ledger_change_terms(ledger, terms, terms_limit_anything(terms) ? change : TERMS_FILL))
+    if (ledger_change_terms(ledger, terms, change))
         return true;
     ledger_close(ledger);
     return fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
                 TERMS_RULES);
+}
+
+/* A process that was given no limit must not take away the one that the others have. */
+static enum terms_change replace_if_limited(const struct terms *terms)
+{
+    return terms_limit_anything(terms) ? TERMS_REPLACE : TERMS_FILL;
 }
 
 static bool open_innermost(struct ledger *ledger, const struct instructions *told, struct error *error)
@@ -98,7 +158,7 @@ static bool open_innermost(struct ledger *ledger, const struct instructions *tol
     if (*settings->ledger)
         return open_with_terms(ledger, path, &settings->terms, TERMS_FILL, false, error);
     return quota_make_directory(settings, error) &&
-           open_with_terms(ledger, path, &settings->terms, TERMS_REPLACE, true, error);
+           open_with_terms(ledger, path, &settings->terms, replace_if_limited(&settings->terms), true, error);
 }
 
 static bool is_in(const struct chain *chain, const struct ledger *ledger)
@@ -129,31 +189,124 @@ static bool add_own_levels(struct chain *chain, const struct instructions *told,
     for (int level = 0; level < chain->depth; level++) {
         char parent[LEDGER_PATH];
         text_copy(parent, sizeof parent, chain->levels[level].file->header.parent);
+        /* Each process adds its own user's quota, and it may have changed user since the link was made. */
+        if (text_starts_with(quota_name(parent).text, USER_LEDGER_PREFIX))
+            continue;
         if (*parent && (!ledger_open(&ledger, parent, NULL, error) || !add_level(chain, &ledger, error)))
             return false;
     }
     return true;
 }
 
+static bool open_machine_quota(struct ledger *ledger, const struct instructions *told, struct error *error)
+{
+    char path[LEDGER_PATH];
+    const struct terms *terms = &told->conf.terms;
+    return !machine_ledger(told, path) ||
+           open_with_terms(ledger, path, terms, replace_if_limited(terms), false, error);
+}
+
+static bool open_user_quota(struct ledger *ledger, const struct instructions *told, struct error *error)
+{
+    char path[LEDGER_PATH];
+    struct stat status;
+    if (!user_ledger(told, path))
+        return true;
+    if (!open_with_terms(ledger, path, &told->conf.user, TERMS_FILL, true, error)) {
+        if (lstat(path, &status) == 0 && status.st_uid != geteuid())
+            fail(error, "%s should be this user's ledger but belongs to user %u; ask root to remove it", path,
+                 (unsigned)status.st_uid);
+        return false;
+    }
+    /* The user owns the file and could `set` it, so every process puts the config file's terms back. */
+    ledger->file->header.replaced_by = 0;
+    return ledger_change_terms(ledger, &told->conf.user, TERMS_REPLACE) ||
+           fail(error, "the ledger %s has no room for more limits for single GPUs; remove it", path);
+}
+
+static bool is_idle(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return true;
+    bool is_in_use = file_range_is_locked(fd, LOCK_PRESENCE, 1);
+    close(fd);
+    return !is_in_use;
+}
+
+/* The file outlives the container, for `explain`. One that nobody has open takes the new limits. */
+static bool open_scheduled_quota(struct ledger *ledger, const struct instructions *told, bool *was_idle,
+                                 struct error *error)
+{
+    const struct scheduling *scheduling = &told->scheduling;
+    const struct settings *settings = &scheduling->settings;
+    if (!scheduling->is_good)
+        return fail(error, "%s", scheduling->error.text);
+    if (!*settings->ledger)
+        return true;
+    *was_idle = is_idle(settings->ledger);
+    enum terms_change change = *was_idle && scheduling->gives_limits ? TERMS_REPLACE : TERMS_FILL;
+    return pod_make_directory(scheduling, error) &&
+           open_with_terms(ledger, settings->ledger, &settings->terms, change, false, error);
+}
+
+/* The quotas that a process is in without asking. */
+struct imposed {
+    struct ledger scheduled, user, machine;
+};
+
+/* Where the config file lets errors pass, trouble with a quota inside must not lift the file's own. */
+static bool goes_on_without(const struct imposed *imposed, const struct instructions *told,
+                            const struct error *error)
+{
+    if ((!imposed->user.file && !imposed->machine.file) || !instructions_are_lenient(told))
+        return false;
+    say("warning: %s. Only the other quotas apply", error->text);
+    return true;
+}
+
+static bool add_imposed(struct chain *chain, struct ledger *ledger, struct error *error)
+{
+    bool added = !ledger->file || add_level(chain, ledger, error);
+    ledger->file = NULL;
+    return added;
+}
+
+/* The outermost is opened first, so that each gets its proper terms whoever else names its file. */
+static bool add_levels(struct chain *chain, struct imposed *imposed, const struct instructions *told,
+                       struct error *error)
+{
+    if (!open_machine_quota(&imposed->machine, told, error) || !open_user_quota(&imposed->user, told, error))
+        return false;
+    if (!open_scheduled_quota(&imposed->scheduled, told, &chain->scheduled_was_idle, error) &&
+        !goes_on_without(imposed, told, error))
+        return false;
+    bool has_imposed = imposed->machine.file || imposed->user.file || imposed->scheduled.file;
+    if ((!has_imposed || environment_names_a_quota(told)) && !add_own_levels(chain, told, error)) {
+        chain_close(chain);
+        if (!goes_on_without(imposed, told, error))
+            return false;
+    }
+    return add_imposed(chain, &imposed->scheduled, error) && add_imposed(chain, &imposed->user, error) &&
+           add_imposed(chain, &imposed->machine, error);
+}
+
 bool chain_open(struct chain *chain, const struct instructions *told, struct error *error)
 {
     chain->depth = 0;
+    chain->scheduled = NULL;
     if (!told->conf_is_good)
         return fail(error, "%s", told->conf_error.text);
-
-    /* The config file's quota is opened first, so that it gets the file's terms whoever else names it. */
-    char path[LEDGER_PATH];
-    struct ledger outermost = {0};
-    bool has_conf = instructions_conf_ledger(told, path);
-    if (has_conf && !open_with_terms(&outermost, path, &told->conf.terms, TERMS_REPLACE, false, error))
-        return false;
-    bool opened = (has_conf && !environment_names_a_quota(told)) || add_own_levels(chain, told, error);
-    if (opened && has_conf)
-        opened = add_level(chain, &outermost, error);
-    else
-        ledger_close(&outermost);
+    struct imposed imposed = {0};
+    bool opened = add_levels(chain, &imposed, told, error);
+    ledger_close(&imposed.scheduled);
+    ledger_close(&imposed.user);
+    ledger_close(&imposed.machine);
     if (!opened)
         chain_close(chain);
+    for (int level = 0; level < chain->depth; level++)
+        if (chain->levels[level].identity == imposed.scheduled.identity)
+            chain->scheduled = &chain->levels[level];
     return opened;
 }
 

@@ -26,7 +26,7 @@ bool quota_make_directory(const struct settings *settings, struct error *error)
 {
     char directory[LEDGER_PATH];
     quota_directory(settings, directory);
-    /* Searchable by all: a child that changes user must still load the library, to be told what is wrong. */
+    /* Searchable by all: a child that changes user must still reach the library and the ledger. */
     if (mkdir(directory, 0711) == 0)
         chmod(directory, 0711);
     else if (errno != EEXIST)

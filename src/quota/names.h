@@ -7,7 +7,8 @@
 #define LEDGER_SUFFIX ".ledger"
 #define LINK_SUFFIX ".so"
 #define DEFAULT_QUOTA "default"
-#define USER_DIRECTORY_PREFIX "gpuquota-" /* then the user's number */
+#define USER_LEDGER_PREFIX "gpuquota-user-" /* then the user's number */
+#define USER_DIRECTORY_PREFIX "gpuquota-"   /* then the user's number */
 
 enum {
     LONGEST_NAME = 64

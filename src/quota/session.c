@@ -16,6 +16,11 @@ void session_lock(void)
     pthread_mutex_lock(&lock);
 }
 
+bool session_try_lock(void)
+{
+    return pthread_mutex_trylock(&lock) == 0;
+}
+
 void session_unlock(void)
 {
     pthread_mutex_unlock(&lock);
@@ -31,6 +36,7 @@ bool session_start(void)
         instructions_read(told);
         if (!*told->linked_ledger) /* else `run` has said it */
             environment_warn_of_unknown();
+        session.scheduling = told->scheduling;
         session.is_lenient = instructions_are_lenient(told);
         session.is_open = chain_open(&session.chain, told, &session.trouble);
     } else {

@@ -8,12 +8,14 @@ struct session {
     struct chain chain; /* depth 0 until it is open; then it never changes */
     _Atomic bool is_open;
     bool has_started, is_lenient;
-    struct error trouble; /* why it is not open */
+    struct scheduling scheduling; /* as read at the start */
+    struct error trouble;         /* why it is not open */
 };
 
 extern struct session session;
 
 void session_lock(void);
+bool session_try_lock(void);
 void session_unlock(void);
 
 /* The rest need the lock. This one tries once, and says so if it fails. */

@@ -1,0 +1,317 @@
+"""The library in HAMi-core's place: the schedulers' variables, the cache file, and a careful rollout."""
+
+import json
+import os
+import select
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from hami_cache import Cache
+from private_host import PrivateHost
+from simlib import CONTEXT_BYTES, GIB, MIB
+from simlib.machine import BUILD_DIR, Machine
+
+CARD = 16 * GIB - 256 * MIB
+OUT_OF_MEMORY = 2
+SPIN = """
+def spin(seconds):
+    kernel, end, launches = cuda.function(), time.monotonic() + seconds, 0
+    while time.monotonic() < end:
+        cuda.launch(kernel, 10_000_000)
+        cuda.synchronize()
+        launches += 1
+    return launches
+"""
+
+
+class Pod:
+    def __init__(self, machine, folder):
+        self.machine, self.folder = machine, folder
+        self.library = folder / "libvgpu.so"
+        shutil.copy(BUILD_DIR / "libgpuquota.so", self.library)
+        self.directory = folder / "containers" / "0f3a-77_main"
+        self.directory.mkdir(parents=True)
+        self.cache_path = self.directory / "5d1c.cache"
+        self.ledger = self.directory / "gpuquota.ledger"
+        self.log = folder / "stderr"
+
+    def worker(self, *prefix, **variables):
+        env = {"LD_PRELOAD": self.library, "GPUQUOTA_DIR": self.folder / "quotas",
+               "CUDA_DEVICE_MEMORY_SHARED_CACHE": self.cache_path, **variables}
+        with open(self.log, "a") as log:
+            return self.machine.worker(*prefix, env={name: str(env[name]) for name in env}, stderr=log)
+
+    def started(self, *prefix, **variables):
+        worker = self.worker(*prefix, **variables)
+        worker("cuda.start()")
+        return worker
+
+    def cli(self, *arguments):
+        return subprocess.run([BUILD_DIR / "gpuquota", *arguments], capture_output=True, text=True,
+                              env={"GPUQUOTA_DIR": str(self.folder / "quotas")})
+
+    def status(self):
+        report = json.loads(self.cli("status", self.ledger, "--json").stdout)
+        return report["quotas"][0] if "quotas" in report else report
+
+
+@pytest.fixture
+def pod(tmp_path):
+    with Machine(tmp_path / "machine") as machine:
+        yield Pod(machine, tmp_path)
+
+
+def total(worker, gpu=0):
+    return worker(f"cuda.start({gpu}); cuda.memory_info()[1]")
+
+
+def refuses(worker, size):
+    return worker(f"cuda.code_of(cuda.alloc, {size})") == OUT_OF_MEMORY
+
+
+def until(condition, step=lambda: time.sleep(0.05)):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        step()
+
+
+@pytest.mark.parametrize("text, expected", [
+    ("2048m", 2 * GIB), ("2G", 2 * GIB), ("2097152k", 2 * GIB), ("2147483648", 2 * GIB),
+    ("1.5Gi", 1536 * MIB), ("0", CARD), ("0m", CARD), ("", CARD), ("64g", CARD)])
+def test_sizes_are_read_as_hami_writes_them(pod, text, expected):
+    assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT=text, CUDA_OVERSUBSCRIBE="true")) == expected
+    assert pod.log.read_text() == ""
+
+
+@pytest.mark.parametrize("name, text", [("CUDA_DEVICE_MEMORY_LIMIT_1", "2x"), ("CUDA_DEVICE_SM_LIMIT", "-5"),
+                                        ("CUDA_DEVICE_MEMORY_SHARED_CACHE", "relative.cache")])
+def test_a_malformed_variable_is_named_and_never_means_no_limit(pod, name, text):
+    assert pod.worker(**{name: text})("cuda.code_of(cuda.start)") != 0
+    assert f'{name} "{text}"' in pod.log.read_text()
+
+
+def test_an_indexed_limit_wins_and_counts_by_nvml_index(pod):
+    worker = pod.worker(CUDA_DEVICE_MEMORY_LIMIT="3g", CUDA_DEVICE_MEMORY_LIMIT_1="2g",
+                        CUDA_DEVICE_MEMORY_LIMIT_0="0", CUDA_VISIBLE_DEVICES="1,0",
+                        CUDA_DEVICE_SM_LIMIT="30", CUDA_DEVICE_SM_LIMIT_1="150")
+    assert (total(worker, 0), total(worker, 1)) == (2 * GIB, 3 * GIB)
+    cache = Cache(pod.cache_path)
+    assert [(cache.limit(gpu), cache.sm_limit(gpu)) for gpu in (0, 1)] == [(3 * GIB, 30), (2 * GIB, 100)]
+    assert cache.uuids() == [gpu["uuid"] for gpu in pod.machine.truth()["gpus"]]
+
+
+def test_the_cache_shows_the_drivers_figures(pod):
+    first, second = (pod.started(CUDA_DEVICE_MEMORY_LIMIT_0="4096m") for _ in range(2))
+    cache = Cache(pod.cache_path)
+    first("address = cuda.alloc(GIB + 1)")
+    data = GIB + 2 * MIB
+    assert cache.processes() == {first.process.pid: (CONTEXT_BYTES, 0, data, CONTEXT_BYTES + data),
+                                 second.process.pid: (CONTEXT_BYTES, 0, 0, CONTEXT_BYTES)}
+    assert {pid: row[3] for pid, row in cache.processes().items()} == pod.machine.figures()
+    assert refuses(second, 2 * GIB)
+    first("cuda.free(address)")
+    assert cache.used() == 2 * CONTEXT_BYTES
+    assert sorted(os.listdir(pod.directory)) == ["5d1c.cache", "gpuquota.ledger"]
+    assert (cache["priority"], cache["utilization_switch"]) == (1, 1)
+
+
+def test_shared_memory_is_shown_once(pod):
+    owner, guest = (pod.started(CUDA_DEVICE_MEMORY_LIMIT="4g") for _ in range(2))
+    guest(f"cuda.ipc_open({owner('cuda.ipc_export(cuda.alloc(GIB))')!r})")
+    assert Cache(pod.cache_path).used() == 2 * CONTEXT_BYTES + GIB
+
+
+def test_racing_processes_leave_the_cache_true(pod):
+    workers = [pod.started(CUDA_DEVICE_MEMORY_LIMIT="8g") for _ in range(3)]
+    for worker in workers:
+        worker.send("for _ in range(200): cuda.free(cuda.alloc(64 * MIB))\ncuda.alloc(32 * MIB)")
+    for worker in workers:
+        worker.receive()
+    assert Cache(pod.cache_path).used() == 3 * (CONTEXT_BYTES + 32 * MIB)
+
+
+def test_dead_slots_are_zeroed(pod):
+    killed, survivor = (pod.started(CUDA_DEVICE_MEMORY_LIMIT="4g") for _ in range(2))
+    cache = Cache(pod.cache_path)
+    killed.kill()
+    survivor(SPIN)
+    until(lambda: list(cache.processes()) == [survivor.process.pid], lambda: survivor("spin(0.1)"))
+    assert survivor.finish() == 0
+    assert cache.processes() == {} and cache["proc_num"] >= 2 and cache.dead_slots_are_zero()
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_slot(pod):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="4g")
+    worker("import ctypes; os.waitpid(os.fork() or ctypes.CDLL(None).exit(0), 0)")
+    assert list(Cache(pod.cache_path).processes()) == [worker.process.pid]
+
+
+def test_a_restart_keeps_the_record_and_takes_a_changed_limit(pod):
+    before = pod.started(CUDA_DEVICE_MEMORY_LIMIT_0="1g")
+    cache = Cache(pod.cache_path)
+    assert refuses(before, GIB)
+    before.kill()
+    after = pod.worker(CUDA_DEVICE_MEMORY_LIMIT_0="2g", CUDA_TASK_PRIORITY=0)
+    assert total(after) == 2 * GIB and not refuses(after, GIB)
+    assert (cache.limit(), cache.used(), cache["priority"]) == (2 * GIB, CONTEXT_BYTES + GIB, 0)
+    assert pod.status()["gpus"][0]["refusals"] > 0
+    after.kill()
+    assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT_0="0")) == CARD
+
+
+@pytest.mark.parametrize("variables", [{"CUDA_DEVICE_MEMORY_LIMIT_0": "12g"}, {"GPUQUOTA_MEMORY": "12G"},
+                                       {"GPUQUOTA_MODE": "warn", "GPUQUOTA_HEADROOM": "8G"}])
+def test_no_variable_lifts_a_limit_in_use(pod, variables):
+    pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g")
+    assert refuses(pod.started(**variables), GIB)
+
+
+def test_a_process_without_the_limit_may_arrive_first(pod):
+    early = pod.started()
+    assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT_0="2g")) == 2 * GIB
+    assert refuses(early, GIB)
+
+
+def test_run_inside_a_pod_is_charged_to_both(pod):
+    worker = pod.worker(BUILD_DIR / "gpuquota", "run", "--memory", "50%", "--", CUDA_DEVICE_MEMORY_LIMIT="4g")
+    assert total(worker) == 2 * GIB
+    assert Cache(pod.cache_path).used() == CONTEXT_BYTES
+
+
+def test_caches_in_one_shared_directory_are_separate_quotas(pod):
+    for name, size in ("a", 1), ("b", 2):
+        worker = pod.worker(CUDA_DEVICE_MEMORY_SHARED_CACHE=pod.folder / f"{name}.cache",
+                            CUDA_DEVICE_MEMORY_LIMIT=f"{size}g")
+        assert total(worker) == size * GIB and (pod.folder / f"{name}.ledger").exists()
+
+
+def test_kai_makes_its_own_directory(pod):
+    worker = pod.worker("sh", "-c", 'umask 077; exec "$@"', "sh", CUDA_DEVICE_MEMORY_SHARED_CACHE="",
+                        CONTAINER_VGPU_MOUNT=pod.folder, POD_UID="9c", CONTAINER_NAME="app",
+                        CUDA_DEVICE_MEMORY_LIMIT="2048m")
+    assert total(worker) == 2 * GIB
+    directory = pod.folder / "containers" / "9c_app"
+    assert Cache(directory / "usage.cache").used() == CONTEXT_BYTES
+    assert {path.name: path.stat().st_mode & 0o777 for path in [directory, *directory.iterdir()]} == {
+        "9c_app": 0o777, "usage.cache": 0o666, "gpuquota.ledger": 0o666}
+
+
+def test_a_file_that_is_no_cache_is_spared_and_the_limit_holds(pod):
+    pod.cache_path.write_text("precious")
+    assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT="2g")) == 2 * GIB
+    assert pod.cache_path.read_text() == "precious" and "is not a HAMi cache file" in pod.log.read_text()
+
+
+def test_launches_show_in_the_cache_and_wait_for_the_monitor(pod):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_TASK_PRIORITY=3)
+    worker(SPIN)
+    cache, started = Cache(pod.cache_path), time.time()
+    cache["recent_kernel"] = -1
+    worker.send("cuda.launch(cuda.function(), 1000)")
+    assert not select.select([worker.process.stdout], [], [], 0.5)[0]
+    assert (cache["recent_kernel"], cache.last_kernel_time()) == (-1, 0)
+    cache["recent_kernel"] = 0
+    worker.receive()
+    assert (cache["recent_kernel"], cache["priority"]) == (2, 3)
+    assert started - 2 <= cache.last_kernel_time() <= time.time()
+    until(lambda: 0 < cache.sm_util() <= 100, lambda: worker("spin(0.2)"))
+
+
+@pytest.mark.parametrize("policy, switch, is_paced", [
+    ("default", 1, True), ("default", 0, False), ("FORCE", 0, True), ("disable", 1, False)])
+def test_the_policy_and_the_monitor_decide_whether_the_share_holds(pod, policy, switch, is_paced):
+    worker = pod.started(CUDA_DEVICE_SM_LIMIT=10, GPU_CORE_UTILIZATION_POLICY=policy)
+    Cache(pod.cache_path)["utilization_switch"] = switch
+    worker(SPIN + "spin(1)")
+    assert worker.finish() == 0
+    assert (pod.status()["gpus"][0]["wait_seconds"] > 0.1) == is_paced
+
+
+def test_warn_mode_refuses_nothing_and_records_the_overrun(pod):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="1g", GPUQUOTA_MODE="warn")
+    assert not refuses(worker, GIB)
+    gpu = pod.status()["gpus"][0]
+    assert (gpu["refusals"], gpu["overruns"], gpu["peak_bytes"] - gpu["limit_bytes"]) == (0, 1, CONTEXT_BYTES)
+    assert "warning: over the limit" in pod.log.read_text()
+
+
+def test_headroom_adds_to_the_limit(pod):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="1g", GPUQUOTA_HEADROOM="518M")
+    assert not refuses(worker, GIB) and refuses(worker, 2 * MIB)
+    assert Cache(pod.cache_path).limit() == GIB + CONTEXT_BYTES
+
+
+def test_baked_defaults_apply_and_variables_beat_them(pod):
+    assert pod.cli("bake", pod.library, "GPUQUOTA_MODE=warn", "headroom=1G").returncode == 0
+    assert json.loads(pod.cli("bake", pod.library, "--json").stdout)["defaults"] == [
+        "GPUQUOTA_MODE=warn", "headroom=1G"]
+    for prefix in [], [BUILD_DIR / "gpuquota", "run", "--"]:
+        worker = pod.worker(*prefix, CUDA_DEVICE_MEMORY_LIMIT="1g")
+        assert total(worker) == 2 * GIB and not refuses(worker, 2 * GIB)
+        worker.finish()
+    worker = pod.worker(CUDA_DEVICE_MEMORY_LIMIT="1g", GPUQUOTA_MODE="enforce", GPUQUOTA_HEADROOM="0")
+    assert total(worker) == GIB and refuses(worker, GIB)
+    assert pod.cli("bake", pod.library, "--clear").returncode == 0
+    assert pod.library.read_bytes() == (BUILD_DIR / "libgpuquota.so").read_bytes()
+
+
+def test_a_baked_ledger_path_leaves_the_cache_alone_in_its_directory(pod):
+    pod.cli("bake", pod.library, f"ledger={pod.folder}/elsewhere.ledger")
+    assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT="1g")) == GIB
+    assert os.listdir(pod.directory) == ["5d1c.cache"] and Cache(pod.cache_path).used() == CONTEXT_BYTES
+
+
+@pytest.mark.parametrize("setting, cause", [
+    ("mode=wran", "enforce or warn"), ("warn", "NAME=value"), ("memory=4G", "cannot be baked"),
+    ("headrom=1G", "did you mean GPUQUOTA_HEADROOM"), ("ledger=/" + "x" * 1100, "1023 bytes")])
+def test_bake_refuses_bad_settings_and_leaves_the_file(pod, setting, cause):
+    result = pod.cli("bake", pod.library, setting)
+    assert result.returncode == 2 and cause in result.stderr
+    assert pod.library.read_bytes() == (BUILD_DIR / "libgpuquota.so").read_bytes()
+
+
+def test_bake_refuses_another_file(pod):
+    pod.library.write_text("HAMi-core, say")
+    result = pod.cli("bake", pod.library, "mode=warn")
+    assert result.returncode == 1 and "is not gpuquota's library" in result.stderr
+
+
+POD_VARIABLES = {"CUDA_DEVICE_MEMORY_LIMIT_0": "2048m",
+                 "CUDA_DEVICE_MEMORY_SHARED_CACHE": "/tmp/vgpu/5d1c.cache"}
+ON_THE_NODE = "/run/containers/0f3a_main"
+
+
+def mount_as_a_scheduler_does(host):
+    host.check(f"mkdir -p /tmp/vgpu {ON_THE_NODE} && chmod 777 {ON_THE_NODE} && "
+               f"mount --bind {ON_THE_NODE} /tmp/vgpu && cp /stage/libgpuquota.so /stage/libvgpu.so")
+    host.preload("/stage/libvgpu.so")
+
+
+def test_override_file_and_fallback_cache(tmp_path):
+    with PrivateHost(tmp_path) as host:
+        host.preload()
+        host.write("/overrideEnv", "CUDA_DEVICE_MEMORY_LIMIT=5g\nOTHER=1\n\nCUDA_DEVICE_MEMORY_LIMIT=3g\r\n")
+        assert host.total(env={"CUDA_DEVICE_MEMORY_LIMIT": "8g"}) == 3072
+        assert host.total("env -i", user="alice") == 3072
+        assert Cache(host.path("/tmp/cudevshr.cache")).limit() == 3 * GIB
+        assert host.path("/tmp/cudevshr.ledger").exists()
+
+
+def test_a_pods_limit_survives_ssh_env_i_and_sudo(tmp_path):
+    with PrivateHost(tmp_path) as host:
+        mount_as_a_scheduler_does(host)
+        assert host.total(host.start_sshd("alice", POD_VARIABLES) + " 'umask 077;'") == 2048
+        assert sorted(os.listdir(host.path(ON_THE_NODE))) == ["5d1c.cache", "gpuquota.ledger"]
+        assert host.total("env -i", "bob", POD_VARIABLES) == 2048
+        host.allow_sudo("bob")
+        assert host.total("sudo", "bob", POD_VARIABLES) == 2048
+
+
+def test_the_first_process_of_a_pod_may_have_lost_the_variables(tmp_path):
+    with PrivateHost(tmp_path, POD_VARIABLES) as host:
+        mount_as_a_scheduler_does(host)
+        assert host.total() == 2048

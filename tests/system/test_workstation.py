@@ -1,0 +1,142 @@
+"""/etc/gpuquota.conf and /etc/ld.so.preload on a host of several users, in the test's own namespaces."""
+
+import os
+import sys
+
+import pytest
+
+from private_host import SIMULATED, TOTAL, USERS, PrivateHost
+
+CONF = "/etc/gpuquota.conf"
+PER_USER = "[users]\nmemory = 2G\n[user bob, 61003]\nmemory = 3G\n[user root]\nmemory = none\n"
+CARD = 16128
+ALICES_LEDGER = f"/dev/shm/gpuquota-user-{USERS['alice']}.ledger"
+OUT_OF_MEMORY = 2
+
+
+@pytest.fixture
+def host(tmp_path):
+    with PrivateHost(tmp_path) as private:
+        yield private
+
+
+def configure(host, text):
+    host.write(CONF, text)
+    host.preload()
+
+
+def refuses(worker, size):
+    return worker(f"cuda.start(); cuda.code_of(cuda.alloc, {size})") == OUT_OF_MEMORY
+
+
+def test_each_user_has_a_private_quota_with_exceptions(host):
+    configure(host, PER_USER)
+    assert [host.total(user=user) for user in ("alice", "bob", "carol", None)] == [2048, 3072, 3072, CARD]
+    assert not refuses(host.worker(user="alice"), "512 * MIB")
+    assert refuses(host.worker(user="alice"), "512 * MIB")
+    assert not refuses(host.worker(user="bob"), "2 * GIB")
+    status = host.path(ALICES_LEDGER).stat()
+    assert (status.st_uid, status.st_mode & 0o777) == (USERS["alice"], 0o600)
+
+
+def test_users_quotas_lie_inside_the_machines(host):
+    configure(host, "memory = 3G\n" + PER_USER)
+    assert not refuses(host.worker(user="alice"), "GIB")
+    assert refuses(host.worker(user="bob"), "GIB")
+
+
+def test_an_edit_of_the_file_reaches_the_next_process(host):
+    configure(host, PER_USER)
+    running = host.worker(user="alice")
+    assert refuses(running, "3 * GIB")
+    host.write(CONF, "[user alice]\nmemory = 5G\n", "a")
+    assert host.total(user="alice") == 5120
+    assert not refuses(running, "3 * GIB")
+
+
+def test_a_users_variables_never_lift_it(host):
+    configure(host, PER_USER)
+    for variables in ("GPUQUOTA_MEMORY=12G GPUQUOTA_HEADROOM=8G GPUQUOTA_MODE=warn",
+                      f"GPUQUOTA_LEDGER={ALICES_LEDGER} GPUQUOTA_MEMORY=0=12G GPUQUOTA_MODE=warn",
+                      "GPUQUOTA_DIR=/home/alice GPUQUOTA_MEMORY=12G GPUQUOTA_ON_ERROR=allow",
+                      f"CUDA_DEVICE_MEMORY_SHARED_CACHE={ALICES_LEDGER[:-7]}.cache "
+                      "CUDA_DEVICE_MEMORY_LIMIT=12g",
+                      "/stage/gpuquota run --memory 12G --"):
+        worker = host.worker("env", *variables.split(), user="alice")
+        assert refuses(worker, "2 * GIB"), variables
+        worker.finish()
+    broken = "GPUQUOTA_LEDGER=/missing/x GPUQUOTA_ON_ERROR=allow"
+    assert "cannot create the ledger" in host.run(f"{broken} {TOTAL}", "alice").stderr
+    assert host.run(f"{broken} {TOTAL}", "alice").returncode != 0
+    host.write(CONF, "on_error = allow\n" + PER_USER)
+    assert host.total(broken, "alice") == 2048
+
+
+def test_a_ledger_that_another_user_made_first_means_refusal(host):
+    configure(host, PER_USER)
+    assert host.total(f"GPUQUOTA_LEDGER={ALICES_LEDGER}", "bob") == 3072
+    result = host.run(TOTAL, "alice")
+    assert result.returncode != 0 and f"belongs to user {USERS['bob']}; ask root" in result.stderr
+
+
+@pytest.mark.parametrize("text", ["memory = 2G\n", "[users]\nmemory = 2G\n"])
+def test_the_limit_survives_logins(host, text):
+    configure(host, text)
+    assert host.total("umask 077;", "bob") == 2048
+    assert host.total("env -i", "carol") == 2048
+    assert host.total(host.start_sshd("alice")) == 2048
+    host.allow_sudo("bob")
+    assert (host.total("sudo", "bob"), host.total("sudo -u alice", "bob")) == (2048, 2048)
+
+
+def test_an_unconfigured_process_may_arrive_first(host):
+    configure(host, "ledger = /dev/shm/all.ledger\n")
+    early = host.worker("sh", "-c", 'umask 077; exec "$@"', "sh", user="bob")
+    early("cuda.start()")
+    host.write(CONF, "memory = 2G\n", "a")
+    assert host.total(user="alice") == 2048
+    assert refuses(early, "2 * GIB")
+
+
+def test_a_setuid_program_takes_no_path_from_the_environment(host):
+    host.allow_sudo("alice")
+    configure(host, "memory = 2G\n")
+    host.check(f"cp {os.path.realpath(sys.executable)} /stage/python && chmod 4755 /stage/python && "
+               "ldconfig -X /stage/sim && mkdir -m 700 /root/secret")
+    program = ("import os, sys; sys.path.append('/stage'); from simlib import cuda; cuda.start(); "
+               "print(os.geteuid(), cuda.memory_info()[1] >> 20)")
+    variables = {"GPUQUOTA_LEDGER": "/root/secret/a", "GPUQUOTA_DIR": "/root/secret", "GPUQUOTA_MEMORY": "1G",
+                 "CUDA_DEVICE_MEMORY_SHARED_CACHE": "/root/secret/b.cache"}
+    assert host.check(f'{SIMULATED} /stage/python -c "{program}"', "alice", variables) == "0 2048"
+    assert os.listdir(host.path("/root/secret")) == []
+
+
+@pytest.mark.parametrize("text", [
+    "\ufeff[Users]\r\nexport GPUQUOTA_MEMORY = \"2 GiB\"  # each\r\n",
+    "[ users ] ; all\nMemory=8G\n[USER 'alice' bob]\nmemory\u00a0=\u00a0\u201c2G\u201d",
+    "headroom=1G\n[user alice]\ncompute=none\ncompute-policy=burst\n[users]\nmemory=1G\ncompute=50\n"])
+def test_the_file_is_read_as_people_save_it(host, text):
+    configure(host, text)
+    assert host.total(user="alice") == 2048
+
+
+def test_a_bad_line_is_named_whoever_it_is_about(host):
+    for text, message in (("[users]\nmemory=2G\n[user bob]\nmemory=2\n", "line 4: GPUQUOTA_MEMORY"),
+                          ("[alice]\nmemory=2G\n", "line 1: [alice] is not a section"),
+                          ("[user]\nmemory=2G\n", "line 1: [user] is not a section"),
+                          ("\n[users\n", "line 2: \"[users\" lacks its ]"),
+                          ("[users]\nledger=/tmp/x\n", "line 2: GPUQUOTA_LEDGER cannot be set for a user")):
+        configure(host, text)
+        result = host.run(TOTAL, "alice")
+        assert result.returncode != 0 and message in result.stderr
+
+
+@pytest.mark.parametrize("become", [
+    "setpriv --reuid=alice --regid=61001 --clear-groups", "chroot --userspec=61001:61001 /",
+    f"{sys.executable} -c 'import subprocess, sys; subprocess.run(sys.argv[1:], user=\"alice\", env={{}})'"])
+def test_a_command_that_drops_root_keeps_its_quota_and_others_stay_out(host, become):
+    run = f"{SIMULATED} /stage/gpuquota run --name outer --memory 4G -- /stage/gpuquota run --memory 50% --"
+    assert host.total(f"{run} {become}") == 2048
+    look = "head -c 8 /dev/shm/gpuquota-0/outer.ledger"
+    assert host.check(look, "alice") == "gpuquota"
+    assert "Permission denied" in host.run(look, "bob").stderr
