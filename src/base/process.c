@@ -76,6 +76,24 @@ void process_command(char *text, size_t size)
     text[length > 0 ? length : 0] = '\0';
 }
 
+/* The main thread can end long before the others. */
+static bool has_running_thread(int32_t pid)
+{
+    char name[48];
+    text_format(name, sizeof name, "/proc/%d/task", pid);
+    DIR *threads = opendir(name);
+    if (!threads)
+        return false;
+    bool found = false;
+    for (struct dirent *entry; !found && (entry = readdir(threads));) {
+        struct task_state task;
+        found = entry->d_name[0] != '.' && text_format(name, sizeof name, "%d/task/%s", pid, entry->d_name) &&
+                read_task_state(name, &task) && !(task.flags & TASK_FLAG_EXITING);
+    }
+    closedir(threads);
+    return found;
+}
+
 bool process_is_exiting(const struct process_id *id)
 {
     char name[16];
@@ -84,7 +102,8 @@ bool process_is_exiting(const struct process_id *id)
     if (!read_task_state(name, &task) || task.start_ticks != id->start_ticks)
         return false;
     bool finished = (task.state == 'Z' || task.state == 'X') && task.threads <= 1;
-    return (task.flags & TASK_FLAG_EXITING) && !finished;
+    return (task.flags & TASK_FLAG_EXITING) && !finished &&
+           (task.threads <= 1 || !has_running_thread(id->pid));
 }
 
 /* A process's PIDs, from the namespace of /proc inwards. */

@@ -19,7 +19,8 @@ bool process_namespace_is_the_hosts(void);
 /* The command line with spaces between its words, cut to fit. Not defused. */
 void process_command(char *text, size_t size);
 
-/* True from the moment a process begins to exit until the kernel has released its files. */
+/* True from the moment all of a process's threads have begun to exit until the kernel has released its files.
+ */
 bool process_is_exiting(const struct process_id *id);
 
 /* Gives each process's PID as the caller would use it, or 0 where the caller cannot see it. */

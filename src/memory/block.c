@@ -7,11 +7,6 @@
 #include "memory/refusal.h"
 #include "memory/sharing.h"
 
-enum admission admit_uncounted(const char *reason)
-{
-    return session_cannot_count(reason) ? REFUSED : UNCOUNTED;
-}
-
 struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind)
 {
     struct block *block = malloc(sizeof *block);

@@ -35,4 +35,7 @@ struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind
 void block_release(struct block *block, int fd);
 
 /* What session_cannot_count decides, as an admission. */
-enum admission admit_uncounted(const char *reason);
+static inline enum admission admit_uncounted(const char *reason)
+{
+    return session_cannot_count(reason) ? REFUSED : UNCOUNTED;
+}

@@ -136,6 +136,19 @@ def test_closing_the_control_file_refunds_at_its_last_reference(site):
     assert site.agreed() == 8 * MIB
 
 
+def test_a_process_whose_main_thread_has_ended_is_still_refunded(site):
+    job = site.job("8M")
+    job("""
+        import ctypes, sys, threading, simlib.worker
+        def carry_on():
+            while open("/proc/self/stat").read().rsplit(")")[-1].split()[0] != "Z": time.sleep(0.01)
+            os.write(1, b'[true, "0"]\\n'); sys.stdout = sys.__stdout__
+            simlib.worker.main(); os._exit(0)
+        threading.Thread(target=carry_on).start(); ctypes.CDLL(None).pthread_exit(None)""")
+    job("c = rm.Client(); c.allocate(8 * MIB); c.close()")
+    assert site.count() == site.used() == 0
+
+
 def test_clients_that_come_and_go_do_not_use_up_the_seats(site):
     site.job("2M")("for _ in range(1200): c = rm.Client(); c.allocate(2 * MIB); c.close()")
     assert site.agreed() == 0
