@@ -30,9 +30,9 @@ static void json_times(struct json *json, uint64_t gpu_ns, uint64_t wait_ns)
     json_real(json, "wait_seconds", (double)wait_ns / SECOND);
 }
 
-static void json_share(struct json *json, const struct terms *terms)
+static void json_share(struct json *json, uint32_t share)
 {
-    json_real(json, "compute_percent", terms->compute ? terms->compute * 100.0 / SHARE_WHOLE : NAN);
+    json_real(json, "compute_percent", share ? share * 100.0 / SHARE_WHOLE : NAN);
 }
 
 static void json_process(struct json *json, const struct process_view *process)
@@ -52,8 +52,7 @@ static void json_process(struct json *json, const struct process_view *process)
     json_end(json, '}');
 }
 
-static void json_gpu(struct json *json, const struct quota_view *quota, const struct gpu_view *gpu,
-                     bool with_ended)
+static void json_gpu(struct json *json, const struct gpu_view *gpu, bool with_ended)
 {
     json_begin(json, NULL, '{');
     json_gpu_id(json, &gpu->id);
@@ -67,7 +66,7 @@ static void json_gpu(struct json *json, const struct quota_view *quota, const st
     json_count(json, "refusals", gpu->refusals);
     json_count(json, "overruns", gpu->overruns);
     json_count(json, "driver_failures", gpu->driver_failures);
-    json_share(json, &quota->terms);
+    json_share(json, gpu->compute);
     json_times(json, gpu->gpu_ns, gpu->wait_ns);
     json_begin(json, "processes", '[');
     for (size_t i = 0; i < gpu->process_count; i++)
@@ -96,7 +95,7 @@ static void json_terms(struct json *json, const struct terms *terms)
         json_rule(json, selector_text(&terms->rules[i].gpu).text, terms->rules[i].amount);
     json_end(json, ']');
     json_count(json, "headroom_bytes", terms->headroom);
-    json_share(json, terms);
+    json_share(json, terms->compute);
     json_text(json, "compute_policy",
               choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
     json_text(json, "mode", choice_word(CHOICE_MODE, terms->choices[CHOICE_MODE]));
@@ -116,6 +115,6 @@ void json_quota(struct json *json, const struct quota_view *quota, bool with_end
     json_terms(json, &quota->terms);
     json_begin(json, "gpus", '[');
     for (size_t i = 0; i < quota->gpu_count; i++)
-        json_gpu(json, quota, &quota->gpus[i], with_ended_processes);
+        json_gpu(json, &quota->gpus[i], with_ended_processes);
     json_end(json, ']');
 }

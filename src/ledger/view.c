@@ -161,6 +161,7 @@ static bool view_gpu(struct gpu_view *gpu, struct ledger *copy, int number, cons
         .id = entry->id,
         .number = number,
         .limit = ledger_limit(copy, &entry->id, entry->ceiling ? entry->ceiling : entry->id.size),
+        .compute = ledger_compute_share(copy, &entry->id),
         .refusals = entry->refusals,
         .overruns = entry->overruns,
         .driver_failures = entry->driver_failures,

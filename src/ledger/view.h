@@ -17,8 +17,9 @@ struct process_view {
 
 struct gpu_view {
     struct gpu_id id;
-    int number;     /* in the ledger, as failures name it */
-    uint64_t limit; /* this quota's own, at most the card; or NO_LIMIT */
+    int number;       /* in the ledger, as failures name it */
+    uint64_t limit;   /* this quota's own, at most the card; or NO_LIMIT */
+    uint32_t compute; /* its share of this GPU; 0 if it has none */
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t refusals, overruns, driver_failures, gpu_ns, wait_ns;
     size_t process_count;

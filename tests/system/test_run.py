@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from simlib import CONTEXT_BYTES, GIB, MIB, rm
 from simlib.machine import NEW_PID_NAMESPACE, TIMEOUT
-from simlib.site import CLI, LIBRARY, PROGRAMS, ledger_path, needs_namespaces, wait_until
+from simlib.site import CLI, LIBRARY, PROGRAMS, ledger_path, needs_namespaces, preloading, wait_until
 
 
 def gpuquota(*words, program=CLI, **run):
@@ -213,6 +213,15 @@ def test_status_shows_limit_use_peak_refusals_and_processes(site):
     site.kill(job)
     quota = site.quota()
     assert (quota["active"], quota["signal"], quota["gpus"][0]["processes"]) == (False, signal.SIGKILL, [])
+
+
+def test_status_gives_each_gpu_its_own_compute_share(site, tmp_path):
+    cache = tmp_path / "pod.cache"
+    shares = {"CUDA_DEVICE_SM_LIMIT": "30", "CUDA_DEVICE_SM_LIMIT_1": "60"}
+    job = site.worker(*preloading(LIBRARY), env={"CUDA_DEVICE_MEMORY_SHARED_CACHE": str(cache), **shares})
+    job("for gpu in 0, 1: rm.Client(gpu).allocate(MIB)")
+    [ledger] = tmp_path.glob("*.ledger")
+    assert [gpu["compute_percent"] for gpu in site.quota(ledger)["gpus"]] == [30, 60]
 
 
 def test_status_names_what_it_cannot_read_and_shows_the_rest(site):

@@ -15,9 +15,10 @@
 #undef fail /* the name is base/error.h's */
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
-#define FOR_EACH(item, array)                                                        \
-    for (__typeof__(&(array)[0]) item = (array); (item) < (array) + COUNT_OF(array); \
-         (item)++) // NOLINT(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses): the item is a name to declare
+#define FOR_EACH(item, array) \
+    for (__typeof__(&(array)[0]) item = (array); item < (array) + COUNT_OF(array); item++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* Shows the whole text if the part is missing. */
 #define assert_contains(text, part) assert_string_equal(strstr(text, part) ? (part) : (text), part)
