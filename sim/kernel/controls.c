@@ -31,7 +31,7 @@ static uint32_t look_up(struct txn *txn, void *argument)
     if (lookup->object.kind == KIND_DEVICE || lookup->object.kind == KIND_SUBDEVICE)
         lookup->view = heap_view(txn, index);
     if (lookup->object.memory && lookup->new_tag)
-        memory_at(txn, lookup->object.memory)->tag = *lookup->new_tag;
+        object_at(txn, index)->tag = *lookup->new_tag;
     if (lookup->object.memory)
         lookup->memory = *memory_at(txn, lookup->object.memory);
     return NV_OK;
@@ -198,7 +198,7 @@ static uint32_t control_set_tag(const struct control_call *call)
 
 static uint32_t control_get_tag(const struct control_call *call)
 {
-    *(uint32_t *)call->params = target_of(call).memory.tag;
+    *(uint32_t *)call->params = target_of(call).object.tag;
     return NV_OK;
 }
 

@@ -99,27 +99,33 @@ static bool can_hold_memory(const struct object *parent)
     return parent->kind == KIND_DEVICE || parent->kind == KIND_SUBDEVICE;
 }
 
-uint32_t memory_import(struct txn *txn, uint32_t memory_index, uint32_t parent, uint32_t *handle)
+static uint32_t attach_copy(struct txn *txn, uint32_t index, uint32_t source)
+{
+    object_at(txn, index)->tag = object_at(txn, source)->tag;
+    return memory_attach(txn, index, object_at(txn, source)->memory);
+}
+
+uint32_t memory_import(struct txn *txn, uint32_t source, uint32_t parent, uint32_t *handle)
 {
     if (!can_hold_memory(object_at(txn, parent)))
         return NV_INVALID_OBJECT_PARENT;
-    const struct memory *memory = memory_at(txn, memory_index);
+    const struct memory *memory = memory_at(txn, object_at(txn, source)->memory);
     struct heap_view view = heap_view(txn, parent);
     if (memory->instance && (view.gpu != memory->gpu || view.instance != memory->instance))
         return NV_NOT_SUPPORTED;
     uint32_t index, status = add_child(txn, KIND_MEMORY, parent, handle, &index);
-    return status == NV_OK ? memory_attach(txn, index, memory_index) : status;
+    return status == NV_OK ? attach_copy(txn, index, source) : status;
 }
 
-uint32_t memory_reference(struct txn *txn, uint32_t file, uint32_t slot, uint32_t memory)
+uint32_t memory_reference(struct txn *txn, uint32_t file, uint32_t slot, uint32_t source)
 {
     uint32_t index = object_find(txn, file, slot);
     if (index)
         object_remove(txn, index);
-    if (!memory)
+    if (!source)
         return NV_OK;
     index = object_add(txn, KIND_REFERENCE, file, file, slot);
-    return index ? memory_attach(txn, index, memory) : NV_INSUFFICIENT_RESOURCES;
+    return index ? attach_copy(txn, index, source) : NV_INSUFFICIENT_RESOURCES;
 }
 
 static void round_to_pages(struct memory_request *request)

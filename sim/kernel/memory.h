@@ -21,8 +21,8 @@ uint32_t memory_allocate(struct memory_request *request);
 /* Makes an object one more handle of a memory. */
 uint32_t memory_attach(struct txn *txn, uint32_t index, uint32_t memory);
 void memory_detach(struct txn *txn, uint32_t index);
-/* Gives a client a handle of its own to a memory, beneath `parent`. */
-uint32_t memory_import(struct txn *txn, uint32_t memory, uint32_t parent, uint32_t *handle);
-/* Puts a memory (or with 0, nothing) in a slot of a file's, in place of what was there. */
-uint32_t memory_reference(struct txn *txn, uint32_t file, uint32_t slot, uint32_t memory);
+/* Gives a client a copy of a memory handle, beneath `parent`. */
+uint32_t memory_import(struct txn *txn, uint32_t source, uint32_t parent, uint32_t *handle);
+/* Puts a copy of a memory handle (or with 0, nothing) in a slot of a file's, in place of what was there. */
+uint32_t memory_reference(struct txn *txn, uint32_t file, uint32_t slot, uint32_t source);
 struct heap_view heap_view(struct txn *txn, uint32_t index);

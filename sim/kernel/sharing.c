@@ -39,7 +39,7 @@ static uint32_t duplicate(struct txn *txn, void *argument)
     if (!own && !source->shared && !client->shared)
         return NV_INSUFFICIENT_PERMISSIONS;
     dup->handle = dup->request->handle;
-    return memory_import(txn, source->memory, parent, &dup->handle);
+    return memory_import(txn, source_index, parent, &dup->handle);
 }
 
 uint32_t handle_dup(uint32_t file_id, struct rm_dup *request)
@@ -98,7 +98,7 @@ static uint32_t put_in_slot(struct txn *txn, void *argument)
     if ((status = resolve(txn, passage->caller, passage->handle, &index)) != NV_OK)
         return status;
     uint32_t memory = object_at(txn, index)->memory;
-    return memory ? memory_reference(txn, file, passage->slot, memory) : NV_INVALID_ARGUMENT;
+    return memory ? memory_reference(txn, file, passage->slot, index) : NV_INVALID_ARGUMENT;
 }
 
 static uint32_t take_from_slot(struct txn *txn, void *argument)
@@ -114,7 +114,7 @@ static uint32_t take_from_slot(struct txn *txn, void *argument)
     uint32_t memory = object_at(txn, reference)->memory;
     passage->new_handle = passage->handle;
     passage->is_video = memory_at(txn, memory)->is_video;
-    return memory_import(txn, memory, parent, &passage->new_handle);
+    return memory_import(txn, reference, parent, &passage->new_handle);
 }
 
 static struct passage passage_through(const struct control_call *call, int fd, uint32_t parent,

@@ -57,7 +57,7 @@ enum ring {
 struct object {
     uint32_t kind, class_id, scope, handle, hash_next, parent, first_child, gpu;
     struct links links[RINGS];
-    uint32_t shared, memory;
+    uint32_t shared, memory, tag; /* a copy of a handle starts with its tag; later changes are its own */
     union {
         struct {
             uint32_t node, linked_gpus, instance;
@@ -81,7 +81,7 @@ struct object {
 };
 
 struct memory {
-    uint32_t next_free, first_handle, handles, is_video, gpu, instance, tag;
+    uint32_t next_free, first_handle, handles, is_video, gpu, instance;
     uint64_t size, requested;
 };
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
@@ -14,6 +15,8 @@
 #ifndef F_OFD_SETLK /* older than the kernel in glibc 2.17 */
 #define F_OFD_SETLK 37
 #endif
+
+#define FIRST_NAME (UINT64_C(1) << 40)
 
 ssize_t file_read(const char *path, char *text, size_t size)
 {
@@ -52,6 +55,30 @@ bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
     struct flock lock = {
         .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = (off_t)length};
     return fcntl(fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+static uint64_t lowest_name(int fd)
+{
+    char path[40], text[4096];
+    text_format(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    uint64_t lowest = 0;
+    /* Lines such as "lock: 1: OFDLCK ADVISORY READ -1 00:05:97 START END", for this description alone. */
+    for (char *line = file_read(path, text, sizeof text) > 0 ? text : NULL, *end;
+         line && (end = strchr(line, '\n')); line = end + 1) {
+        *end = '\0';
+        const char *last = text_starts_with(line, "lock:") ? strrchr(line, ' ') : NULL;
+        uint64_t offset = last ? strtoull(last, NULL, 10) : 0;
+        if (offset / FIRST_NAME == 1 && (!lowest || offset < lowest))
+            lowest = offset;
+    }
+    return lowest;
+}
+
+uint64_t file_description_name(int fd)
+{
+    uint64_t name = lowest_name(fd);
+    return name || !file_lock_byte(fd, F_RDLCK, FIRST_NAME + random_u64() % FIRST_NAME) ? name
+                                                                                        : lowest_name(fd);
 }
 
 /* Unique rather than secret: the kernel's start-up entropy, with what tells forked twins apart. */

@@ -163,15 +163,28 @@ static struct block *import_block(struct account *account, struct gpu *gpu, int 
     return block;
 }
 
-static void import_handle(struct asker asker, uint32_t parent_handle, uint32_t handle)
+/* A tag set on our copy would reach no other importer. So memory that comes without one is named after its
+ * origin, on which all importers agree. Origins are reused: a client that meets one again has met new memory.
+ */
+static uint32_t tag_from_origin(struct asker asker, uint64_t origin, uint64_t bytes)
 {
-    uint32_t proposal = unused_tag();
+    uint64_t parts[] = {origin, bytes}, hash = hash_bytes(parts, sizeof parts);
+    uint32_t tag = (uint32_t)(hash ^ hash >> 32);
+    const struct account *account = client_account(asker);
+    return origin && tag && account && !find_tagged(account, tag) ? tag : unused_tag();
+}
+
+static void import_handle(struct asker asker, uint32_t parent_handle, uint32_t handle, uint64_t origin)
+{
     session_unlock();
     uint64_t bytes = ask_video_bytes(asker, handle);
-    uint32_t tag = bytes ? ask_tag(asker, handle, proposal) : 0;
     session_lock();
     if (!bytes)
         return;
+    uint32_t proposal = tag_from_origin(asker, origin, bytes);
+    session_unlock();
+    uint32_t tag = ask_tag(asker, handle, proposal);
+    session_lock();
     /* A peer mapping hangs under one GPU while the memory is on another; only the share knows which. */
     struct gpu *gpu = tag ? gpu_of_tag(tag) : NULL;
     if (!gpu && (gpu = object_gpu(asker, parent_handle)))
@@ -185,27 +198,24 @@ static void import_handle(struct asker asker, uint32_t parent_handle, uint32_t h
 
 void serve_duplicate(struct request *request)
 {
-    bool source_is_local = object_find(request->source_client, request->source_client) != NULL;
-    struct block *block = block_at(request->source_client, request->source);
-    if (block)
-        block->references++;
-    if (serve_forward(request) != OUTCOME_DONE) {
-        if (block)
-            block_release(block, request->fd);
-        return;
-    }
     struct asker asker = asker_of(request);
-    uint32_t handle = request_handle(request, 0);
-    /* A copy on another control file can outlive the first one's anchor, so it goes the way of an import. */
-    bool needs_import =
-        block ? block->account->fd != request->fd && request->source_client != request->client &&
-                    make_shared((struct asker){block->account->fd, request->source_client}, request->source)
-              : !source_is_local;
-    if (needs_import)
-        import_handle(asker, request->object, handle);
-    struct object *parent = object_find(request->client, request->object);
-    if (block && parent && !needs_import)
-        object_add_memory(asker, parent, handle, block);
+    bool needs_import = !object_find(request->source_client, request->source_client);
+    struct block *block = block_at(request->source_client, request->source);
+    if (block) {
+        block->references++;
+        /* A copy on another control file can outlive the first one's anchor, so it goes the way of an import.
+         */
+        needs_import =
+            block->account->fd != request->fd && request->source_client != request->client &&
+            make_shared((struct asker){block->account->fd, request->source_client}, request->source);
+    }
+    bool is_done = serve_forward(request) == OUTCOME_DONE;
+    if (is_done && needs_import)
+        import_handle(asker, request->object, request_handle(request, 0),
+                      (uint64_t)request->source_client << 32 | request->source);
+    struct object *parent = is_done && !needs_import ? object_find(request->client, request->object) : NULL;
+    if (block && parent)
+        object_add_memory(asker, parent, request_handle(request, 0), block);
     else if (block)
         block_release(block, request->fd);
 }
@@ -237,6 +247,9 @@ static void fill_slot(int export_fd, uint32_t slot, uint32_t tag)
 
 void serve_export(struct request *request)
 {
+    /* Tagged first: the descriptor gets a copy of the handle, with the tag that it has at that moment. */
+    for (uint32_t i = 0; i < request->handle_count; i++)
+        make_shared(asker_of(request), request_handle(request, i));
     if (serve_forward(request) != OUTCOME_DONE)
         return;
     for (uint32_t i = 0; i < request->handle_count; i++)
@@ -248,7 +261,9 @@ void serve_import(struct request *request)
 {
     if (serve_forward(request) != OUTCOME_DONE)
         return;
+    uint64_t description = file_description_name(request->export_fd);
     for (uint32_t i = 0; i < request->handle_count; i++)
         if (request_handle(request, i))
-            import_handle(asker_of(request), request->object, request_handle(request, i));
+            import_handle(asker_of(request), request->object, request_handle(request, i),
+                          description ? description << 16 | (request->first_slot + i) : 0);
 }
