@@ -13,9 +13,27 @@ const struct overseer *_Atomic compute_overseer;
 
 static struct budget *_Atomic budgets;
 
+static const _Atomic uint32_t undecided = 1;
+const _Atomic uint32_t *_Atomic compute_switch = &undecided;
+
 void compute_set_overseer(const struct overseer *overseer)
 {
     compute_overseer = overseer;
+    compute_switch = &undecided;
+}
+
+bool compute_is_on(void)
+{
+    if (compute_switch != &undecided)
+        return compute_may_be_on();
+    if (!session.is_open)
+        return false;
+    bool is_on = compute_overseer != NULL;
+    if (!is_on && session.chain.depth == 1)
+        compute_switch = &session.chain.levels[0].file->header.is_timed;
+    for (int level = 0; level < session.chain.depth; level++)
+        is_on |= session.chain.levels[level].file->header.is_timed != 0;
+    return is_on;
 }
 
 static struct budget *find_or_add(const struct account *account, const struct gpu *gpu)
@@ -92,7 +110,7 @@ struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
         int64_t booked = pace_book(pace, now, length);
         start = booked > start ? booked : start;
     }
-    return (struct turn){start, length ? length - cost : PACE_PERIOD};
+    return (struct turn){start, cost, length ? length - cost : PACE_PERIOD};
 }
 
 static bool is_held_back(const struct budget *budget, int64_t now)
@@ -116,21 +134,18 @@ void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn)
     }
     budget->last_launch = now;
     budget->allowance += turn.spare;
+    budget->unpublished += turn.first + turn.spare;
 }
 
-static void pay(struct budget *budget, int64_t now, int64_t gpu_ns)
+void budget_correct(struct budget *budget, int64_t gpu_ns)
 {
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    budget->unpublished += gpu_ns;
     for (int level = 0; level < session.chain.depth; level++) {
         struct pace pace = pace_at(budget, level, now);
         if (pace.share)
             pace_correct(pace, now, gpu_ns);
     }
-}
-
-void budget_correct(struct budget *budget, int64_t gpu_ns)
-{
-    budget->unpublished += gpu_ns;
-    pay(budget, clock_ns(CLOCK_MONOTONIC), gpu_ns);
 }
 
 void budget_note_probe(struct budget *budget, bool was_present)
@@ -143,6 +158,7 @@ void budget_note_probe(struct budget *budget, bool was_present)
 static void publish(struct budget *budget)
 {
     int64_t used = budget->unpublished;
+    used -= budget->allowance;
     if (used <= 0)
         return;
     budget->unpublished -= used;
@@ -191,7 +207,7 @@ void budgets_tick(int64_t now)
         publish(budget);
         /* A long turn that is not being used goes back to the others. */
         if (budget->allowance > PACE_CONTENDED_TURN && now - budget->last_launch > IDLE_AFTER)
-            pay(budget, now, -atomic_exchange(&budget->allowance, 0));
+            budget_correct(budget, -atomic_exchange(&budget->allowance, 0));
         budget->watch.ticks++;
         if (now - budget->watch.start >= WATCH_PERIOD)
             watch_for_neighbours(budget, now);

@@ -10,7 +10,7 @@ struct budget {
     uint32_t members[CHAIN_LEVELS];
 
     _Atomic int64_t allowance;   /* booked, and not yet spent on launches */
-    _Atomic int64_t unpublished; /* used, and not yet added to the ledgers' counters */
+    _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
     _Atomic unsigned probes, absences;
@@ -31,17 +31,19 @@ struct budget *budget_for(const uint8_t uuid[16]);
 /* Whether a share applies at all, as opposed to GPU time just being measured. */
 bool budget_has_share(const struct budget *budget);
 
+/* No locked instruction: one would wait for the last launch's writes to reach the card. Two threads that pass
+ * here within nanoseconds pay for one launch between them. */
 static inline bool budget_try_spend(struct budget *budget, int64_t cost)
 {
-    if (atomic_load_explicit(&budget->allowance, memory_order_relaxed) < cost)
-        return false;
-    atomic_fetch_sub_explicit(&budget->allowance, cost, memory_order_relaxed);
-    return true;
+    int64_t allowance = atomic_load_explicit(&budget->allowance, memory_order_relaxed);
+    if (allowance >= cost)
+        atomic_store_explicit(&budget->allowance, allowance - cost, memory_order_relaxed);
+    return allowance >= cost;
 }
 
 struct turn {
     int64_t start;
-    int64_t spare; /* GPU time beyond the launch that it was booked for */
+    int64_t first, spare; /* GPU time for the launch that it was booked for, and beyond */
 };
 
 /* For when the allowance does not cover a launch. Beginning sleeps until the start, unless the share is

@@ -21,18 +21,17 @@ struct overseer {
 extern const struct overseer *_Atomic compute_overseer;
 void compute_set_overseer(const struct overseer *overseer);
 
-/* Asked at every launch, since a share can be set on a running quota. */
-static inline bool compute_is_on(void)
+/* Asked at every launch, since a share can be set on a running quota. It points at the ledger's own word
+ * where that settles the matter, and otherwise at a 1. */
+extern const _Atomic uint32_t *_Atomic compute_switch;
+
+static inline bool compute_may_be_on(void)
 {
-    if (!session.is_open)
-        return false;
-    for (int level = 0; level < session.chain.depth; level++) {
-        const struct ledger_header *header = &session.chain.levels[level].file->header;
-        if (header->compute || header->has_compute_by_index || header->choices[CHOICE_TIMING] == CHOICE_ON)
-            return true;
-    }
-    return compute_overseer != NULL;
+    return atomic_load_explicit(atomic_load_explicit(&compute_switch, memory_order_relaxed),
+                                memory_order_relaxed);
 }
+
+bool compute_is_on(void);
 
 /* Tells launches of one kernel apart by their size. A graph has the shape 0. */
 static inline uint64_t work_shape(const unsigned grid[3], const unsigned block[3])

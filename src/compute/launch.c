@@ -22,7 +22,7 @@
 enum {
     LANES = 16,
     CHEAP_RUNS_PER_SAMPLE = 32,
-    MOST_QUEUED_LAUNCHES = 6 * BATCH_LAUNCHES
+    MOST_QUEUED_LAUNCHES = 4 * BATCH_LAUNCHES
 };
 
 /* One thread's launches on one stream. */
@@ -78,7 +78,7 @@ static void make_key(void)
 
 static bool lane_is(const struct lane *lane, CUcontext context, CUstream stream)
 {
-    return lane->stream == stream && lane->meter && lane->meter->context == context &&
+    return lane->stream == stream && lane->meter && context && lane->meter->context == context &&
            lane->meter->life == lane->life;
 }
 
@@ -237,45 +237,50 @@ static void wait_at_the_gate(struct lane *lane, bool is_held)
     errno = saved_errno;
 }
 
-/* NULL while the stream captures: that launches nothing, and no event of ours may get into the graph. */
-static struct lane *lane_for(CUstream stream, bool may_add)
+/* A capture launches nothing, and no event of ours may get into the graph. */
+static bool is_capturing(CUstream stream)
 {
-    const struct cuda *api = cuda();
-    CUcontext context;
-    int capturing;
-    if (api->cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context)
-        return NULL;
-    struct lane *lane = find_lane(context, stream);
-    if (!lane && !may_add)
-        return NULL;
-    if (api->cuStreamIsCapturing(stream, &capturing) == CUDA_SUCCESS && !capturing)
-        return lane ? lane : add_lane(context, stream);
-    if (lane)
-        abandon(lane);
-    return NULL;
+    int status;
+    return cuda()->cuStreamIsCapturing(stream, &status) != CUDA_SUCCESS || status;
 }
 
-struct lane *compute_before_launch(void *code, uint64_t shape, CUstream stream)
+static CUcontext current_context(void)
 {
-    struct lane *lane = lane_for(stream, true);
-    if (!lane)
-        return NULL;
-    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    CUcontext context;
+    return cuda()->cuCtxGetCurrent(&context) == CUDA_SUCCESS ? context : NULL;
+}
+
+/* Whether the open batch is complete with one more launch of this cost. */
+static bool ends_batch(const struct lane *lane, int64_t cost)
+{
+    return lane->batch->count + 1 == BATCH_LAUNCHES || lane->batch->paid + cost >= BATCH_TIME ||
+           lane->run_length + 1 == lane->last_run_length;
+}
+
+/* Most launches fall in the middle of a batch, where there is nothing to do but count. Such a launch puts no
+ * event in the stream, so it need not ask about capture: the batch's last launch does, and then drops the
+ * batch. */
+static bool just_counts(const struct lane *lane, const struct cost *cost, int64_t now)
+{
+    const struct batch *batch = lane->batch;
+    return batch && now - lane->last_launch <= HOST_GAP && cost->state == COST_KNOWN &&
+           !ends_batch(lane, lane->guess.ns) && budget_try_spend(lane->meter->budget, lane->guess.ns);
+}
+
+static bool prepare_launch(struct lane *lane, int64_t now, bool is_held)
+{
+    int state = lane->guess.cost->state;
+    if (is_capturing(lane->stream)) {
+        abandon(lane);
+        return false;
+    }
     note_pause(lane, now);
     lane->last_launch = now;
-    struct cost *cost = cost_find(&lane->meter->costs, code, shape);
-    int state = cost->state;
     if (state == COST_FREE) {
         break_off(lane);
-        return NULL;
+        return false;
     }
-    lane->code = code;
-    lane->is_kernel = shape != 0;
     lane->is_alone = state != COST_KNOWN;
-    lane->guess = (struct guess){cost, cost->ns};
-
-    const struct overseer *overseer = compute_overseer;
-    bool is_held = overseer && !overseer->may_launch();
     if (is_held || ((!lane->batch || lane->is_alone) && is_too_far_ahead(lane)) ||
         !budget_try_spend(lane->meter->budget, lane->guess.ns))
         wait_at_the_gate(lane, is_held);
@@ -289,6 +294,26 @@ struct lane *compute_before_launch(void *code, uint64_t shape, CUstream stream)
         abandon(lane);
     if (state == COST_NEW)
         lane->last_launch = clock_ns(CLOCK_MONOTONIC);
+    return true;
+}
+
+struct lane *compute_before_launch(void *code, uint64_t shape, CUstream stream)
+{
+    CUcontext context = compute_is_on() ? current_context() : NULL;
+    struct lane *lane = context ? find_lane(context, stream) : NULL;
+    if (!lane && (!context || is_capturing(stream) || !(lane = add_lane(context, stream))))
+        return NULL;
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    struct cost *cost = cost_find(&lane->meter->costs, code, shape);
+    lane->code = code;
+    lane->is_kernel = shape != 0;
+    lane->guess = (struct guess){cost, cost->ns};
+    const struct overseer *overseer = compute_overseer;
+    bool is_held = overseer && !overseer->may_launch();
+    if (is_held || !just_counts(lane, cost, now))
+        return prepare_launch(lane, now, is_held) ? lane : NULL;
+    lane->is_alone = false;
+    lane->last_launch = now;
     return lane;
 }
 
@@ -321,25 +346,26 @@ void compute_after_launch(struct lane *lane, bool was_queued)
     }
     if (lane->is_alone && lane->guess.cost->state == COST_NEW)
         note_first_launch(lane, clock_ns(CLOCK_MONOTONIC));
+    bool is_last = lane->batch && (lane->is_alone || ends_batch(lane, lane->guess.ns));
     lane->run_length++;
     lane->run_cost += lane->guess.ns;
     atomic_store_explicit(&budget->last_launch, lane->last_launch, memory_order_relaxed);
-    atomic_fetch_add_explicit(&budget->unpublished, lane->guess.ns, memory_order_relaxed);
 
     struct batch *batch = lane->batch;
     if (!batch)
         return;
     batch->guesses[batch->count++] = lane->guess;
     batch->paid += lane->guess.ns;
-    if (lane->is_alone || batch->count == BATCH_LAUNCHES || batch->paid >= BATCH_TIME ||
-        lane->run_length == lane->last_run_length)
+    if (is_last)
         close_batch(lane);
 }
 
 void compute_before_wait(CUstream stream)
 {
-    struct lane *lane = lanes ? lane_for(stream, false) : NULL;
-    if (lane) {
+    struct lane *lane = lanes ? find_lane(current_context(), stream) : NULL;
+    if (lane && is_capturing(stream)) {
+        abandon(lane);
+    } else if (lane) {
         note_pause(lane, clock_ns(CLOCK_MONOTONIC));
         break_off(lane);
     }

@@ -7,7 +7,7 @@
 #include "compute/timeline.h"
 
 enum {
-    BATCH_LAUNCHES = 64,
+    BATCH_LAUNCHES = 128,
     METER_PROBES = 16
 };
 

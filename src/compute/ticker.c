@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "compute/meter.h"
 
-/* Each tick costs some 25 µs of a core, so ticks are only as frequent as they need to be. */
-#define TICK_CONTENDED (2500 * MICROSECOND)
+/* Each tick costs some 50 µs of a core, so ticks are only as frequent as they need to be. */
+#define TICK_EVERY_SLICE (2500 * MICROSECOND)
 #define TICK_BUSY (5 * MILLISECOND)
 #define TICK_IDLE (25 * MILLISECOND)
 
@@ -29,14 +29,16 @@ static int64_t visit(struct meter *meter, int64_t now)
     }
     if (!meter->running && now - meter->budget->last_launch > SECOND)
         return TICK_IDLE;
-    return meter->budget->contended_until > now ? TICK_CONTENDED : TICK_BUSY;
+    /* Long kernels put probes off, and then every slice must be caught beginning. */
+    return meter->budget->contended_until > now && meter->timeline.kernels_are_long ? TICK_EVERY_SLICE
+                                                                                    : TICK_BUSY;
 }
 
 static int64_t tick(void)
 {
     int64_t now = clock_ns(CLOCK_MONOTONIC), pause = TICK_IDLE;
     for (struct meter *meter = meters(); meter; meter = meter->next) {
-        int64_t wanted = TICK_CONTENDED;
+        int64_t wanted = TICK_BUSY;
         if (meter_try_claim(meter)) {
             wanted = visit(meter, now);
             meter_unclaim(meter);

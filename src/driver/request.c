@@ -323,6 +323,20 @@ void request_decode(struct request *request, int fd, unsigned long number, void 
         request->client = get_u32(request->body, 0);
 }
 
+bool request_decode_plain_query(struct request *request, int fd, unsigned long number, void *argument)
+{
+    if ((uint32_t)number != _IOC(_IOC_READ | _IOC_WRITE, DRIVER_IOCTL_TYPE, ESCAPE_CONTROL, CONTROL_SIZE) ||
+        !argument || get_u32(argument, CONTROL_COMMAND) != CONTROL_MEMORY_INFO_INLINE)
+        return false;
+    request->kind = REQUEST_OTHER;
+    request->fd = fd;
+    request->number = number;
+    request->body = request->argument = argument;
+    request->client = get_u32(argument, 0);
+    decode_control(request);
+    return request->kind == REQUEST_MEMORY_INFO;
+}
+
 enum request_outcome request_forward(struct request *request)
 {
     request->result = driver_ioctl(request->fd, request->number, request->argument);

@@ -63,6 +63,9 @@ struct request {
 
 void request_decode(struct request *request, int fd, unsigned long number, void *argument);
 
+/* Decodes only the memory query that CUDA programs make in their inner loops, at the least possible cost. */
+bool request_decode_plain_query(struct request *request, int fd, unsigned long number, void *argument);
+
 /* Passes it to the driver. */
 enum request_outcome request_forward(struct request *request);
 

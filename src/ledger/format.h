@@ -90,7 +90,7 @@ struct ledger_header {
     _Atomic uint32_t memory_is_settled, compute, rule_count;
     _Atomic uint32_t choices[CHOICE_ROOM];
     _Atomic uint32_t next_member, member_count; /* a cursor, and one past the highest seat ever taken */
-    _Atomic uint32_t has_compute_by_index;
+    _Atomic uint32_t is_timed; /* set for good once there is a share, or timing is asked for */
     _Atomic uint64_t failure_count;
     struct ledger_rule rules[TERMS_RULES];
     struct ledger_run run;
@@ -109,7 +109,8 @@ struct ledger_gpu {
 
     _Atomic uint64_t head; /* sequence << 16 | 1 + the number of the newest record */
     _Atomic uint64_t refusals, overruns, driver_failures;
-    uint64_t reserved[4];
+    _Atomic uint64_t terms_changes; /* beside the head, so that one cache line tells whether anything moved */
+    uint64_t reserved[3];
 
     /* Compute. Instants are on the monotonic clock. */
     _Atomic int64_t paid_until, capped_until;

@@ -92,10 +92,12 @@ static void change_compute(struct ledger_header *header, const struct terms *ter
             (change == TERMS_UPDATE && terms->compute))
             header->compute_by_index[i] = terms->compute_by_index[i];
         if (terms->compute_by_index[i])
-            header->has_compute_by_index = 1;
+            header->is_timed = 1;
     }
     if (takes(change, header->compute, terms->compute))
         header->compute = terms->compute;
+    if (terms->compute || terms->choices[CHOICE_TIMING] == CHOICE_ON)
+        header->is_timed = 1;
 }
 
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu)
@@ -121,11 +123,12 @@ bool ledger_change_terms(struct ledger *ledger, const struct terms *terms, enum 
             header->headroom = terms->headroom;
     }
     change_compute(header, terms, change);
-    if (may_change_memory && !change_memory(header, terms, change))
-        return false;
-    if (change == TERMS_REPLACE)
+    bool has_room = !may_change_memory || change_memory(header, terms, change);
+    for (int gpu = 0; gpu < LEDGER_GPUS && ledger->file->gpus[gpu].key; gpu++)
+        ledger->file->gpus[gpu].terms_changes++;
+    if (has_room && change == TERMS_REPLACE)
         header->replaced_by = hash;
-    return true;
+    return has_room;
 }
 
 void ledger_read_terms(const struct ledger *ledger, struct terms *terms)

@@ -57,10 +57,15 @@ static struct account *any_seated_account(void)
     return account;
 }
 
+int64_t gpu_next_sweep(const struct gpu *gpu)
+{
+    return gpu->swept_at + gpu->sweep_cost * REST_PER_SWEEP;
+}
+
 void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency)
 {
     int64_t start = clock_ns(CLOCK_MONOTONIC);
-    bool is_due = start - gpu->swept_at > gpu->sweep_cost * REST_PER_SWEEP;
+    bool is_due = start > gpu_next_sweep(gpu);
     if (urgency != SWEEP_NOW && !is_due && (urgency == SWEEP_IF_DUE || gpu->sweep_cost > CHEAP_SWEEP))
         return;
     /* Costed in CPU time, so that a sweep which was preempted does not put off the next ones. */

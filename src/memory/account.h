@@ -35,6 +35,7 @@ enum urgency {
     SWEEP_IF_DUE,
 };
 void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency);
+int64_t gpu_next_sweep(const struct gpu *gpu);
 
 struct account *account_open(int fd);
 void account_release(struct account *account, int fd);

@@ -14,13 +14,13 @@ struct range {
 };
 
 static struct table ranges;
-static _Atomic size_t range_count; /* so that most frees need no lock */
+_Atomic size_t managed_range_count;
 static uint64_t last_ticket;
 
 static void drop_range(struct range *range)
 {
     table_remove(&ranges, &range->node);
-    range_count = ranges.count;
+    managed_range_count = ranges.count;
     block_release(range->block, range->block->account->fd);
     free(range);
 }
@@ -34,7 +34,7 @@ static void add_range(CUdeviceptr address, CUcontext context, struct block *bloc
         return;
     *range = (struct range){.ticket = ++last_ticket, .context = context, .block = block};
     table_insert(&ranges, &range->node, address);
-    range_count = ranges.count;
+    managed_range_count = ranges.count;
 }
 
 /* An inner quota cannot excuse itself from an outer one's limit. */
@@ -97,8 +97,7 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
 
 uint64_t managed_before_free(CUdeviceptr address)
 {
-    if (!atomic_load_explicit(&range_count, memory_order_relaxed))
-        return 0;
+
     session_lock();
     const struct range *range = table_find(&ranges, address);
     uint64_t ticket = range ? range->ticket : 0;
@@ -123,7 +122,7 @@ static void drop_if_in_context(void *range, void *context)
 
 void managed_context_is_gone(CUcontext context)
 {
-    if (!range_count)
+    if (!managed_range_count)
         return;
     session_lock();
     table_visit(&ranges, drop_if_in_context, context);

@@ -6,6 +6,10 @@
 /* Carries out a decoded request, through the driver or in its place. */
 void memory_serve(struct request *request);
 
+/* Serves a memory query like this thread's last one, if nothing has changed since. It takes no lock, and
+ * leaves errno as the driver does. */
+bool memory_repeat_answer(struct request *request);
+
 void memory_after_fork(void);
 
 /* What the CUDA call that this thread is in has told us, and what it should be told. */

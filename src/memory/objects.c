@@ -6,6 +6,7 @@
 static struct table objects;
 static struct object root; /* its children are the clients */
 static uint64_t last_serial;
+_Atomic unsigned objects_epoch;
 
 struct object *object_find(uint32_t client, uint32_t handle)
 {
@@ -48,6 +49,8 @@ struct object *object_add(struct asker asker, struct object *parent, uint32_t ha
     if (object->next)
         object->next->previous = object;
     parent->first_child = object;
+    if (type != OBJECT_MEMORY)
+        objects_epoch++;
     table_insert(&objects, &object->node, (uint64_t)asker.client << 32 | handle);
     return object;
 }
@@ -76,6 +79,8 @@ static void drop_leaf(struct object *object, int fd)
     *(object->previous ? &object->previous->next : &object->parent->first_child) = object->next;
     if (object->next)
         object->next->previous = object->previous;
+    if (object->type != OBJECT_MEMORY)
+        objects_epoch++;
     table_remove(&objects, &object->node);
     free(object);
 }

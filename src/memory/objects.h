@@ -21,6 +21,9 @@ struct object {
     };
 };
 
+/* Rises whenever a handle may have come to mean another GPU. */
+extern _Atomic unsigned objects_epoch;
+
 struct object *object_find(uint32_t client, uint32_t handle);
 struct object *object_find_again(uint32_t client, uint32_t handle, uint64_t serial);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/numbers.h"
 #include "driver/answers.h"
 #include "memory/memory.h"
@@ -17,39 +18,94 @@ struct roll_call {
     struct listed_process processes[LEDGER_MEMBERS];
 };
 
-/* CUDA programs ask in their inner loops, so theirs is the one query that does not always sweep. */
-static void sweep_for_query(const struct request *request, struct gpu *gpu)
+/* The last answer to a thread, and what it rested on. */
+struct answer {
+    uint32_t client, object;
+    unsigned objects_epoch;
+    int depth;
+    int64_t good_until; /* 0 if it is not to be repeated; INT64_MAX if there is nobody else who could die */
+    uint64_t total, free_bytes; /* a free figure of NO_LIMIT leaves the driver's answer alone */
+    struct {
+        const struct ledger_gpu *gpu;
+        uint64_t changes;
+    } levels[CHAIN_LEVELS];
+};
+
+static _Thread_local struct answer last_answer __attribute__((tls_model("initial-exec")));
+
+/* Both words only ever rise. */
+static uint64_t changes_of(const struct ledger_gpu *gpu)
+{
+    return (gpu->head >> 16) + gpu->terms_changes;
+}
+
+/* CUDA programs ask in their inner loops, so theirs is the one query that does not always sweep. Returns for
+ * how long the next need not. */
+static int64_t sweep_for_query(const struct request *request, struct gpu *gpu)
 {
     const struct object *client = object_find(request->client, request->client);
-    bool asks_as_holder = client && client->account && client->account->is_seated, is_alone = true,
-         shares = false;
+    bool is_lazy = client && client->account && client->account->is_seated, is_alone = true;
     for (int level = 0; level < session.chain.depth; level++) {
-        if (gpu->numbers[level] < 0)
-            continue;
-        is_alone &= ledger_has_one_holder(&session.chain.levels[level], gpu->numbers[level]);
-        shares |= ledger_share_count(&session.chain.levels[level], gpu->numbers[level]) > 0;
+        const struct ledger *ledger = &session.chain.levels[level];
+        is_lazy &= gpu->numbers[level] >= 0 && !ledger_share_count(ledger, gpu->numbers[level]);
+        is_alone &= is_lazy && ledger_has_one_holder(ledger, gpu->numbers[level]);
     }
-    if (!asks_as_holder || !is_alone)
-        gpu_sweep(gpu, request->fd, asks_as_holder && !shares ? SWEEP_IF_DUE : SWEEP_IF_CHEAP);
+    if (is_alone)
+        return INT64_MAX;
+    gpu_sweep(gpu, request->fd, is_lazy ? SWEEP_IF_DUE : SWEEP_IF_CHEAP);
+    return is_lazy ? gpu_next_sweep(gpu) : 0;
+}
+
+static void give_answer(const struct request *request, const struct answer *answer)
+{
+    intent.total = answer->total;
+    if (answer->free_bytes != NO_LIMIT)
+        answer_memory(request, answer->total, answer->free_bytes);
 }
 
 static void show_memory(const struct request *request, struct gpu *gpu)
 {
-    uint64_t limits[CHAIN_LEVELS], tightest = gpu_limits(gpu, limits);
-    uint64_t total = min_u64(tightest, gpu->id.size), free_bytes = total;
-    intent.total = total;
-    if (tightest == NO_LIMIT)
-        return;
-    sweep_for_query(request, gpu);
-    for (int level = 0; level < session.chain.depth; level++) {
-        struct totals totals;
-        if (limits[level] == NO_LIMIT || gpu->numbers[level] < 0)
+    struct answer answer = {.client = request->client,
+                            .object = request->object,
+                            .objects_epoch = objects_epoch,
+                            .depth = session.chain.depth,
+                            .free_bytes = NO_LIMIT};
+    /* Noted first, so that a change from here on makes the answer stale. */
+    for (int level = 0; level < answer.depth && gpu->numbers[level] >= 0; level++) {
+        answer.levels[level].gpu = &session.chain.levels[level].file->gpus[gpu->numbers[level]];
+        answer.levels[level].changes = changes_of(answer.levels[level].gpu);
+    }
+    answer.good_until = sweep_for_query(request, gpu);
+    uint64_t limits[CHAIN_LEVELS];
+    answer.total = min_u64(gpu_limits(gpu, limits), gpu->id.size);
+    for (int level = 0; level < answer.depth; level++) {
+        struct totals totals = {0};
+        if (limits[level] == NO_LIMIT)
             continue;
         uint64_t limit = min_u64(limits[level], gpu->id.size);
-        bool sound = ledger_totals(&session.chain.levels[level], gpu->numbers[level], &totals);
-        free_bytes = min_u64(free_bytes, sound ? subtract_to_zero(limit, totals.used + totals.pending) : 0);
+        bool sound = gpu->numbers[level] < 0 ||
+                     ledger_totals(&session.chain.levels[level], gpu->numbers[level], &totals);
+        answer.free_bytes =
+            min_u64(answer.free_bytes, sound ? subtract_to_zero(limit, totals.used + totals.pending) : 0);
     }
-    answer_memory(request, total, free_bytes);
+    last_answer = answer;
+    give_answer(request, &answer);
+}
+
+bool memory_repeat_answer(struct request *request)
+{
+    const struct answer *answer = &last_answer;
+    if (!answer->good_until || answer->client != request->client || answer->object != request->object ||
+        answer->objects_epoch != objects_epoch)
+        return false;
+    for (int level = 0; level < answer->depth; level++)
+        if (changes_of(answer->levels[level].gpu) != answer->levels[level].changes)
+            return false;
+    if (answer->good_until != INT64_MAX && clock_ns(CLOCK_MONOTONIC) > answer->good_until)
+        return false;
+    if (request_forward(request) == OUTCOME_DONE)
+        give_answer(request, answer);
+    return true;
 }
 
 /* The innermost quota that limits this GPU, or -1. One inside it that only measures hides nobody. */

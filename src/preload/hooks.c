@@ -145,6 +145,10 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
     return result;
 }
 
+#define ALWAYS true
+#define IF_TIMED compute_may_be_on()
+#define IF_MANAGED managed_is_in_use()
+
 /* This only labels memory for the reports; the ioctl hook does the counting. */
 #define AS_DATA(call, size)                                         \
     __extension__({                                                 \
@@ -163,13 +167,13 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
         outcome;                                        \
     })
 
-#define PACED(call, code, shape, stream)                                                         \
-    __extension__({                                                                              \
-        struct lane *lane = compute_is_on() ? compute_before_launch(code, shape, stream) : NULL; \
-        CUresult outcome = (call);                                                               \
-        if (lane)                                                                                \
-            compute_after_launch(lane, outcome == CUDA_SUCCESS);                                 \
-        outcome;                                                                                 \
+#define PACED(call, code, shape, stream)                                \
+    __extension__({                                                     \
+        struct lane *lane = compute_before_launch(code, shape, stream); \
+        CUresult outcome = (call);                                      \
+        if (lane)                                                       \
+            compute_after_launch(lane, outcome == CUDA_SUCCESS);        \
+        outcome;                                                        \
     })
 
 #define PACED_BY_CONFIG(call, code, config, stream_0)                           \
@@ -177,31 +181,33 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
                : PACED(call, code, work_shape((config)->grid, (config)->block), \
                        (config)->stream ? (config)->stream : (stream_0)))
 
-#define WAITING(call, stream) (compute_is_on() ? compute_before_wait(stream) : (void)0, call)
+#define WAITING(call, stream) (compute_before_wait(stream), call)
 #define QUERYING(call, total_out) (intent.total = 0, show_queried_total(call, total_out))
 #define LEFT_TO(call, function, ...) function(real, __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the parameter and argument lists bring their own
-#define DEFINE(name, parameters, arguments, policy, ...)                          \
-    static CUresult name##_hook(CUresult(*real) parameters, LIST parameters)      \
-    {                                                                             \
-        if (!real)                                                                \
-            return CUDA_ERROR_NOT_INITIALIZED;                                    \
-        if (is_inside || atomic_load_explicit(&is_passive, memory_order_relaxed)) \
-            return real arguments;                                                \
-        is_inside = true;                                                         \
-        CUresult result = policy(real arguments, __VA_ARGS__);                    \
-        is_inside = false;                                                        \
-        return result;                                                            \
-    }                                                                             \
-    static CUresult name##_handed_out parameters                                  \
-    {                                                                             \
-        return name##_hook(in_libcuda[HOOK_##name], LIST arguments);              \
-    }                                                                             \
-    EXPORT CUresult name parameters;                                              \
-    CUresult name parameters                                                      \
-    {                                                                             \
-        return name##_hook(next_function(HOOK_##name), LIST arguments);           \
+#define DEFINE(name, parameters, arguments, when, policy, ...)                                             \
+    __attribute__((noinline)) static CUresult name##_hook(CUresult(*real) parameters, LIST parameters)     \
+    {                                                                                                      \
+        if (!real)                                                                                         \
+            return CUDA_ERROR_NOT_INITIALIZED;                                                             \
+        if (is_inside || atomic_load_explicit(&is_passive, memory_order_relaxed))                          \
+            return real arguments;                                                                         \
+        is_inside = true;                                                                                  \
+        CUresult result = policy(real arguments, __VA_ARGS__);                                             \
+        is_inside = false;                                                                                 \
+        return result;                                                                                     \
+    }                                                                                                      \
+    static CUresult name##_handed_out parameters                                                           \
+    {                                                                                                      \
+        CUresult(*real) parameters = in_libcuda[HOOK_##name];                                              \
+        return (when) ? name##_hook(real, LIST arguments) : real arguments;                                \
+    }                                                                                                      \
+    EXPORT CUresult name parameters;                                                                       \
+    CUresult name parameters                                                                               \
+    {                                                                                                      \
+        CUresult(*real) parameters = next_in_order[HOOK_##name];                                           \
+        return !real || (when) ? name##_hook(next_function(HOOK_##name), LIST arguments) : real arguments; \
     }
 // NOLINTEND(bugprone-macro-parentheses)
 CUDA_HOOKS(DEFINE)

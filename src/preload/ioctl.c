@@ -75,6 +75,10 @@ EXPORT int ioctl(int fd, unsigned long number, ...)
     void *argument = va_arg(arguments, void *);
     va_end(arguments);
 
+    struct request query;
+    if (request_decode_plain_query(&query, fd, number, argument) && !is_passive &&
+        memory_repeat_answer(&query))
+        return query.result;
     find_next_ioctl();
     if (_IOC_TYPE(number) == DRIVER_IOCTL_TYPE && !is_passive)
         return serve(fd, number, argument);
