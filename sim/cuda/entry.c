@@ -74,6 +74,7 @@
     CALL(cuModuleLoadData, , 2000)                   \
     CALL(cuModuleLoadDataEx, , 2010)                 \
     CALL(cuModuleUnload, , 2000)                     \
+    CALL(cuFuncGetName, , 12030)                     \
     CALL(cuModuleGetFunction, , 2000)                \
     CALL(cuStreamCreate, , 2000)                     \
     CALL(cuStreamCreateWithPriority, , 5050)         \

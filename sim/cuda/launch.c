@@ -65,6 +65,15 @@ API(cuModuleGetFunction, struct function **function, struct module *module, cons
     return SUCCESS;
 }
 
+API(cuFuncGetName, const char **name, struct function *function)
+{
+    ENTER();
+    REQUIRE(name, ERROR_INVALID_VALUE);
+    REQUIRE(is_a(TYPE_FUNCTION, function), ERROR_INVALID_HANDLE);
+    *name = function->name;
+    return SUCCESS;
+}
+
 static result submit(struct stream *stream, uint64_t nanoseconds)
 {
     TRY(check_legacy_use(stream));

@@ -16,7 +16,7 @@
 #define BATCH_TIME MILLISECOND
 #define HOST_GAP (30 * MICROSECOND)   /* after a longer pause, the stream may have run dry */
 #define CHEAP_RUN (200 * MICROSECOND) /* two events would be dear beside it, so only some are measured */
-#define LONGEST_QUEUE (50 * MILLISECOND)
+#define LONGEST_QUEUE (20 * MILLISECOND)
 #define LONGEST_LOOK (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
 
 enum {

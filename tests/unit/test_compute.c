@@ -1,0 +1,203 @@
+/* The controller and the measurement, on a clock of the test's own. */
+#include <stdlib.h>
+
+#include "compute/costs.h"
+#include "compute/pace.h"
+#include "compute/timeline.h"
+#include "unit.h"
+
+#define START (1000 * SECOND)
+
+struct worker {
+    int64_t cost, ready, used, longest_pause;
+};
+
+/* Workers that always have more to launch take their turns for a while. */
+static void work(uint32_t share, struct worker *workers, size_t count, int64_t duration)
+{
+    struct ledger_gpu gpu = {0};
+    for (size_t i = 0; i < count; i++)
+        workers[i].ready = START;
+    for (;;) {
+        struct worker *next = workers;
+        for (size_t i = 1; i < count; i++)
+            next = workers[i].ready < next->ready ? &workers[i] : next;
+        if (next->ready >= START + duration)
+            return;
+        struct pace pace = {&gpu, share, (uint32_t)(next - workers)};
+        int64_t turn = pace_turn_length(pace, next->ready, next->cost, false);
+        int64_t pause = pace_book(pace, next->ready, turn) - next->ready;
+        next->longest_pause = pause > next->longest_pause ? pause : next->longest_pause;
+        next->ready += (pause > 0 ? pause : 0) + turn;
+        next->used += turn;
+    }
+}
+
+TEST(the_share_holds_for_kernels_of_any_length)
+{
+    static const int64_t costs[] = {10 * MICROSECOND, MILLISECOND, 100 * MILLISECOND};
+    static const uint32_t shares[] = {100, 1000, 2500, 7500, 9900};
+    FOR_EACH (cost, costs)
+        FOR_EACH (share, shares) {
+            struct worker worker = {.cost = *cost};
+            work(*share, &worker, 1, 100 * SECOND);
+            assert_in_range(worker.used * SHARE_WHOLE / (100 * SECOND), *share - 1, *share + 25);
+        }
+}
+
+TEST(pauses_between_short_kernels_are_short)
+{
+    struct worker worker = {.cost = 10 * MICROSECOND};
+    work(2500, &worker, 1, SECOND);
+    assert_int_equal(worker.longest_pause, 3 * MILLISECOND);
+}
+
+TEST(short_kernels_do_not_starve_beside_long_ones_of_the_same_quota)
+{
+    struct worker workers[] = {
+        {.cost = 10 * MICROSECOND}, {.cost = 100 * MILLISECOND}, {.cost = MILLISECOND}};
+    work(3000, workers, COUNT_OF(workers), 100 * SECOND);
+    FOR_EACH (worker, workers)
+        assert_in_range(worker->used, 9 * SECOND, 11 * SECOND);
+}
+
+TEST(idle_time_earns_the_stated_credit_and_no_more)
+{
+    struct ledger_gpu gpu = {0};
+    struct pace pace = {&gpu, 2500, 0};
+    int64_t free_of_charge = 0;
+    while (pace_book(pace, START, MILLISECOND) < START)
+        free_of_charge += MILLISECOND;
+    assert_int_equal(free_of_charge, PACE_CREDIT / 4);
+}
+
+TEST(a_light_service_never_waits)
+{
+    struct ledger_gpu gpu = {0};
+    struct pace pace = {&gpu, 2500, 0};
+    for (int64_t now = START; now < START + 10 * SECOND; now += 50 * MILLISECOND)
+        for (int launch = 0; launch < 10; launch++)
+            assert_true(pace_book(pace, now, MILLISECOND) <= now);
+}
+
+TEST(a_wrong_guess_is_paid_for_or_handed_back)
+{
+    struct ledger_gpu gpu = {.paid_until = START};
+    struct pace pace = {&gpu, 2500, 0};
+    pace_book(pace, START, MILLISECOND);
+    pace_correct(pace, START + SECOND, SECOND - MILLISECOND);
+    assert_int_equal(gpu.paid_until, START + 4 * SECOND);
+    pace_correct(pace, START + SECOND, -SECOND / 2);
+    assert_int_equal(gpu.paid_until, START + 2 * SECOND);
+}
+
+TEST(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound)
+{
+    static const int64_t damage[] = {INT64_MAX, INT64_MIN, START};
+    FOR_EACH (value, damage) {
+        struct ledger_gpu gpu = {.paid_until = *value, .longest_turn = *value, .longest_until = *value};
+        struct pace pace = {&gpu, 100, 1};
+        pace_correct(pace, START, 3600 * SECOND);
+        assert_in_range(pace_turn_length(pace, START, MICROSECOND, false), MICROSECOND, SECOND);
+        assert_int_equal(pace_book(pace, START, MILLISECOND), START + PACE_LONGEST_WAIT);
+    }
+}
+
+static int64_t add_span(struct timeline *timeline, int64_t start, int64_t end)
+{
+    return timeline_add_span(timeline, (struct span){start, end}, 1);
+}
+
+TEST(parallel_streams_count_once)
+{
+    struct timeline timeline = {0};
+    assert_int_equal(add_span(&timeline, 100, 200), 100);
+    assert_int_equal(add_span(&timeline, 300, 400), 100);
+    assert_int_equal(add_span(&timeline, 120, 180), 0);
+    assert_int_equal(add_span(&timeline, 50, 450), 200);
+    assert_int_equal(add_span(&timeline, 500, 490), 0);
+    for (int64_t start = 1000; start < 100000; start += 100)
+        assert_int_equal(add_span(&timeline, start, start + 50) + add_span(&timeline, start, start + 60), 60);
+}
+
+/* The context has 2 ms of each cycle. Its clock is far from the host's, and 50 ppm fast. */
+static double fraction_seen(int64_t cycle, unsigned launches_per_span, bool puts_probes_off)
+{
+    struct timeline timeline = {0};
+    unsigned seed = 1;
+    int64_t now = 0, span_start = 0;
+    double sum = 0;
+    enum {
+        SPANS = 400
+    };
+    for (int spans = 0; spans < SPANS;) {
+        now += 1250 * MICROSECOND + rand_r(&seed) % (2500 * MICROSECOND);
+        bool is_prompt = now % cycle < 2 * MILLISECOND && !(puts_probes_off && spans % 2);
+        int64_t stamp = (is_prompt ? now : now - now % cycle + cycle) + 10 * MICROSECOND,
+                host = START + now - now / 20000;
+        timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, stamp);
+        if (now - span_start > 200 * MILLISECOND) {
+            timeline_add_span(&timeline, (struct span){span_start, now}, launches_per_span);
+            sum += timeline_own_fraction(&timeline);
+            span_start = now;
+            spans++;
+        }
+    }
+    return sum / SPANS;
+}
+
+TEST(probes_find_the_part_of_a_span_that_was_ours)
+{
+    assert_float_equal(fraction_seen(2 * MILLISECOND, 1000, false), 1, 0.001);
+    assert_float_equal(fraction_seen(4 * MILLISECOND, 1000, false), 0.5, 0.035);
+    assert_float_equal(fraction_seen(6 * MILLISECOND, 1000, false), 0.333, 0.035);
+    assert_float_equal(fraction_seen(4 * MILLISECOND, 1, true), 0.5, 0.035);
+}
+
+static void measure(struct cost *cost, int64_t ns, bool is_noisy)
+{
+    costs_learn(&(struct guess){cost, cost->ns}, 1, ns, is_noisy);
+}
+
+TEST(a_guess_follows_the_measurements)
+{
+    static struct costs costs;
+    struct cost *cost = cost_find(&costs, &costs, 1);
+    measure(cost, 900 * MICROSECOND, false);
+    measure(cost, 100 * MICROSECOND, false);
+    assert_int_equal(cost->state, COST_KNOWN);
+    assert_in_range(cost->ns, 99 * MICROSECOND, 100 * MICROSECOND);
+    measure(cost, 2 * MILLISECOND, true); /* may be a neighbour's slice */
+    assert_in_range(cost->ns, 110 * MICROSECOND, 200 * MICROSECOND);
+    measure(cost, 50 * MILLISECOND, false);
+    assert_in_range(cost->ns, 49 * MILLISECOND, 50 * MILLISECOND);
+    assert_ptr_equal(cost_find(&costs, &costs, 1), cost);
+    assert_int_equal(cost_find(&costs, &costs, 2)->state, COST_NEW);
+}
+
+TEST(a_flood_of_new_kernels_does_not_push_out_a_dear_one)
+{
+    static struct costs costs;
+    measure(cost_find(&costs, &costs, 0), SECOND, false);
+    for (uint64_t shape = 1; shape < 100000; shape++)
+        cost_find(&costs, &costs, shape);
+    assert_int_equal(cost_find(&costs, &costs, 0)->state, COST_MEASURED_ONCE);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_share_holds_for_kernels_of_any_length),
+        cmocka_unit_test(pauses_between_short_kernels_are_short),
+        cmocka_unit_test(short_kernels_do_not_starve_beside_long_ones_of_the_same_quota),
+        cmocka_unit_test(idle_time_earns_the_stated_credit_and_no_more),
+        cmocka_unit_test(a_light_service_never_waits),
+        cmocka_unit_test(a_wrong_guess_is_paid_for_or_handed_back),
+        cmocka_unit_test(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound),
+        cmocka_unit_test(parallel_streams_count_once),
+        cmocka_unit_test(probes_find_the_part_of_a_span_that_was_ours),
+        cmocka_unit_test(a_guess_follows_the_measurements),
+        cmocka_unit_test(a_flood_of_new_kernels_does_not_push_out_a_dear_one),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
