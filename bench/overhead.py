@@ -20,8 +20,8 @@ from workers import Worker, WorkerError, built, finish, in_quota, private_quotas
 T = TypeVar("T")
 GOAL = 0.02
 LIMIT_MIB = 12288  # room for 16 contexts
-PAIRS = 6
-TURNS = 14
+PAIRS = 12
+TURNS = 10
 TURN_SECONDS = 0.008
 # "crowded" is last because its allocations stay.
 CALLS = {"launch": "launch", "small": "allocate + free, 512 B", "large": "allocate + free, 64 MiB",

@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -36,30 +35,41 @@ bool find_library(char path[PATH_MAX], struct error *error)
                 directory);
 }
 
-_Noreturn static void try_loading(const char *path, int report)
+static bool read_segment(int fd, const Elf64_Ehdr *header, unsigned number, Elf64_Phdr *segment)
 {
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    const char *verdict = !library                               ? dlerror()
-                          : !dlsym(library, "cuMemAllocManaged") ? "it is not gpuquota's library"
-                                                                 : "ok";
-    _exit(write(report, verdict, strlen(verdict)) < 0);
+    return number < header->e_phnum &&
+           pread(fd, segment, sizeof *segment, (off_t)(header->e_phoff + number * sizeof *segment)) ==
+               sizeof *segment;
+}
+
+/* The dynamic linker would map the missing part, and die of touching it. */
+static bool is_cut_short(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    Elf64_Ehdr header;
+    Elf64_Phdr segment;
+    struct stat status;
+    bool is_elf = read(fd, &header, sizeof header) == sizeof header &&
+                  memcmp(&header, ELFMAG, SELFMAG) == 0 && fstat(fd, &status) == 0;
+    bool is_short = false;
+    for (unsigned i = 0; is_elf && read_segment(fd, &header, i, &segment); i++)
+        is_short |= segment.p_offset + segment.p_filesz > (uint64_t)status.st_size;
+    close(fd);
+    return is_short;
 }
 
 bool library_loads(const char *path, struct error *error)
 {
-    int ends[2];
-    pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
-    if (child < 0)
-        return fail(error, "cannot start a process: %s", strerror(errno));
-    if (child == 0)
-        try_loading(path, ends[1]);
-    close(ends[1]);
-    char verdict[512] = "";
-    ssize_t length = read(ends[0], verdict, sizeof verdict - 1);
-    close(ends[0]);
-    waitpid(child, NULL, 0);
-    return strcmp(verdict, "ok") == 0 || fail(error, "the library %s does not load: %s; reinstall it", path,
-                                              length > 0 ? verdict : "it is damaged");
+    const char *cause = "it is damaged (cut short)";
+    if (!is_cut_short(path)) {
+        void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        cause = !library                               ? dlerror()
+                : !dlsym(library, "cuMemAllocManaged") ? "it is not gpuquota's library"
+                                                       : NULL;
+    }
+    return !cause || fail(error, "the library %s does not load: %s; reinstall it", path, cause);
 }
 
 static bool find_on_path(const char *command, char path[PATH_MAX])
@@ -81,10 +91,8 @@ static bool find_on_path(const char *command, char path[PATH_MAX])
 static bool has_interpreter(int fd, const Elf64_Ehdr *header)
 {
     Elf64_Phdr segment;
-    for (unsigned i = 0; i < header->e_phnum; i++)
-        if (pread(fd, &segment, sizeof segment, (off_t)(header->e_phoff + i * sizeof segment)) ==
-                sizeof segment &&
-            segment.p_type == PT_INTERP)
+    for (unsigned i = 0; read_segment(fd, header, i, &segment); i++)
+        if (segment.p_type == PT_INTERP)
             return true;
     return false;
 }

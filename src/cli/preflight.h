@@ -8,7 +8,7 @@
 /* Beside this program, or in the lib folder of its installation. */
 bool find_library(char path[PATH_MAX], struct error *error);
 
-/* Tries it in a child process. */
+/* Loads it out of the way of this process's own calls. */
 bool library_loads(const char *path, struct error *error);
 
 /* Warns if the dynamic linker will not preload anything into this command. */
