@@ -5,7 +5,10 @@
 
 #include "base/text.h"
 #include "driver/cuda.h"
+#include "preload/musl.h"
 #include "preload/preload.h"
+
+#pragma weak dlvsym /* see musl.h */
 
 #if defined(__x86_64__)
 #define FIRST_DLSYM_VERSION "GLIBC_2.2.5"
@@ -34,7 +37,7 @@ static dlsym_function *find_next_dlsym(void)
 {
     dlsym_function *next = __atomic_load_n(&cuda_dlsym, __ATOMIC_RELAXED);
     if (!next) {
-        dlsym_function *libc_dlsym = dlvsym(RTLD_NEXT, "dlsym", FIRST_DLSYM_VERSION);
+        dlsym_function *libc_dlsym = dlvsym ? dlvsym(RTLD_NEXT, "dlsym", FIRST_DLSYM_VERSION) : musl_dlsym();
         next = libc_dlsym(RTLD_NEXT, "dlsym"); /* another preload's, if there is one */
         __atomic_store_n(&cuda_dlsym, next, __ATOMIC_RELAXED);
     }
