@@ -2,16 +2,20 @@
 BUILD ?= build
 CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
+PROCESSOR ?= $(shell uname -m)
+SYSROOTS ?= $(BUILD_DIR)/sysroots
 export BUILD_DIR = $(abspath $(BUILD))
 
 # Debian's own Python, which is the one that sees Debian's pytest. The GPU targets need the one with PyTorch.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 GPU_PYTHON ?= python3
+export CMAKE_FLAGS JOBS PYTHON SYSROOTS
 
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS) -- --no-print-directory
 
-.PHONY: all tests demo test test-gpu bench lint clean
+.PHONY: all tests demo test test-gpu test-slurm test-portable test-package bench lint install package clean
 
 all:
 	@scripts/need build
@@ -33,6 +37,20 @@ test: tests
 test-gpu: tests
 	$(if $(shell $(GPU_PYTHON) -c 'import pytest' 2>&1),$(PYTHON),$(GPU_PYTHON)) -m pytest -q -ra tests/gpu $(PYTEST_FLAGS)
 
+test-slurm: tests
+	@scripts/need slurm
+	$(PYTHON) -m pytest -q -ra tests/deploy/test_slurm.py $(PYTEST_FLAGS)
+
+test-portable:
+	@scripts/need build test portable
+	@scripts/portable x86_64 test
+	@scripts/portable aarch64 test
+	$(PYTHON) -m pytest -q -ra tests/deploy/test_portable.py $(PYTEST_FLAGS)
+
+test-package: tests package
+	@scripts/need clone
+	$(PYTHON) -m pytest -q -ra tests/deploy/test_package.py $(PYTEST_FLAGS)
+
 bench: all
 	$(GPU_PYTHON) bench/overhead.py $(if $(PRELOAD),--preload $(PRELOAD))
 	$(GPU_PYTHON) bench/share.py
@@ -40,6 +58,16 @@ bench: all
 lint: tests
 	@scripts/need lint
 	@scripts/lint
+
+install: all
+	@scripts/need install
+	@manual=$$(mktemp -d) && trap 'rm -rf "$$manual"' EXIT && \
+		$(PYTHON) scripts/manual.py $(BUILD)/gpuquota "$$manual" && \
+		scripts/stage $(BUILD) "$$manual" "$(DESTDIR)$(PREFIX)"
+
+package:
+	@scripts/need build install
+	@scripts/package $(PROCESSOR)
 
 clean:
 	rm -rf $(BUILD)
