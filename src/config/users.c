@@ -13,16 +13,19 @@ enum {
     LARGEST_ENTRY = 16384
 };
 
+/* Not with fgetpwent_r: on musl, which lacks it, the library would stop every program from starting. */
 static bool find_in_passwd_file(struct user *user, char *buffer)
 {
     FILE *file = fopen("/etc/passwd", "re");
     if (!file)
         return false;
-    struct passwd entry, *found;
-    uid_t uid = geteuid();
-    while (!*user->name && fgetpwent_r(file, &entry, buffer, LARGEST_ENTRY, &found) == 0)
-        if (entry.pw_uid == uid)
-            text_copy(user->name, sizeof user->name, entry.pw_name);
+    char number[16];
+    text_format(number, sizeof number, ":%u:", (unsigned)geteuid());
+    while (!*user->name && fgets(buffer, LARGEST_ENTRY, file)) {
+        const char *password = strchr(buffer, ':'), *uid = password ? strchr(password + 1, ':') : NULL;
+        if (uid && *buffer != '#' && text_starts_with(uid, number))
+            text_format(user->name, sizeof user->name, "%.*s", (int)(password - buffer), buffer);
+    }
     fclose(file);
     return *user->name;
 }

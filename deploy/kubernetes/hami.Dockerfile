@@ -1,0 +1,7 @@
+# HAMi's device plugin with gpuquota in HAMi-core's place. Build it in the unpacked release tarball.
+ARG VERSION=v2.10.0
+ARG BASE=docker.io/projecthami/hami:${VERSION}
+FROM ${BASE}
+# The plugin prefers the file that is named after its own version.
+ARG VERSION
+COPY lib/gpuquota/libgpuquota.so /k8s-vgpu/lib/nvidia/libvgpu.so.${VERSION}
