@@ -180,6 +180,12 @@ static bool add_level(struct chain *chain, struct ledger *ledger, struct error *
     return known || fail(error, "quotas are nested more than %d deep at %s", NESTING_MOST, ledger->path);
 }
 
+static bool is_a_users_ledger(const char *path)
+{
+    const char *root = quota_root();
+    return text_starts_with(path, root) && text_starts_with(path + strlen(root), "/" USER_LEDGER_PREFIX);
+}
+
 static bool add_own_levels(struct chain *chain, const struct instructions *told, struct error *error)
 {
     struct ledger ledger;
@@ -190,7 +196,7 @@ static bool add_own_levels(struct chain *chain, const struct instructions *told,
         char parent[LEDGER_PATH];
         text_copy(parent, sizeof parent, chain->levels[level].file->header.parent);
         /* Each process adds its own user's quota, and it may have changed user since the link was made. */
-        if (text_starts_with(quota_name(parent).text, USER_LEDGER_PREFIX))
+        if (is_a_users_ledger(parent))
             continue;
         if (*parent && (!ledger_open(&ledger, parent, NULL, error) || !add_level(chain, &ledger, error)))
             return false;

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from hami_cache import Cache
 from private_host import PrivateHost
 from simlib import CONTEXT_BYTES, GIB, MIB
-from simlib.machine import BUILD_DIR, Machine
+from simlib.machine import BUILD_DIR, SYSTEM_TESTS, Machine
 
 CARD = 16 * GIB - 256 * MIB
 OUT_OF_MEMORY = 2
@@ -315,3 +316,21 @@ def test_the_first_process_of_a_pod_may_have_lost_the_variables(tmp_path):
     with PrivateHost(tmp_path, POD_VARIABLES) as host:
         mount_as_a_scheduler_does(host)
         assert host.total() == 2048
+
+
+def test_the_exporters_manifest_finds_each_schedulers_containers(tmp_path):
+    manifest = (SYSTEM_TESTS.parents[1] / "deploy" / "kubernetes" / "exporter.yaml").read_text()
+    places = " ".join(f"--dir {place}" for place in re.findall(r"- --dir\n +- (\S+)", manifest))
+    uid = "0f3a1c52-7d1e-4b7a-9c55-2f1f6a0d8e1"
+    with PrivateHost(tmp_path) as host:
+        host.check("mount -t tmpfs local /usr/local")  # /usr is the machine's
+        host.preload()
+        for digit, (pod_name, folder) in enumerate([("hami", "vgpu"), ("volcano", "vgpu/vgpu")]):
+            directory = f"/usr/local/{folder}/containers/{uid}{digit}_main"
+            host.check(f"mkdir -p {directory} /var/log/pods/team_{pod_name}_{uid}{digit}/main")
+            host.worker(env={**POD_VARIABLES, "CUDA_DEVICE_MEMORY_SHARED_CACHE": f"{directory}/a.cache"})(
+                "cuda.start()")
+        host.write("/etc/ld.so.preload", "")
+        text = host.check(f"setpriv --bounding-set=-all /stage/gpuquota metrics {places} --hami-names")
+    used = re.findall(r'^hami_vgpu_memory_used_bytes{.*\bpod="(\w+)".*} ([1-9]\d*)$', text, re.MULTILINE)
+    assert sorted(used) == [("hami", str(CONTEXT_BYTES)), ("volcano", str(CONTEXT_BYTES))]
