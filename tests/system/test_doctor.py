@@ -1,0 +1,207 @@
+"""gpuquota doctor passes where a limit holds, fails with the cause where it would not, and leaves no mark."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from simlib import GIB, MIB
+from simlib.machine import BUILD_DIR, NEW_PID_NAMESPACE, SANITIZER_RUNTIME
+from simlib.site import CLI, LIBRARY, ledger_path, needs_namespaces, preloading, wait_until
+from watching import ALICE, hold, needs_root, private_host
+
+
+def findings(done):
+    report = json.loads(done.stdout)
+    assert report["ok"] == (done.returncode == 0) and done.returncode in (0, 1)
+    return [f"{check['status']} {check['name']}: {check['message']}" for check in report["checks"]]
+
+
+def doctor(site, *prefix, **env):
+    return site.run(*prefix, CLI, "doctor", "--json", env=env)
+
+
+def in_quota(*options):
+    return [CLI, "run", "--name", "q", *options, "--"]
+
+
+def passes(done, *patterns):
+    assert done.returncode == 0, done.stdout
+    for pattern in patterns:
+        assert any(re.match(pattern, line) for line in findings(done)), done.stdout
+
+
+def fails(done, pattern):
+    assert done.returncode == 1, done.stdout
+    assert any(re.match(f"failed {pattern}", line) for line in findings(done)), done.stdout
+
+
+def stand_in(folder, name, source):
+    """A prefix that puts a library of this source first on the search path."""
+    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", folder / name, "-"], input=source, text=True,
+                   check=True)
+    return ["sh", "-c", 'LD_LIBRARY_PATH="$0:$LD_LIBRARY_PATH" exec "$@"', folder]
+
+
+@pytest.mark.parametrize("driver", ["515", "535", "580"])
+def test_outside_a_quota_it_proves_a_temporary_one(new_site, driver):
+    site = new_site("--driver", driver)
+    passes(doctor(site), "ok enforcement: GPU 0: counted 526 MiB", "ok enforcement: GPU 1: counted 526 MiB")
+    assert site.gpu()["peak"] == 526 * MIB and site.used() == 0
+    assert list(ledger_path().parent.iterdir()) == []
+
+
+def test_inside_a_quota_it_leaves_no_mark(site):
+    job = site.job("2G")
+    hold(job, 1000)
+    terms = site.quota()["memory_limits"]
+    done = doctor(site, *in_quota())
+    passes(done, "ok limit: GPU 0: 2 GiB", "ok enforcement: GPU 0: counted 8 MiB",
+           f"ok ledger: .*{ledger_path()}")
+    assert done.stderr == "" and site.quota()["memory_limits"] == terms
+    account = site.account()
+    assert (account["refusals"], account["driver_failures"]) == (0, 0)
+    assert account["peak_bytes"] == site.agreed() + 8 * MIB
+    assert sorted(path.name for path in ledger_path().parent.iterdir()) == ["q.ledger", "q.ledger.so"]
+    assert job("cuda.code_of(cuda.alloc, GIB)") == 2
+
+
+def test_a_full_quota_is_no_failure_and_gets_no_refusal(site):
+    hold(site.job("1G"), 500)
+    passes(doctor(site, *in_quota()), "warning enforcement: GPU 0: only 6 MiB is free", "ok limit: GPU 0")
+    assert site.account()["refusals"] == 0
+
+
+def test_as_a_containers_first_process(site, tmp_path):
+    ledger = tmp_path / "container.ledger"
+    done = doctor(site, *preloading(LIBRARY), GPUQUOTA_LEDGER=str(ledger), GPUQUOTA_MEMORY="25%")
+    passes(done, "ok limit: GPU 1: 3.94 GiB", "ok enforcement: GPU 1")
+    assert site.preloaded(LEDGER=ledger)("cuda.start(); cuda.code_of(cuda.alloc, 4 * GIB)") == 2
+
+
+def test_nested_quotas_are_all_tested(site):
+    done = doctor(site, *in_quota("--memory", "1G"), CLI, "run", "--name", "inner", "--memory", "2G", "--")
+    passes(done, "ok limit: GPU 0: 1 GiB", "ok ledger: .*/q.ledger", "ok ledger: .*/inner.ledger")
+
+
+@needs_namespaces
+@pytest.mark.parametrize("driver", ["525", "550", "580"])
+def test_in_a_pid_namespace(new_site, driver):
+    passes(doctor(new_site("--driver", driver), *NEW_PID_NAMESPACE), "ok enforcement: GPU 0")
+
+
+def test_a_quota_without_a_limit_gets_a_warning(site):
+    passes(doctor(site, *in_quota("--memory", "0=1G")), "ok limit: GPU 0", "warning limit: GPU 1: .*no memory limit")
+
+
+@pytest.mark.parametrize("env, cause", [
+    ({"GPUQUOTA_MEMORY": "4G"}, "library: .*not loaded"),
+    ({"GPUQUOTA_MEMORY": "lots"}, 'settings: GPUQUOTA_MEMORY "lots"'),
+    ({"GPUQUOTA_DIR": "/proc/none"}, "ledger: cannot create the quota directory"),
+    ({"CUDA_VISIBLE_DEVICES": ""}, "enforcement: starting CUDA failed"),
+])
+def test_bad_surroundings(site, env, cause):
+    fails(doctor(site, **env), cause)
+
+
+def test_a_preload_that_names_no_file(site):
+    fails(doctor(site, *preloading("/nowhere/libgpuquota.so")), "library: .*not loaded.*/nowhere")
+
+
+@pytest.mark.parametrize("policy", ["fail", "allow"])
+def test_a_damaged_ledger(site, tmp_path, policy):
+    (tmp_path / "bad.ledger").write_text("garbage")
+    done = doctor(site, *preloading(LIBRARY), GPUQUOTA_LEDGER=f"{tmp_path}/bad.ledger", GPUQUOTA_MEMORY="1G",
+                  GPUQUOTA_ON_ERROR=policy)
+    fails(done, "ledger: .*is not a gpuquota ledger")
+
+
+def test_warn_mode_does_not_hold(site):
+    fails(doctor(site, *in_quota("--memory", "1G"), GPUQUOTA_MODE="warn"), "limit: .*only warns")
+
+
+def test_a_newer_driver_is_judged_by_the_proof(new_site):
+    passes(doctor(new_site("--driver", "620.10")), "warning driver: .*newer", "ok enforcement")
+    changed = new_site("--driver", "620.10", "--grow-alloc", "8")
+    fails(doctor(changed), "enforcement: .*cannot read")
+    assert doctor(changed, *in_quota("--memory", "1G"), GPUQUOTA_ON_ERROR="allow").returncode == 1
+
+
+def test_memory_that_passes_the_library_unseen(new_site):
+    fails(doctor(new_site("--grow-alloc", "8")), "enforcement: GPU 0")
+
+
+def test_mps(site, tmp_path):
+    passes(doctor(site, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)))
+    os.mkfifo(tmp_path / "control")
+    fails(doctor(site, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "platform: .*MPS")
+
+
+@needs_root
+def test_wsl(site, tmp_path):
+    (tmp_path / "release").write_text("5.15.153.1-microsoft-standard-WSL2\n")
+    disguise = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /proc/sys/kernel/osrelease && exec "$@"']
+    fails(doctor(site, *disguise, tmp_path / "release"), "platform: this is WSL")
+
+
+@pytest.mark.parametrize("library, function, check", [("libnvidia-ml.so.1", "nvmlInit_v2", "driver: NVML"),
+                                                      ("libcuda.so.1", "cuInit", "enforcement: CUDA")])
+def test_a_driver_that_hangs(site, tmp_path, library, function, check):
+    source = f"""#include <stdio.h>
+        #include <unistd.h>
+        int {function}(void) {{
+            FILE *note = fopen("{tmp_path}/pid", "w"); fprintf(note, "%d", getpid()); fclose(note);
+            for (;;) pause();
+        }}"""
+    done = site.run(*stand_in(tmp_path, library, source), CLI, "doctor", "--json", "--timeout", "2")
+    fails(done, f"{check} gave no answer within 2 s")
+    command_line = Path(f"/proc/{(tmp_path / 'pid').read_text()}/cmdline")
+    wait_until(lambda: not subprocess.run(["cat", command_line], capture_output=True).stdout)
+    assert list(ledger_path().parent.iterdir()) == []
+
+
+def test_a_driver_that_crashes(site, tmp_path):
+    source = "#include <signal.h>\nint nvmlInit_v2(void) { return raise(SIGKILL); }"
+    fails(doctor(site, *stand_in(tmp_path, "libnvidia-ml.so.1", source)), "driver: the check crashed in NVML")
+
+
+def test_text_ends_with_the_verdict(site):
+    assert site.cli("doctor").stdout.endswith("would hold.\n")
+    done = site.cli("doctor", env={"GPUQUOTA_MEMORY": "1G"})
+    assert done.returncode == 1 and re.search(r"^failed +library .*cannot be relied on here.\n$", done.stdout, re.M | re.S)
+    assert site.cli("doctor", "--timeout", "soon").returncode == 2
+
+
+@needs_root
+def test_under_the_config_file_and_ld_so_preload_as_another_user():
+    with private_host() as host:
+        (host.root / "etc/gpuquota.conf").write_text("GPUQUOTA_MEMORY=3G\n")
+        fails(host.run(host.cli, "doctor", "--json", uid=ALICE), "library: .*not loaded")
+        preloads = [SANITIZER_RUNTIME, host.library, host.folder / "sim/libgpusim.so"]
+        (host.root / "etc/ld.so.preload").write_text(" ".join(map(str, preloads)) + "\n")
+        passes(host.run(host.cli, "doctor", "--json", uid=ALICE), "ok limit: GPU 0: 3 GiB", "ok enforcement")
+        [quota] = host.json("status", "gpuquota-system")["quotas"]
+        assert [(gpu["limit_bytes"], gpu["refusals"]) for gpu in quota["gpus"]] == [(3 * GIB, 0)] * 2
+
+
+@needs_root
+def test_in_a_bare_image(tmp_path):
+    """Nothing but libc, the driver, the two files, /proc and a /tmp."""
+    needed = subprocess.check_output(["ldd", CLI, LIBRARY, BUILD_DIR / "gpuquota-sim"], text=True)
+    for path in set(re.findall(r"(/\S+) \(0x", needed)):
+        (tmp_path / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / path[1:])
+    for path in CLI, LIBRARY, BUILD_DIR / "gpuquota-sim":
+        shutil.copy(path, tmp_path)
+    shutil.copytree(BUILD_DIR / "sim", tmp_path / "sim", ignore=shutil.ignore_patterns("CMakeFiles"))
+    for name in "proc", "tmp":
+        (tmp_path / name).mkdir()
+    env = {name: os.environ[name] for name in ("PATH", "ASAN_OPTIONS") if name in os.environ}
+    image = ["unshare", "--pid", "--fork", f"--mount-proc={tmp_path}/proc", "chroot", tmp_path, "/gpuquota-sim", "--"]
+    for prefix in [], ["/gpuquota", "run", "--memory", "1G", "--"]:
+        done = subprocess.run([*image, *prefix, "/gpuquota", "doctor", "--json"], env=env, capture_output=True,
+                              text=True)
+        passes(done, "ok enforcement: GPU 1")

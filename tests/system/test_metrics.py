@@ -1,0 +1,245 @@
+"""gpuquota metrics, its server, and the dashboard and alerts that go with it."""
+
+import contextlib
+import http.client
+import json
+import re
+import select
+import signal
+import socket
+import subprocess
+import urllib.parse
+from pathlib import Path
+
+import pytest
+from simlib import CONTEXT_BYTES, GIB, MIB
+from simlib.machine import TIMEOUT
+from simlib.site import CLI, ledger_path, wait_until
+from watching import (AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, hold, of_quota, samples, value)
+
+ROOT = Path(__file__).resolve().parents[2]
+DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
+ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
+
+
+@contextlib.contextmanager
+def serving(site, *options, address="127.0.0.1:0"):
+    """Gives the port. The server must end cleanly."""
+    command = ["sh", "-c", 'echo $$ >&2; exec "$@"', "sh", CLI, "metrics", "--listen", address, *options]
+    with subprocess.Popen([*site.prefix, "--", *command], stderr=subprocess.PIPE, text=True) as server:
+        pid = int(server.stderr.readline())
+        try:
+            line = server.stderr.readline()
+            assert line.startswith("gpuquota: serving http://127.0.0.1:"), line
+            yield int(re.search(r":(\d+)/metrics", line)[1])
+        finally:
+            subprocess.run(["kill", f"-{int(signal.SIGTERM)}", str(pid)])
+        assert server.wait(TIMEOUT) == 0
+
+
+def fetch(port, path="/metrics", method="GET"):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)) as connection:
+        connection.request(method, path)
+        answer = connection.getresponse()
+        return answer.status, answer.read().decode(), answer.headers
+
+
+def connect(port):
+    return socket.create_connection(("127.0.0.1", port), timeout=TIMEOUT)
+
+
+def answer_to(port, request):
+    """What comes before the server closes the connection."""
+    received = b""
+    with connect(port) as client, contextlib.suppress(ConnectionError):
+        client.sendall(request)
+        while data := client.recv(65536):
+            received += data
+    return received
+
+
+def test_the_figures_are_the_drivers(site):
+    job = site.job("2G")
+    hold(job, 100)
+    job("cuda.free(cuda.alloc(GIB)); cuda.code_of(cuda.alloc, 2 * GIB)")
+    hold(site.worker(), 50)
+    report = site.json("metrics")
+    expected = {"memory_limit_bytes": 2 * GIB, "memory_used_bytes": site.figures()[job("os.getpid()")],
+                "memory_peak_bytes": CONTEXT_BYTES + 100 * MIB + GIB, "memory_context_bytes": CONTEXT_BYTES,
+                "memory_data_bytes": 100 * MIB, "refusals_total": 2, "processes": 1}
+    assert {name: of_quota(report, f"gpuquota_{name}") for name in expected} == expected
+    assert value(report, "gpuquota_card_memory_used_bytes", gpu="0") == site.used()
+    assert value(report, "gpuquota_card_memory_unmetered_bytes", gpu="0") == CONTEXT_BYTES + 50 * MIB
+    assert samples(report, "gpuquota_memory_excess_bytes", ledger=str(ledger_path())) == []
+
+    text = site.cli("metrics").stdout
+    check_with_promtool(text)
+    assert re.search(rf'^gpuquota_memory_limit_bytes{{quota="q",.*{ledger_path()}.*}} {2 * GIB}$', text, re.M)
+    site.kill(job)
+    report = site.json("metrics")
+    assert value(report, "gpuquota_active", ledger=str(ledger_path())) == 0
+    assert [of_quota(report, f"gpuquota_{name}") for name in ("memory_used_bytes", "refusals_total")] == [0, 2]
+
+
+def test_gpu_time_and_waiting(site):
+    job = site.worker(CLI, "run", "--name", "q", "--compute", "25", "--")
+    job("""
+        cuda.start(); kernel = cuda.function()
+        for _ in range(40):
+            cuda.launch(kernel, 5_000_000); cuda.synchronize()""")
+    job.finish()
+    report, account = site.json("metrics"), site.account()
+    assert of_quota(report, "gpuquota_compute_limit_ratio") == 0.25
+    assert of_quota(report, "gpuquota_gpu_seconds_total") == account["gpu_seconds"] > 0
+    assert of_quota(report, "gpuquota_wait_seconds_total") == account["wait_seconds"]
+
+
+def test_warn_mode_shows_the_excess(site):
+    hold(site.job("1G", env={"GPUQUOTA_MODE": "warn"}), 1000)
+    report = site.json("metrics")
+    assert of_quota(report, "gpuquota_memory_excess_bytes") == CONTEXT_BYTES + 1000 * MIB - GIB
+    assert [of_quota(report, f"gpuquota_{name}_total") for name in ("overruns", "refusals")] == [1, 0]
+
+
+def test_a_name_stays_text(site):
+    hold(site.job("1G", name=AWKWARD_NAME), 2)
+    text = site.cli("metrics").stdout
+    check_with_promtool(text)
+    assert r'{quota="a\"b\\c??[31m{x=\"y\"}",' in text
+    assert value(site.json("metrics"), "gpuquota_active", quota=AWKWARD_SHOWN) == 1
+
+
+def test_pods_and_hamis_names(site, tmp_path):
+    folder = tmp_path / "containers" / f"{POD_UID}_main"
+    folder.mkdir(parents=True)
+    hold(site.preloaded(LEDGER=folder / "gpuquota.ledger", MEMORY="3G"), 10)
+    options = ["--dir", folder.parent, "--hami-names"]
+    assert value(site.json("metrics", *options), "gpuquota_active", pod=POD_UID, container="main") == 1
+    assert "hami_" not in site.cli("metrics", "--dir", folder.parent).stdout.replace(str(tmp_path), "")
+
+    (tmp_path / "logs" / f"research_train-0_{POD_UID}").mkdir(parents=True)
+    options += ["--pod-logs", tmp_path / "logs"]
+    report = site.json("metrics", *options, env={"NODE_NAME": "node-3"})
+    pod = dict(namespace="research", pod="train-0", container="main")
+    device = dict(pod, vdevice_index="0", device_uuid=site.gpu()["uuid"])
+    assert value(report, "gpuquota_memory_used_bytes", gpu="0", **pod) == site.used()
+    assert value(report, "hami_vgpu_memory_used_bytes", **device) == site.used()
+    assert value(report, "hami_vgpu_memory_limit_bytes", **device) == 3 * GIB
+    assert value(report, "hami_host_gpu_memory_used_bytes", node="node-3", device_index="0") == site.used()
+
+    # The same container in a second place must not repeat HAMi's series, whose labels name no ledger.
+    subprocess.run(["cp", "-r", "--sparse=always", folder.parent, tmp_path / "copy"], check=True)
+    check_with_promtool(site.cli("metrics", *options, "--dir", tmp_path / "copy").stdout)
+
+
+def test_quotas_are_reported_without_a_driver(site, tmp_path):
+    hold(site.job("1G"), 2)
+    (tmp_path / "libnvidia-ml.so.1").touch()
+    done = site.run("env", f"LD_LIBRARY_PATH={tmp_path}", CLI, "metrics", "--json")
+    report = json.loads(done.stdout)
+    assert value(report, "gpuquota_driver_up") == 0
+    assert value(report, "gpuquota_memory_used_bytes", ledger=str(ledger_path()),
+                 uuid=site.gpu()["uuid"]) == site.used()
+
+
+def test_each_scrape_is_fresh(site):
+    job = site.job("1G")
+    hold(job, 2)
+    with serving(site, address="0") as port:
+        for size in 520, 620:
+            status, text, headers = fetch(port)
+            assert status == 200 and headers["Content-Type"].startswith("text/plain; version=0.0.4")
+            assert re.search(rf"^gpuquota_memory_used_bytes.*{ledger_path()}.* {size * MIB}$", text, re.M)
+            job("cuda.alloc(100 * MIB)")
+        assert fetch(port, method="HEAD")[:2] == (200, "")
+        assert [fetch(port, "/")[0], fetch(port, method="POST")[0]] == [404, 405]
+        taken = site.cli("metrics", "--listen", port)
+        assert taken.returncode == 1 and "Address already in use" in taken.stderr
+
+
+def test_bad_requests_are_refused(site):
+    with serving(site) as port:
+        for request in [b"\x00\xff nonsense\r\n\r\n", b"GET /metrics HTTP/9.9\r\n\r\n",
+                        b"GET /metrics HTTP/1.1\r\nno colon\r\n\r\n",
+                        b"GET /" + b"a" * 100_000 + b" HTTP/1.1\r\n\r\n",
+                        b"GET /metrics HTTP/1.1\r\nHost: x\r\n" + b"X: y\r\n" * 20_000 + b"\r\n",
+                        b"POST /metrics HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n\r\nx"]:
+            assert re.match(rb"HTTP/1\.[01] [45]|$", answer_to(port, request)), request[:40]
+        assert fetch(port)[0] == 200
+
+
+def test_slow_clients_are_cut_off_and_hold_nobody_up(site):
+    with serving(site) as port, contextlib.ExitStack() as stack:
+        idlers = [stack.enter_context(connect(port)) for _ in range(200)]
+        assert fetch(port)[0] == 200
+        dripping = stack.enter_context(connect(port))
+        dripping.sendall(b"GET /metrics HTTP/1.1\r\nX: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(300):  # a byte now and then does not buy more time
+                dripping.sendall(b"y")
+                select.select([], [], [], 0.1)
+        assert [idler.recv(1) for idler in idlers] == [b""] * len(idlers)
+
+
+@pytest.mark.parametrize("address, cause", [("127.0.0.1", "must end in a port"), (":70000", "must end in a port"),
+                                            ("", "must end in a port"), ("::1:0", "must start with an IP"),
+                                            ("127.0.0.1.1:0", "must start with an IP")])
+def test_a_bad_address(site, address, cause):
+    done = site.cli("metrics", f"--listen={address}")
+    assert done.returncode == 2 and cause in done.stderr
+
+
+def test_without_the_http_library(site, tmp_path):
+    (tmp_path / "libmicrohttpd.so.12").touch()
+    done = site.run("env", f"LD_LIBRARY_PATH={tmp_path}", CLI, "metrics", "--listen", "0")
+    assert done.returncode == 1 and "install the package libmicrohttpd12" in done.stderr
+
+
+def dashboard_queries():
+    return [target["expr"].replace("$__rate_interval", "1m").replace("$instance", ".*").replace("$owner", ".*")
+            for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]]
+
+
+def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(site, tmp_path):
+    hold(site.job("1G", name=AWKWARD_NAME), 2)
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        web_port = spare.getsockname()[1]
+
+    def query(expression):
+        status, text, _ = fetch(web_port, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
+        assert status == 200, text
+        return json.loads(text)["data"]["result"]
+
+    def has_scraped():
+        assert prometheus.poll() is None
+        with contextlib.suppress(ConnectionError):
+            return fetch(web_port, "/-/ready")[0] == 200 and query("up == 1")
+
+    with serving(site) as port:
+        job = {"job_name": "gpuquota", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+        (tmp_path / "config.yaml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(ALERTS)]}))
+        with subprocess.Popen(["prometheus", f"--config.file={tmp_path}/config.yaml", "--log.level=warn",
+                               f"--storage.tsdb.path={tmp_path}/data",
+                               f"--web.listen-address=127.0.0.1:{web_port}"]) as prometheus:
+            try:
+                wait_until(has_scraped)
+                rows = query('gpuquota_memory_used_bytes{gpu="0"}')
+                assert (AWKWARD_SHOWN, site.used()) in [(r["metric"]["quota"], int(r["value"][1])) for r in rows]
+                assert sum(bool(query(expression)) for expression in dashboard_queries()) >= 10
+            finally:
+                prometheus.kill()
+
+
+def test_the_alert_rules_pass_their_tests():
+    for command in ["check", "rules", ALERTS], ["test", "rules", ALERTS.with_name("alerts_test.yaml")]:
+        done = subprocess.run(["promtool", *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_dashboard_alerts_and_manual_name_real_metrics(site):
+    def named_in(path):
+        return set(re.findall(r"\b(?:gpuquota|hami)_[a-z_]+", path.read_text()))
+
+    real = {family["name"] for family in site.json("metrics", "--hami-names")["metrics"]}
+    assert named_in(DASHBOARD) | named_in(ALERTS) <= real
+    assert named_in(ROOT / "docs/metrics.md") == real

@@ -1,0 +1,200 @@
+"""How top and metrics find quotas, and what tenants' files cannot do to them."""
+
+import os
+import random
+import struct
+import threading
+
+import pytest
+from simlib import CONTEXT_BYTES, GIB, MIB
+from simlib.machine import Worker
+from simlib.site import CLI, ledger_path, preloading
+from watching import (ALICE, BOB, GPU_SIZE, GPUS_AT, LEDGER_SIZE, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, POD_UID,
+                      ROWS_AT, check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch,
+                      private_host, samples, value)
+
+USED = "gpuquota_memory_used_bytes"
+
+
+@pytest.fixture
+def host():
+    with private_host() as host:
+        workers = []
+
+        def start(uid, *prefix, **env):
+            command = [*host.prefix(uid), *map(str, prefix)]
+            workers.append(Worker(command, {**os.environ, **host.env, **env}))
+            return workers[-1]
+
+        host.start = start
+        yield host
+        for worker in workers:
+            worker.finish()
+
+
+@pytest.fixture
+def tenant(site, tmp_path):
+    """A container's folder under a place to search, beside an honest quota."""
+    hold(site.job("2G"), 100)
+    folder = tmp_path / "place" / f"{POD_UID}_main"
+    folder.mkdir(parents=True)
+    return folder
+
+
+def survives(site, tenant):
+    """Both verbs must still tell the truth of the honest quota."""
+    place = ["--dir", tenant.parent]
+    text = site.cli("metrics", "--hami-names", *place)
+    assert text.returncode == 0
+    check_with_promtool(text.stdout)
+    top = site.cli("top", "--all", *place)
+    assert top.returncode == 0 and "618 MiB" in top.stdout
+    report = site.json("metrics", *place)
+    assert of_quota(report, USED) == CONTEXT_BYTES + 100 * MIB
+    return report
+
+
+@needs_root
+def test_root_sees_every_user_and_container_and_a_user_only_their_own(host):
+    def container(path):
+        (host.root / path[1:]).parent.mkdir(parents=True)
+        return host.start(0, *preloading(host.library), GPUQUOTA_LEDGER=path, GPUQUOTA_MEMORY="1G")
+
+    for uid in ALICE, BOB:
+        hold(host.start(uid, host.cli, "run", "--name", "slurm-7", "--memory", "1G", "--"), 2)
+    hold(container("/run/gpuquota/containers/f00d/container.ledger"), 4)
+    hold(container(f"/usr/local/vgpu/containers/{POD_UID}_main/gpuquota.ledger"), 6)
+    top = host.json("top")
+    assert {(q["name"], q["owner_uid"], q["pod"], q["container"]) for q in top["quotas"]} == {
+        ("slurm-7", ALICE, None, None), ("slurm-7", BOB, None, None), ("container", 0, None, "f00d"),
+        ("gpuquota", 0, POD_UID, "main")}
+    assert (top["gpus"][0]["unmetered"], top["gpus"][0]["committed_bytes"]) == ([], 4 * GIB)
+    check_with_promtool(host.run(host.cli, "metrics").stdout)
+
+    top = host.json("top", uid=ALICE)
+    assert [q["owner_uid"] for q in top["quotas"]] == [ALICE] and top["warnings"] == []
+    assert [process["certain"] for process in top["gpus"][0]["unmetered"]] == [False] * 3
+
+
+@needs_root
+def test_the_config_files_quota_encloses_the_others_and_counts_once(host):
+    (host.root / "etc/gpuquota.conf").write_text("GPUQUOTA_MEMORY=6G\n")
+    hold(host.start(ALICE, host.cli, "run", "--name", "inner", "--memory", "2G", "--"), 2)
+    hold(host.start(BOB, *preloading(host.library)), 2)
+    report = host.json("metrics")
+    outermost = [sample for sample in samples(report, USED, gpu="0") if "parent" not in sample["labels"]]
+    assert [sample["labels"]["quota"] for sample in outermost] == ["gpuquota-system"]
+    assert outermost[0]["value"] == value(report, "gpuquota_card_memory_used_bytes", gpu="0")
+    assert value(report, "gpuquota_card_memory_committed_bytes", gpu="0") == 6 * GIB
+    assert value(report, "gpuquota_card_unmetered_processes", gpu="0") == 0
+
+
+@needs_root
+@pytest.mark.parametrize("forger, victim, place", [(ALICE, BOB, "/dev/shm/gpuquota-system.ledger"),
+                                                   (0, 0, "/run/gpuquota/containers/f00d/container.ledger")])
+def test_a_forged_pid_or_name_hides_nobody(host, forger, victim, place):
+    ledger = host.root / place[1:]
+    ledger.parent.mkdir(parents=True, exist_ok=True)
+    hold(host.start(BOB, host.cli, "run", "--name", "honest", "--memory", "2G", "--"), 2)
+    forging = hold(host.start(forger, *preloading(host.library), GPUQUOTA_LEDGER=place, GPUQUOTA_MEMORY="1G"), 2)
+    unmetered = hold(host.start(victim), 2)
+    patch(ledger, MEMBERS_AT + PID_IN_MEMBER, struct.pack("iI", unmetered, victim))
+    top = host.json("top")
+    [forged] = [quota for quota in top["quotas"] if quota["ledger"] == place]
+    assert forged["owner_uid"] == forger and forged["gpus"][0]["processes"][0]["pid"] == unmetered
+    assert {process["pid"] for process in top["gpus"][0]["unmetered"]} == {unmetered, forging}
+    assert top["gpus"][0]["committed_bytes"] == 3 * GIB
+
+
+def test_dir_goes_two_levels_down_and_lists_each_ledger_once(site, tenant):
+    place = tenant.parent
+    for path in "a", "x/b", "x/y/c", "x/y/z/too-deep":
+        copy_ledger(ledger_path(), place / f"{path}.ledger")
+    (place / "link").symlink_to(ledger_path().parent)
+    quotas = site.json("top", "--all", "--dir", place, "--dir", place, "--dir", f"{place}/link/")["quotas"]
+    ours = [q["name"] for q in quotas if q["ledger"].startswith((str(place), str(ledger_path().parent)))]
+    assert sorted(ours) == ["a", "b", "c", "q"]
+    done = site.cli("top", "--dir", place / "missing")
+    assert done.returncode == 2 and "missing: No such file" in done.stderr
+
+
+def test_files_that_are_no_ledgers_are_counted_and_passed_over(site, tenant):
+    before = value(survives(site, tenant), "gpuquota_unreadable_ledgers")
+    os.mkfifo(tenant / "fifo.ledger")
+    (tenant / "link.ledger").symlink_to(ledger_path())
+    (tenant / "zero.ledger").symlink_to("/dev/zero")
+    (tenant / "folder.ledger").mkdir()
+    (tenant / "garbage.ledger").write_bytes(b"x" * 5000)
+    (tenant / "huge.ledger").touch()
+    os.truncate(tenant / "huge.ledger", 1 << 40)
+    os.truncate(copy_ledger(ledger_path(), tenant / "short.ledger"), 20000)
+    twice = copy_ledger(ledger_path(), tenant / "twice.ledger")
+    patch(twice, GPUS_AT + 5 * GPU_SIZE, twice.read_bytes()[GPUS_AT:GPUS_AT + 44])
+    (tenant / "elsewhere").symlink_to(ledger_path().parent)
+    report = survives(site, tenant)
+    assert value(report, "gpuquota_unreadable_ledgers") == before + 8
+    assert samples(report, "gpuquota_active", pod=POD_UID) == []
+
+
+def test_wild_counts_and_names(site, tenant):
+    chance = random.Random(1)
+    regions = [(72, 2800), (GPUS_AT, 2 * GPU_SIZE), (MEMBERS_AT, 192), (ROWS_AT, 128)]
+    for number in range(60):
+        # Names that differ only in bytes that cannot be shown must not make one series.
+        ledger = copy_ledger(ledger_path(), tenant / os.fsdecode(b"wild%c.ledger" % (128 + number)))
+        for _ in range(8):
+            start, size = chance.choice(regions)
+            patch(ledger, start + chance.randrange(size // 4) * 4, chance.choice([b"\xff" * 8, chance.randbytes(4)]))
+    assert len(samples(survives(site, tenant), "gpuquota_active", pod=POD_UID)) > 20
+
+
+def test_a_ledger_that_shrinks_under_the_reader(site, tenant):
+    ledger = copy_ledger(ledger_path(), tenant / "gpuquota.ledger")
+    start = ledger.read_bytes()[:ROWS_AT + 4096]
+    done = threading.Event()
+
+    def churn():
+        while not done.wait(0.0002):
+            os.truncate(ledger, 9000)
+            patch(ledger, 0, start)
+            os.truncate(ledger, LEDGER_SIZE)
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        for _ in range(5):
+            survives(site, tenant)
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_crowded_folder_cuts_off_only_its_own_tenant(site, tenant):
+    neighbour = copy_ledger(ledger_path(), tenant.parent / f"{POD_UID}_sidecar" / "gpuquota.ledger")
+    for number in range(3000):
+        os.symlink("nowhere", tenant / f"{number}.ledger")
+    report = survives(site, tenant)
+    assert value(report, "gpuquota_truncated_tenants") == 1
+    assert value(report, "gpuquota_active", container="sidecar", ledger=str(neighbour)) == 0
+
+
+def test_a_container_cannot_pose_as_another_pod(site, tenant):
+    copy_ledger(ledger_path(), tenant / f"{POD_UID.replace('a', 'e')}_victim" / "gpuquota.ledger")
+    report = site.json("metrics", "--hami-names", "--dir", tenant.parent)
+    assert samples(report, "gpuquota_active", container="victim") == []
+    assert len(samples(report, "gpuquota_active", pod=POD_UID, container="main")) == 1
+    assert samples(report, "hami_vgpu_memory_used_bytes", pod=POD_UID) == []
+
+
+def test_nested_limits_count_once_and_a_cycle_ends(new_site):
+    site = new_site("--gpus", "7")
+    inner = [CLI, "run", "--name", "inner", "--memory", "3G", "--"]
+    hold(site.job("5G", name="outer", inside=inner), 2, gpu=6)
+    hold(site.job(name="measuring", inside=[CLI, "run", "--name", "limited", "--memory", "1G", "--"]), 2, gpu=6)
+    top = site.json("top")
+    parents = {quota["name"]: quota["parent_ledger"] for quota in top["quotas"]}
+    assert (parents["inner"], parents["outer"]) == (str(ledger_path("outer")), None)
+    assert top["gpus"][6]["committed_bytes"] == 6 * GIB
+    patch(ledger_path("outer"), PARENT_AT, os.fsencode(ledger_path("inner")))
+    assert site.json("top")["gpus"][6]["committed_bytes"] in (4 * GIB, 6 * GIB)
+    assert site.cli("top").stdout.count("3 GiB") == 1

@@ -1,0 +1,205 @@
+"""gpuquota top: as JSON, as plain text, and live in tmux."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+import time
+
+import pytest
+from simlib import CONTEXT_BYTES, GIB, MIB
+from simlib.machine import TIMEOUT
+from simlib.site import CLI, ledger_path
+from watching import AWKWARD_NAME, AWKWARD_SHOWN, hold
+
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Terminal:
+    """A shell with job control, in a tmux server of its own."""
+
+    def __init__(self, site, folder):
+        self.tmux = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
+        shell = [*site.prefix, "--", "env", "PS1=ready>", "LC_ALL=C.UTF-8", "NO_COLOR=", "dash", "-i"]
+        self.do("new-session", "-d", "-x", "140", "-y", "60", shlex.join(shell))
+        self.wait_for("ready>")
+        self.modes = self.line_modes()
+
+    def do(self, *words):
+        return subprocess.run([*self.tmux, *words], check=True, capture_output=True, text=True).stdout
+
+    def ask(self, variable):
+        return self.do("display-message", "-p", f"#{{{variable}}}").strip()
+
+    def line_modes(self):
+        return subprocess.check_output(["stty", "-g", "-F", self.ask("pane_tty")])
+
+    def start_top(self, before=""):
+        self.do("send-keys", f"{before} sh -c 'echo top is $$; exec {CLI} top --interval 0.1'", "Enter")
+        self.wait_for("q quit")
+        assert self.line_modes() != self.modes and self.ask("cursor_flag") == "0"
+
+    def pid_of_top(self):
+        return int(re.findall(r"top is (\d+)", self.do("capture-pane", "-p", "-a"))[-1])
+
+    def wait_for(self, pattern):
+        deadline = time.monotonic() + TIMEOUT / 4
+        while not re.search(pattern, screen := self.do("capture-pane", "-p"), re.S):
+            assert time.monotonic() < deadline, f"no {pattern!r} in:\n{screen}"
+            time.sleep(0.03)
+        return screen
+
+    def check_restored(self):
+        self.wait_for(r"ready>\s*$")
+        assert [self.ask(flag) for flag in ("alternate_on", "cursor_flag", "wrap_flag")] == ["0", "1", "1"]
+        assert self.line_modes() == self.modes
+
+
+@pytest.fixture
+def terminal(site):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        terminal = Terminal(site, folder)
+        yield terminal
+        terminal.do("kill-server")
+
+
+def test_json_tells_metered_from_unmetered(site):
+    inside, outside = hold(site.job("2G"), 100), hold(site.worker(), 50)
+    top = site.json("top")
+    card = top["gpus"][0]
+    assert (card["uuid"], card["used_bytes"]) == (site.gpu()["uuid"], site.used())
+    [unmetered] = card["unmetered"]
+    assert (unmetered["pid"], unmetered["used_bytes"]) == (outside, CONTEXT_BYTES + 50 * MIB)
+    assert unmetered["certain"] and "simlib.worker" in unmetered["command"]
+    [quota] = [quota for quota in top["quotas"] if quota["ledger"] == str(ledger_path())]
+    assert quota["owner_uid"] == os.geteuid() and site.quota().items() <= quota.items()
+    assert [process["pid"] for process in quota["gpus"][0]["processes"]] == [inside]
+
+
+def test_inside_a_quota_it_shows_the_real_card(site):
+    outside = hold(site.worker(), 50)
+    card = json.loads(site.cli("run", "--memory", "1G", "--", CLI, "top", "--json").stdout)["gpus"][0]
+    assert card["size_bytes"] == site.gpu()["heap_size"] and card["unmetered"][0]["pid"] == outside
+
+
+def test_mig_instances_have_their_own_processes(new_site):
+    site = new_site("--mig", "0=4G,4G")
+    outside = hold(site.worker(), 2)
+    hold(site.job("1G"), 2)
+    found = [(gpu["index"], gpu["mig_instance"], process["pid"])
+             for gpu in site.json("top")["gpus"] for process in gpu["unmetered"]]
+    assert found == [(0, 1, outside)]
+
+
+def test_plain_text_off_a_terminal(site):
+    inner = [CLI, "run", "--name", "inner", "--memory", "1G", "--"]
+    inside = hold(site.job("2G", name=AWKWARD_NAME, inside=inner), 250)
+    outside = hold(site.worker(), 50)
+    text = site.cli("top").stdout
+    assert "\x1b" not in text and text.isascii() and text.count(f" {inside} ") == 1
+    assert re.search(rf"^  {re.escape(AWKWARD_SHOWN)} .* 768 MiB +2 GiB .*\n"
+                     rf"    inner .* #{{15}}\.{{5}} +768 MiB +1 GiB .*\n      {inside} ", text, re.M)
+    assert re.search(rf"^  {outside} unmetered .* 568 MiB .*simlib.worker", text, re.M)
+
+
+def test_ended_quotas_show_only_on_request(site):
+    job = site.job("1G", name="finished-job")
+    hold(job, 2)
+    job.finish()
+    assert "finished-job" not in site.cli("top").stdout
+    assert re.search(r"finished-job .*520 MiB .*\(ended\)", site.cli("top", "--all").stdout)
+
+
+def test_says_when_the_limits_exceed_the_card(new_site):
+    site = new_site("--gpus", "6")
+    hold(site.job("10G", name="one"), 2, gpu=5)
+    assert "GPU 5 add up" not in site.cli("top").stdout
+    hold(site.job("10G", name="two"), 2, gpu=5)
+    warning = "the limits on GPU 5 add up to 20 GiB, more than its 15.8 GiB"
+    assert warning in site.cli("top").stdout
+    top = site.json("top")
+    assert warning in top["warnings"]
+    assert [(gpu["committed_bytes"], gpu["overcommitted"]) for gpu in top["gpus"][4:]] == [(0, False), (20 * GIB, True)]
+    doctor = site.cli("doctor")
+    assert doctor.returncode == 0 and re.search(f"warning +capacity +{warning}", doctor.stdout)
+
+
+def test_an_interval_keeps_printing(site):
+    done = site.run("sh", "-c", f"{CLI} top --json --interval 0.1 | grep -m 3 '\"time\"'")
+    times = [float(number) for number in re.findall(r"[\d.]+", done.stdout)]
+    assert len(times) == 3 and times[2] - times[0] >= 0.2
+
+
+@pytest.mark.parametrize("words, cause", [(["--interval", "0"], "from 0.1"), (["--interval", "nan"], "from 0.1"),
+                                          (["--sort", "size"], "must be memory"), (["q"], "too many")])
+def test_bad_arguments(site, words, cause):
+    done = site.cli("top", *words)
+    assert done.returncode == 2 and cause in done.stderr
+
+
+def test_live_history_sorting_scrolling_and_resizing(site, terminal):
+    growing = site.job("4G", name="aa-job")
+    hold(growing, 2)
+    hold(site.job("4G", name="bb-job"), 1000)
+    hold(site.job("4G", name="cc\x1b]0;x\x07漢字"), 500)
+    terminal.start_top()
+    screen = terminal.wait_for("bb-job.*cc.*aa-job")
+    rows = [line for line in screen.splitlines() if re.match(r"  (aa-job|cc\?\]0;x\?漢字)", line)]
+    assert rows[0].index("4 GiB") + 2 == rows[1].index("4 GiB"), "wide characters take two cells"
+    assert re.search(r"\x1b\[32m■", terminal.do("capture-pane", "-p", "-e"))
+
+    growing("cuda.alloc(3500 * MIB)")
+    terminal.wait_for(r"aa-job[^\n]*▁█+ .*bb-job")
+    terminal.do("send-keys", "r")
+    terminal.wait_for("cc.*bb-job.*aa-job")
+    terminal.do("send-keys", "s", "s", "s", "s", "r")
+    terminal.wait_for("aa-job.*bb-job.*cc.*sort: name")
+
+    terminal.do("resize-window", "-x", "50", "-y", "6")
+    terminal.wait_for(r"LIMIT COMMAND|LIMIT +COM")
+    terminal.do("send-keys", "Down")
+    assert "GPU 0" not in terminal.wait_for(r"COM\w*\n  aa-job|warning")
+    terminal.do("resize-window", "-x", "1", "-y", "1")
+    terminal.do("resize-window", "-x", "300", "-y", "60")
+    terminal.wait_for("HISTORY.*GPU 0.*aa-job")
+
+
+def test_no_color(site, terminal):
+    hold(site.job("1G", name="aa-job"), 2)
+    terminal.start_top("NO_COLOR=1")
+    terminal.wait_for("aa-job")
+    assert not COLOUR.search(terminal.do("capture-pane", "-p", "-e"))
+
+
+def test_once_leaves_the_screen_alone(terminal):
+    terminal.do("send-keys", f"{CLI} top --once", "Enter")
+    terminal.wait_for("GPU 1")
+    terminal.check_restored()
+
+
+def test_every_way_out_restores_the_terminal(terminal):
+    terminal.do("send-keys", "ulimit -c 0", "Enter")
+    for way in "q", "C-c", "C-\\", signal.SIGTERM, signal.SIGHUP, signal.SIGSEGV:
+        terminal.start_top()
+        if isinstance(way, str):
+            terminal.do("send-keys", way)
+        else:
+            os.kill(terminal.pid_of_top(), way)
+        terminal.check_restored()
+
+
+def test_ctrl_z_and_back(terminal):
+    terminal.start_top()
+    for _ in range(2):
+        terminal.do("send-keys", "C-z")
+        terminal.check_restored()
+        terminal.do("send-keys", "bg; sleep 0.2; jobs", "Enter")
+        terminal.wait_for(r"tty output\)[^\n]*\nready>\s*$")
+        terminal.check_restored()
+        terminal.do("send-keys", "fg", "Enter")
+        terminal.wait_for("q quit")
+    terminal.do("send-keys", "q")
+    terminal.check_restored()
