@@ -22,12 +22,17 @@ GOAL_SECONDS = 0.1
 RUNS = 21
 # One process forks the tenants, each before it has touched a GPU. They stay until their input ends.
 TENANTS = """
-import os, sys
+import ctypes, os, sys
 from simlib import MIB, cuda
 cuda.load()
 for number in range(int(sys.argv[1])):
     ready, report = os.pipe()
     if os.fork() == 0:
+        if sys.argv[2] == "True":
+            assert ctypes.CDLL(None).unshare(0x20000000) == 0, "PID namespaces need root"
+            if os.fork():
+                os.close(report)
+                os._exit(os.wait()[1] != 0)
         os.environ["GPUQUOTA_LEDGER"] = f"{os.environ['GPUQUOTA_DIR']}/tenant-{number}.ledger"
         cuda.start()
         cuda.alloc(8 * MIB)
@@ -44,10 +49,10 @@ for number in range(int(sys.argv[1])):
 
 
 @contextlib.contextmanager
-def tenants(count: int) -> Iterator[None]:
+def tenants(count: int, in_namespaces: bool) -> Iterator[None]:
     preload = f'LD_PRELOAD={built("libgpuquota.so")}:$LD_PRELOAD exec "$@"'
     command = [built("gpuquota-sim"), "--gpus", "1", "--memory", "2T", "--", "sh", "-c", preload, "sh",
-               sys.executable, "-c", TENANTS, str(count)]
+               sys.executable, "-c", TENANTS, str(count), str(in_namespaces)]
     settings = {"GPUQUOTA_MEMORY": "1G", "PYTHONPATH": str(HERE.parent / "tests" / "system")}
     with subprocess.Popen(command, env={**os.environ, **settings}, stdin=subprocess.PIPE,
                           stdout=subprocess.PIPE, text=True) as process:
@@ -74,10 +79,11 @@ def scrape(count: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quotas", type=int, default=GOAL_QUOTAS, choices=range(1, 2001), metavar="1..2000")
+    parser.add_argument("--containers", action="store_true", help="a PID namespace each (needs root)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     options = parser.parse_args()
     try:
-        with private_quotas(), tenants(options.quotas):
+        with private_quotas(), tenants(options.quotas, options.containers):
             times = sorted(scrape(options.quotas) for _ in range(RUNS))
     except (WorkerError, subprocess.CalledProcessError) as error:
         print(f"metrics.py: {error}", file=sys.stderr)

@@ -46,6 +46,8 @@ static bool check_settings(void)
     if (!told->conf_is_good || !told->environment_is_good)
         return report_finding("settings", OUTCOME_FAILED, "%s",
                               told->conf_is_good ? told->environment_error.text : told->conf_error.text);
+    if (!told->scheduling.is_good)
+        return report_finding("settings", OUTCOME_FAILED, "%s", told->scheduling.error.text);
     return report_finding("settings", OUTCOME_OK, "they are well formed, and put this process in %s quota",
                           is_told_of_a_quota() ? "a" : "no");
 }

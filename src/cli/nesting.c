@@ -4,10 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/numbers.h"
 #include "cli/cli.h"
-
-#define PER_USER_PREFIX USER_DIRECTORY_PREFIX "user-"
 
 static int compare_with_path(const void *path, const void *item)
 {
@@ -42,6 +39,17 @@ static const struct found_quota *parent_in_container(const struct findings *find
     return own;
 }
 
+/* A link is the child's word. It stands if the parent is the same user's, or has seen that user's processes.
+ */
+static bool admits(const struct quota_view *parent, uint32_t user)
+{
+    for (const struct gpu_view *gpu = parent->gpus; gpu < parent->gpus + parent->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++)
+            if (gpu->processes[i].id.uid == user)
+                return true;
+    return parent->owner == user;
+}
+
 /* The config file's quotas take in a process without a link. A user's holds only that user's quotas, and the
  * shared one counts only if the config file really names it. */
 static const struct found_quota *parent_on_host(const struct findings *findings,
@@ -51,10 +59,11 @@ static const struct found_quota *parent_on_host(const struct findings *findings,
     if (quota == shared)
         return NULL;
     const struct found_quota *linked = *quota->view.parent ? at_path(findings, quota->view.parent) : NULL;
-    if (linked && linked != quota && !linked->container.key)
+    if (linked && linked != quota && !linked->container.key && admits(&linked->view, quota->view.owner))
         return linked;
     char path[LEDGER_PATH];
-    text_format(path, sizeof path, "%s/" PER_USER_PREFIX "%u" LEDGER_SUFFIX, quota_root(), quota->view.owner);
+    text_format(path, sizeof path, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
+                quota->view.owner);
     const struct found_quota *users = at_path(findings, path);
     return users && users != quota && users->view.owner == quota->view.owner ? users : shared;
 }
@@ -63,7 +72,7 @@ static const struct found_quota *shared_quota(const struct findings *findings)
 {
     char path[LEDGER_PATH];
     bool is_shared = instructions_conf_ledger(&surroundings.told, path) &&
-                     !text_starts_with(quota_name(path).text, PER_USER_PREFIX);
+                     !text_starts_with(quota_name(path).text, USER_LEDGER_PREFIX);
     return is_shared ? at_path(findings, path) : NULL;
 }
 
@@ -104,10 +113,7 @@ bool gpu_was_used(const struct gpu_view *gpu)
     return gpu->peak || gpu->refusals || gpu->driver_failures;
 }
 
-double share_on_gpu(const struct quota_view *quota, const struct gpu_view *gpu)
+double share_on_gpu(const struct gpu_view *gpu)
 {
-    uint32_t index = (uint32_t)gpu->id.index;
-    uint32_t share = index < TERMS_INDEXED_SHARES ? quota->terms.compute_by_index[index] : 0;
-    share = share ? share : quota->terms.compute;
-    return share ? (double)min_u64(share, SHARE_WHOLE) / SHARE_WHOLE : NAN;
+    return gpu->compute ? (double)gpu->compute / SHARE_WHOLE : NAN;
 }

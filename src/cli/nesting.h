@@ -13,4 +13,4 @@ const struct gpu_view *quota_on_gpu(const struct found_quota *quota, const struc
 bool gpu_was_used(const struct gpu_view *gpu);
 
 /* The quota's compute share on the GPU, from 0 to 1; NaN if it has none. */
-double share_on_gpu(const struct quota_view *quota, const struct gpu_view *gpu);
+double share_on_gpu(const struct gpu_view *gpu);

@@ -82,7 +82,7 @@ static double utilization(const struct subject *s)
     M(QUOTA_GPU, gpuquota_overruns_total, s->gpu->overruns, "Requests that warn mode let past the limit.") \
     M(QUOTA_GPU, gpuquota_driver_failures_total, s->gpu->driver_failures, \
       "Requests within the limit for which the driver had no memory.") \
-    M(QUOTA_GPU, gpuquota_compute_limit_ratio, share_on_gpu(s->quota, s->gpu), \
+    M(QUOTA_GPU, gpuquota_compute_limit_ratio, share_on_gpu(s->gpu), \
       "The quota's share of the GPU's time, from 0 to 1.") \
     M(QUOTA_GPU, gpuquota_gpu_seconds_total, (double)s->gpu->gpu_ns / SECOND, \
       "GPU time used, where it is measured.") \

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/numbers.h"
 #include "cli/neighbour.h"
 #include "cli/nesting.h"
 
@@ -125,7 +124,7 @@ static void add_quota(struct builder *builder, const struct found_quota *quota, 
     row->peak = gpu->peak;
     row->refusals = gpu->refusals;
     row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
-    row->share_percent = 100 * share_on_gpu(&quota->view, gpu);
+    row->share_percent = 100 * share_on_gpu(gpu);
     follow(row, trend_of(quota->view.path, &gpu->id, 0), gpu->gpu_ns);
 
     bool is_inner[LEDGER_MEMBERS] = {0};

@@ -8,8 +8,8 @@ from gpu_harness import (ANSWER_SECONDS, GIB, GPUQUOTA, MIB, QUOTA, cuda_workloa
 
 def doctor(machine, prefix=(), **settings):
     """The exit status, and each check's last finding."""
-    done = subprocess.run([*prefix, str(GPUQUOTA), "doctor", "--json"], env={**machine.environment, **settings},
-                          capture_output=True, text=True, timeout=2 * ANSWER_SECONDS)
+    done = subprocess.run([*prefix, str(GPUQUOTA), "doctor", "--json"], capture_output=True, text=True,
+                          env={**machine.environment, **settings}, timeout=2 * ANSWER_SECONDS)
     assert done.stdout, done.stderr
     checks = json.loads(done.stdout)["checks"]
     return done.returncode, {check["name"]: f"{check['status']}: {check['message']}" for check in checks}

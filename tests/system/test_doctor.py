@@ -82,6 +82,15 @@ def test_as_a_containers_first_process(site, tmp_path):
     assert site.preloaded(LEDGER=ledger)("cuda.start(); cuda.code_of(cuda.alloc, 4 * GIB)") == 2
 
 
+def test_in_a_hami_pod(site, tmp_path):
+    library = shutil.copy(LIBRARY, tmp_path / "libvgpu.so")
+    done = doctor(site, *preloading(library), CUDA_DEVICE_MEMORY_LIMIT="3000m",
+                  CUDA_DEVICE_MEMORY_SHARED_CACHE=f"{tmp_path}/one.cache")
+    passes(done, "ok library: .*libvgpu.so", "ok limit: GPU 0: 2.93 GiB", "ok enforcement: GPU 0")
+    [ledger] = tmp_path.glob("*.ledger")
+    assert site.account(ledger)["refusals"] == 0
+
+
 def test_nested_quotas_are_all_tested(site):
     done = doctor(site, *in_quota("--memory", "1G"), CLI, "run", "--name", "inner", "--memory", "2G", "--")
     passes(done, "ok limit: GPU 0: 1 GiB", "ok ledger: .*/q.ledger", "ok ledger: .*/inner.ledger")
@@ -94,12 +103,15 @@ def test_in_a_pid_namespace(new_site, driver):
 
 
 def test_a_quota_without_a_limit_gets_a_warning(site):
-    passes(doctor(site, *in_quota("--memory", "0=1G")), "ok limit: GPU 0", "warning limit: GPU 1: .*no memory limit")
+    passes(doctor(site, *in_quota("--memory", "0=1G")), "ok limit: GPU 0",
+           "warning limit: GPU 1: .*no memory limit")
 
 
 @pytest.mark.parametrize("env, cause", [
     ({"GPUQUOTA_MEMORY": "4G"}, "library: .*not loaded"),
     ({"GPUQUOTA_MEMORY": "lots"}, 'settings: GPUQUOTA_MEMORY "lots"'),
+    ({"CUDA_DEVICE_MEMORY_LIMIT_0": "4096m"}, "library: .*not loaded"),
+    ({"CUDA_DEVICE_MEMORY_LIMIT_0": "lots"}, "settings: CUDA_DEVICE_MEMORY_LIMIT_0"),
     ({"GPUQUOTA_DIR": "/proc/none"}, "ledger: cannot create the quota directory"),
     ({"CUDA_VISIBLE_DEVICES": ""}, "enforcement: starting CUDA failed"),
 ])
@@ -171,7 +183,8 @@ def test_a_driver_that_crashes(site, tmp_path):
 def test_text_ends_with_the_verdict(site):
     assert site.cli("doctor").stdout.endswith("would hold.\n")
     done = site.cli("doctor", env={"GPUQUOTA_MEMORY": "1G"})
-    assert done.returncode == 1 and re.search(r"^failed +library .*cannot be relied on here.\n$", done.stdout, re.M | re.S)
+    assert done.returncode == 1 and re.search(r"^failed +library ", done.stdout, re.M)
+    assert done.stdout.endswith("cannot be relied on here.\n")
     assert site.cli("doctor", "--timeout", "soon").returncode == 2
 
 
@@ -200,8 +213,7 @@ def test_in_a_bare_image(tmp_path):
     for name in "proc", "tmp":
         (tmp_path / name).mkdir()
     env = {name: os.environ[name] for name in ("PATH", "ASAN_OPTIONS") if name in os.environ}
-    image = ["unshare", "--pid", "--fork", f"--mount-proc={tmp_path}/proc", "chroot", tmp_path, "/gpuquota-sim", "--"]
+    image = ["unshare", "--pid", "--fork", f"--mount-proc={tmp_path}/proc", "chroot", tmp_path]
     for prefix in [], ["/gpuquota", "run", "--memory", "1G", "--"]:
-        done = subprocess.run([*image, *prefix, "/gpuquota", "doctor", "--json"], env=env, capture_output=True,
-                              text=True)
-        passes(done, "ok enforcement: GPU 1")
+        command = [*image, "/gpuquota-sim", "--", *prefix, "/gpuquota", "doctor", "--json"]
+        passes(subprocess.run(command, env=env, capture_output=True, text=True), "ok enforcement: GPU 1")

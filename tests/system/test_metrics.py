@@ -15,7 +15,7 @@ import pytest
 from simlib import CONTEXT_BYTES, GIB, MIB
 from simlib.machine import TIMEOUT
 from simlib.site import CLI, ledger_path, wait_until
-from watching import (AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, hold, of_quota, samples, value)
+from watching import AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, hold, of_quota, samples, value
 
 ROOT = Path(__file__).resolve().parents[2]
 DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
@@ -78,7 +78,8 @@ def test_the_figures_are_the_drivers(site):
     site.kill(job)
     report = site.json("metrics")
     assert value(report, "gpuquota_active", ledger=str(ledger_path())) == 0
-    assert [of_quota(report, f"gpuquota_{name}") for name in ("memory_used_bytes", "refusals_total")] == [0, 2]
+    assert of_quota(report, "gpuquota_memory_used_bytes") == 0
+    assert of_quota(report, "gpuquota_refusals_total") == 2
 
 
 def test_gpu_time_and_waiting(site):
@@ -181,9 +182,9 @@ def test_slow_clients_are_cut_off_and_hold_nobody_up(site):
         assert [idler.recv(1) for idler in idlers] == [b""] * len(idlers)
 
 
-@pytest.mark.parametrize("address, cause", [("127.0.0.1", "must end in a port"), (":70000", "must end in a port"),
-                                            ("", "must end in a port"), ("::1:0", "must start with an IP"),
-                                            ("127.0.0.1.1:0", "must start with an IP")])
+@pytest.mark.parametrize("address, cause", [
+    ("127.0.0.1", "must end in a port"), (":70000", "must end in a port"), ("", "must end in a port"),
+    ("::1:0", "must start with an IP"), ("127.0.0.1.1:0", "must start with an IP")])
 def test_a_bad_address(site, address, cause):
     done = site.cli("metrics", f"--listen={address}")
     assert done.returncode == 2 and cause in done.stderr
@@ -196,7 +197,7 @@ def test_without_the_http_library(site, tmp_path):
 
 
 def dashboard_queries():
-    return [target["expr"].replace("$__rate_interval", "1m").replace("$instance", ".*").replace("$owner", ".*")
+    return [re.sub(r"\$(instance|owner)", ".*", target["expr"].replace("$__rate_interval", "1m"))
             for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]]
 
 
@@ -216,15 +217,18 @@ def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(site, tmp_path):
             return fetch(web_port, "/-/ready")[0] == 200 and query("up == 1")
 
     with serving(site) as port:
-        job = {"job_name": "gpuquota", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
-        (tmp_path / "config.yaml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(ALERTS)]}))
+        job = {"job_name": "gpuquota", "scrape_interval": "1s",
+               "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+        config = {"scrape_configs": [job], "rule_files": [str(ALERTS)]}
+        (tmp_path / "config.yaml").write_text(json.dumps(config))
         with subprocess.Popen(["prometheus", f"--config.file={tmp_path}/config.yaml", "--log.level=warn",
                                f"--storage.tsdb.path={tmp_path}/data",
                                f"--web.listen-address=127.0.0.1:{web_port}"]) as prometheus:
             try:
                 wait_until(has_scraped)
                 rows = query('gpuquota_memory_used_bytes{gpu="0"}')
-                assert (AWKWARD_SHOWN, site.used()) in [(r["metric"]["quota"], int(r["value"][1])) for r in rows]
+                used = {row["metric"]["quota"]: int(row["value"][1]) for row in rows}
+                assert used[AWKWARD_SHOWN] == site.used()
                 assert sum(bool(query(expression)) for expression in dashboard_queries()) >= 10
             finally:
                 prometheus.kill()

@@ -9,8 +9,8 @@ import pytest
 from simlib import CONTEXT_BYTES, GIB, MIB
 from simlib.machine import Worker
 from simlib.site import CLI, ledger_path, preloading
-from watching import (ALICE, BOB, GPU_SIZE, GPUS_AT, LEDGER_SIZE, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, POD_UID,
-                      ROWS_AT, check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch,
+from watching import (ALICE, BOB, GPU_SIZE, GPUS_AT, LEDGER_SIZE, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER,
+                      POD_UID, ROWS_AT, check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch,
                       private_host, samples, value)
 
 USED = "gpuquota_memory_used_bytes"
@@ -90,18 +90,44 @@ def test_the_config_files_quota_encloses_the_others_and_counts_once(host):
 
 
 @needs_root
+def test_each_users_quota_encloses_that_users_runs(host):
+    (host.root / "etc/gpuquota.conf").write_text("[users]\nmemory=9G\n")
+    hold(host.start(ALICE, host.cli, "run", "--name", "inner", "--memory", "2G", "--"), 2)
+    hold(host.start(BOB, *preloading(host.library)), 2)
+    top = host.json("top")
+    assert {quota["name"]: quota["parent_ledger"] for quota in top["quotas"]} == {
+        "inner": f"/dev/shm/gpuquota-user-{ALICE}.ledger", f"gpuquota-user-{ALICE}": None,
+        f"gpuquota-user-{BOB}": None}
+    assert top["warnings"] == ["the limits on GPU 0 add up to 18 GiB, more than its 15.8 GiB"]
+
+
+@needs_root
+def test_a_process_in_a_pid_namespace_is_metered_under_its_host_pid(host):
+    (host.root / "run/gpuquota/containers/f00d").mkdir(parents=True)
+    namespace = ["unshare", "--pid", "--fork", "--mount-proc"]
+    settings = dict(GPUQUOTA_LEDGER="/run/gpuquota/containers/f00d/container.ledger", GPUQUOTA_MEMORY="1G")
+    assert hold(host.start(0, *namespace, *preloading(host.library), **settings), 2) == 1
+    top = host.json("top")
+    [process] = top["quotas"][0]["gpus"][0]["processes"]
+    assert process["own_pid"] == 1 and process["pid"] > 1 and top["gpus"][0]["unmetered"] == []
+
+
+@needs_root
 @pytest.mark.parametrize("forger, victim, place", [(ALICE, BOB, "/dev/shm/gpuquota-system.ledger"),
                                                    (0, 0, "/run/gpuquota/containers/f00d/container.ledger")])
 def test_a_forged_pid_or_name_hides_nobody(host, forger, victim, place):
     ledger = host.root / place[1:]
     ledger.parent.mkdir(parents=True, exist_ok=True)
     hold(host.start(BOB, host.cli, "run", "--name", "honest", "--memory", "2G", "--"), 2)
-    forging = hold(host.start(forger, *preloading(host.library), GPUQUOTA_LEDGER=place, GPUQUOTA_MEMORY="1G"), 2)
+    settings = dict(GPUQUOTA_LEDGER=place, GPUQUOTA_MEMORY="1G")
+    forging = hold(host.start(forger, *preloading(host.library), **settings), 2)
     unmetered = hold(host.start(victim), 2)
     patch(ledger, MEMBERS_AT + PID_IN_MEMBER, struct.pack("iI", unmetered, victim))
+    patch(ledger, PARENT_AT, f"/dev/shm/gpuquota-{BOB}/honest.ledger".encode())
     top = host.json("top")
     [forged] = [quota for quota in top["quotas"] if quota["ledger"] == place]
-    assert forged["owner_uid"] == forger and forged["gpus"][0]["processes"][0]["pid"] == unmetered
+    assert (forged["owner_uid"], forged["parent_ledger"]) == (forger, None)
+    assert forged["gpus"][0]["processes"][0]["pid"] == unmetered
     assert {process["pid"] for process in top["gpus"][0]["unmetered"]} == {unmetered, forging}
     assert top["gpus"][0]["committed_bytes"] == 3 * GIB
 
@@ -144,7 +170,8 @@ def test_wild_counts_and_names(site, tenant):
         ledger = copy_ledger(ledger_path(), tenant / os.fsdecode(b"wild%c.ledger" % (128 + number)))
         for _ in range(8):
             start, size = chance.choice(regions)
-            patch(ledger, start + chance.randrange(size // 4) * 4, chance.choice([b"\xff" * 8, chance.randbytes(4)]))
+            damage = chance.choice([b"\xff" * 8, chance.randbytes(4)])
+            patch(ledger, start + chance.randrange(size // 4) * 4, damage)
     assert len(samples(survives(site, tenant), "gpuquota_active", pod=POD_UID)) > 20
 
 
@@ -190,7 +217,8 @@ def test_nested_limits_count_once_and_a_cycle_ends(new_site):
     site = new_site("--gpus", "7")
     inner = [CLI, "run", "--name", "inner", "--memory", "3G", "--"]
     hold(site.job("5G", name="outer", inside=inner), 2, gpu=6)
-    hold(site.job(name="measuring", inside=[CLI, "run", "--name", "limited", "--memory", "1G", "--"]), 2, gpu=6)
+    limited = [CLI, "run", "--name", "limited", "--memory", "1G", "--"]
+    hold(site.job(name="measuring", inside=limited), 2, gpu=6)
     top = site.json("top")
     parents = {quota["name"]: quota["parent_ledger"] for quota in top["quotas"]}
     assert (parents["inner"], parents["outer"]) == (str(ledger_path("outer")), None)
