@@ -3,6 +3,7 @@
 The build and the simulator are in /stage, where every user can reach them. Nothing is written to the machine.
 """
 
+import functools
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from simlib.machine import BUILD_DIR, SYSTEM_TESTS, TIMEOUT, Worker
+from simlib.machine import BUILD_DIR, SANITIZER_RUNTIME, SYSTEM_TESTS, TIMEOUT, Worker
 
 USERS = {"alice": 61001, "bob": 61002, "carol": 61003}
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -38,6 +39,18 @@ umount -l /old
 echo ready
 read -r _
 """
+
+
+@functools.cache
+def plain_build():
+    """ASan's runtime dies in sshd's sandbox and in a process that changes user, so these hosts go without."""
+    if not SANITIZER_RUNTIME:
+        return BUILD_DIR
+    folder = BUILD_DIR / "unsanitized"
+    for step in (["-S", SYSTEM_TESTS.parents[1], "-B", folder],
+                 ["--build", folder, "-j", "2", "--target", "gpuquota", "gpuquota_library"]):
+        subprocess.run(["cmake", *step], check=True, stdout=subprocess.DEVNULL)
+    return folder
 
 
 class PrivateHost:
@@ -68,8 +81,8 @@ class PrivateHost:
             worker.process.stdout.close()
 
     def furnish(self):
-        for name in ("gpuquota", "gpuquota-sim", "libgpuquota.so"):
-            shutil.copy(BUILD_DIR / name, self.path("/stage"))
+        for file in plain_build() / "gpuquota", plain_build() / "libgpuquota.so", BUILD_DIR / "gpuquota-sim":
+            shutil.copy(file, self.path("/stage"))
         shutil.copytree(BUILD_DIR / "sim", self.path("/stage/sim"), ignore=shutil.ignore_patterns("CMake*"))
         shutil.copytree(SYSTEM_TESTS / "simlib", self.path("/stage/simlib"))
         self.write(TOTAL, f"#!/bin/sh\ncd /stage && exec {SIMULATED} {sys.executable} -c "

@@ -9,7 +9,7 @@ from simlib.machine import BUILD_DIR, Machine
 
 GPUQUOTA = BUILD_DIR / "gpuquota"
 SIMULATOR = str(BUILD_DIR / "sim" / "libgpusim.so")
-OWN = "libm.so.6"
+OWN = "librt.so.1"
 TOTAL = "from simlib import cuda; cuda.start(); print(cuda.memory_info()[1] >> 20)"
 PRELUDE = """
 import ctypes, os, subprocess, sys
@@ -18,8 +18,8 @@ libc.popen.restype = ctypes.c_void_p
 def array(*words): return (ctypes.c_char_p * (len(words) + 1))(*words, None)
 script = b'''echo "$LD_PRELOAD|$KEPT|it's"'''
 words = b"sh", b"-c", script
-argv, envp, pid = array(*words), array(b"LD_PRELOAD=libm.so.6", b"KEPT=1"), ctypes.c_int()
-def own_environ(): os.environ.clear(); os.environ.update(LD_PRELOAD="libm.so.6", KEPT="1")
+argv, envp, pid = array(*words), array(b"LD_PRELOAD=librt.so.1", b"KEPT=1"), ctypes.c_int()
+def own_environ(): os.environ.clear(); os.environ.update(LD_PRELOAD="librt.so.1", KEPT="1")
 """
 CALLS = {
     "execve": "libc.execve(b'/bin/sh', argv, envp)",
@@ -35,7 +35,7 @@ CALLS = {
     "execlp": "own_environ(); libc.execlp(b'sh', *words, None)",
     "system": "own_environ(); assert libc.system(script + b'; exit 3') == 3 << 8",
     "popen": "own_environ(); assert libc.pclose(ctypes.c_void_p(libc.popen(script, b'w'))) == 0",
-    "vfork": "subprocess.run(words, env={'LD_PRELOAD': 'libm.so.6', 'KEPT': '1'})",
+    "vfork": "subprocess.run(words, env={'LD_PRELOAD': 'librt.so.1', 'KEPT': '1'})",
     "huge": "own_environ(); os.environ.update({f'V{i}': '' for i in range(3000)}); subprocess.run(words)",
 }
 
