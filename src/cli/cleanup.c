@@ -10,6 +10,7 @@
 
 #include "base/file.h"
 #include "cli/quotas.h"
+#include "memory/profile.h"
 #include "quota/names.h"
 
 enum {
@@ -30,7 +31,7 @@ struct ended_list {
 
 void remove_quota(const char *path)
 {
-    static const char *const companions[] = {LINK_SUFFIX};
+    static const char *const companions[] = {LINK_SUFFIX, PROFILE_SUFFIX};
     ledger_remove(path, companions, COUNT_OF(companions));
 }
 
@@ -41,6 +42,14 @@ static bool is_in_use(const char *path)
     if (fd >= 0)
         close(fd);
     return in_use;
+}
+
+void remove_profile_log(const char *path)
+{
+    char log[LEDGER_PATH + sizeof PROFILE_SUFFIX];
+    text_format(log, sizeof log, "%s" PROFILE_SUFFIX, path);
+    if (access(log, F_OK) == 0 && !is_in_use(path))
+        unlink(log);
 }
 
 /* Only quotas that `run` made have a link. */

@@ -7,7 +7,8 @@ enum {
     KEPT_MOST = 16
 };
 
-/* Does nothing if some process has the ledger open. */
+/* These do nothing if some process has the ledger open. */
 void remove_quota(const char *path);
+void remove_profile_log(const char *path);
 
 void remove_old_quotas(const struct settings *settings);

@@ -1,0 +1,40 @@
+/* Who held what at one moment, process by process, and which of it lay on another rank's GPU. */
+#pragma once
+#include "ledger/view.h"
+
+struct holder {
+    struct process_id id; /* zeros for shared memory that no process is known to hold */
+    int32_t pid;          /* as the reader would use it, or else the process's own */
+    int32_t rank, local_rank;
+    const struct gpu_view *gpu;
+    const struct gpu_view *home; /* its own GPU, if this memory is stray */
+    const char *command;
+    uint64_t bytes[KIND_COUNT], used;
+    bool asked;
+};
+
+/* Ordered by GPU, the largest first. They point into the view. */
+struct holders {
+    size_t count, left_out;
+    struct holder *items;
+};
+
+/* False without memory. */
+bool holders_at_failure(struct holders *holders, const struct quota_view *quota,
+                        const struct ledger_failure *failure);
+bool holders_now(struct holders *holders, const struct quota_view *quota);
+
+struct tally {
+    size_t processes, with_context, strays, ranks;
+    uint64_t context, largest_context, stray, stray_context;
+};
+
+struct tally holders_tally(const struct holders *holders, const struct gpu_view *gpu);
+
+bool same_process(const struct process_id *a, const struct process_id *b);
+
+/* The global rank, else the local one, else -1. */
+static inline int32_t rank_of(int32_t rank, int32_t local_rank)
+{
+    return rank >= 0 ? rank : local_rank;
+}
