@@ -60,14 +60,25 @@ static bool could_be_a_pool(const struct block *block, uint64_t data)
            block->bytes >= min_u64(gpu_limits(block->gpu, limits), block->gpu->id.size) / 10;
 }
 
+/* The newest change reaches its cell only when the count is next read, which is worth doing for a large one.
+ */
+static uint64_t data_held(const struct block *block)
+{
+    const struct ledger *ledger = &session.chain.levels[0];
+    int gpu = block->gpu->numbers[0];
+    struct totals totals;
+    if (block->bytes >= SMALLEST_POOL)
+        ledger_totals(ledger, gpu, &totals);
+    return (uint32_t)ledger->file->rows[gpu][block->account->seats[0].member].cells[KIND_DATA] * LEDGER_PAGE;
+}
+
 static void observe(const struct block *block, bool is_charge)
 {
     if (!is_charge)
         return;
     const struct seat *seats = block->account->seats;
     const struct ledger_file *file = session.chain.levels[0].file;
-    uint64_t data =
-        (uint32_t)file->rows[block->gpu->numbers[0]][seats[0].member].cells[KIND_DATA] * LEDGER_PAGE;
+    uint64_t data = data_held(block);
     uint32_t known = file->members[seats[0].member].frameworks, bits = known;
     if (!(known & MEMBER_WAS_SCANNED))
         bits |= loaded_frameworks();
