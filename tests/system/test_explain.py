@@ -138,7 +138,8 @@ def test_no_false_alarm(site, code, status, outcome):
 
 
 def test_a_little_memory_on_the_way_out_is_no_recovery(site):
-    run(site, "cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB); cuda.alloc(2 * MIB); exit(1)", "--memory", "2G")
+    run(site, "cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB); cuda.alloc(2 * MIB); exit(1)",
+        "--memory", "2G")
     assert verdict(site) == ("out_of_memory", "quota_full")
 
 

@@ -115,7 +115,8 @@ def test_a_killed_process_ends_in_the_profile_when_it_does(site, tmp_path):
     job.finish()
     [points] = [points for name, points in counters(tmp_path / "p.json").items() if f"PID {pid}:" in name]
     assert points[-1][1] == 0
-    next_charge = min(at for at, size in counters(tmp_path / "p.json")["total"] if size and at > points[-1][0])
+    totals = counters(tmp_path / "p.json")["total"]
+    next_charge = min(at for at, size in totals if size and at > points[-1][0])
     assert next_charge - points[-1][0] >= 500_000
     assert peaks(tmp_path / "p.json", "total") == {"": 2 * GIB + CONTEXT_BYTES}
 
@@ -190,7 +191,8 @@ escape = f'''
 import ctypes
 def array(words): return (ctypes.c_char_p * (len(words) + 1))(*words)
 ctypes.CDLL(None).syscall({59 if platform.machine() == "x86_64" else 221}, {sys.executable.encode()},
-                          array([{sys.executable.encode()}, b"-c", {script.encode()}]), array({environment}))'''
+                          array([{sys.executable.encode()}, b"-c", {script.encode()}]),
+                          array({environment}))'''
 children = start(script), start(escape)
 children[1].pid""")
     wait_until(lambda: site.said(job))
