@@ -1,0 +1,120 @@
+"""explain, set, --report and --profile with PyTorch. The profile's page is left beside GPU_TEST_RESULTS."""
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from gpu_harness import (ANSWER_SECONDS, GIB, GPUQUOTA, HERE, MIB, NCCL_SETTINGS, QUOTA, mib, python_workload,
+                         record, same_mib)
+
+TRAINING = """
+import torch
+import torch.distributed as distributed
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from protocol import serve
+
+
+class Training:
+    def train(self):
+        torch.cuda.set_device(0)
+        distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+        with torch.device("cuda"):
+            model = GPT2LMHeadModel(GPT2Config(n_layer=6)).train()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        for batch in 1, 2, 4, 8, 4, 8:
+            tokens = torch.randint(50000, (batch, 128), device="cuda")
+            model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+            for parameter in model.parameters():
+                distributed.all_reduce(parameter.grad)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        return {"reserved": torch.cuda.max_memory_reserved()}
+
+
+serve(Training())
+"""
+UNITS = {"B": 1, "KiB": 1 << 10, "MiB": MIB, "GiB": GIB}
+
+
+def ask(machine, *words):
+    return json.loads(machine.output([str(GPUQUOTA), *words, "--json"]))
+
+
+def end(workload):
+    workload.process.stdin.close()
+    assert workload.process.wait(ANSWER_SECONDS) == 0
+
+
+def reported_gpu(path, card):
+    [gpu] = [gpu for gpu in json.loads(path.read_text())["gpus"] if gpu["uuid"] == card.uuid]
+    return gpu
+
+
+@pytest.mark.lengthy
+def test_a_refusal_is_explained_mended_and_reported(machine, card, tmp_path):
+    report = tmp_path / "report.json"
+    quota = machine.quota("--memory", f"{QUOTA // MIB}M", f"--report={report}")
+    workload = quota.start(python_workload("frameworks.py", "torch", needs=["torch"]))
+    workload.do("init")
+    assert ask(machine, "explain", quota.name)["outcome"] == "healthy"
+
+    assert "out of memory" in workload.error_of("take", "torch", 2 * QUOTA)
+    held = quota.agreed_count("after the refusal")
+    found = ask(machine, "explain", quota.name)
+    print(machine.output([str(GPUQUOTA), "explain", quota.name]))
+    assert (found["outcome"], found["cause"]) == ("out_of_memory", "quota_full")
+    [holder] = found["holders"]
+    record("explain", cause=found["cause"], asked_mib=mib(found["failure"]["asked_bytes"]),
+           context_mib=mib(holder["context_bytes"]), data_mib=mib(holder["data_bytes"]), driver_mib=mib(held))
+    assert holder["pid"] == workload.pid and same_mib(holder["used_bytes"], held)
+    assert holder["data_bytes"] > holder["context_bytes"] > 0
+
+    ask(machine, "set", quota.name, "--memory", f"{2 * QUOTA // MIB}M")
+    workload.do("take", "torch", 2 * GIB)
+    memory = workload.do("memory")
+    assert memory["free"] <= memory["total"] == 2 * QUOTA
+    assert quota.agreed_count("after set") > QUOTA
+    assert ask(machine, "explain", quota.name)["outcome"] == "recovered"
+
+    workload.do("release")
+    quota.agreed_count("after the release")
+    ask(machine, "set", quota.name, "--reset-peak")
+    workload.do("take", "torch", GIB)
+    phase_peak = quota.agreed_count("in the second phase")
+    workload.do("release")
+    end(workload)
+    gpu = reported_gpu(report, card)
+    record("report", peak_mib=mib(gpu["peak_bytes"]), driver_mib=mib(phase_peak), refusals=gpu["refusals"])
+    assert same_mib(gpu["peak_bytes"], phase_peak) and gpu["refusals"] > 0
+
+
+@pytest.mark.lengthy
+def test_the_profile_of_a_training_run_names_its_libraries(machine, card, tmp_path):
+    [python, _] = python_workload("protocol.py", needs=["torch", "transformers"])
+    results = os.environ.get("GPU_TEST_RESULTS")
+    page = (Path(results).resolve().parent if results else tmp_path) / "gpt2-profile.html"
+    report, script = tmp_path / "report.json", tmp_path / "train_gpt2.py"
+    script.write_text(TRAINING)
+    search_path = os.pathsep.join(filter(None, [str(HERE / "workloads"), os.environ.get("PYTHONPATH")]))
+    quota = machine.quota("--memory", "6G", f"--profile={page}", f"--report={report}")
+    workload = quota.start([python, str(script)], {**NCCL_SETTINGS, "PYTHONPATH": search_path})
+    reserved = workload.do("train")["reserved"]
+    end(workload)
+
+    gpu, text = reported_gpu(report, card), page.read_text()
+    libraries = {name: float(number) * UNITS[unit] for name, number, unit in
+                 re.findall(r"</i>([^<]*)</td><td>[^<]*</td><td>([\d.]+) (\w+)</td>", text)}
+    number, unit = re.search(r"Peak ([\d.]+) (\w+) at", text).groups()
+    record("profile", peak_mib=mib(gpu["peak_bytes"]), torch_reserved_mib=mib(reserved),
+           gpu_seconds=f"{gpu['gpu_seconds']:.2f}", libraries={k: mib(v) for k, v in libraries.items()})
+    assert float(number) * UNITS[unit] == pytest.approx(gpu["peak_bytes"], rel=0.01)
+    assert libraries["PyTorch"] == pytest.approx(reserved, rel=0.05)
+    assert libraries["CUDA driver"] > 256 * MIB
+    for library in "NCCL", "cuBLAS":
+        assert any(library in name for name in libraries), libraries
+    assert gpu["gpu_seconds"] > 0
