@@ -211,7 +211,7 @@ def test_in_a_bare_image(tmp_path):
         shutil.copy(path, tmp_path)
     shutil.copytree(BUILD_DIR / "sim", tmp_path / "sim", ignore=shutil.ignore_patterns("CMakeFiles"))
     for name in "proc", "tmp":
-        (tmp_path / name).mkdir()
+        (tmp_path / name).mkdir(exist_ok=True)
     env = {name: os.environ[name] for name in ("PATH", "ASAN_OPTIONS") if name in os.environ}
     image = ["unshare", "--pid", "--fork", f"--mount-proc={tmp_path}/proc", "chroot", tmp_path]
     for prefix in [], ["/gpuquota", "run", "--memory", "1G", "--"]:
