@@ -29,7 +29,9 @@ pid_t child_start(char **command, struct error *error)
     sigprocmask(SIG_BLOCK, &awaited, &inherited_mask);
     sighandler_t inherited_action = signal(SIGCHLD, SIG_DFL);
     prctl(PR_SET_CHILD_SUBREAPER, 1); /* so that daemons stay our descendants */
-    pid_t child = fork();
+    /* vfork hands this core to the child; after fork it would wait for another to wake. */
+    // NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+    pid_t child = vfork();
     if (child < 0)
         fail(error, "cannot start a process: %s", strerror(errno));
     if (child != 0)
@@ -39,6 +41,7 @@ pid_t child_start(char **command, struct error *error)
     execvp(command[0], command);
     say("cannot run %s: %s", command[0], strerror(errno));
     _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE);
+    // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
 }
 
 /* The terminal's signals reach the child by themselves, as do those that it sends to its own group. */

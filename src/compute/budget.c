@@ -51,7 +51,8 @@ static struct budget *find_or_add(const struct account *account, const struct gp
         budget->rows[level] = &file->rows[gpu->numbers[level]][budget->members[level]];
     }
     budget->next = budgets;
-    return budgets = budget;
+    budgets = budget;
+    return budget;
 }
 
 struct budget *budget_for(const uint8_t uuid[16])

@@ -6,7 +6,6 @@
 #include "compute/meter.h"
 #include "config/environment.h"
 
-#define SLOWEST_PROBE_CALL (50 * MICROSECOND)
 #define SHORTEST_UNSPLIT                                                              \
     (20 * MILLISECOND) /* a longer batch holds enough slices to be believed by itself \
                         */
@@ -62,8 +61,7 @@ static void collect_probes(struct meter *meter)
         CUresult status = cuda()->cuEventQuery(probe->mark->event);
         if (status == CUDA_ERROR_NOT_READY)
             break;
-        if (status == CUDA_SUCCESS && probe->after - probe->before < SLOWEST_PROBE_CALL &&
-            find_time(meter, probe->mark))
+        if (status == CUDA_SUCCESS && find_time(meter, probe->mark))
             budget_note_probe(meter->budget, timeline_add_probe(&meter->timeline, probe->before, probe->after,
                                                                 probe->mark->time));
         meter_release_mark(meter, probe->mark);

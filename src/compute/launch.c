@@ -14,8 +14,10 @@
 #include "compute/ticker.h"
 
 #define BATCH_TIME MILLISECOND
-#define HOST_GAP (30 * MICROSECOND)   /* after a longer pause, the stream may have run dry */
-#define CHEAP_RUN (200 * MICROSECOND) /* two events would be dear beside it, so only some are measured */
+#define HOST_GAP (30 * MICROSECOND) /* after a longer pause, the stream may have run dry */
+#define CHEAP_RUN (200 * MICROSECOND)
+#define CHEAP_RUN_UNDER_SHARE (1500 * MICROSECOND)
+#define LONGEST_UNMEASURED (100 * MILLISECOND)
 #define LONGEST_QUEUE (20 * MILLISECOND)
 #define LONGEST_LOOK (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
 
@@ -30,7 +32,7 @@ struct lane {
     struct meter *meter;
     unsigned life;
     CUstream stream;
-    int64_t last_launch;
+    int64_t last_launch, last_measured, last_held_back;
 
     struct batch *batch;   /* open: it has a start and no end */
     struct mark *last_end; /* of the batch just closed, while the next can start from it */
@@ -112,8 +114,7 @@ static struct lane *add_lane(CUcontext context, CUstream stream)
             oldest = &lanes->all[i];
     abandon(oldest);
     /* Its first launch is measured, in case the thread or the stream is there for just that one. */
-    *oldest = (struct lane){
-        .meter = meter, .life = meter->life, .stream = stream, .run_length = 1, .run_cost = CHEAP_RUN};
+    *oldest = (struct lane){.meter = meter, .life = meter->life, .stream = stream, .run_length = 1};
     return lanes->latest = oldest;
 }
 
@@ -127,6 +128,8 @@ static void close_batch(struct lane *lane)
     batch->end->references++;
     lane->last_end = batch->end;
     lane->batch = NULL;
+    if (!lane->is_alone)
+        lane->last_measured = lane->last_launch;
     meter_hand_in(lane->meter, batch);
 }
 
@@ -162,6 +165,14 @@ static bool is_still_busy(CUstream stream)
     return status == CUDA_ERROR_NOT_READY;
 }
 
+/* Two events are dear beside a short run, so only some of those are measured: fewer still while the share is
+ * not felt, since a small error then changes nothing. */
+static bool is_worth_measuring(const struct lane *lane, int64_t run_cost)
+{
+    return run_cost >=
+           (lane->last_launch - lane->last_held_back < SECOND ? CHEAP_RUN : CHEAP_RUN_UNDER_SHARE);
+}
+
 static void note_pause(struct lane *lane, int64_t now)
 {
     if (now - lane->last_launch <= HOST_GAP || (lane->batch && is_still_busy(lane->stream)))
@@ -169,7 +180,9 @@ static void note_pause(struct lane *lane, int64_t now)
     abandon(lane);
     if (!lane->run_length)
         return;
-    lane->measures_run = lane->run_cost >= CHEAP_RUN || rand_r(&lanes->seed) % CHEAP_RUNS_PER_SAMPLE == 0;
+    lane->measures_run = is_worth_measuring(lane, lane->run_cost) ||
+                         now - lane->last_measured > LONGEST_UNMEASURED ||
+                         rand_r(&lanes->seed) % CHEAP_RUNS_PER_SAMPLE == 0;
     lane->last_run_length = lane->run_length;
     lane->run_length = 0;
     lane->run_cost = 0;
@@ -228,8 +241,10 @@ static void wait_at_the_gate(struct lane *lane, bool is_held)
     if (!budget_try_spend(budget, lane->guess.ns)) {
         int64_t now = clock_ns(CLOCK_MONOTONIC);
         struct turn turn = budget_book(budget, now, lane->guess.ns);
-        if (turn.start > now)
+        if (turn.start > now) {
             break_off(lane);
+            lane->last_held_back = turn.start;
+        }
         budget_begin_turn(budget, now, turn);
     }
     lane->last_launch = clock_ns(CLOCK_MONOTONIC);
@@ -257,14 +272,16 @@ static bool ends_batch(const struct lane *lane, int64_t cost)
            lane->run_length + 1 == lane->last_run_length;
 }
 
-/* Most launches fall in the middle of a batch, where there is nothing to do but count. Such a launch puts no
+/* Most launches fall in the middle of a run, where there is nothing to do but count. Such a launch puts no
  * event in the stream, so it need not ask about capture: the batch's last launch does, and then drops the
  * batch. */
 static bool just_counts(const struct lane *lane, const struct cost *cost, int64_t now)
 {
-    const struct batch *batch = lane->batch;
-    return batch && now - lane->last_launch <= HOST_GAP && cost->state == COST_KNOWN &&
-           !ends_batch(lane, lane->guess.ns) && budget_try_spend(lane->meter->budget, lane->guess.ns);
+    bool needs_no_event = lane->batch ? !ends_batch(lane, lane->guess.ns)
+                                      : !lane->last_end && !lane->measures_run &&
+                                            !is_worth_measuring(lane, lane->run_cost + lane->guess.ns);
+    return needs_no_event && now - lane->last_launch <= HOST_GAP && cost->state == COST_KNOWN &&
+           budget_try_spend(lane->meter->budget, lane->guess.ns);
 }
 
 static bool prepare_launch(struct lane *lane, int64_t now, bool is_held)
@@ -287,7 +304,7 @@ static bool prepare_launch(struct lane *lane, int64_t now, bool is_held)
 
     if (lane->is_alone && lane->batch)
         close_batch(lane);
-    lane->measures_run |= lane->run_cost + lane->guess.ns >= CHEAP_RUN;
+    lane->measures_run |= is_worth_measuring(lane, lane->run_cost + lane->guess.ns);
     if (!lane->batch && (lane->measures_run || lane->is_alone))
         open_batch(lane);
     else if (lane->last_end)

@@ -2,14 +2,17 @@
 
 #include "base/clock.h"
 
-#define PROMPT (60 * MICROSECOND)
+#define PROMPT (100 * MICROSECOND)
 #define DRIVER_SLICE                                                                      \
-    (1950 * MICROSECOND) /* of useful work; measured on an H100 with the driver's default \
+    (1850 * MICROSECOND) /* of useful work; measured on an H100 with the driver's default \
                           */
+
+#define MEMORY (500 * MILLISECOND) /* of a neighbour that may have left */
 
 enum {
     PROBES_PER_RUN = 64, /* the two clocks drift apart, so their distance is found afresh */
     PROBES_REMEMBERED = 64,
+    PROMPT_WHEN_ALONE = 12, /* in a row; beside one busy neighbour, that happens once in 10,000 */
 };
 
 static int64_t lower(int64_t a, int64_t b)
@@ -54,6 +57,7 @@ bool timeline_add_probe(struct timeline *timeline, int64_t before, int64_t after
     int64_t sent = after + clock_distance(timeline, stamp - before);
     enum presence presence = stamp - sent < PROMPT ? PRESENT : judge_late_probe(timeline, sent, stamp);
     unsigned place = timeline->probe_count++ % TIMELINE_PROBES;
+    timeline->prompt_in_a_row = presence == PRESENT ? timeline->prompt_in_a_row + 1 : 0;
     timeline->probes[place].sent = sent;
     timeline->probes[place].presence = presence;
     return was_present(timeline, presence);
@@ -71,9 +75,14 @@ static void count_probes(struct timeline *timeline, struct span span)
             present += was_present(timeline, timeline->probes[place].presence);
         }
     }
-    double kept = PROBES_REMEMBERED / (PROBES_REMEMBERED + seen);
+    /* A job with a small share sends few probes, so what it has seen also fades with time. */
+    double idle = (double)higher(span.start - timeline->counted_until, 0);
+    double kept = PROBES_REMEMBERED / (PROBES_REMEMBERED + seen) * MEMORY / (MEMORY + idle);
+    timeline->counted_until = higher(timeline->counted_until, span.end);
     timeline->seen = timeline->seen * kept + seen;
-    timeline->present = timeline->present * kept + present;
+    timeline->present = timeline->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
+                            ? timeline->seen
+                            : timeline->present * kept + present;
 }
 
 static void forget_oldest(struct timeline *timeline)

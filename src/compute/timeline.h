@@ -39,6 +39,8 @@ struct timeline {
     int64_t slice_starts[2];  /* the newest first */
 
     double seen, present; /* fading counts of the probes within spans */
+    int64_t counted_until;
+    uint64_t prompt_in_a_row;
     bool kernels_are_long;
 };
 

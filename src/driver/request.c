@@ -356,6 +356,11 @@ enum request_outcome request_forward(struct request *request)
     }
 }
 
+bool request_succeeded(const struct request *request)
+{
+    return request->result >= 0 && get_u32(request->status, 0) == STATUS_OK;
+}
+
 void request_refuse(struct request *request)
 {
     if (request->status)

@@ -69,6 +69,8 @@ bool request_decode_plain_query(struct request *request, int fd, unsigned long n
 /* Passes it to the driver. */
 enum request_outcome request_forward(struct request *request);
 
+bool request_succeeded(const struct request *request);
+
 /* Answers "out of memory" in the driver's place. */
 void request_refuse(struct request *request);
 

@@ -6,9 +6,10 @@
 /* Carries out a decoded request, through the driver or in its place. */
 void memory_serve(struct request *request);
 
-/* Serves a memory query like this thread's last one, if nothing has changed since. It takes no lock, and
- * leaves errno as the driver does. */
-bool memory_repeat_answer(struct request *request);
+/* A memory query like this thread's last one, when nothing has changed since, gets the same answer without a
+ * lock. In between the two, the caller passes it to the driver and notes the result. */
+bool memory_can_repeat_answer(const struct request *request);
+void memory_repeat_answer(const struct request *request);
 
 void memory_after_fork(void);
 

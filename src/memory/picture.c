@@ -92,7 +92,7 @@ static void show_memory(const struct request *request, struct gpu *gpu)
     give_answer(request, &answer);
 }
 
-bool memory_repeat_answer(struct request *request)
+bool memory_can_repeat_answer(const struct request *request)
 {
     const struct answer *answer = &last_answer;
     if (!answer->good_until || answer->client != request->client || answer->object != request->object ||
@@ -101,11 +101,13 @@ bool memory_repeat_answer(struct request *request)
     for (int level = 0; level < answer->depth; level++)
         if (changes_of(answer->levels[level].gpu) != answer->levels[level].changes)
             return false;
-    if (answer->good_until != INT64_MAX && clock_ns(CLOCK_MONOTONIC) > answer->good_until)
-        return false;
-    if (request_forward(request) == OUTCOME_DONE)
-        give_answer(request, answer);
-    return true;
+    return answer->good_until == INT64_MAX || clock_ns(CLOCK_MONOTONIC) <= answer->good_until;
+}
+
+void memory_repeat_answer(const struct request *request)
+{
+    if (request_succeeded(request))
+        give_answer(request, &last_answer);
 }
 
 /* The innermost quota that limits this GPU, or -1. One inside it that only measures hides nobody. */

@@ -7,6 +7,7 @@
  * The exports, the lookup by name and the answers of cuGetProcAddress all derive from this table. */
 #pragma once
 
+// NOLINTBEGIN(bugprone-macro-parentheses): parameter lists
 // clang-format off
 #define LAUNCH_PARAMETERS \
     CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, \
@@ -23,17 +24,17 @@
     HOOK(cuMemFreeAsync##form, (CUdeviceptr address, CUstream stream), (address, stream), \
          IF_MANAGED, FREEING, address) \
     HOOK(cuLaunchKernel##form, (LAUNCH_PARAMETERS, void **extra), (LAUNCH_ARGUMENTS, extra), \
-         IF_TIMED, PACED, function, LAUNCH_SHAPE, stream ? stream : stream_0) \
+         IF_TIMED, PACED, function, LAUNCH_SHAPE, stream ? stream : (stream_0)) \
     HOOK(cuLaunchCooperativeKernel##form, (LAUNCH_PARAMETERS), (LAUNCH_ARGUMENTS), \
-         IF_TIMED, PACED, function, LAUNCH_SHAPE, stream ? stream : stream_0) \
+         IF_TIMED, PACED, function, LAUNCH_SHAPE, stream ? stream : (stream_0)) \
     HOOK(cuLaunchKernelEx##form, \
          (const CUlaunchConfig *config, CUfunction function, void **values, void **extra), \
          (config, function, values, extra), \
          IF_TIMED, PACED_BY_CONFIG, function, config, stream_0) \
     HOOK(cuStreamWaitEvent##form, (CUstream stream, CUevent event, unsigned flags), (stream, event, flags), \
-         IF_TIMED, WAITING, stream ? stream : stream_0) \
+         IF_TIMED, WAITING, stream ? stream : (stream_0)) \
     HOOK(cuGraphLaunch##form, (CUgraphExec graph, CUstream stream), (graph, stream), \
-         IF_TIMED, PACED, graph, 0, stream ? stream : stream_0)
+         IF_TIMED, PACED, graph, 0, stream ? stream : (stream_0))
 
 #define CUDA_HOOKS(HOOK) \
     STREAM_HOOKS(HOOK, , CU_STREAM_LEGACY) \
@@ -80,3 +81,4 @@
          (const char *name, void **function, int version, uint64_t flags, void *status), \
          (name, function, version, flags, status), ALWAYS, swap_function, function)
 // clang-format on
+// NOLINTEND(bugprone-macro-parentheses)

@@ -77,8 +77,12 @@ EXPORT int ioctl(int fd, unsigned long number, ...)
 
     struct request query;
     if (request_decode_plain_query(&query, fd, number, argument) && !is_passive &&
-        memory_repeat_answer(&query))
+        memory_can_repeat_answer(&query)) {
+        /* Called from right here: after a system call, the way back through each frame is mispredicted. */
+        query.result = driver_ioctl(fd, number, argument);
+        memory_repeat_answer(&query);
         return query.result;
+    }
     find_next_ioctl();
     if (_IOC_TYPE(number) == DRIVER_IOCTL_TYPE && !is_passive)
         return serve(fd, number, argument);

@@ -1,7 +1,7 @@
 """The compute share, end to end, judged by the simulated GPU's own clock.
 
-A busy machine can only slow a job down. So these tests bound what a job gets from above, and show that it is not
-held back needlessly by what the quota counted. How close the share comes is a matter for bench/share.py.
+A busy machine can only slow a job down. So these tests bound what a job gets from above, and check what the
+quota counted. How close the share comes is a matter for bench/share.py.
 """
 
 import os
