@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -157,8 +158,13 @@ def test_two_containers_are_apart_and_the_host_sees_both(host):
     assert holders["small"].stdout.readline() == "total 2048 taken 512\n"
     assert holders["large"].stdout.readline() == "total 4096 taken 512\n"
     held = CONTEXT_MIB + 512
+    on_host = [SIMULATOR, "--dir", MACHINE, "--", CLI]
+    top, metrics = output(host.run(*on_host, "top", "--once")), output(host.run(*on_host, "metrics"))
     for name, limit, share, policy in ("small", 2, 30, "burst"), ("large", 4, 50, "cap"):
-        folder = f"{QUOTAS}/{host.id_of(name)}"
+        identifier = host.id_of(name)
+        assert f"container {identifier[:12]}" in top
+        assert re.search(rf'^gpuquota_memory_used_bytes.*"{identifier[:12]}.* {held * MIB}$', metrics, re.M)
+        folder = f"{QUOTAS}/{identifier}"
         quota = host.quota(f"{folder}/container.ledger")
         assert (quota["compute_percent"], quota["compute_policy"]) == (share, policy)
         (gpu,) = (gpu for gpu in quota["gpus"] if gpu["used_bytes"])
