@@ -28,7 +28,7 @@ class Item(NamedTuple):
 
     @property
     def needs_value(self) -> bool:
-        return " " in self.head and not re.fullmatch(r"\S+ \[\w+\]", self.head)
+        return self.head != self.flag and not re.fullmatch(r"[\w-]+ ?\[=?\w+\]", self.head)
 
     @property
     def takes_path(self) -> bool:

@@ -175,6 +175,10 @@ def test_two_containers_are_apart_and_the_host_sees_both(host):
         assert output(host.run(*inside, "fill-gpu")) == filled(limit * 1024, held)
         search = "find / -path /proc -prune -o -path /sys -prune -o -name *.ledger -print".split()
         assert output(host.run(*PODMAN, "exec", name, *search)) == "/.gpuquota/container.ledger\n"
+
+    assert "2 GiB" in output(host.run(*PODMAN, "exec", "small", "/.gpuquota/bin/gpuquota", "explain"))
+    output(host.run(*on_host, "set", f"{folder}/container.ledger", "--memory", "3G"))
+    assert output(host.run(*inside, "fill-gpu")) == filled(3072, held)
     for name, holder in holders.items():
         host.run(*PODMAN, "exec", name, "touch", "/dev/shm/done")
         assert holder.wait() == 0
