@@ -30,13 +30,22 @@ static const struct ledger_layout layout = {
     .shares_offset = offsetof(struct ledger_file, shares),
 };
 
+#define HOST_ROOM ((off_t)2 << 20)
+#define HOST_MAGIC 19920718
+
+off_t ledger_start(const char *path)
+{
+    return text_ends_with(path, HOST_SUFFIX) ? HOST_ROOM : 0;
+}
+
 bool ledger_check(int fd, const char *path, struct error *error)
 {
     struct stat status;
     struct ledger_layout found;
     if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode))
         return fail(error, "%s is not a regular file, so it cannot be a ledger", path);
-    if (pread(fd, &found, sizeof found, 0) != sizeof found || memcmp(found.magic, layout.magic, 8) != 0)
+    if (pread(fd, &found, sizeof found, ledger_start(path)) != sizeof found ||
+        memcmp(found.magic, layout.magic, 8) != 0)
         return fail(error, "%s is not a gpuquota ledger; remove it or name another file", path);
     if (found.version != layout.version || found.required_features != 0)
         return fail(
@@ -44,14 +53,15 @@ bool ledger_check(int fd, const char *path, struct error *error)
             "the ledger %s has format %u (features %#x), but this gpuquota knows format %u; upgrade it", path,
             found.version, found.required_features, layout.version);
     found.features = 0;
-    if (memcmp(&found, &layout, sizeof layout) != 0 || (uint64_t)status.st_size < layout.file_size)
+    if (memcmp(&found, &layout, sizeof layout) != 0 ||
+        (uint64_t)status.st_size < ledger_start(path) + layout.file_size)
         return fail(error, "the ledger %s is damaged or cut short; stop its jobs and remove it", path);
     return true;
 }
 
-static struct ledger_file *map_file(int fd)
+static struct ledger_file *map_file(int fd, off_t start)
 {
-    void *mapping = mmap(NULL, sizeof(struct ledger_file), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *mapping = mmap(NULL, sizeof(struct ledger_file), PROT_READ | PROT_WRITE, MAP_SHARED, fd, start);
     if (mapping == MAP_FAILED)
         return NULL;
     /* A core dump would read the holes, and so fill them. */
@@ -67,27 +77,46 @@ static bool allocate(int fd, size_t offset, size_t size)
     return errno == 0;
 }
 
-static bool write_new_file(int fd, const struct ledger_plan *plan)
+/* Processes that do this at once, in a file that is already there, write the same. The magic comes last. */
+static bool write_ledger(int fd, off_t start, const struct ledger_plan *plan, enum terms_change change)
 {
     struct rlimit file_size;
-    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < layout.file_size) {
+    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < start + layout.file_size) {
         errno = EFBIG; /* trying would raise SIGXFSZ */
         return false;
     }
-    if (fchmod(fd, plan->mode) != 0 || ftruncate(fd, (off_t)layout.file_size) != 0 ||
-        !allocate(fd, 0, layout.rows_offset))
+    if (ftruncate(fd, start + (off_t)layout.file_size) != 0 || !allocate(fd, start, layout.rows_offset))
         return false;
-    struct ledger fresh = {.file = map_file(fd)};
+    struct ledger fresh = {.file = map_file(fd, start)};
     if (!fresh.file)
         return false;
     struct ledger_header *header = &fresh.file->header;
-    header->layout = layout;
-    header->id = random_u64();
+    __sync_bool_compare_and_swap(&header->id, 0, random_u64());
     header->created_at = clock_ns(CLOCK_REALTIME);
     text_copy(header->parent, sizeof header->parent, plan->parent);
-    ledger_change_terms(&fresh, plan->terms, TERMS_REPLACE);
+    ledger_change_terms(&fresh, plan->terms, change);
+    memcpy((char *)header + sizeof layout.magic, (const char *)&layout + sizeof layout.magic,
+           sizeof layout - sizeof layout.magic);
+    atomic_thread_fence(memory_order_release);
+    memcpy(header->layout.magic, layout.magic, sizeof layout.magic);
     ledger_close(&fresh);
     return true;
+}
+
+/* A cache that another library left behind may be mapped by the monitor, so it cannot be replaced. */
+static bool lodge_in_host(int fd, const char *path, const struct ledger_plan *plan, struct error *error)
+{
+    off_t start = ledger_start(path);
+    struct stat status;
+    int32_t host_magic = 0;
+    uint64_t own_magic = 0;
+    bool has_room = start && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
+                    (status.st_size <= start || status.st_size == start + (off_t)layout.file_size) &&
+                    pread(fd, &host_magic, sizeof host_magic, 0) >= 0 &&
+                    (!host_magic || host_magic == HOST_MAGIC) &&
+                    pread(fd, &own_magic, sizeof own_magic, start) >= 0 && !own_magic;
+    return !has_room || write_ledger(fd, start, plan, TERMS_FILL) ||
+           fail(error, "cannot add the ledger to %s: %s", path, strerror(errno));
 }
 
 /* The file gets its name only when whole, so nobody ever sees half a ledger. */
@@ -98,7 +127,8 @@ static bool publish(const char *path, const struct ledger_plan *plan, int (*name
     int fd = open(draft, OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
     if (fd < 0)
         return false;
-    bool published = write_new_file(fd, plan) && name(draft, path) == 0;
+    bool published = fchmod(fd, plan->mode) == 0 &&
+                     write_ledger(fd, ledger_start(path), plan, TERMS_REPLACE) && name(draft, path) == 0;
     int saved_errno = errno;
     close(fd);
     unlink(draft);
@@ -174,9 +204,11 @@ bool ledger_open(struct ledger *ledger, const char *path, const struct ledger_pl
     int fd = open_present(path, plan, error);
     if (fd < 0)
         return false;
-    if (ledger_check(fd, path, error) && (!plan || !plan->is_private || check_owner(fd, path, error))) {
+    if ((!plan || lodge_in_host(fd, path, plan, error)) && ledger_check(fd, path, error) &&
+        (!plan || !plan->is_private || check_owner(fd, path, error))) {
         ledger->identity = file_identity(fd);
-        ledger->file = map_file(fd); /* the mapping keeps the lock; no descriptor stays open */
+        ledger->file =
+            map_file(fd, ledger_start(path)); /* the mapping keeps the lock; no descriptor stays open */
         if (!ledger->file)
             fail(error, "cannot map the ledger %s: %s", path, strerror(errno));
     }
@@ -262,7 +294,8 @@ static bool prepare(struct ledger *ledger, _Atomic uint32_t *done, void *section
     if (*done)
         return true;
     int fd = ledger_reopen(ledger);
-    if (fd >= 0 && allocate(fd, (size_t)((char *)section - (char *)ledger->file), size))
+    if (fd >= 0 &&
+        allocate(fd, ledger_start(ledger->path) + (size_t)((char *)section - (char *)ledger->file), size))
         *done = 1;
     else
         fail(error, "cannot extend the ledger %s: %s", ledger->path, strerror(errno));

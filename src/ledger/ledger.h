@@ -14,6 +14,11 @@ struct ledger {
     char path[LEDGER_PATH];
 };
 
+/* A scheduler's monitor wants its cache file alone in its directory, so in a file of this ending the ledger
+ * lodges behind the cache. Returns where in the file the ledger begins. */
+#define HOST_SUFFIX ".cache"
+off_t ledger_start(const char *path);
+
 struct ledger_plan {
     const struct terms *terms;
     const char *parent; /* the enclosing quota's ledger, or "" */

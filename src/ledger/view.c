@@ -19,7 +19,8 @@ enum {
 
 static bool copy_part(const struct ledger *copy, int fd, void *part, size_t size)
 {
-    return pread(fd, part, size, (char *)part - (char *)copy->file) == (ssize_t)size;
+    return pread(fd, part, size, ledger_start(copy->path) + ((char *)part - (char *)copy->file)) ==
+           (ssize_t)size;
 }
 
 /* A head that has not moved means that the counts belong together. On a very busy GPU, the last try stands.
