@@ -80,12 +80,10 @@ static void report(const struct gpu_id *gpu, unsigned percent)
     }
 }
 
-/* The answer applies to the outermost quota. If that is the config file's, the monitor has no say in it. */
 static bool is_capping(void)
 {
     return atomic_load_explicit(&cache->utilization_switch, memory_order_relaxed) != 0 ||
-           session.scheduling.policy != CORE_POLICY_MONITOR ||
-           ledger != &session.chain.levels[session.chain.depth - 1];
+           session.scheduling.policy != CORE_POLICY_MONITOR;
 }
 
 static bool may_launch(void)

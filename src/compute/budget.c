@@ -92,9 +92,9 @@ static struct pace pace_at(const struct budget *budget, int level, int64_t now)
     struct pace pace = {budget->gpus[level], share_at(budget, level), budget->members[level]};
     const struct overseer *overseer = compute_overseer;
     bool bursts = ledger_choice(&session.chain.levels[level], CHOICE_COMPUTE_POLICY) == POLICY_BURST;
-    /* The overseer speaks for the outermost quota, not for one that a user started inside it. */
+    /* The overseer speaks for the scheduler's quota, not for any inside it or around it. */
     if ((bursts && pace.gpu->capped_until < now) ||
-        (overseer && level == session.chain.depth - 1 && !overseer->is_capping()))
+        (overseer && &session.chain.levels[level] == session.chain.scheduled && !overseer->is_capping()))
         pace.share = 0;
     return pace;
 }
