@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/table.h"
 #include "cli/nesting.h"
+#include "cli/pids.h"
 #include "cli/quotas.h"
 
 #define DIRECTORY_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
@@ -151,7 +152,7 @@ static struct found_quota *read_quota(struct findings *findings, const struct fo
     struct found_quota *quota = calloc(1, sizeof *quota);
     if (!quota || fchdir(folder->fd) != 0 || strlen(folder->path) + 1 + strlen(name) >= LEDGER_PATH) {
         fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
-    } else if (view_read(&quota->view, name, control_witness(), 0, error)) {
+    } else if (view_read(&quota->view, name, control_witness(), VIEW_NO_PIDS, error)) {
         if (check_gpus(&quota->view, error) && keep(findings, quota, error))
             return quota;
         view_free(&quota->view);
@@ -379,6 +380,7 @@ void search_quotas(struct findings *findings, const struct places *places)
     drop_table(&search.files);
 
     sort_and_drop_twins(findings);
+    find_pids(findings);
     link_nested_quotas(findings);
     struct pod_names pods = {.folder = places->pod_logs ? places->pod_logs : POD_LOGS};
     for (size_t i = 0; i < findings->count; i++)

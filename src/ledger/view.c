@@ -150,7 +150,6 @@ static bool view_holdings(struct gpu_view *gpu, struct ledger *copy, const struc
         gpu->process_count += !merge_with_earlier(gpu, process);
     }
     survey_end(&survey);
-    translate_pids(gpu);
     return true;
 }
 
@@ -244,6 +243,8 @@ static bool fill_view(struct quota_view *view, struct ledger *copy, int fd, cons
             !view_gpu(&view->gpus[view->gpu_count++], copy, gpu, witness, error))
             return false;
     qsort(view->gpus, view->gpu_count, sizeof view->gpus[0], compare_gpus);
+    for (size_t i = 0; !(flags & VIEW_NO_PIDS) && i < view->gpu_count; i++)
+        translate_pids(&view->gpus[i]);
     if (flags & VIEW_FAILURES)
         view_failures(view, copy, fd);
     return true;

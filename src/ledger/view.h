@@ -42,7 +42,8 @@ struct quota_view {
 };
 
 enum {
-    VIEW_FAILURES = 1
+    VIEW_FAILURES = 1,
+    VIEW_NO_PIDS = 2 /* leaves them 0: finding those of other namespaces takes a pass over /proc */
 };
 
 bool view_read(struct quota_view *view, const char *path, const struct witness *witness, unsigned flags,
