@@ -15,6 +15,8 @@
 #include "memory/observers.h"
 #include "quota/names.h"
 
+#pragma weak backtrace /* musl has none */
+
 enum {
     DEEPEST_FRAME = 64
 };
@@ -162,6 +164,6 @@ static bool some_quota_has_a_log(void)
 void profile_start(void)
 {
     void *frame;
-    can_unwind = some_quota_has_a_log() && backtrace(&frame, 1) > 0;
+    can_unwind = backtrace && some_quota_has_a_log() && backtrace(&frame, 1) > 0;
     observers_add(observe);
 }
