@@ -1,14 +1,11 @@
 #include "preload/musl.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <link.h>
 #include <pthread.h>
-#include <pwd.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <stdio.h>
 
 #include "preload/preload.h"
 
@@ -90,21 +87,11 @@ void *musl_dlsym(void)
     return found;
 }
 
-/* These two are not exported: they serve the library's own calls. */
-
-/* glibc would link in a stub that insists on __register_atfork. */
+/* For the library's own calls. glibc would link in a stub that insists on __register_atfork. */
 int pthread_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void))
 {
     if (dlvsym)
         return __register_atfork(prepare, parent, child, NULL); /* we are never unloaded */
     __typeof__(pthread_atfork) *in_musl = next_dlsym(RTLD_NEXT, "pthread_atfork");
     return in_musl(prepare, parent, child);
-}
-
-/* On musl the file seems empty, and the caller goes on to getpwuid_r. */
-int fgetpwent_r(FILE *file, struct passwd *entry, char *buffer, size_t size, struct passwd **found)
-{
-    __typeof__(fgetpwent_r) *in_glibc = dlvsym ? next_dlsym(RTLD_NEXT, "fgetpwent_r") : NULL;
-    *found = NULL;
-    return in_glibc ? in_glibc(file, entry, buffer, size, found) : ENOENT;
 }
