@@ -16,15 +16,17 @@ enum {
     STALLED_MOST = 16,
 };
 
-/* The mark has finished. */
-static bool find_time(struct meter *meter, struct mark *mark)
+/* CUDA_ERROR_NOT_READY until the GPU has reached the mark. */
+static CUresult find_time(struct meter *meter, struct mark *mark)
 {
     float milliseconds = 0;
     if (mark->has_time)
-        return true;
-    if (meter->origin &&
-        cuda()->cuEventElapsedTime(&milliseconds, meter->origin->event, mark->event) != CUDA_SUCCESS)
-        return false;
+        return CUDA_SUCCESS;
+    CUresult status = meter->origin
+                          ? cuda()->cuEventElapsedTime(&milliseconds, meter->origin->event, mark->event)
+                          : cuda()->cuEventQuery(mark->event);
+    if (status != CUDA_SUCCESS)
+        return status;
     mark->time = (meter->origin ? meter->origin->time : 0) + (int64_t)((double)milliseconds * MILLISECOND);
     mark->has_time = true;
     if (!meter->origin || milliseconds > 1000) {
@@ -32,7 +34,7 @@ static bool find_time(struct meter *meter, struct mark *mark)
         mark->references++;
         meter->origin = mark;
     }
-    return true;
+    return CUDA_SUCCESS;
 }
 
 static int connections(void)
@@ -58,10 +60,10 @@ static void collect_probes(struct meter *meter)
     unsigned done = 0;
     for (; done < meter->probe_count; done++) {
         const struct probe *probe = &meter->probes[done];
-        CUresult status = cuda()->cuEventQuery(probe->mark->event);
+        CUresult status = find_time(meter, probe->mark);
         if (status == CUDA_ERROR_NOT_READY)
             break;
-        if (status == CUDA_SUCCESS && find_time(meter, probe->mark))
+        if (status == CUDA_SUCCESS)
             budget_note_probe(meter->budget, timeline_add_probe(&meter->timeline, probe->before, probe->after,
                                                                 probe->mark->time));
         meter_release_mark(meter, probe->mark);
@@ -73,8 +75,6 @@ static void collect_probes(struct meter *meter)
 /* Returns by how much the batch was underpaid. */
 static int64_t measure(struct meter *meter, const struct batch *batch)
 {
-    if (!find_time(meter, batch->start) || !find_time(meter, batch->end))
-        return 0;
     struct span span = {batch->start->time + batch->loading, batch->end->time};
     double fresh = (double)timeline_add_span(&meter->timeline, span, batch->count);
     double fraction = probes_have_a_queue(meter) ? timeline_own_fraction(&meter->timeline) : 1;
@@ -99,7 +99,9 @@ void meter_collect(struct meter *meter)
     collect_probes(meter);
     for (struct batch **link = &meter->running, *batch; (batch = *link) && stalled_count < STALLED_MOST;) {
         bool is_behind = is_among(batch->stream, stalled, stalled_count);
-        CUresult status = is_behind ? CUDA_ERROR_NOT_READY : cuda()->cuEventQuery(batch->end->event);
+        CUresult status = is_behind ? CUDA_ERROR_NOT_READY : find_time(meter, batch->start);
+        if (status == CUDA_SUCCESS)
+            status = find_time(meter, batch->end);
         if (status == CUDA_ERROR_NOT_READY) {
             if (!is_behind)
                 stalled[stalled_count++] = batch->stream;

@@ -15,6 +15,7 @@
 
 #define BATCH_TIME MILLISECOND
 #define HOST_GAP (30 * MICROSECOND) /* after a longer pause, the stream may have run dry */
+#define LONGEST_HOST_GAP (500 * MICROSECOND)
 #define CHEAP_RUN (200 * MICROSECOND)
 #define CHEAP_RUN_UNDER_SHARE (1500 * MICROSECOND)
 #define LONGEST_UNMEASURED (100 * MILLISECOND)
@@ -175,7 +176,9 @@ static bool is_worth_measuring(const struct lane *lane, int64_t run_cost)
 
 static void note_pause(struct lane *lane, int64_t now)
 {
-    if (now - lane->last_launch <= HOST_GAP || (lane->batch && is_still_busy(lane->stream)))
+    /* After a long pause, a busy stream proves nothing: another thread may have started it again. */
+    int64_t pause = now - lane->last_launch;
+    if (pause <= HOST_GAP || (lane->batch && pause <= LONGEST_HOST_GAP && is_still_busy(lane->stream)))
         return;
     abandon(lane);
     if (!lane->run_length)

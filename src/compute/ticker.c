@@ -9,7 +9,8 @@
 
 /* Each tick costs some 50 µs of a core, so ticks are only as frequent as they need to be. */
 #define TICK_EVERY_SLICE (2500 * MICROSECOND)
-#define TICK_BUSY (5 * MILLISECOND)
+#define TICK_CONTENDED (5 * MILLISECOND)
+#define TICK_BUSY (8 * MILLISECOND)
 #define TICK_IDLE (25 * MILLISECOND)
 
 static atomic_bool has_started, is_exiting, is_ticking;
@@ -29,9 +30,10 @@ static int64_t visit(struct meter *meter, int64_t now)
     }
     if (!meter->running && now - meter->budget->last_launch > SECOND)
         return TICK_IDLE;
+    if (meter->budget->contended_until <= now)
+        return TICK_BUSY;
     /* Long kernels put probes off, and then every slice must be caught beginning. */
-    return meter->budget->contended_until > now && meter->timeline.kernels_are_long ? TICK_EVERY_SLICE
-                                                                                    : TICK_BUSY;
+    return meter->timeline.kernels_are_long ? TICK_EVERY_SLICE : TICK_CONTENDED;
 }
 
 static int64_t tick(void)

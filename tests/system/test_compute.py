@@ -120,6 +120,23 @@ def test_threads_and_contexts_share_it_too(site):
     assert_within(0.2, true_seconds(site, job), elapsed, slack=0.06)
 
 
+def test_idle_time_between_two_threads_on_one_stream_is_not_charged(site):
+    """As PyTorch's forward and backward passes are."""
+    job = start(site, "--compute", "100")
+    job(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        other = ThreadPoolExecutor(1)
+        other.submit(cuda.call, "cuCtxSetCurrent", cuda.get("cuCtxGetCurrent")).result()
+        long_one = cuda.function("spin_long")
+        for count in range(20, 8, -1):
+            cuda.launch(long_one, {5 * MS}, stream)
+            other.submit(lambda: [cuda.launch(kernel, 200_000, stream) for _ in range(count)]).result()
+            cuda.synchronize(); time.sleep(0.1)""")
+    used = true_seconds(site, job)
+    job.finish()
+    assert site.account()["gpu_seconds"] < used + 0.15  # it was idle for 1.2 s
+
+
 def test_each_gpu_has_a_share_of_its_own(site):
     job = start(site, "--compute", "1")
     job(f"cuda.launch(kernel, {200 * MS}); cuda.synchronize()")  # a debt of 20 s on the first GPU

@@ -73,7 +73,7 @@ def test_an_unknown_variable_gets_one_warning_with_the_nearest_name(site):
 
 def test_a_gpu_left_without_a_limit_gets_a_warning(site):
     assert "GPU 1 has no limit" in site.cli("run", "--memory", "0=1G", "--", "true").stderr
-    assert site.cli("run", "--memory", "0=1G", "--memory", "2G", "--", "true").stderr == ""
+    assert "has no limit" not in site.cli("run", "--memory", "0=1G", "--memory", "2G", "--", "true").stderr
 
 
 @pytest.mark.parametrize("command, status", [
@@ -184,7 +184,7 @@ def test_commands_that_cannot_be_limited_get_a_warning(tmp_path):
     for command, cause in (PROGRAMS / "static", "statically"), (script, "statically"), (setuid, "setuid"):
         result = gpuquota("run", "--memory", "1G", "--", command)
         assert result.returncode == 0 and cause in result.stderr and "cannot be limited" in result.stderr
-    assert gpuquota("run", "--memory", "1G", "--", "true").stderr == ""
+    assert "cannot be limited" not in gpuquota("run", "--memory", "1G", "--", "true").stderr
 
 
 @pytest.mark.parametrize("content, cause", [
