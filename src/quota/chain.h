@@ -1,7 +1,7 @@
 /* The quotas that a process belongs to, innermost first. docs/settings.md gives the order of the search. */
 #pragma once
-#include "config/aliases.h"
 #include "ledger/ledger.h"
+#include "quota/instructions.h"
 
 enum {
     NESTING_MOST = 4,
@@ -14,27 +14,6 @@ struct chain {
     const struct ledger *scheduled; /* the level that is the scheduler's quota, or NULL */
     bool scheduled_was_idle;
 };
-
-/* What the process has been told. */
-struct instructions {
-    struct settings conf, environment;
-    struct scheduling scheduling;
-    bool conf_is_good, environment_is_good;
-    struct error conf_error, environment_error;
-    char linked_ledger[LEDGER_PATH]; /* from the library's name, or "" */
-};
-
-void instructions_read(struct instructions *instructions);
-
-/* Whether GPU memory may be handed out uncounted if the chain cannot be opened. */
-bool instructions_are_lenient(const struct instructions *instructions);
-
-/* The ledger of the config file's quota for the machine, or else for this user, if it sets one up. */
-bool instructions_conf_ledger(const struct instructions *instructions, char path[LEDGER_PATH]);
-
-/* The innermost ledger's path, without opening anything. */
-bool instructions_own_ledger(const struct instructions *instructions, char path[LEDGER_PATH],
-                             struct error *error);
 
 /* Opens every level, creating what the instructions describe. */
 bool chain_open(struct chain *chain, const struct instructions *instructions, struct error *error);
