@@ -1,10 +1,10 @@
-# The exporter on every node that is labelled gpu=on. It only reads files, and needs neither a GPU nor the API.
+# The exporter on every node that is labelled gpu=on. It only reads, and claims no GPU and needs no API.
 apiVersion: v1
 kind: Namespace
 metadata:
   name: gpuquota
   labels:
-    pod-security.kubernetes.io/enforce: privileged # the only level that admits hostPath volumes
+    pod-security.kubernetes.io/enforce: privileged # the only level that admits hostPath and hostPID
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -32,6 +32,7 @@ spec:
           operator: Exists
           effect: NoSchedule
       automountServiceAccountToken: false
+      hostPID: true # to tell which processes no quota counts
       containers:
         - name: exporter
           image: registry.example.com/gpuquota-exporter:0.1.0
@@ -40,10 +41,17 @@ spec:
             - --listen
             - 0.0.0.0:9395
             - --dir
-            - /usr/local/vgpu # HAMi and KAI have containers/ here
-            - --dir
-            - /usr/local/vgpu/vgpu # Volcano has it here
+            - /usr/local/vgpu # under KAI, containers/ may belong to a pod's user
             - --hami-names
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: NVIDIA_VISIBLE_DEVICES # NVIDIA's runtime adds NVML, for the figures of whole cards
+              value: all
+            - name: NVIDIA_DRIVER_CAPABILITIES
+              value: utility
           ports:
             - name: metrics
               containerPort: 9395
@@ -65,6 +73,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+              add: [SYS_PTRACE] # to read other processes' maps
             seccompProfile:
               type: RuntimeDefault
           volumeMounts:

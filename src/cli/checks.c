@@ -33,11 +33,9 @@ static bool is_told_of_a_quota(void)
 {
     const struct instructions *told = &surroundings.told;
     char path[LEDGER_PATH];
-    struct error ignored;
     return terms_limit_anything(&told->environment.terms) || *told->linked_ledger ||
-           *told->environment.ledger || instructions_conf_ledger(told, path) ||
-           (instructions_own_ledger(told, path, &ignored) &&
-            strcmp(quota_name(path).text, DEFAULT_QUOTA) != 0);
+           *told->environment.ledger || *told->scheduling.settings.ledger ||
+           instructions_conf_ledger(told, path);
 }
 
 static bool check_settings(void)

@@ -232,8 +232,8 @@ static int explain_main(const struct verb *verb, int argc, char **argv)
 
 VERB(.name = "explain", .usage = "[NAME] [--json]",
      .summary = "Say who held the memory when it ran out, why, and what to do.",
-     .options = "  NAME     a quota's name, the path of a ledger, or a directory that holds one; the default "
-                "is the\n"
-                "           quota that this shell is in, or else the most relevant recent one\n"
-                "  --json   print JSON\n",
+     .options =
+         "  NAME     a quota's name, the path of a ledger or a cache, or a directory that holds one; the\n"
+         "           default is the quota that this shell is in, or else the most relevant recent one\n"
+         "  --json   print JSON\n",
      .main = explain_main, .place = 3);

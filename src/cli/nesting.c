@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/cli.h"
+#include "cli/quotas.h"
 
 static int compare_with_path(const void *path, const void *item)
 {
@@ -33,7 +33,7 @@ static const struct found_quota *parent_in_container(const struct findings *find
         const struct found_quota *other = findings->quotas[place];
         if (file && other != quota && text_ends_with(other->view.path, file))
             return other;
-        if (other->is_containers_own)
+        if (other->is_containers_own && (!own || quota_is_ahead(&other->view, &own->view)))
             own = other;
     }
     return own;

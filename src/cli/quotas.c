@@ -4,8 +4,10 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "cli/caches.h"
 #include "driver/door.h"
 #include "quota/names.h"
 
@@ -24,11 +26,59 @@ static bool exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
+bool names_a_containers_quota(const char *file)
+{
+    return is_named_as_a_cache(file) || strcmp(file, CDI_LEDGER) == 0;
+}
+
+bool quota_is_ahead(const struct quota_view *quota, const struct quota_view *other)
+{
+    return quota->active != other->active ? quota->active : quota->created_at > other->created_at;
+}
+
+static int compare_quotas(const void *left, const void *right)
+{
+    return quota_is_ahead(right, left) - quota_is_ahead(left, right);
+}
+
+struct candidates {
+    struct quota_list list;
+    struct error *error;
+};
+
+static void consider(const char *path, void *context)
+{
+    struct candidates *candidates = context;
+    if (names_a_containers_quota(strrchr(path, '/') + 1))
+        quotas_add(&candidates->list, path, VIEW_NO_PIDS, candidates->error);
+}
+
+static bool find_in_directory(const char *directory, char path[LEDGER_PATH], struct error *error)
+{
+    struct candidates candidates = {.error = error};
+    struct quota_list *list = &candidates.list;
+    fail(error, "%s is no container's directory: it shows neither a cache file nor " CDI_LEDGER, directory);
+    visit_files(directory, "", consider, &candidates);
+    if (list->count == 0) {
+        quotas_free(list);
+        return false;
+    }
+    qsort(list->views, list->count, sizeof *list->views, compare_quotas);
+    bool found = list->count > 1 && list->views[1].active
+                     ? fail(error, "%s holds several active quotas; name one of the files", directory)
+                     : text_copy(path, LEDGER_PATH, list->views[0].path);
+    quotas_free(list);
+    return found;
+}
+
 bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
 {
     if (!name)
         return own_ledger(path) ||
                fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
+    struct stat status;
+    if (*name == '/' && stat(name, &status) == 0 && S_ISDIR(status.st_mode))
+        return find_in_directory(name, path, error);
     if (*name == '/')
         return text_copy(path, LEDGER_PATH, name) || fail(error, "the ledger's path is too long");
     if (!quota_path(&surroundings.told.environment, name, path, error))
@@ -41,11 +91,16 @@ bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)
 {
-    if ((list->count & (list->count - 1)) == 0) { /* 0 or a power of two: full */
-        struct quota_view *views = realloc(list->views, (list->count ? 2 * list->count : 1) * sizeof *views);
+    if (is_named_as_a_cache(path) && access(path, R_OK) == 0 && !cache_holds_ledger(AT_FDCWD, path))
+        return fail(error, "%s holds no ledger: nothing has used a GPU under gpuquota with this cache file",
+                    path);
+    if (list->count == list->room) {
+        size_t room = 2 * list->room + 1;
+        struct quota_view *views = realloc(list->views, room * sizeof *views);
         if (!views)
             return fail(error, "no memory to read %s", path);
         list->views = views;
+        list->room = room;
     }
     bool added = view_read(&list->views[list->count], path, control_witness(), flags, error);
     list->count += added;
@@ -80,14 +135,6 @@ static void collect(const char *path, void *context)
         say("warning: %s", error.text);
         collection->list->unreadable++;
     }
-}
-
-static int compare_quotas(const void *left, const void *right)
-{
-    const struct quota_view *a = left, *b = right;
-    if (a->active != b->active)
-        return b->active - a->active;
-    return (a->created_at < b->created_at) - (a->created_at > b->created_at);
 }
 
 void quotas_add_all(struct quota_list *list, unsigned flags)

@@ -3,8 +3,10 @@
 #include "cli/cli.h"
 #include "ledger/view.h"
 
+#define CDI_LEDGER "container.ledger"
+
 struct quota_list {
-    size_t count;
+    size_t count, room;
     struct quota_view *views;
     size_t unreadable; /* each has been reported */
 };
@@ -12,7 +14,14 @@ struct quota_list {
 /* Opens the control device once, if there is one. */
 const struct witness *control_witness(void);
 
-/* A name that starts with / is a ledger's path. Without a name it is the caller's own quota. */
+/* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
+bool names_a_containers_quota(const char *file);
+
+/* Active before ended, then newer before older. */
+bool quota_is_ahead(const struct quota_view *quota, const struct quota_view *other);
+
+/* A name that starts with / is the path of a ledger, a cache or a container's directory. Without a name it is
+ * the caller's own quota. */
 bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error);
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error);

@@ -10,6 +10,7 @@
 #include "cli/exposition.h"
 #include "cli/neighbour.h"
 #include "cli/nesting.h"
+#include "cli/quotas.h"
 #include "cli/trend.h"
 #include "config/environment.h"
 
@@ -31,6 +32,7 @@ struct subject {
     const struct quota_view *quota;
     const struct gpu_view *gpu;
     double busy_percent;
+    int64_t last_launch;
 };
 
 static double known(uint64_t figure)
@@ -60,6 +62,11 @@ static double live_processes(const struct subject *s)
 static double utilization(const struct subject *s)
 {
     return s->card->utilization < 0 ? NAN : (double)s->card->utilization;
+}
+
+static double since_last_launch(const struct subject *s)
+{
+    return s->last_launch ? (double)subtract_to_zero(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
 }
 
 /* Scope, name, the figure for a subject s, help. */
@@ -115,7 +122,9 @@ static double utilization(const struct subject *s)
     M(HAMI_CONTAINER_GPU, hami_container_device_memory_bytes, s->gpu->used, \
       "Memory that the container holds.") \
     M(HAMI_CONTAINER_GPU, hami_container_device_utilization_ratio, s->busy_percent, \
-      "The container's GPU time since the last scrape, from 0 to 100.")
+      "The container's GPU time since the last scrape, from 0 to 100.") \
+    M(HAMI_CONTAINER_GPU, hami_container_last_kernel_elapsed_seconds, since_last_launch(s), \
+      "Time since the container last launched a kernel, on any GPU.")
 /* clang-format on */
 
 #define DEFINE_READER(scope, name, figure, help)       \
@@ -209,6 +218,7 @@ static void add_hami_container(struct subjects *subjects, const struct found_quo
     struct subject *subject = add_subject(subjects, HAMI_CONTAINER_GPU);
     subject->quota = &quota->view;
     subject->gpu = gpu;
+    subject->last_launch = quota->last_launch;
     subject->busy_percent = trend_busy_percent(trend_of(quota->view.path, &gpu->id, 0), gpu->gpu_ns);
     label_container(&subject->labels, &quota->container);
     labels_add_number(&subject->labels, "vdevice_index", gpu->id.index);
@@ -235,6 +245,22 @@ static void add_card(struct subjects *subjects, const struct card_state *card, b
     labels_add(&subject->labels, "device_type", card->card.name);
 }
 
+/* A cache of the container's earlier life may lie beside the one in force. A folder's files are neighbours.
+ */
+static bool speaks_for_its_pod(const struct findings *findings, size_t place)
+{
+    const struct found_quota *quota = findings->quotas[place];
+    if (!quota->is_containers_own || !*quota->container.pod)
+        return false;
+    while (place > 0 && findings->quotas[place - 1]->container.key == quota->container.key)
+        place--;
+    for (; place < findings->count && findings->quotas[place]->container.key == quota->container.key; place++)
+        if (findings->quotas[place]->is_containers_own &&
+            quota_is_ahead(&findings->quotas[place]->view, &quota->view))
+            return false;
+    return true;
+}
+
 static bool gather(struct subjects *subjects, bool with_hami_names)
 {
     const struct overview *overview = subjects->overview;
@@ -250,10 +276,11 @@ static bool gather(struct subjects *subjects, bool with_hami_names)
             add_card(subjects, &overview->cards[i], with_hami_names);
     for (size_t i = 0; i < findings->count; i++) {
         const struct found_quota *quota = findings->quotas[i];
+        bool has_hami_names = with_hami_names && speaks_for_its_pod(findings, i);
         add_quota(subjects, quota, NULL);
         for (size_t j = 0; j < quota->view.gpu_count; j++) {
             add_quota(subjects, quota, &quota->view.gpus[j]);
-            if (with_hami_names && quota->is_containers_own && *quota->container.pod)
+            if (has_hami_names)
                 add_hami_container(subjects, quota, &quota->view.gpus[j]);
         }
     }

@@ -12,13 +12,12 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/table.h"
+#include "cli/caches.h"
 #include "cli/nesting.h"
 #include "cli/pids.h"
 #include "cli/quotas.h"
 
 #define DIRECTORY_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
-#define POD_LEDGER "gpuquota" LEDGER_SUFFIX
-#define CDI_LEDGER "container" LEDGER_SUFFIX
 #define TENANT_CPU_TIME SECOND
 
 enum {
@@ -166,7 +165,8 @@ static void visit_ledger(struct search *search, const struct folder *folder, con
     struct stat status;
     struct error error;
     struct findings *findings = search->findings;
-    if (fstatat(folder->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0)
+    if (fstatat(folder->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+        (is_named_as_a_cache(name) && !cache_holds_ledger(folder->fd, name)))
         return;
     struct tenant *tenant = folder->tenant ? folder->tenant : tenant_for(search, status.st_uid);
     if (!tenant || !has_allowance(search, tenant, folder->path) || !is_new(search, folder, name))
@@ -180,8 +180,8 @@ static void visit_ledger(struct search *search, const struct folder *folder, con
         quota->name = quota_name(name);
         quota->inode = status.st_ino;
         quota->container = folder->container;
-        quota->is_containers_own =
-            folder->is_containers_top && (!strcmp(name, POD_LEDGER) || !strcmp(name, CDI_LEDGER));
+        quota->is_containers_own = folder->is_containers_top && names_a_containers_quota(name);
+        quota->last_launch = cache_last_launch(folder->fd, name);
         for (size_t i = 0; i < quota->view.gpu_count; i++)
             tenant->processes += quota->view.gpus[i].process_count;
     } else if (!S_ISREG(status.st_mode) || faccessat(folder->fd, name, R_OK, 0) == 0) {
@@ -198,7 +198,6 @@ static bool is_a_containers(const struct folder *folder, const char *name)
     size_t start = (size_t)(name - folder->path), length = strlen(parent);
     struct stat status;
     return (start >= length && text_starts_with(name - length, parent)) || names_a_pod(name) ||
-           fstatat(folder->fd, POD_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0 ||
            fstatat(folder->fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
@@ -253,7 +252,8 @@ static void descend(struct search *search, const struct folder *parent, const ch
 static void visit_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
 {
     bool may_be_folder = entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN;
-    if (text_ends_with(entry->d_name, LEDGER_SUFFIX))
+    if (text_ends_with(entry->d_name, LEDGER_SUFFIX) ||
+        (is_named_as_a_cache(entry->d_name) && entry->d_type != DT_DIR))
         visit_ledger(search, folder, entry->d_name);
     else if (may_be_folder && folder->levels_left > 0 && entry->d_name[0] != '.')
         descend(search, folder, entry->d_name, false);
@@ -310,7 +310,8 @@ static bool is_trusted(const char *path)
 
 static void visit_all(struct search *search, const struct places *places)
 {
-    static const char *const runtimes[] = {"/run/gpuquota", "/usr/local/vgpu", "/tmp/vgpu"};
+    static const char *const runtimes[] = {"/run/gpuquota", "/usr/local/vgpu", "/usr/local/vgpu/vgpu",
+                                           "/tmp/vgpu"};
     char path[LEDGER_PATH];
     struct folder root;
     if (open_place(search, &root, quota_root(), 0))

@@ -20,6 +20,7 @@ struct found_quota {
     struct quota_name name;
     struct container container;
     uint64_t inode;
+    int64_t last_launch;              /* see cli/caches.h; 0 for a ledger that is in no cache */
     bool is_containers_own;           /* the container's quota, not one made inside it */
     const struct found_quota *parent; /* which counts all of this one's use too; never part of a cycle */
 };

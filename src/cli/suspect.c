@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "cli/caches.h"
 #include "cli/diagnosis.h"
 #include "quota/names.h"
 
@@ -81,9 +82,10 @@ static void look_at(const char *path, void *context)
         visit_files(path, "", look_at, walk);
         walk->depth--;
     }
-    /* A ledger may have any name, but has one size. */
+    /* Outside a cache, a ledger may have any name, but has one size. */
     bool may_be_one = S_ISREG(status.st_mode) && !text_ends_with(path, ".draft") &&
-                      (text_ends_with(path, LEDGER_SUFFIX) || status.st_size == sizeof(struct ledger_file));
+                      (text_ends_with(path, LEDGER_SUFFIX) || is_named_as_a_cache(path) ||
+                       status.st_size == sizeof(struct ledger_file));
     if (may_be_one && !quotas_add(&walk->list, path, VIEW_FAILURES, &trouble))
         *walk->error = trouble;
 }

@@ -1,5 +1,6 @@
 /* HAMi's cache file, version 1.2, which the node's monitor maps. We write the figures, and it writes
- * recent_kernel and utilization_switch. Anyone in the pod can write any byte, so nothing read is an index. */
+ * recent_kernel and utilization_switch. Anyone in the pod can write any byte, so nothing read is an index.
+ * The ledger follows further on in the same file. */
 #pragma once
 #include <semaphore.h>
 

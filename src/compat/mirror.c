@@ -17,14 +17,26 @@ enum {
 
 static struct cache *_Atomic cache; /* set last */
 static const struct ledger *ledger;
+static atomic_bool has_share; /* as of the last sweep, since every launch asks */
 
 /* These three need the session lock. */
 static struct holdings *scratch;
 static int driver_fd; /* if the program has closed it, the sweep goes by the ledger's own locks */
 static int64_t swept_at;
 
+static bool any_gpu_has_a_share(void)
+{
+    for (int index = 0; index < CACHE_GPUS; index++) {
+        uint32_t share = ledger_compute_share(ledger, &(struct gpu_id){.index = index});
+        if (share && share < SHARE_WHOLE)
+            return true;
+    }
+    return false;
+}
+
 static void sweep_and_reflect(void)
 {
+    has_share = any_gpu_has_a_share();
     for (int number = 0; number < LEDGER_GPUS; number++) {
         const struct ledger_gpu *entry = &ledger->file->gpus[number];
         struct gpu *gpu = entry->has_rows ? gpu_register(&entry->id) : NULL;
@@ -86,14 +98,22 @@ static bool is_capping(void)
            session.scheduling.policy != CORE_POLICY_MONITOR;
 }
 
+/* As with HAMi-core, a container without a share neither waits for others nor makes them wait. */
+static bool takes_its_turn(struct cache *shared)
+{
+    if (!has_share)
+        return true;
+    int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
+    if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
+        atomic_compare_exchange_strong(&shared->recent_kernel, &recent, RECENTLY_LAUNCHED);
+    return recent >= 0 || session.scheduling.policy == CORE_POLICY_DISABLE || !is_capping();
+}
+
 static bool may_launch(void)
 {
     struct cache *shared = cache;
-    int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
-    if (recent < 0 && session.scheduling.policy != CORE_POLICY_DISABLE)
+    if (!takes_its_turn(shared))
         return false;
-    if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
-        atomic_compare_exchange_strong(&shared->recent_kernel, &recent, RECENTLY_LAUNCHED);
     int64_t now = time(NULL);
     if (atomic_load_explicit(&shared->last_kernel_time, memory_order_relaxed) != now)
         atomic_store_explicit(&shared->last_kernel_time, now, memory_order_relaxed);
@@ -147,7 +167,9 @@ void mirror_start(int fd)
     sweep_and_reflect();
     observers_add(on_change);
     session_unlock();
-    compute_set_overseer(&overseer);
+    /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
+    if (has_share || ledger_choice(ledger, CHOICE_TIMING) != CHOICE_OFF)
+        compute_set_overseer(&overseer);
 }
 
 /* The lock is only tried: exit may have been called from a signal handler that interrupted its holder. */

@@ -139,11 +139,34 @@ void reflect(struct cache *cache, const struct ledger *ledger, struct holdings *
     }
 }
 
+static bool counts_on(const struct ledger *ledger, int index)
+{
+    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
+        if (ledger->file->gpus[gpu].has_rows && ledger->file->gpus[gpu].id.index == index)
+            return true;
+    return false;
+}
+
+/* HAMi-core may have left figures where reflect() never writes, in slots that are ours now. */
+static void clear_leftovers(struct cache *cache, const struct ledger *ledger, int index)
+{
+    bool is_counted = counts_on(ledger, index);
+    for (uint32_t slot = 0; slot < min_u64(cache->slot_count, CACHE_SLOTS); slot++) {
+        struct cache_memory *memory = &cache->slots[slot].memory[index];
+        UPDATE(memory->module, 0);
+        UPDATE(memory->offset, 0);
+        if (!is_counted && memory->total)
+            memory->context = memory->data = memory->total = 0;
+    }
+}
+
 void reflect_at_start(struct cache *cache, const struct ledger *ledger)
 {
-    for (int index = 0; index < CACHE_GPUS; index++)
+    for (int index = 0; index < CACHE_GPUS; index++) {
+        clear_leftovers(cache, ledger, index);
         if (!cache->uuids[index][0])
             show_limits(cache, ledger, &(struct gpu_id){.index = index});
+    }
     for (uint32_t slot = 0; slot < min_u64(cache->slot_count, CACHE_SLOTS); slot++)
         if (slot >= ledger_member_count(ledger) && cache->slots[slot].is_live)
             memset(&cache->slots[slot], 0, sizeof cache->slots[slot]);

@@ -13,7 +13,8 @@ static inline struct cache_slot *slot_of(struct cache *cache, uint32_t member)
 /* The GPUs' names and limits, and every slot. */
 void reflect(struct cache *cache, const struct ledger *ledger, struct holdings *scratch);
 
-/* Gives the limits of the GPUs that nobody has opened yet, and clears what an earlier ledger left. */
+/* Gives the limits of the GPUs that nobody has opened yet, and clears what HAMi-core or an earlier ledger
+ * left. */
 void reflect_at_start(struct cache *cache, const struct ledger *ledger);
 
 /* Leaves an exiting member out from now on: the ledger counts it until someone sweeps, and it may be the

@@ -19,10 +19,11 @@ bool settings_from_baked_text(const char *origin, const char *text, struct setti
     text_copy(copy, sizeof copy, text);
     if (!settings_from_conf_text(origin, copy, strlen(copy), settings, error))
         return false;
-    if (terms_limit_anything(&settings->terms) || terms_limit_anything(&settings->user) || *settings->dir)
+    if (terms_limit_anything(&settings->terms) || terms_limit_anything(&settings->user) || *settings->dir ||
+        *settings->ledger)
         return fail(error,
-                    "%s: a limit or GPUQUOTA_DIR cannot be baked; they come from the scheduler, the "
-                    "variables or " CONF_PATH,
+                    "%s: a limit or a path cannot be baked; they come from the scheduler, the variables"
+                    " or " CONF_PATH,
                     origin);
     return true;
 }

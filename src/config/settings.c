@@ -66,6 +66,7 @@ const struct setting setting_table[] = {
     {"GPUQUOTA_MODE", NULL, set_choice, CHOICE_MODE, {"enforce", "warn"}},
     {"GPUQUOTA_HEADROOM", NULL, .parse = set_headroom},
     {"GPUQUOTA_ON_ERROR", NULL, set_choice, CHOICE_ON_ERROR, {"fail", "allow"}},
+    {"GPUQUOTA_TIMING", NULL, set_choice, CHOICE_TIMING, {"off", "on"}},
     {"GPUQUOTA_LEDGER", NULL, .parse = set_ledger},
     {"GPUQUOTA_DIR", NULL, .parse = set_dir},
 };

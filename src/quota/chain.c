@@ -144,8 +144,10 @@ static bool open_scheduled_quota(struct ledger *ledger, const struct instruction
         return true;
     *was_idle = is_idle(settings->ledger);
     enum terms_change change = *was_idle && scheduling->gives_limits ? TERMS_REPLACE : TERMS_FILL;
-    return pod_make_directory(scheduling, error) &&
-           open_with_terms(ledger, settings->ledger, &settings->terms, change, false, error);
+    struct error cause;
+    return (pod_make_directory(scheduling, &cause) &&
+            open_with_terms(ledger, settings->ledger, &settings->terms, change, false, &cause)) ||
+           fail(error, "the scheduler's cache file cannot hold the quota: %s", cause.text);
 }
 
 /* The quotas that a process is in without asking. */

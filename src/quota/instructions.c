@@ -13,15 +13,6 @@ static bool sets_up_a_quota(const struct settings *settings)
     return terms_limit_anything(&settings->terms) || *settings->ledger;
 }
 
-static void read_scheduling(struct instructions *told, const struct settings *baked)
-{
-    struct scheduling *scheduling = &told->scheduling;
-    pod_read(scheduling);
-    settings_default_modes_to(&scheduling->settings, &told->environment);
-    if (*baked->ledger && *scheduling->settings.ledger)
-        text_copy(scheduling->settings.ledger, LEDGER_PATH, baked->ledger);
-}
-
 static void take_baked_modes(struct settings *conf, const struct settings *baked)
 {
     settings_default_modes_to(conf, baked);
@@ -49,7 +40,8 @@ void instructions_read(struct instructions *told)
     else if (!*told->environment.dir)
         text_copy(told->environment.dir, LEDGER_PATH, told->conf.dir);
     settings_default_modes_to(&told->environment, &baked);
-    read_scheduling(told, &baked);
+    pod_read(&told->scheduling);
+    settings_default_modes_to(&told->scheduling.settings, &told->environment);
 }
 
 bool terms_tolerate_errors(const struct terms *terms)

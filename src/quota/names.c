@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "ledger/ledger.h"
+
 const char *quota_root(void)
 {
     struct stat status;
@@ -67,7 +69,8 @@ bool quota_path(const struct settings *settings, const char *name, char path[LED
 struct quota_name quota_name(const char *path)
 {
     const char *slash = strrchr(path, '/'), *file = slash ? slash + 1 : path;
-    const char *end = file + strlen(file) - (text_ends_with(file, LEDGER_SUFFIX) ? strlen(LEDGER_SUFFIX) : 0);
+    bool has_ending = text_ends_with(file, LEDGER_SUFFIX) || text_ends_with(file, HOST_SUFFIX);
+    const char *end = has_ending ? strrchr(file, '.') : file + strlen(file);
     struct quota_name name = {{0}};
     for (size_t length = 0; file < end && length < LONGEST_NAME; length++) {
         bool is_escape = *file == '%' && end - file >= 3 && strspn(file + 1, "0123456789ABCDEF") >= 2;

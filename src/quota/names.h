@@ -24,7 +24,7 @@ bool quota_make_directory(const struct settings *settings, struct error *error);
 bool quota_path(const struct settings *settings, const char *name, char path[LEDGER_PATH],
                 struct error *error);
 
-/* The way back, for any ledger's path. Defused. */
+/* The way back, for any ledger's or cache's path. Defused. */
 struct quota_name {
     char text[LONGEST_NAME + 1];
 };

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,11 +11,10 @@
 #include <unistd.h>
 
 #include "config/environment.h"
+#include "ledger/ledger.h"
 #include "quota/names.h"
 
-#define CACHE_SUFFIX ".cache"
-#define FALLBACK_CACHE "/tmp/cudevshr" CACHE_SUFFIX
-#define POD_LEDGER "gpuquota" LEDGER_SUFFIX
+#define FALLBACK_CACHE "/tmp/cudevshr" HOST_SUFFIX
 #define CONTAINERS "/containers"
 
 static void cut_last_name(char *path)
@@ -52,28 +52,15 @@ static bool find_mounted_directory(char point[LEDGER_PATH])
     return found;
 }
 
-static bool is_one_containers(const char *directory)
-{
-    char point[LEDGER_PATH];
-    return looks_like_a_containers(directory) ||
-           (find_mounted_directory(point) && strcmp(point, directory) == 0);
-}
-
 static bool place_ledger(const char *cache, char ledger[LEDGER_PATH])
 {
-    char directory[LEDGER_PATH];
-    text_copy(directory, sizeof directory, cache);
-    cut_last_name(directory);
-    if (is_one_containers(directory))
-        return text_format(ledger, LEDGER_PATH, "%s/" POD_LEDGER, directory);
-    size_t stem = strlen(cache) - (text_ends_with(cache, CACHE_SUFFIX) ? strlen(CACHE_SUFFIX) : 0);
-    return text_format(ledger, LEDGER_PATH, "%.*s" LEDGER_SUFFIX, (int)stem, cache);
+    return text_format(ledger, LEDGER_PATH, "%s%s", cache, ledger_start(cache) ? "" : LEDGER_SUFFIX);
 }
 
 static bool kai_cache(const struct scheduling *scheduling, char cache[LEDGER_PATH])
 {
     return *scheduling->mount && *scheduling->pod && *scheduling->container &&
-           text_format(cache, LEDGER_PATH, "%s" CONTAINERS "/%s_%s/usage" CACHE_SUFFIX, scheduling->mount,
+           text_format(cache, LEDGER_PATH, "%s" CONTAINERS "/%s_%s/usage" HOST_SUFFIX, scheduling->mount,
                        scheduling->pod, scheduling->container);
 }
 
@@ -89,15 +76,24 @@ static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void 
     return object->dlpi_name && strstr(object->dlpi_name, "/libvgpu.so");
 }
 
+/* The plugins empty the directory before they name a new cache. Should one be left, the newest is in force.
+ */
 static void adopt_mounted_cache(struct scheduling *scheduling)
 {
     char point[LEDGER_PATH];
     DIR *listing = find_mounted_directory(point) ? opendir(point) : NULL;
     if (!listing)
         return;
-    for (struct dirent *entry; !*scheduling->cache && (entry = readdir(listing));)
-        if (text_ends_with(entry->d_name, CACHE_SUFFIX))
-            text_format(scheduling->cache, LEDGER_PATH, "%s/%s", point, entry->d_name);
+    struct stat status;
+    time_t newest = 0;
+    for (struct dirent *entry; (entry = readdir(listing));) {
+        if (!text_ends_with(entry->d_name, HOST_SUFFIX) ||
+            fstatat(dirfd(listing), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+            !S_ISREG(status.st_mode) || status.st_mtime < newest)
+            continue;
+        newest = status.st_mtime;
+        text_format(scheduling->cache, LEDGER_PATH, "%s/%s", point, entry->d_name);
+    }
     closedir(listing);
 }
 

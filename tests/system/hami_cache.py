@@ -63,3 +63,16 @@ class Cache:
     def dead_slots_are_zero(self):
         return not any(any(self.data[slot:slot + SLOT_SIZE]) for slot in self.slots()
                        if not self.i32(slot + 1928))
+
+
+def leave_as_hami_core(path):
+    """A file of HAMi-core's size with one stale process in it, mapped as by a monitor that is running."""
+    data = bytearray(SMALLEST + 1)
+    struct.pack_into("=iii", data, 0, MAGIC, 1, 2)
+    struct.pack_into("=iiii", data, WORDS["proc_num"], 1, 1, 2, 1)
+    struct.pack_into("=i", data, SLOTS, 4321)
+    for gpu in 0, 1:
+        struct.pack_into("=5Q", data, SLOTS + 8 + 64 * gpu, 100, 200, 300, 0, 600)
+    struct.pack_into("=i", data, SLOTS + 1928, 1)
+    path.write_bytes(data)
+    return Cache(path)

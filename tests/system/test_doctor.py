@@ -87,8 +87,7 @@ def test_in_a_hami_pod(site, tmp_path):
     done = doctor(site, *preloading(library), CUDA_DEVICE_MEMORY_LIMIT="3000m",
                   CUDA_DEVICE_MEMORY_SHARED_CACHE=f"{tmp_path}/one.cache")
     passes(done, "ok library: .*libvgpu.so", "ok limit: GPU 0: 2.93 GiB", "ok enforcement: GPU 0")
-    [ledger] = tmp_path.glob("*.ledger")
-    assert site.account(ledger)["refusals"] == 0
+    assert site.account(tmp_path / "one.cache")["refusals"] == 0
 
 
 def test_nested_quotas_are_all_tested(site):

@@ -1,5 +1,6 @@
 """The library in HAMi-core's place: the schedulers' variables, the cache file, and a careful rollout."""
 
+import fcntl
 import json
 import os
 import re
@@ -7,10 +8,11 @@ import select
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from hami_cache import Cache
+from hami_cache import Cache, leave_as_hami_core
 from private_host import PrivateHost
 from simlib import CONTEXT_BYTES, GIB, MIB
 from simlib.machine import BUILD_DIR, SYSTEM_TESTS, Machine
@@ -36,7 +38,6 @@ class Pod:
         self.directory = folder / "containers" / "0f3a-77_main"
         self.directory.mkdir(parents=True)
         self.cache_path = self.directory / "5d1c.cache"
-        self.ledger = self.directory / "gpuquota.ledger"
         self.log = folder / "stderr"
 
     def worker(self, *prefix, **variables):
@@ -55,8 +56,13 @@ class Pod:
                               env={"GPUQUOTA_DIR": str(self.folder / "quotas")})
 
     def status(self):
-        report = json.loads(self.cli("status", self.ledger, "--json").stdout)
+        report = json.loads(self.cli("status", self.cache_path, "--json").stdout)
         return report["quotas"][0] if "quotas" in report else report
+
+    def hami_figures(self, name):
+        text = self.cli("metrics", "--hami-names", "--dir", self.directory.parent).stdout
+        pattern = rf'^{name}{{.*"0f3a-77".*vdevice_index="0".*}} (\S+)$'
+        return [float(figure) for figure in re.findall(pattern, text, re.MULTILINE)]
 
 
 @pytest.fixture
@@ -116,7 +122,7 @@ def test_the_cache_shows_the_drivers_figures(pod):
     assert refuses(second, 2 * GIB)
     first("cuda.free(address)")
     assert cache.used() == 2 * CONTEXT_BYTES
-    assert sorted(os.listdir(pod.directory)) == ["5d1c.cache", "gpuquota.ledger"]
+    assert sorted(os.listdir(pod.directory)) == ["5d1c.cache"]
     assert (cache["priority"], cache["utilization_switch"]) == (1, 1)
 
 
@@ -187,7 +193,15 @@ def test_caches_in_one_shared_directory_are_separate_quotas(pod):
     for name, size in ("a", 1), ("b", 2):
         worker = pod.worker(CUDA_DEVICE_MEMORY_SHARED_CACHE=pod.folder / f"{name}.cache",
                             CUDA_DEVICE_MEMORY_LIMIT=f"{size}g")
-        assert total(worker) == size * GIB and (pod.folder / f"{name}.ledger").exists()
+        assert total(worker) == size * GIB
+    assert list(pod.folder.glob("*.ledger")) == []
+
+
+def test_a_cache_with_another_ending_has_the_ledger_beside_it(pod):
+    cache = pod.directory / "region"
+    assert total(pod.worker(CUDA_DEVICE_MEMORY_SHARED_CACHE=cache, CUDA_DEVICE_MEMORY_LIMIT="2g")) == 2 * GIB
+    assert sorted(os.listdir(pod.directory)) == ["region", "region.ledger"]
+    assert Cache(cache).used() == CONTEXT_BYTES
 
 
 def test_kai_makes_its_own_directory(pod):
@@ -198,17 +212,106 @@ def test_kai_makes_its_own_directory(pod):
     directory = pod.folder / "containers" / "9c_app"
     assert Cache(directory / "usage.cache").used() == CONTEXT_BYTES
     assert {path.name: path.stat().st_mode & 0o777 for path in [directory, *directory.iterdir()]} == {
-        "9c_app": 0o777, "usage.cache": 0o666, "gpuquota.ledger": 0o666}
+        "9c_app": 0o777, "usage.cache": 0o666}
 
 
-def test_a_file_that_is_no_cache_is_spared_and_the_limit_holds(pod):
+def test_a_file_that_is_no_cache_is_spared_and_never_means_no_limit(pod):
     pod.cache_path.write_text("precious")
+    assert pod.worker(CUDA_DEVICE_MEMORY_LIMIT="2g")("cuda.code_of(cuda.start)") != 0
+    assert pod.cache_path.read_text() == "precious" and os.listdir(pod.directory) == ["5d1c.cache"]
+    assert f"cache file cannot hold the quota: {pod.cache_path} is not a" in pod.log.read_text()
+
+
+@pytest.mark.parametrize("is_left_over, count", [(True, 1), (True, 30), (False, 30)])
+def test_processes_that_start_at_once_share_the_one_file(pod, is_left_over, count):
+    left = leave_as_hami_core(pod.cache_path) if is_left_over else None
+    inode = left and pod.cache_path.stat().st_ino
+    workers = [pod.worker(CUDA_DEVICE_MEMORY_LIMIT="2g") for _ in range(count)]
+    gate = pod.folder / "gate"
+    with open(gate, "w") as closed:
+        fcntl.flock(closed, fcntl.LOCK_EX)
+        for worker in workers:
+            worker(f"import fcntl; gate = open({str(gate)!r})")
+            worker.send("fcntl.flock(gate, fcntl.LOCK_SH); client = rm.Client(0); client.allocate(2 * MIB)")
+    for worker in workers:
+        worker.receive()
+    gpu, cache = pod.status()["gpus"][0], left or Cache(pod.cache_path)
+    assert (gpu["limit_bytes"], gpu["used_bytes"], len(gpu["processes"])) == (2 * GIB, count * 2 * MIB, count)
+    assert (cache.limit(), cache.used(), cache.used(1)) == (2 * GIB, count * 2 * MIB, 0)
+    assert not any(module for _, module, _, _ in cache.processes().values())
+    assert os.listdir(pod.directory) == ["5d1c.cache"] and pod.log.read_text() == ""
+    assert not left or pod.cache_path.stat().st_ino == inode
+
+
+def test_a_cache_without_a_ledger_is_no_damage(pod):
+    leave_as_hami_core(pod.cache_path)
+    (pod.directory / ".cache").mkdir()
+    result = pod.cli("metrics", "--dir", pod.directory.parent)
+    assert "\ngpuquota_unreadable_ledgers 0\n" in result.stdout
+    assert "5d1c" not in result.stdout + result.stderr
+    (pod.directory / ".cache").rmdir()
+    for verb in "status", "explain":
+        for path in pod.cache_path, pod.directory:
+            result = pod.cli(verb, path)
+            assert result.returncode == 1 and "5d1c.cache holds no ledger" in result.stderr
+
+
+def test_the_node_may_name_the_cache_or_the_directory(pod):
+    assert refuses(pod.started(CUDA_DEVICE_MEMORY_LIMIT="1g"), GIB)
+    for path in pod.cache_path, pod.directory:
+        [quota] = json.loads(pod.cli("status", path, "--json").stdout)["quotas"]
+        explained = json.loads(pod.cli("explain", path, "--json").stdout)["quota"]
+        assert quota["name"] == explained["name"] == "5d1c" and explained["gpus"][0]["refusals"] > 0
+    assert "no container's directory" in pod.cli("status", pod.folder).stderr
+
+
+def test_a_cache_of_an_earlier_life_gives_way(pod):
+    earlier = pod.started(CUDA_DEVICE_MEMORY_SHARED_CACHE=pod.directory / "0ld.cache",
+                          CUDA_DEVICE_MEMORY_LIMIT="1g")
     assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT="2g")) == 2 * GIB
-    assert pod.cache_path.read_text() == "precious" and "is not a HAMi cache file" in pod.log.read_text()
+    assert "several active quotas" in pod.cli("status", pod.directory).stderr
+    earlier.kill()
+    assert pod.cli("status", pod.directory).stdout.startswith("5d1c (active)")
+    assert pod.hami_figures("hami_vgpu_memory_limit_bytes") == [2 * GIB]
+
+
+def has_pacing_thread(worker):
+    tasks = Path(f"/proc/{worker.process.pid}/task")
+    return any(name.read_text() == "gpuquota\n" for name in tasks.glob("*/comm"))
+
+
+@pytest.mark.parametrize("share, switch", [(0, 1), (100, 1), (50, 0)])
+def test_only_a_container_that_is_paced_waits_for_the_monitor(pod, share, switch):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=share)
+    cache = Cache(pod.cache_path)
+    cache["recent_kernel"], cache["utilization_switch"] = -1, switch
+    worker(SPIN + "spin(0.1)")
+    assert cache["recent_kernel"] == -1
+    cache["recent_kernel"] = 0
+    worker("spin(0.1)")
+    assert cache["recent_kernel"] == (2 if share == 50 else 0)
+
+
+def test_a_container_without_a_share_shows_its_utilisation(pod):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g")
+    assert pod.hami_figures("hami_container_last_kernel_elapsed_seconds") == []
+    started = time.time()
+    worker(SPIN)
+    until(lambda: Cache(pod.cache_path).sm_util() > 0, lambda: worker("spin(0.2)"))
+    [elapsed] = pod.hami_figures("hami_container_last_kernel_elapsed_seconds")
+    assert has_pacing_thread(worker) and 0 <= elapsed <= time.time() - started + 2
+
+
+@pytest.mark.parametrize("share", [0, 50])
+def test_with_timing_off_only_a_share_brings_the_thread(pod, share):
+    assert pod.cli("bake", pod.library, "GPUQUOTA_TIMING=off").returncode == 0
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=share)
+    worker(SPIN + "spin(0.3)")
+    assert has_pacing_thread(worker) == bool(share) == bool(Cache(pod.cache_path).last_kernel_time())
 
 
 def test_launches_show_in_the_cache_and_wait_for_the_monitor(pod):
-    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_TASK_PRIORITY=3)
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=90, CUDA_TASK_PRIORITY=3)
     worker(SPIN)
     cache, started = Cache(pod.cache_path), time.time()
     cache["recent_kernel"] = -1
@@ -260,14 +363,9 @@ def test_baked_defaults_apply_and_variables_beat_them(pod):
     assert pod.library.read_bytes() == (BUILD_DIR / "libgpuquota.so").read_bytes()
 
 
-def test_a_baked_ledger_path_leaves_the_cache_alone_in_its_directory(pod):
-    pod.cli("bake", pod.library, f"ledger={pod.folder}/elsewhere.ledger")
-    assert total(pod.worker(CUDA_DEVICE_MEMORY_LIMIT="1g")) == GIB
-    assert os.listdir(pod.directory) == ["5d1c.cache"] and Cache(pod.cache_path).used() == CONTEXT_BYTES
-
-
 @pytest.mark.parametrize("setting, cause", [
     ("mode=wran", "enforce or warn"), ("warn", "NAME=value"), ("memory=4G", "cannot be baked"),
+    ("ledger=/tmp/x", "cannot be baked"),
     ("headrom=1G", "did you mean GPUQUOTA_HEADROOM"), ("ledger=/" + "x" * 1100, "1023 bytes")])
 def test_bake_refuses_bad_settings_and_leaves_the_file(pod, setting, cause):
     result = pod.cli("bake", pod.library, setting)
@@ -299,14 +397,14 @@ def test_override_file_and_fallback_cache(tmp_path):
         assert host.total(env={"CUDA_DEVICE_MEMORY_LIMIT": "8g"}) == 3072
         assert host.total("env -i", user="alice") == 3072
         assert Cache(host.path("/tmp/cudevshr.cache")).limit() == 3 * GIB
-        assert host.path("/tmp/cudevshr.ledger").exists()
+        assert not host.path("/tmp/cudevshr.ledger").exists()
 
 
 def test_a_pods_limit_survives_ssh_env_i_and_sudo(tmp_path):
     with PrivateHost(tmp_path) as host:
         mount_as_a_scheduler_does(host)
         assert host.total(host.start_sshd("alice", POD_VARIABLES) + " 'umask 077;'") == 2048
-        assert sorted(os.listdir(host.path(ON_THE_NODE))) == ["5d1c.cache", "gpuquota.ledger"]
+        assert sorted(os.listdir(host.path(ON_THE_NODE))) == ["5d1c.cache"]
         assert host.total("env -i", "bob", POD_VARIABLES) == 2048
         host.allow_sudo("bob")
         assert host.total("sudo", "bob", POD_VARIABLES) == 2048
@@ -331,6 +429,7 @@ def test_the_exporters_manifest_finds_each_schedulers_containers(tmp_path):
             host.worker(env={**POD_VARIABLES, "CUDA_DEVICE_MEMORY_SHARED_CACHE": f"{directory}/a.cache"})(
                 "cuda.start()")
         host.write("/etc/ld.so.preload", "")
-        text = host.check(f"setpriv --bounding-set=-all /stage/gpuquota metrics {places} --hami-names")
+        as_in_the_pod = "setpriv --bounding-set=-all,+sys_ptrace"
+        text = host.check(f"{as_in_the_pod} /stage/gpuquota metrics {places} --hami-names")
     used = re.findall(r'^hami_vgpu_memory_used_bytes{.*\bpod="(\w+)".*} ([1-9]\d*)$', text, re.MULTILINE)
     assert sorted(used) == [("hami", str(CONTEXT_BYTES)), ("volcano", str(CONTEXT_BYTES))]

@@ -113,7 +113,7 @@ def test_a_name_stays_text(site):
 def test_pods_and_hamis_names(site, tmp_path):
     folder = tmp_path / "containers" / f"{POD_UID}_main"
     folder.mkdir(parents=True)
-    hold(site.preloaded(LEDGER=folder / "gpuquota.ledger", MEMORY="3G"), 10)
+    hold(site.preloaded(LEDGER=folder / "5d1c.cache", MEMORY="3G"), 10)
     options = ["--dir", folder.parent, "--hami-names"]
     assert value(site.json("metrics", *options), "gpuquota_active", pod=POD_UID, container="main") == 1
     assert "hami_" not in site.cli("metrics", "--dir", folder.parent).stdout.replace(str(tmp_path), "")

@@ -220,8 +220,7 @@ def test_status_gives_each_gpu_its_own_compute_share(site, tmp_path):
     shares = {"CUDA_DEVICE_SM_LIMIT": "30", "CUDA_DEVICE_SM_LIMIT_1": "60"}
     job = site.worker(*preloading(LIBRARY), env={"CUDA_DEVICE_MEMORY_SHARED_CACHE": str(cache), **shares})
     job("for gpu in 0, 1: rm.Client(gpu).allocate(MIB)")
-    [ledger] = tmp_path.glob("*.ledger")
-    assert [gpu["compute_percent"] for gpu in site.quota(ledger)["gpus"]] == [30, 60]
+    assert [gpu["compute_percent"] for gpu in site.quota(cache)["gpus"]] == [30, 60]
 
 
 def test_status_names_what_it_cannot_read_and_shows_the_rest(site):

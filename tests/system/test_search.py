@@ -63,17 +63,18 @@ def test_root_sees_every_user_and_container_and_a_user_only_their_own(host):
     for uid in ALICE, BOB:
         hold(host.start(uid, host.cli, "run", "--name", "slurm-7", "--memory", "1G", "--"), 2)
     hold(container("/run/gpuquota/containers/f00d/container.ledger"), 4)
-    hold(container(f"/usr/local/vgpu/containers/{POD_UID}_main/gpuquota.ledger"), 6)
+    hold(container(f"/usr/local/vgpu/containers/{POD_UID}_main/5d1c.cache"), 6)
+    hold(container(f"/usr/local/vgpu/vgpu/containers/{POD_UID}_volcano/77e0.cache"), 6)
     top = host.json("top")
     assert {(q["name"], q["owner_uid"], q["pod"], q["container"]) for q in top["quotas"]} == {
         ("slurm-7", ALICE, None, None), ("slurm-7", BOB, None, None), ("container", 0, None, "f00d"),
-        ("gpuquota", 0, POD_UID, "main")}
-    assert (top["gpus"][0]["unmetered"], top["gpus"][0]["committed_bytes"]) == ([], 4 * GIB)
+        ("5d1c", 0, POD_UID, "main"), ("77e0", 0, POD_UID, "volcano")}
+    assert (top["gpus"][0]["unmetered"], top["gpus"][0]["committed_bytes"]) == ([], 5 * GIB)
     check_with_promtool(host.run(host.cli, "metrics").stdout)
 
     top = host.json("top", uid=ALICE)
     assert [q["owner_uid"] for q in top["quotas"]] == [ALICE] and top["warnings"] == []
-    assert [process["certain"] for process in top["gpus"][0]["unmetered"]] == [False] * 3
+    assert [process["certain"] for process in top["gpus"][0]["unmetered"]] == [False] * 4
 
 
 @needs_root
@@ -176,7 +177,7 @@ def test_wild_counts_and_names(site, tenant):
 
 
 def test_a_ledger_that_shrinks_under_the_reader(site, tenant):
-    ledger = copy_ledger(ledger_path(), tenant / "gpuquota.ledger")
+    ledger = copy_ledger(ledger_path(), tenant / "container.ledger")
     start = ledger.read_bytes()[:ROWS_AT + 4096]
     done = threading.Event()
 
@@ -197,7 +198,7 @@ def test_a_ledger_that_shrinks_under_the_reader(site, tenant):
 
 
 def test_a_crowded_folder_cuts_off_only_its_own_tenant(site, tenant):
-    neighbour = copy_ledger(ledger_path(), tenant.parent / f"{POD_UID}_sidecar" / "gpuquota.ledger")
+    neighbour = copy_ledger(ledger_path(), tenant.parent / f"{POD_UID}_sidecar" / "container.ledger")
     for number in range(3000):
         os.symlink("nowhere", tenant / f"{number}.ledger")
     report = survives(site, tenant)
@@ -206,7 +207,7 @@ def test_a_crowded_folder_cuts_off_only_its_own_tenant(site, tenant):
 
 
 def test_a_container_cannot_pose_as_another_pod(site, tenant):
-    copy_ledger(ledger_path(), tenant / f"{POD_UID.replace('a', 'e')}_victim" / "gpuquota.ledger")
+    copy_ledger(ledger_path(), tenant / f"{POD_UID.replace('a', 'e')}_victim" / "container.ledger")
     report = site.json("metrics", "--hami-names", "--dir", tenant.parent)
     assert samples(report, "gpuquota_active", container="victim") == []
     assert len(samples(report, "gpuquota_active", pod=POD_UID, container="main")) == 1

@@ -59,7 +59,7 @@ def test_a_users_variables_never_lift_it(host):
     for variables in ("GPUQUOTA_MEMORY=12G GPUQUOTA_HEADROOM=8G GPUQUOTA_MODE=warn",
                       f"GPUQUOTA_LEDGER={ALICES_LEDGER} GPUQUOTA_MEMORY=0=12G GPUQUOTA_MODE=warn",
                       "GPUQUOTA_DIR=/home/alice GPUQUOTA_MEMORY=12G GPUQUOTA_ON_ERROR=allow",
-                      f"CUDA_DEVICE_MEMORY_SHARED_CACHE={ALICES_LEDGER[:-7]}.cache "
+                      f"CUDA_DEVICE_MEMORY_SHARED_CACHE={ALICES_LEDGER[:-7]} "
                       "CUDA_DEVICE_MEMORY_LIMIT=12g",
                       "/stage/gpuquota run --memory 12G --"):
         worker = host.worker("env", *variables.split(), user="alice")
