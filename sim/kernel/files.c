@@ -155,12 +155,13 @@ static bool claim_sweep(uint64_t spacing)
     return now - ended >= spacing && atomic_compare_exchange_strong(&machine->last_sweep_ended, &ended, now);
 }
 
-void sweep_if_cheap(void)
+bool sweep_if_cheap(void)
 {
     struct pool files;
     read_row(TABLE_POOL, POOL_FILES, &files);
     if (files.in_use <= FEW_FILES || claim_sweep(SWEEP_SPACING * machine->last_sweep_took + STALE_NS))
         sweep_closed_files();
+    return files.in_use <= FEW_FILES;
 }
 
 void sweep_if_stale(void)

@@ -17,6 +17,6 @@ bool process_has_open(uint32_t gpu);
 
 void sweep_closed_files(void);
 /* As above on a machine with few files; with many, sweeps are spaced out to a twentieth of the time. */
-void sweep_if_cheap(void);
+bool sweep_if_cheap(void); /* true if it always is */
 /* As above, and only if the last sweep was some milliseconds ago. */
 void sweep_if_stale(void);

@@ -146,10 +146,12 @@ static void round_to_pages(struct memory_request *request)
 struct allocation {
     const struct memory_request *request;
     struct memory_request result;
-    bool swept;
+    bool swept, cannot_sweep;
+    uint32_t grants; /* the GPU's count before that sweep */
 };
 
-static uint32_t take_pages(struct txn *txn, struct memory *memory, uint32_t parent, bool swept)
+static uint32_t take_pages(struct txn *txn, struct memory *memory, uint32_t parent,
+                           struct allocation *allocation)
 {
     struct heap_view view = heap_view(txn, parent);
     struct gpu *gpu = gpu_at(txn, view.gpu);
@@ -162,10 +164,16 @@ static uint32_t take_pages(struct txn *txn, struct memory *memory, uint32_t pare
         return NV_OVER_CGROUP_LIMIT;
     if (footprint(memory) > view.free)
         return NV_NO_MEMORY;
+    uint32_t grants = gpu->grants++;
     if (gpu->used <= gpu->peak)
         return NV_OK;
     gpu->peak = gpu->used;
-    return swept ? NV_OK : STATUS_SWEEP_FIRST;
+    /* Memory granted since the sweep may be the heir of some that was closed since. */
+    if (allocation->cannot_sweep || (allocation->swept && allocation->grants == grants))
+        return NV_OK;
+    allocation->swept = false;
+    allocation->grants = grants;
+    return STATUS_SWEEP_FIRST;
 }
 
 static uint32_t allocate(struct txn *txn, void *argument)
@@ -195,7 +203,7 @@ static uint32_t allocate(struct txn *txn, void *argument)
                               .size = result->size,
                               .requested = allocation->request->size};
     if (memory->is_video)
-        status = take_pages(txn, memory, parent, allocation->swept);
+        status = take_pages(txn, memory, parent, allocation);
     return status == NV_OK ? memory_attach(txn, index, memory_index) : status;
 }
 
@@ -218,14 +226,17 @@ uint32_t memory_allocate(struct memory_request *request)
         return NV_NO_MEMORY;
     struct allocation allocation = {.request = request};
     uint32_t status = transact(allocate, &allocation);
-    allocation.swept = true;
-    if (status == STATUS_SWEEP_FIRST) {
-        sweep_if_cheap();
-        status = transact(allocate, &allocation);
-    }
-    if (status == NV_NO_MEMORY || status == NV_OVER_CGROUP_LIMIT || status == NV_INSUFFICIENT_RESOURCES) {
-        sweep_closed_files();
-        status = transact(allocate, &allocation);
+    for (bool was_full = false;; status = transact(allocate, &allocation)) {
+        if (status == STATUS_SWEEP_FIRST) {
+            allocation.cannot_sweep = !sweep_if_cheap();
+            allocation.swept = true;
+        } else if (!was_full && (status == NV_NO_MEMORY || status == NV_OVER_CGROUP_LIMIT ||
+                                 status == NV_INSUFFICIENT_RESOURCES)) {
+            sweep_closed_files();
+            was_full = true;
+        } else {
+            break;
+        }
     }
     if (status == NV_OK)
         *request = allocation.result;

@@ -88,7 +88,7 @@ struct memory {
 struct gpu {
     uint64_t used, peak, cgroup_charge, instance_used[MAX_MIG_INSTANCES];
     uint64_t clock, slice_end, busy;
-    uint32_t running, finished_count;
+    uint32_t running, finished_count, grants;
 };
 
 /* The GPU time of a context that is gone. */

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -17,6 +18,11 @@
 #endif
 
 #define FIRST_NAME (UINT64_C(1) << 40)
+
+enum {
+    OVERLAY_FILE_SYSTEM = 0x794C7630,
+    FUSE_FILE_SYSTEM = 0x65735546,
+};
 
 ssize_t file_read(const char *path, char *text, size_t size)
 {
@@ -34,13 +40,47 @@ ssize_t file_read(const char *path, char *text, size_t size)
     return got < 0 ? -1 : (ssize_t)length;
 }
 
+static uint64_t identity_of(const struct stat *status)
+{
+    uint64_t parts[] = {status->st_dev, status->st_ino};
+    return hash_bytes(parts, sizeof parts);
+}
+
 uint64_t file_identity(int fd)
 {
     struct stat status;
-    if (fstat(fd, &status) != 0)
-        return 0;
-    uint64_t parts[] = {status.st_dev, status.st_ino};
-    return hash_bytes(parts, sizeof parts);
+    return fstat(fd, &status) == 0 ? identity_of(&status) : 0;
+}
+
+uint64_t path_identity(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 ? identity_of(&status) : 0;
+}
+
+/* The program may close a kept descriptor and reuse its number. Its position shows that it is still ours. */
+static off_t mark_of(const void *mapping)
+{
+    return (off_t)((uintptr_t)mapping >> 12);
+}
+
+int file_keep_locks(int fd, const void *mapping)
+{
+    struct statfs system;
+    bool is_stacked = fstatfs(fd, &system) == 0 &&
+                      (system.f_type == OVERLAY_FILE_SYSTEM || system.f_type == FUSE_FILE_SYSTEM);
+    int kept = !is_stacked ? 0 : fd > STDERR_FILENO ? fd : fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (kept > 0)
+        lseek(kept, mark_of(mapping), SEEK_SET);
+    if (kept <= 0 || kept != fd)
+        close(fd);
+    return kept > 0 ? kept : 0;
+}
+
+void file_drop_locks(int kept_fd, const void *mapping)
+{
+    if (kept_fd && lseek(kept_fd, 0, SEEK_CUR) == mark_of(mapping))
+        close(kept_fd);
 }
 
 bool file_lock_byte(int fd, short type, uint64_t offset)

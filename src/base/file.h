@@ -11,6 +11,13 @@ ssize_t file_read(const char *path, char *text, size_t size);
 
 /* Names the inode behind a descriptor; 0 if there is none. */
 uint64_t file_identity(int fd);
+uint64_t path_identity(const char *path);
+
+/* Closes a descriptor whose locks are to last as long as this mapping of it, and returns 0. On a stacked file
+ * system, such as a container's root, a mapping keeps only the file beneath: there the descriptor stays open,
+ * and is returned. */
+int file_keep_locks(int fd, const void *mapping);
+void file_drop_locks(int kept_fd, const void *mapping);
 
 /* The type is F_RDLCK, F_WRLCK or F_UNLCK. Never waits. */
 bool file_lock_byte(int fd, short type, uint64_t offset);

@@ -100,7 +100,7 @@ static void remove_stale_draft(const char *path, void *context)
     struct stat status;
     if (strstr(path, LEDGER_SUFFIX ".") && lstat(path, &status) == 0 && status.st_uid == geteuid() &&
         time(NULL) - status.st_mtime > DRAFT_SECONDS)
-        unlink(path);
+        ledger_discard_draft(path);
 }
 
 void remove_old_quotas(const struct settings *settings)
@@ -108,7 +108,7 @@ void remove_old_quotas(const struct settings *settings)
     char directory[LEDGER_PATH];
     struct ended_list list = {0};
     quota_directory(settings, directory);
-    visit_files(directory, ".draft", remove_stale_draft, NULL);
+    visit_files(directory, DRAFT_SUFFIX, remove_stale_draft, NULL);
     visit_files(directory, LEDGER_SUFFIX LINK_SUFFIX, note_if_ended, &list);
     if (list.count == 0)
         return;

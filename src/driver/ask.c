@@ -7,7 +7,6 @@
 #include "driver/wire.h"
 
 enum {
-    MOST_GPUS = 32,
     CARD_SIZE = 72,
     CARD_DOMAIN = 4,
     CARD_BUS = 8,
@@ -50,6 +49,13 @@ static uint64_t pci_address(const unsigned char *card)
     return (uint64_t)get_u32(card, CARD_DOMAIN) << 16 | card[CARD_BUS] << 8 | card[CARD_SLOT];
 }
 
+static bool may_open(const unsigned char *card)
+{
+    char node[32];
+    return card[0] && text_format(node, sizeof node, "/dev/nvidia%u", get_u32(card, CARD_MINOR)) &&
+           access(node, R_OK) == 0;
+}
+
 /* NVML numbers the GPUs that this container may open, in PCI order. */
 static int32_t nvml_index(int fd, uint32_t gpu_id)
 {
@@ -63,24 +69,43 @@ static int32_t nvml_index(int fd, uint32_t gpu_id)
     if (!own)
         return -1;
     int32_t index = 0;
-    for (int i = 0; i < MOST_GPUS; i++) {
-        char node[32];
-        if (cards[i][0] && pci_address(cards[i]) < pci_address(own) &&
-            text_format(node, sizeof node, "/dev/nvidia%u", get_u32(cards[i], CARD_MINOR)))
-            index += access(node, R_OK) == 0;
-    }
+    for (int i = 0; i < MOST_GPUS; i++)
+        index += pci_address(cards[i]) < pci_address(own) && may_open(cards[i]);
     return index;
+}
+
+static bool identify(struct asker asker, uint32_t gpu_id, struct gpu_id *id)
+{
+    uint32_t answer[67] = {gpu_id, UUID_AS_BYTES};
+    if (!control(asker, asker.client, CONTROL_UUID_OF_ID, answer, sizeof answer))
+        return false;
+    memcpy(id->uuid, &answer[2], sizeof id->uuid);
+    id->index = nvml_index(asker.fd, gpu_id);
+    return true;
 }
 
 bool ask_identity(struct asker asker, uint32_t device_instance, struct gpu_id *id)
 {
-    uint32_t answer[67] = {0, UUID_AS_BYTES};
-    if (!find_gpu_id(asker, device_instance, &answer[0]) ||
-        !control(asker, asker.client, CONTROL_UUID_OF_ID, answer, sizeof answer))
-        return false;
-    memcpy(id->uuid, &answer[2], sizeof id->uuid);
-    id->index = nvml_index(asker.fd, answer[0]);
-    return true;
+    uint32_t gpu_id;
+    return find_gpu_id(asker, device_instance, &gpu_id) && identify(asker, gpu_id, id);
+}
+
+size_t ask_gpus(struct asker asker, struct gpu_id ids[MOST_GPUS])
+{
+    unsigned char cards[MOST_GPUS][CARD_SIZE] = {{0}};
+    size_t count = 0;
+    if (!driver_send(asker.fd, ESCAPE_CARD_INFO, cards, sizeof cards))
+        return 0;
+    for (int i = 0; i < MOST_GPUS; i++) {
+        if (!may_open(cards[i]))
+            continue;
+        struct gpu_id *id = &ids[count++];
+        uint32_t gpu_id = get_u32(cards[i], CARD_GPU_ID);
+        *id = (struct gpu_id){0};
+        if (!identify(asker, gpu_id, id)) /* one that nobody has started tells no UUID */
+            id->index = nvml_index(asker.fd, gpu_id);
+    }
+    return count;
 }
 
 static uint32_t memory_info_size(unsigned release)

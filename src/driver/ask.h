@@ -22,3 +22,10 @@ uint64_t ask_video_bytes(struct asker asker, uint32_t handle);
 uint32_t ask_tag(struct asker asker, uint32_t handle, uint32_t proposal);
 
 void ask_to_free(struct asker asker, uint32_t handle);
+
+enum {
+    MOST_GPUS = 32
+};
+
+/* The UUID and index of each GPU that this process may open. Returns how many there are. */
+size_t ask_gpus(struct asker asker, struct gpu_id ids[MOST_GPUS]);

@@ -24,6 +24,7 @@ enum {
     LEDGER_FAILURES = 4,
     LEDGER_FAILURE_HOLDERS = 128,
     LEDGER_PATH = 1024,
+    LEDGER_LINEAGES = 1 << 16, /* a ledger's id modulo this passes to the one that replaces it */
 };
 
 /* Lock offsets in the file. Everyone who has it open holds a read lock on the first. */
@@ -96,7 +97,8 @@ struct ledger_header {
     struct ledger_run run;
     char parent[LEDGER_PATH];
     _Atomic uint16_t compute_by_index[TERMS_INDEXED_SHARES];
-    char reserved[5392];
+    _Atomic uint64_t tenure; /* see ledger/draft.h */
+    char reserved[5384];
 };
 
 struct ledger_gpu {
@@ -110,7 +112,8 @@ struct ledger_gpu {
     _Atomic uint64_t head; /* sequence << 16 | 1 + the number of the newest record */
     _Atomic uint64_t refusals, overruns, driver_failures;
     _Atomic uint64_t terms_changes; /* beside the head, so that one cache line tells whether anything moved */
-    uint64_t reserved[3];
+    _Atomic int64_t crowded_until;  /* sweeps that can wait are skipped until this monotonic instant */
+    uint64_t reserved[2];
 
     /* Compute. Instants are on the monotonic clock. */
     _Atomic int64_t paid_until, capped_until;
@@ -208,6 +211,7 @@ ASSERT_OFFSET(ledger_header, memory, 96);
 ASSERT_OFFSET(ledger_header, choices, 124);
 ASSERT_OFFSET(ledger_header, rules, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
+ASSERT_OFFSET(ledger_header, tenure, 2800);
 ASSERT_SIZE(ledger_gpu, 256);
 ASSERT_OFFSET(ledger_gpu, head, 64);
 ASSERT_OFFSET(ledger_gpu, paid_until, 128);

@@ -2,15 +2,21 @@
  * This header opens and creates the file; the others in this folder work on it. No operation waits for
  * another process. Within a process, the caller serialises the use of a seat. */
 #pragma once
+#include <string.h>
 #include <sys/types.h>
 
 #include "base/error.h"
 #include "ledger/format.h"
 
+#define LEDGER_MAGIC "gpuquota"
+#define DRAFT_SUFFIX ".draft"
+
 struct ledger {
     struct ledger_file *file;
     uint64_t identity; /* of the inode */
     bool is_copy;      /* a private snapshot, see ledger/view.h */
+    bool is_given_up;  /* by ledger_guard */
+    int kept_fd;       /* see file_keep_locks */
     char path[LEDGER_PATH];
 };
 
@@ -36,8 +42,24 @@ void ledger_close(struct ledger *ledger);
 bool ledger_replace(const char *path, const struct ledger_plan *plan);
 bool ledger_remove(const char *path, const char *const *suffixes, size_t suffix_count);
 
+/* Deletes what a killed process left of a new ledger or of a removal. True if it is gone. */
+bool ledger_discard_draft(const char *draft);
+
 /* A new descriptor for the same file, or -1 if the path no longer leads to it. */
 int ledger_reopen(const struct ledger *ledger);
+
+/* Why ledger_reopen, or a call on its descriptor, has just failed. */
+const char *ledger_errno_text(void);
+
+/* Touching a mapping beyond its file's end raises SIGBUS. So if the file has been cut short, this puts zeros
+ * of our own in its place, and returns false. */
+bool ledger_guard(struct ledger *ledger);
+
+/* False once the file has been overwritten, or ledger_guard has given it up. */
+static inline bool ledger_is_whole(const struct ledger *ledger)
+{
+    return memcmp(ledger->file->header.layout.magic, LEDGER_MAGIC, 8) == 0;
+}
 
 /* Checks that a descriptor is a whole ledger of this version. */
 bool ledger_check(int fd, const char *path, struct error *error);

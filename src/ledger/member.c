@@ -12,6 +12,7 @@
 #include "ledger/count.h"
 
 #define MEMBER_ANCHORS (UINT64_C(1) << 61) /* the range from here to twice this; shares have the next */
+#define PATH_CLAIMS (UINT64_C(1) << 60)    /* the range below theirs */
 
 enum {
     NOT_OPENED = -2
@@ -32,6 +33,24 @@ void anchor_lift(int fd, uint64_t anchor)
 {
     if (anchor)
         file_lock_byte(fd, F_UNLCK, anchor);
+}
+
+bool ledger_claim_path(const struct ledger *ledger, const struct witness *witness, struct error *error)
+{
+    uint64_t name[] = {path_identity("/proc/self/ns/mnt"), path_identity("/"),
+                       hash_bytes(ledger->path, strlen(ledger->path))};
+    uint64_t first =
+        PATH_CLAIMS + hash_bytes(name, sizeof name) % PATH_CLAIMS / LEDGER_LINEAGES * LEDGER_LINEAGES;
+    uint64_t own = ledger->file->header.id % LEDGER_LINEAGES, above = LEDGER_LINEAGES - 1 - own;
+    if (!name[0] || !witness->node)
+        return true;
+    bool is_taken = (own && file_range_is_locked(witness->fd, first, own)) ||
+                    (above && file_range_is_locked(witness->fd, first + own + 1, above));
+    if (is_taken)
+        return fail(error, "the ledger %s was deleted while in use, and its processes still run; stop them",
+                    ledger->path);
+    file_lock_byte(witness->fd, F_RDLCK, first + own);
+    return true;
 }
 
 static bool witness_sees(const struct witness *witness, const struct ledger_member *member)
@@ -144,7 +163,7 @@ bool ledger_join(struct ledger *ledger, const struct applicant *applicant, const
     *seat = (struct seat){0};
     int fd = ledger_reopen(ledger);
     if (fd < 0)
-        return fail(error, "cannot join the ledger %s: %s", ledger->path, strerror(errno));
+        return fail(error, "cannot join the ledger %s: %s", ledger->path, ledger_errno_text());
     if (lock_a_seat(ledger, fd, witness, &seat->member)) {
         void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
         if (pin != MAP_FAILED)
@@ -155,15 +174,20 @@ bool ledger_join(struct ledger *ledger, const struct applicant *applicant, const
         fail(error, "all %d seats of the ledger %s are taken; a quota serves no more processes at once",
              LEDGER_MEMBERS, ledger->path);
     }
-    close(fd);
-    if (seat->pin)
-        take_over(ledger, applicant, seat);
-    return seat->pin != NULL;
+    if (!seat->pin) {
+        close(fd);
+        return false;
+    }
+    seat->kept_fd = file_keep_locks(fd, seat->pin);
+    take_over(ledger, applicant, seat);
+    return true;
 }
 
 void ledger_leave(struct seat *seat)
 {
-    if (seat->pin)
+    if (seat->pin) {
+        file_drop_locks(seat->kept_fd, seat->pin);
         munmap(seat->pin, 1);
+    }
     seat->pin = NULL;
 }

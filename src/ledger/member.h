@@ -24,12 +24,17 @@ struct applicant {
 struct seat {
     uint32_t member;
     uint64_t generation;
-    void *pin; /* a mapping that keeps the seat's lock, even if the program closes every descriptor */
+    void *pin;   /* a mapping that keeps the seat's lock, even if the program closes every descriptor */
+    int kept_fd; /* see file_keep_locks */
 };
 
 /* Places a new anchor on the witness's description. Returns 0 if it takes no locks. */
 uint64_t anchor_place(const struct witness *witness);
 void anchor_lift(int fd, uint64_t anchor);
+
+/* Notes on the witness's description that it holds memory under this ledger. False if others still hold some
+ * under a file that had this path, in this mount namespace, and was deleted: the limit would count twice. */
+bool ledger_claim_path(const struct ledger *ledger, const struct witness *witness, struct error *error);
 
 bool ledger_join(struct ledger *ledger, const struct applicant *applicant, const struct witness *witness,
                  struct seat *seat, struct error *error);

@@ -1,7 +1,14 @@
 #include "ledger/sweep.h"
 
+#include "base/clock.h"
 #include "ledger/count.h"
 #include "ledger/share.h"
+
+#define CROWDED_REST (100 * MILLISECOND)
+
+enum {
+    CROWD = 32 /* live members */
+};
 
 struct sweep {
     struct ledger *ledger;
@@ -9,13 +16,16 @@ struct sweep {
     struct survey survey;
     const struct seat *writer;
     struct seat borrowed;
+    uint32_t alive_count;
     uint8_t known_alive[LEDGER_MEMBERS]; /* the dead are asked again: their seats can be retaken */
 };
 
 static bool is_alive(struct sweep *sweep, uint32_t member)
 {
-    if (!sweep->known_alive[member])
-        sweep->known_alive[member] = survey_finds_alive(&sweep->survey, member);
+    if (!sweep->known_alive[member] && survey_finds_alive(&sweep->survey, member)) {
+        sweep->known_alive[member] = true;
+        sweep->alive_count++;
+    }
     return sweep->known_alive[member];
 }
 
@@ -88,4 +98,34 @@ void ledger_sweep(struct ledger *ledger, int gpu, const struct seat *writer, con
         sweep_share(&sweep, share);
     ledger_leave(&sweep.borrowed);
     survey_end(&sweep.survey);
+    _Atomic int64_t *crowded_until = &ledger->file->gpus[gpu].crowded_until;
+    if (sweep.alive_count > CROWD || *crowded_until)
+        *crowded_until = sweep.alive_count > CROWD ? clock_ns(CLOCK_MONOTONIC) + CROWDED_REST : 0;
+}
+
+bool ledger_take_turn_to_sweep(struct ledger *ledger, int gpu)
+{
+    _Atomic int64_t *crowded_until = &ledger->file->gpus[gpu].crowded_until;
+    int64_t until = *crowded_until;
+    if (!until)
+        return true;
+    /* An instant further off is from another boot or time namespace. */
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    return (until <= now || until > now + CROWDED_REST) &&
+           atomic_compare_exchange_strong(crowded_until, &until, now + CROWDED_REST);
+}
+
+uint64_t ledger_leaving_bytes(const struct ledger *ledger, int gpu, const struct seat *asker)
+{
+    uint64_t pages = 0;
+    for (uint32_t member = 0, asked = 0; member < ledger_member_count(ledger) && asked < CROWD; member++) {
+        if (member == asker->member || !ledger_member_holds(ledger, gpu, member))
+            continue;
+        asked++;
+        if (!process_is_exiting(&ledger->file->members[member].process))
+            continue;
+        for (int kind = 0; kind < KIND_COUNT; kind++)
+            pages += (uint32_t)ledger->file->rows[gpu][member].cells[kind];
+    }
+    return pages * LEDGER_PAGE;
 }

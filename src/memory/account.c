@@ -1,13 +1,19 @@
 #include "memory/account.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/numbers.h"
 #include "ledger/sweep.h"
 
+#ifndef MADV_WIPEONFORK /* Linux 4.14 */
+#define MADV_WIPEONFORK 18
+#endif
+
 #define CHEAP_SWEEP (50 * MICROSECOND)
+#define GUARD_REST (10 * MILLISECOND)
 
 enum {
     REST_PER_SWEEP = 400
@@ -16,6 +22,47 @@ enum {
 static struct gpu *gpus;
 static struct account *accounts;
 static unsigned fork_count;
+/* In a page that the kernel wipes in a child, since a raw clone or _Fork runs no handlers. */
+static bool *fork_is_counted;
+
+static bool fail_for_damage(const struct ledger *ledger, struct error *error)
+{
+    return fail(error, "the ledger %s was cut short or overwritten while in use; stop its jobs and remove it",
+                ledger->path);
+}
+
+void guard_ledgers(void)
+{
+    static int64_t guarded_at;
+    int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE);
+    if (now - guarded_at < GUARD_REST)
+        return;
+    guarded_at = now;
+    for (int level = 0; level < session.chain.depth; level++) {
+        struct error error;
+        struct ledger *ledger = &session.chain.levels[level];
+        if (!ledger_guard(ledger) && !fail_for_damage(ledger, &error))
+            session_cannot_count(error.text);
+    }
+}
+
+static void watch_for_raw_forks(void)
+{
+    void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED)
+        return;
+    madvise(page, 1, MADV_WIPEONFORK);
+    fork_is_counted = page;
+}
+
+static unsigned count_forks(void)
+{
+    if (fork_is_counted && !*fork_is_counted) {
+        *fork_is_counted = true;
+        fork_count++;
+    }
+    return fork_count;
+}
 
 struct gpu *gpu_register(const struct gpu_id *id)
 {
@@ -46,7 +93,7 @@ uint64_t gpu_limits(const struct gpu *gpu, uint64_t limits[CHAIN_LEVELS])
 
 bool account_is_ours(const struct account *account)
 {
-    return account->fork_count == fork_count;
+    return account->fork_count == count_forks();
 }
 
 static struct account *any_seated_account(void)
@@ -73,7 +120,9 @@ void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency)
     struct witness witness = witness_of(fd);
     const struct account *writer = any_seated_account();
     for (int level = 0; level < session.chain.depth; level++)
-        if (gpu->numbers[level] >= 0)
+        if (gpu->numbers[level] >= 0 &&
+            (urgency == SWEEP_NOW ||
+             ledger_take_turn_to_sweep(&session.chain.levels[level], gpu->numbers[level])))
             ledger_sweep(&session.chain.levels[level], gpu->numbers[level],
                          writer ? &writer->seats[level] : NULL, &witness);
     int64_t cost = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_start;
@@ -87,10 +136,12 @@ struct account *account_open(int fd)
     struct account *account = malloc(sizeof *account);
     if (!account)
         return NULL;
+    if (!fork_is_counted)
+        watch_for_raw_forks();
     struct witness witness = witness_of(fd);
     *account = (struct account){.next = accounts,
                                 .references = 1,
-                                .fork_count = fork_count,
+                                .fork_count = count_forks(),
                                 .fd = fd,
                                 .anchor = anchor_place(&witness),
                                 .node = witness.node};
@@ -130,11 +181,14 @@ static bool take_seats(struct account *account, int fd, struct error *error)
     session_describe_process(&applicant);
     applicant.anchor = account->anchor;
     applicant.node = account->node;
-    for (int level = 0; level < session.chain.depth; level++)
-        if (!ledger_join(&session.chain.levels[level], &applicant, &witness, &account->seats[level], error)) {
+    for (int level = 0; level < session.chain.depth; level++) {
+        struct ledger *ledger = &session.chain.levels[level];
+        if (!ledger_join(ledger, &applicant, &witness, &account->seats[level], error) ||
+            (account->anchor && !ledger_claim_path(ledger, &witness, error))) {
             leave_seats(account);
             return false;
         }
+    }
     account->is_seated = true;
     account_add_engine(account, 0);
     return true;
@@ -144,6 +198,8 @@ bool account_prepare(struct account *account, const struct gpu *gpu, int fd, str
 {
     for (int level = 0; level < session.chain.depth; level++) {
         struct ledger *ledger = &session.chain.levels[level];
+        if (!ledger_is_whole(ledger))
+            return fail_for_damage(ledger, error);
         if (gpu->numbers[level] < 0)
             return fail(error, "the ledger %s has no room for more than %d GPUs", ledger->path, LEDGER_GPUS);
         if (!ledger_prepare_rows(ledger, gpu->numbers[level], error))

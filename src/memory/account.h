@@ -10,6 +10,7 @@ struct gpu {
     struct gpu_id id;
     int numbers[CHAIN_LEVELS]; /* in each ledger; -1 if that had no room */
     int64_t swept_at, sweep_cost;
+    bool has_been_used;
 };
 
 struct account {
@@ -23,6 +24,9 @@ struct account {
     struct seat seats[CHAIN_LEVELS];
     uint64_t last_failures[CHAIN_LEVELS];
 };
+
+/* To be called before the ledgers are touched: now and then it looks for one that has been cut short. */
+void guard_ledgers(void);
 
 struct gpu *gpu_register(const struct gpu_id *id);
 
@@ -40,7 +44,7 @@ int64_t gpu_next_sweep(const struct gpu *gpu);
 struct account *account_open(int fd);
 void account_release(struct account *account, int fd);
 
-/* False for one that came through fork: its seats are the parent's to write with. */
+/* False for one that came through any kind of fork: its seats are the parent's to write with. */
 bool account_is_ours(const struct account *account);
 
 /* True once the control file that it was opened on has been closed everywhere. */

@@ -2,10 +2,14 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "ledger/failure.h"
+#include "ledger/sweep.h"
 #include "memory/observers.h"
 #include "memory/refusal.h"
 #include "memory/sharing.h"
+
+#define LONGEST_WAIT (40 * MILLISECOND) /* CUDA asks twice before it gives up */
 
 struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind)
 {
@@ -24,6 +28,29 @@ static void settle_levels(const struct block *block, int depth, uint64_t promise
                       promised, block->kind, taken);
 }
 
+/* Sweeps and asks again. If an exiting process holds what is lacking, that is worth a short wait, for which
+ * this unlocks. */
+static enum verdict promise_again(const struct block *block, int level, int fd, uint64_t bytes,
+                                  uint64_t limit, struct totals *totals)
+{
+    struct ledger *ledger = &session.chain.levels[level];
+    const struct seat *seat = &block->account->seats[level];
+    int gpu = block->gpu->numbers[level];
+    bool may_wait = bytes <= limit && ledger_choice(ledger, CHOICE_MODE) != MODE_WARN;
+    for (int64_t deadline = clock_ns(CLOCK_MONOTONIC) + LONGEST_WAIT;;) {
+        uint64_t leaving = may_wait ? ledger_leaving_bytes(ledger, gpu, seat) : 0;
+        gpu_sweep(block->gpu, fd, SWEEP_NOW);
+        enum verdict verdict = ledger_promise(ledger, gpu, seat, bytes, limit, totals);
+        if (verdict != VERDICT_REFUSED || !leaving ||
+            totals->used + totals->pending + bytes > limit + leaving ||
+            clock_ns(CLOCK_MONOTONIC) + MILLISECOND > deadline)
+            return verdict;
+        session_unlock();
+        sleep_ns(MILLISECOND);
+        session_lock();
+    }
+}
+
 /* The dead are swept before anyone is refused, and before their memory could count towards a new peak. */
 static enum verdict promise_level(const struct block *block, int level, int fd, uint64_t bytes,
                                   uint64_t limit)
@@ -34,8 +61,7 @@ static enum verdict promise_level(const struct block *block, int level, int fd, 
     struct totals totals;
     enum verdict verdict = ledger_promise(ledger, gpu, seat, bytes, limit, &totals);
     if (verdict == VERDICT_REFUSED) {
-        gpu_sweep(block->gpu, fd, SWEEP_NOW);
-        verdict = ledger_promise(ledger, gpu, seat, bytes, limit, &totals);
+        verdict = promise_again(block, level, fd, bytes, limit, &totals);
     } else if (totals.used + totals.pending + bytes > totals.peak && !ledger_has_one_holder(ledger, gpu)) {
         gpu_sweep(block->gpu, fd, SWEEP_IF_CHEAP);
     }

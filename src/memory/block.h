@@ -21,7 +21,8 @@ enum admission {
     UNCOUNTED, /* it cannot be counted, and the quota's terms let it pass */
 };
 
-/* Reserves the bytes at every level, innermost first. A refusal is recorded and reported. */
+/* Reserves the bytes at every level, innermost first. A refusal is recorded and reported.
+ * This and the next may unlock while they wait for an exiting process. */
 enum admission block_promise(struct block **block, struct account *account, struct gpu *gpu, int fd,
                              enum kind kind, uint64_t bytes);
 

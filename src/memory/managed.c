@@ -1,5 +1,7 @@
 #include "memory/managed.h"
 
+#include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -16,6 +18,26 @@ struct range {
 static struct table ranges;
 _Atomic size_t managed_range_count;
 static uint64_t last_ticket;
+
+/* These calls come by way of CUDA, and not through the ioctl hook, which takes the same care. A thread that
+ * was cancelled at one of our open or read calls would leave the lock held. */
+static _Thread_local int caller_errno __attribute__((tls_model("initial-exec")));
+static _Thread_local int caller_cancel_state __attribute__((tls_model("initial-exec")));
+
+static void enter(void)
+{
+    caller_errno = errno;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &caller_cancel_state);
+    session_lock();
+    guard_ledgers();
+}
+
+static void leave(void)
+{
+    session_unlock();
+    pthread_setcancelstate(caller_cancel_state, NULL);
+    errno = caller_errno;
+}
 
 static void drop_range(struct range *range)
 {
@@ -77,41 +99,40 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
 
     struct block *block = NULL;
     intent.bytes = bytes;
-    session_lock();
+    enter();
     enum admission admission = promise(&block, uuid, bytes);
-    session_unlock();
+    leave();
     intent.bytes = 0;
     if (admission == REFUSED)
         return CUDA_ERROR_OUT_OF_MEMORY;
     CUresult result = allocate(address, bytes, flags);
     if (admission == ADMITTED) {
-        session_lock();
+        enter();
         if (result == CUDA_SUCCESS && block_settle(block, block->account->fd, block->promised))
             add_range(*address, context, block);
         else
             block_release(block, block->account->fd);
-        session_unlock();
+        leave();
     }
     return result;
 }
 
 uint64_t managed_before_free(CUdeviceptr address)
 {
-
-    session_lock();
+    enter();
     const struct range *range = table_find(&ranges, address);
     uint64_t ticket = range ? range->ticket : 0;
-    session_unlock();
+    leave();
     return ticket;
 }
 
 void managed_after_free(CUdeviceptr address, uint64_t ticket)
 {
-    session_lock();
+    enter();
     struct range *range = table_find(&ranges, address);
     if (range && range->ticket == ticket)
         drop_range(range);
-    session_unlock();
+    leave();
 }
 
 static void drop_if_in_context(void *range, void *context)
@@ -124,7 +145,7 @@ void managed_context_is_gone(CUcontext context)
 {
     if (!managed_range_count)
         return;
-    session_lock();
+    enter();
     table_visit(&ranges, drop_if_in_context, context);
-    session_unlock();
+    leave();
 }

@@ -191,6 +191,7 @@ void picture_serve(struct request *request)
     if (request_forward(request) != OUTCOME_DONE || !session.is_open)
         return;
     session_lock();
+    guard_ledgers();
     struct gpu *gpu = object_gpu(asker_of(request), request->object);
     if (gpu && request->kind == REQUEST_MEMORY_INFO)
         show_memory(request, gpu);

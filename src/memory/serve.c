@@ -1,11 +1,13 @@
 /* Carries out each kind of request. A handler is entered and left with the session lock held. */
 #include "memory/serve.h"
 
+#include "config/values.h"
 #include "driver/door.h"
 #include "memory/memory.h"
 #include "memory/picture.h"
 #include "memory/refusal.h"
 #include "memory/sharing.h"
+#include "quota/names.h"
 
 _Thread_local struct intent intent __attribute__((tls_model("initial-exec")));
 
@@ -152,6 +154,40 @@ static void allocate_promised(struct request *request, struct block *block, uint
     block_release(block, request->fd);
 }
 
+static bool matches_any(const struct gpu_selector *selector, const struct gpu_id *gpus, size_t count)
+{
+    bool matches = false;
+    for (size_t i = 0; i < count; i++)
+        matches |= gpu_selector_matches(selector, &gpus[i]);
+    return matches;
+}
+
+/* A limit for a GPU that is not there was probably meant for the one that is being used without any. */
+__attribute__((cold, noinline)) static void warn_of_idle_rules(struct asker asker, struct gpu *gpu)
+{
+    gpu->has_been_used = true;
+    for (int level = 0; level < session.chain.depth; level++) {
+        struct terms terms;
+        struct gpu_id gpus[MOST_GPUS];
+        ledger_read_terms(&session.chain.levels[level], &terms);
+        if (!terms.rule_count ||
+            ledger_limit(&session.chain.levels[level], &gpu->id, gpu->id.size) != NO_LIMIT)
+            continue;
+        session_unlock();
+        size_t count = ask_gpus(asker, gpus);
+        session_lock();
+        for (uint32_t i = 0; count && i < terms.rule_count; i++)
+            if (!matches_any(&terms.rules[i].gpu, gpus, count)) {
+                say("warning: the quota %s has no memory limit on %s, and its limit for GPU %s matches none "
+                    "that "
+                    "this process can use",
+                    quota_name(session.chain.levels[level].path).text, gpu_label(&gpu->id).text,
+                    selector_text(&terms.rules[i].gpu).text);
+                return;
+            }
+    }
+}
+
 static void serve_allocate(struct request *request)
 {
     enum admission admission;
@@ -164,6 +200,8 @@ static void serve_allocate(struct request *request)
                                                  : admit_uncounted(session.trouble.text);
     } else {
         struct gpu *gpu = object_gpu(asker_of(request), request->object);
+        if (gpu && !gpu->has_been_used)
+            warn_of_idle_rules(asker_of(request), gpu);
         const struct object *parent = object_find(request->client, request->object);
         if (gpu && parent)
             account = client_account(asker_of(request));
@@ -207,6 +245,7 @@ void memory_serve(struct request *request)
         return;
     }
     session_lock();
+    guard_ledgers();
     if (session_start() || request->kind == REQUEST_ALLOCATE || request->kind == REQUEST_UNREADABLE)
         handlers[request->kind](request);
     else

@@ -67,20 +67,38 @@ static struct ledger_row *row_of(const struct block *block, int level)
                 .file->rows[block->gpu->numbers[level]][block->account->seats[level].member];
 }
 
+static bool warn_of_no_share(const char *reason)
+{
+    static bool has_warned;
+    if (!has_warned)
+        say("warning: %s. Each holder now pays for shared memory in full, and what only a descriptor holds "
+            "goes "
+            "uncounted",
+            reason);
+    has_warned = true;
+    return false;
+}
+
 static bool hold_at_level(const struct block *block, int level, const struct witness *witness)
 {
     struct ledger *ledger = &session.chain.levels[level];
     const struct seat *seat = &block->account->seats[level];
     int gpu = block->gpu->numbers[level];
     struct share_claim claim = {block->tag, block->bytes, block->is_imported ? -1 : (int)block->kind};
-    struct error ignored;
-    if (!block->tag || !block->account->anchor || !ledger_prepare_shares(ledger, gpu, &ignored))
+    struct error error;
+    if (!block->tag || !block->account->anchor)
         return false;
+    if (!ledger_prepare_shares(ledger, gpu, &error))
+        return warn_of_no_share(error.text);
     if (!share_hold(ledger, gpu, seat, witness, &claim)) {
         /* Closing a descriptor tells us nothing, so a full table may be full of shares that have ended. */
         gpu_sweep(block->gpu, witness->fd, SWEEP_NOW);
-        if (!share_hold(ledger, gpu, seat, witness, &claim))
-            return false;
+        if (!share_hold(ledger, gpu, seat, witness, &claim)) {
+            fail(&error,
+                 "the ledger %s has room for %d pieces of shared memory on %s, and they are all in use",
+                 ledger->path, LEDGER_SHARES, gpu_label(&block->gpu->id).text);
+            return warn_of_no_share(error.text);
+        }
     }
     if (!block->is_imported)
         row_of(block, level)->exported += ledger_pages(block->bytes);

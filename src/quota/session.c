@@ -48,9 +48,18 @@ bool session_start(void)
     return session.is_open;
 }
 
+/* The terms in a ledger that has been overwritten mean nothing. */
+static bool has_terms(void)
+{
+    bool are_whole = session.is_open;
+    for (int level = 0; level < session.chain.depth; level++)
+        are_whole &= ledger_is_whole(&session.chain.levels[level]);
+    return are_whole;
+}
+
 bool session_cannot_count(const char *reason)
 {
-    bool refuse = session.is_open ? chain_is_strict(&session.chain) : !session.is_lenient;
+    bool refuse = has_terms() ? chain_is_strict(&session.chain) : !session.is_lenient;
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     if (now < quiet_until)
         return refuse;
