@@ -34,7 +34,9 @@ static void fill_columns(struct plot *plot, const struct timeline *timeline, uin
     const struct step *step = timeline->steps, *end = step + timeline->step_count;
     int64_t held[PLOT_BANDS] = {0}, total = 0;
     for (int column = 0; column < PLOT_COLUMNS; column++) {
-        int64_t fullest = total, until = (timeline->length / PLOT_COLUMNS + 1) * (column + 1);
+        int64_t fullest = total,
+                until = plot_start(timeline) +
+                        ((timeline->length - plot_start(timeline)) / PLOT_COLUMNS + 1) * (column + 1);
         memcpy(plot->columns[column], held, sizeof held);
         for (; step < end && step->at < until; step++) {
             if (step->gpu != gpu)

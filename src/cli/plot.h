@@ -19,5 +19,13 @@ struct plot {
     int64_t columns[PLOT_COLUMNS][PLOT_BANDS]; /* each at its fullest moment, so that no spike is lost */
 };
 
+/* Just before the first memory was taken: a job can spend most of its time on imports. */
+static inline int64_t plot_start(const struct timeline *timeline)
+{
+    int64_t first = timeline->step_count ? timeline->steps[0].at : 0,
+            lead = (timeline->length - first) / 32 + 1;
+    return first > lead ? first - lead : 0;
+}
+
 /* False without memory. */
 bool plot_make(struct plot *plot, const struct timeline *timeline, uint32_t gpu, enum grouping grouping);

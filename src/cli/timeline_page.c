@@ -51,7 +51,8 @@ static void write_text(FILE *out, const char *text)
 
 static double x_of(const struct page *page, int64_t at)
 {
-    return (double)at / (double)page->timeline->length * PLOT_COLUMNS;
+    int64_t start = plot_start(page->timeline);
+    return at < start ? 0 : (double)(at - start) / (double)(page->timeline->length - start) * PLOT_COLUMNS;
 }
 
 static double y_of(const struct page *page, uint64_t bytes)
@@ -81,10 +82,12 @@ static void draw_axes(struct page *page)
                 "<path class=\"grid\" d=\"M0 %.1fH%d\"/><text x=\"-8\" y=\"%.1f\" "
                 "text-anchor=\"end\">%s</text>\n",
                 y_of(page, bytes), PLOT_COLUMNS, y_of(page, bytes) + 4, size_text(bytes).text);
-    int64_t interval = MILLISECOND;
-    for (int step = 0; page->timeline->length / interval > MOST_TICKS; step++) /* 1, 2, 5, 10, ... */
+    int64_t interval = MILLISECOND, start = plot_start(page->timeline);
+    for (int step = 0; (page->timeline->length - start) / interval > MOST_TICKS;
+         step++) /* 1, 2, 5, 10, ... */
         interval = step % 3 == 1 ? interval / 2 * 5 : interval * 2;
-    for (int64_t at = 0; at <= page->timeline->length; at += interval)
+    for (int64_t at = (start + interval - 1) / interval * interval; at <= page->timeline->length;
+         at += interval)
         fprintf(page->out, "<text x=\"%.1f\" y=\"%d\" text-anchor=\"middle\">%g s</text>\n", x_of(page, at),
                 HEIGHT + 18, (double)at / SECOND);
 }
