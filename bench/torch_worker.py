@@ -15,9 +15,14 @@ torch = importlib.import_module("torch")  # by name, so that type checking needs
 
 
 class Training:
-    """Wide enough that the GPU, not Python, sets the pace."""
+    """It waits for each step only once the next is queued, so that unlimited it never leaves the GPU idle.
+
+    Otherwise throughput would be no measure of GPU time: with loss.item() in each step, this model idles
+    a tenth of the time, and a true share of 75 gives 84% of the unlimited throughput.
+    """
     WIDTH = 1024
     TOKENS = 256
+    queued: Any = None
 
     def prepare(self, batches: list[int]) -> None:
         with torch.device("cuda"):
@@ -34,7 +39,9 @@ class Training:
         loss = torch.nn.functional.mse_loss(self.model(self.data[:batch]), self.data[:batch])
         loss.backward()
         self.optimizer.step()
-        loss.item()
+        earlier, self.queued = self.queued, torch.cuda.current_stream().record_event()
+        if earlier:
+            earlier.synchronize()
 
 
 class Tokens:

@@ -1,6 +1,7 @@
 /* The compute share: measures GPU time and paces launches. This is all that the preload needs.
  *
- *   launch.c    the gate, and the events around batches of launches
+ *   launch.c    the gate, and when to put events around a batch of launches
+ *   lane.c      a thread's batches on each stream
  *   meter.c     a context's events
  *   collect.c   finished events -> times
  *   timeline.c  event times -> GPU time that was ours

@@ -13,7 +13,9 @@ static int64_t price(struct pace pace, int64_t gpu_ns)
 int64_t pace_turn_length(struct pace pace, int64_t now, int64_t cost, bool is_contended)
 {
     struct ledger_gpu *gpu = pace.gpu;
-    int64_t turn = is_contended ? PACE_CONTENDED_TURN : PACE_PERIOD * pace.share / SHARE_WHOLE;
+    int64_t turn = is_contended
+                       ? PACE_CONTENDED_TURN
+                       : clamp(PACE_PERIOD * pace.share / SHARE_WHOLE, PACE_SHORTEST_TURN, PACE_PERIOD);
     /* Turns go round, so they must be equally long: beside one with long kernels, short ones would starve. */
     int64_t longest = gpu->longest_until > now ? clamp(gpu->longest_turn, 0, SECOND) : 0;
     if (cost > turn && (cost >= longest || gpu->longest_member == pace.member)) {

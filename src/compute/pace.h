@@ -13,6 +13,7 @@
 
 /* Short enough for evenly spaced tokens. Beside a neighbour, long enough to fill the driver's time slices. */
 #define PACE_PERIOD (4 * MILLISECOND)
+#define PACE_SHORTEST_TURN MILLISECOND /* each turn starts on an idle GPU, which costs some tens of µs */
 #define PACE_CONTENDED_TURN (6 * MILLISECOND)
 
 struct pace {

@@ -8,9 +8,9 @@
 #include "compute/meter.h"
 
 /* Each tick costs some 50 µs of a core, so ticks are only as frequent as they need to be. */
-#define TICK_EVERY_SLICE (2500 * MICROSECOND)
-#define TICK_CONTENDED (5 * MILLISECOND)
-#define TICK_BUSY (8 * MILLISECOND)
+#define TICK_EVERY_SLICE (3 * MILLISECOND)
+#define TICK_CONTENDED (6 * MILLISECOND)
+#define TICK_BUSY (14 * MILLISECOND)
 #define TICK_IDLE (25 * MILLISECOND)
 
 static atomic_bool has_started, is_exiting, is_ticking;

@@ -2,9 +2,9 @@
 
 #include "base/clock.h"
 
-#define PROMPT (100 * MICROSECOND)
+#define PROMPT (70 * MICROSECOND)
 #define DRIVER_SLICE                                                                      \
-    (1850 * MICROSECOND) /* of useful work; measured on an H100 with the driver's default \
+    (1800 * MICROSECOND) /* of useful work; measured on an H100 with the driver's default \
                           */
 
 #define MEMORY (500 * MILLISECOND) /* of a neighbour that may have left */
