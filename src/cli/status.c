@@ -117,7 +117,7 @@ static int status_main(const struct verb *verb, int argc, char **argv)
 
 VERB(.name = "status", .usage = "[NAME] [--json]",
      .summary = "Show the limits and use of a quota, or of all of yours.",
-     .options =
-         "  NAME     a quota's name, or the path of a ledger; inside a quota, the default is that quota\n"
-         "  --json   print JSON\n",
+     .options = "  NAME     a quota's name, a ledger's or cache's path, or a container's directory;\n"
+                "           inside a quota, the default is that quota\n"
+                "  --json   print JSON\n",
      .main = status_main, .place = 2);

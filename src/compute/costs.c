@@ -17,6 +17,7 @@ struct cost *cost_find(struct costs *costs, const void *code, uint64_t shape)
             cheapest = cost;
     }
     cheapest->state = COST_NEW;
+    cheapest->ends_runs = false;
     cheapest->ns = FIRST_GUESS;
     cheapest->key = key;
     return cheapest;

@@ -18,6 +18,7 @@ struct cost {
     _Atomic uint64_t key;
     _Atomic int64_t ns;
     _Atomic int state;
+    atomic_bool ends_runs; /* the program has been seen to pause after it */
 };
 
 enum {

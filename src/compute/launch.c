@@ -3,7 +3,7 @@
  * A launch is paid for by its expected cost. To learn the truth, runs of launches on a stream are cut into
  * batches with an event at each end. An event goes into a stream only during a call on that stream, since at
  * any other time the stream may be destroyed or capturing. So a batch must be closed before the program stops
- * launching, which is guessed from the length of the last run. If the stream runs dry first, what was paid
+ * launching, which is guessed from earlier runs. If the stream runs dry first, what was paid
  * stands. */
 #include <errno.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@
 #define HOST_GAP (30 * MICROSECOND) /* after a longer pause, the stream may have run dry */
 #define LONGEST_HOST_GAP (500 * MICROSECOND)
 #define CHEAP_RUN (200 * MICROSECOND)
-#define CHEAP_RUN_UNDER_SHARE (1500 * MICROSECOND)
+#define CHEAP_RUN_UNDER_SHARE (3 * MILLISECOND)
 #define LONGEST_UNMEASURED (100 * MILLISECOND)
 #define LONGEST_QUEUE (20 * MILLISECOND)
 #define LONGEST_LOOK (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
@@ -37,12 +37,16 @@ static bool is_still_busy(CUstream stream)
     return status == CUDA_ERROR_NOT_READY;
 }
 
+static bool feels_its_share(const struct lane *lane)
+{
+    return lane->last_launch - lane->last_held_back < SECOND;
+}
+
 /* Two events are dear beside a short run, so only some of those are measured: fewer still while the share is
  * not felt, since a small error then changes nothing. */
 static bool is_worth_measuring(const struct lane *lane, int64_t run_cost)
 {
-    return run_cost >=
-           (lane->last_launch - lane->last_held_back < SECOND ? CHEAP_RUN : CHEAP_RUN_UNDER_SHARE);
+    return run_cost >= (feels_its_share(lane) ? CHEAP_RUN : CHEAP_RUN_UNDER_SHARE);
 }
 
 static void note_pause(struct lane *lane, int64_t now)
@@ -51,6 +55,8 @@ static void note_pause(struct lane *lane, int64_t now)
     int64_t pause = now - lane->last_launch;
     if (pause <= HOST_GAP || (lane->batch && pause <= LONGEST_HOST_GAP && is_still_busy(lane->stream)))
         return;
+    if (lane->batch && lane->batch->paid >= CHEAP_RUN)
+        lane->batch->guesses[lane->batch->count - 1].cost->ends_runs = true;
     lane_abandon(lane);
     if (!lane->run_length)
         return;
@@ -143,7 +149,8 @@ static CUcontext current_context(void)
 static bool ends_batch(const struct lane *lane, int64_t cost)
 {
     return lane->batch->count + 1 == BATCH_LAUNCHES || lane->batch->paid + cost >= BATCH_TIME ||
-           lane->run_length + 1 == lane->last_run_length;
+           lane->run_length + 1 == lane->last_run_length ||
+           (lane->guess.cost->ends_runs && lane->batch->paid + cost >= CHEAP_RUN);
 }
 
 /* Most launches fall in the middle of a run, where there is nothing to do but count. Such a launch puts no
@@ -277,6 +284,11 @@ void compute_after_launch(struct lane *lane, bool was_queued)
         return;
     batch->guesses[batch->count++] = lane->guess;
     batch->paid += lane->guess.ns;
+    /* An endless run of tiny kernels is sampled too, as if it began anew. */
+    if (batch->count == BATCH_LAUNCHES && !feels_its_share(lane)) {
+        lane->measures_run = false;
+        lane->run_cost = 0;
+    }
     if (is_last)
         lane_close_batch(lane);
 }

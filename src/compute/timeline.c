@@ -122,5 +122,6 @@ double timeline_own_fraction(const struct timeline *timeline)
 {
     /* One imagined prompt probe makes it 1 before anything is known. */
     double fraction = (timeline->present + 1) / (timeline->seen + 1);
-    return fraction < 0.125 ? 0.125 : fraction;
+    /* A few late probes need no neighbour, and doubt must not favour the job. */
+    return fraction > 0.9 ? 1 : fraction < 0.125 ? 0.125 : fraction;
 }
