@@ -54,6 +54,7 @@ test-package: tests package
 bench: all
 	$(GPU_PYTHON) bench/overhead.py $(if $(PRELOAD),--preload $(PRELOAD))
 	$(GPU_PYTHON) bench/share.py
+	$(GPU_PYTHON) bench/metrics.py
 
 lint: tests
 	@scripts/need lint

@@ -1,6 +1,6 @@
 /* The ledger file, version 1. Every process of a quota maps it, and newer CLIs read it while older
  * libraries write it: nothing here may move or change meaning. New fields take reserved space, where 0 must
- * mean "absent", and announce themselves by a feature bit. docs/ledger.md explains the protocol.
+ * mean "absent", and announce themselves by a feature bit. docs/design.md explains the protocol.
  *
  * Any member can write any byte, so an index read from the file is checked before use. */
 #pragma once
