@@ -71,5 +71,9 @@ EXPORT uint64_t gpusim_mark_time(struct channel_name channel, uint32_t mark);
 EXPORT void gpusim_unmark(struct channel_name channel, uint32_t mark);
 
 EXPORT bool gpusim_print_truth(FILE *out);
+struct heap_usage {
+    uint64_t used, peak;
+};
+EXPORT struct heap_usage gpusim_usage(uint32_t gpu);
 EXPORT void gpusim_fail_next(uint32_t allocations);
 EXPORT void gpusim_reset_peaks(void);

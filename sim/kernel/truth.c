@@ -113,6 +113,16 @@ bool gpusim_print_truth(FILE *out)
     return fflush(out) == 0;
 }
 
+struct heap_usage gpusim_usage(uint32_t gpu)
+{
+    struct gpu state = {0};
+    if (gpusim_hardware()) {
+        sweep_closed_files();
+        read_row(TABLE_GPU, gpu, &state);
+    }
+    return (struct heap_usage){state.used, state.peak};
+}
+
 static uint32_t reset_peak(struct txn *txn, void *gpu)
 {
     struct gpu *state = gpu_at(txn, *(uint32_t *)gpu);

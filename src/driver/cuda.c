@@ -1,10 +1,10 @@
 #include "driver/cuda.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 
 void *(*cuda_dlsym)(void *handle, const char *name);
-
-static struct cuda functions;
 
 void *cuda_symbol(const char *name)
 {
@@ -28,18 +28,23 @@ static void *symbol_or_absent(const char *name)
     return symbol ? symbol : (void *)absent;
 }
 
-/* Not under pthread_once: that would be a lock held while waiting for the dynamic linker's. Racing threads
- * store the same values. */
+/* Not under pthread_once: that would be a lock held while waiting for the dynamic linker's. A thread that
+ * races the first fills a table of its own, so that none is written while another thread reads it. */
 const struct cuda *cuda(void)
 {
-    static _Atomic bool is_filled;
-    if (!is_filled) {
-#define F(name, parameters) __atomic_store_n(&functions.name, symbol_or_absent(#name), __ATOMIC_RELAXED);
-        CUDA_FUNCTIONS(F)
+    static struct cuda first;
+    static atomic_bool is_claimed;
+    static struct cuda *_Atomic filled;
+    struct cuda *functions = filled;
+    if (functions)
+        return functions;
+    if (!atomic_exchange(&is_claimed, true) || !(functions = malloc(sizeof *functions)))
+        functions = &first;
+#define F(name, parameters) __atomic_store_n(&functions->name, symbol_or_absent(#name), __ATOMIC_RELAXED);
+    CUDA_FUNCTIONS(F)
 #undef F
-        is_filled = true;
-    }
-    return &functions;
+    filled = functions;
+    return functions;
 }
 
 bool cuda_current_gpu(CUcontext *context, uint8_t uuid[16])

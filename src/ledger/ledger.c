@@ -78,7 +78,8 @@ bool ledger_allocate(int fd, size_t offset, size_t size)
 static int open_or_create(const char *path, const struct ledger_plan *plan, struct error *error)
 {
     int fd = open(path, LEDGER_OPEN_FLAGS);
-    if (fd < 0 && errno == ENOENT && plan) {
+    /* A clean-up can remove the new file before it is opened. */
+    for (int attempt = 0; fd < 0 && errno == ENOENT && plan && attempt < QUICK_ATTEMPTS; attempt++) {
         int reason = draft_publish(path, plan) ? 0 : errno;
         /* Whatever went wrong, another process may have been quicker. */
         fd = open(path, LEDGER_OPEN_FLAGS);

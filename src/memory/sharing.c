@@ -214,18 +214,27 @@ static void import_handle(struct asker asker, uint32_t parent_handle, uint32_t h
         object_add_memory(asker, parent, handle, block);
 }
 
+/* A forked child's table says what its parent's clients held at the fork, which may be long out of date. */
+static bool source_is_followed(const struct request *request)
+{
+    const struct object *client = object_find(request->source_client, request->source_client);
+    return client && (request->source_client == request->client || client->type != OBJECT_CLIENT ||
+                      !client->account || account_is_ours(client->account));
+}
+
 void serve_duplicate(struct request *request)
 {
     struct asker asker = asker_of(request);
-    bool needs_import = !object_find(request->source_client, request->source_client);
-    struct block *block = block_at(request->source_client, request->source);
+    bool needs_import = !source_is_followed(request);
+    struct block *block = needs_import ? NULL : block_at(request->source_client, request->source);
     if (block) {
         block->references++;
         /* A copy on another control file can outlive the first one's anchor, so it goes the way of an import.
-         */
-        needs_import =
-            block->account->fd != request->fd && request->source_client != request->client &&
-            make_shared((struct asker){block->account->fd, request->source_client}, request->source);
+         * The same descriptor number may be another file by now, so what is shared already always does. */
+        needs_import = request->source_client != request->client &&
+                       (block->tag || (block->account->fd != request->fd &&
+                                       make_shared((struct asker){block->account->fd, request->source_client},
+                                                   request->source)));
     }
     bool is_done = serve_forward(request) == OUTCOME_DONE;
     if (is_done && needs_import)
@@ -240,8 +249,9 @@ void serve_duplicate(struct request *request)
 
 void serve_share(struct request *request)
 {
-    if (serve_forward(request) == OUTCOME_DONE)
-        make_shared(asker_of(request), request->object);
+    /* Tagged first: others can take a copy the moment the driver agrees. */
+    make_shared(asker_of(request), request->object);
+    serve_forward(request);
 }
 
 static void anchor_slot(int export_fd, uint32_t slot, uint32_t tag, bool held)

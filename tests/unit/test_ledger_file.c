@@ -4,8 +4,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "ledger/failure.h"
+#include "ledger/sweep.h"
 #include "scene.h"
 
 static void assert_unusable(const char *cause)
@@ -41,6 +43,29 @@ TEST(only_a_ledger_that_nobody_has_open_is_replaced_or_removed)
     scene_look();
     assert_int_equal(scene.view.terms.memory, 2 * GIB);
     assert_true(ledger_remove(scene.path, NULL, 0));
+}
+
+TEST(a_crowd_takes_turns_at_sweeping_and_a_few_need_not)
+{
+    struct holder holders[40];
+    _Atomic int64_t *crowded_until = &scene.ledger.file->gpus[0].crowded_until;
+    FOR_EACH (holder, holders) {
+        *holder = holder_join();
+        assert_true(holder_take(holder, MIB, NO_LIMIT));
+    }
+    int64_t before = clock_ns(CLOCK_MONOTONIC);
+    scene_totals();
+    assert_true(*crowded_until >= before + 100 * MILLISECOND);
+    assert_true(!ledger_take_turn_to_sweep(&scene.ledger, 0) ||
+                clock_ns(CLOCK_MONOTONIC) >= before + 100 * MILLISECOND);
+    const int64_t void_instants[] = {before, INT64_MAX};
+    FOR_EACH (instant, void_instants) {
+        *crowded_until = *instant;
+        assert_true(ledger_take_turn_to_sweep(&scene.ledger, 0) && *crowded_until != *instant);
+    }
+    FOR_EACH (holder, holders)
+        holder_leave(holder);
+    assert_true(scene_totals().used == 0 && *crowded_until == 0);
 }
 
 TEST(a_view_leaves_out_the_dead_and_changes_nothing)
@@ -141,6 +166,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCENE_TEST(a_file_that_is_not_understood_is_refused_with_the_cause),
         SCENE_TEST(only_a_ledger_that_nobody_has_open_is_replaced_or_removed),
+        SCENE_TEST(a_crowd_takes_turns_at_sweeping_and_a_few_need_not),
         SCENE_TEST(a_view_leaves_out_the_dead_and_changes_nothing),
         SCENE_TEST(the_newest_failures_are_kept_and_all_are_counted),
         SCENE_TEST(a_ledger_of_format_1_stays_readable),

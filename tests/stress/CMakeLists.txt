@@ -1,0 +1,17 @@
+set(sim ${PROJECT_SOURCE_DIR}/sim)
+include_directories(${sim})
+
+add_library(stress_rig STATIC judge.c tenant.c ${sim}/client/rm.c)
+target_link_libraries(stress_rig PUBLIC gpuquota_ledger gpusim-kernel)
+foreach(program kills drift cuda_threads)
+  add_executable(${program} ${program}.c)
+  target_link_libraries(${program} PRIVATE stress_rig)
+endforeach()
+target_link_libraries(cuda_threads PRIVATE gpusim-cuda)
+
+add_executable(hosts hosts.c ${sim}/client/rm.c)
+add_library(early_and_late SHARED hosts.c)
+target_compile_definitions(early_and_late PRIVATE AS_LIBRARY)
+foreach(host hosts early_and_late)
+  target_link_libraries(${host} PRIVATE gpusim-cuda gpusim-kernel pthread)
+endforeach()

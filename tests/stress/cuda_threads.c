@@ -1,0 +1,93 @@
+/* cuda_threads SEED ROUNDS: threads launch, allocate and query through CUDA, for ThreadSanitizer to watch.
+ * Some share a context and a stream; the others keep making and destroying their own. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cuda_calls.h"
+#include "rig.h"
+
+#define MUST(call) ((call) == 0 ? (void)0 : give_up("%s failed", #call))
+
+enum {
+    THREADS = 6,
+    CALLS_PER_ROUND = 100
+};
+
+struct scene {
+    void *context, *stream, *kernel;
+};
+
+static struct scene common;
+static uint64_t seed, rounds;
+static _Atomic uint64_t launches, allocations;
+
+static struct scene make_scene(int device)
+{
+    struct scene scene;
+    void *module;
+    MUST(cuCtxCreate_v2(&scene.context, 0, device));
+    MUST(cuModuleLoadData(&module, "spin"));
+    MUST(cuModuleGetFunction(&scene.kernel, module, "spin"));
+    MUST(cuStreamCreate(&scene.stream, 1));
+    return scene;
+}
+
+static void make_a_call(const struct scene *scene, void *own_stream, uint64_t *dice)
+{
+    uint64_t address, nanoseconds = 1000 << roll(dice, 8);
+    size_t free_bytes, total, size = 1 + roll(dice, 32 << 20);
+    uint32_t kind = roll(dice, 16);
+    void *stream = (void *[]){scene->stream, own_stream, NULL}[roll(dice, 3)];
+    if (kind < 9) {
+        MUST(cuLaunchKernel(scene->kernel, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&nanoseconds}, NULL));
+        launches++;
+    } else if (kind < 13) {
+        MUST(kind == 9 ? cuMemAllocManaged(&address, size, 1) : cuMemAlloc_v2(&address, size));
+        MUST(cuMemFree_v2(address));
+        allocations++;
+    } else if (kind < 15) {
+        MUST(cuMemGetInfo_v2(&free_bytes, &total));
+        if (total != judge_limit())
+            give_up("the quota is not in force");
+    } else {
+        MUST(cuStreamSynchronize(stream));
+    }
+}
+
+static void *run(void *number)
+{
+    uint64_t dice = new_dice(seed, (uintptr_t)number);
+    bool has_its_own = (uintptr_t)number >= THREADS / 2;
+    for (uint64_t round = 0; round < rounds; round++) {
+        struct scene scene = has_its_own ? make_scene((int)roll(&dice, 2)) : common;
+        void *stream;
+        MUST(cuCtxSetCurrent(scene.context));
+        MUST(cuStreamCreate(&stream, 1));
+        for (int i = 0; i < CALLS_PER_ROUND; i++)
+            make_a_call(&scene, stream, &dice);
+        MUST(has_its_own ? cuCtxDestroy_v2(scene.context) : cuStreamDestroy_v2(stream));
+    }
+    return NULL;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 3)
+        give_up("usage: cuda_threads SEED ROUNDS");
+    seed = strtoull(argv[1], NULL, 10);
+    rounds = strtoull(argv[2], NULL, 10);
+    MUST(cuInit(0));
+    common = make_scene(0);
+    pthread_t threads[THREADS];
+    for (uintptr_t i = 0; i < THREADS; i++)
+        MUST(pthread_create(&threads[i], NULL, run, (void *)i));
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(threads[i], NULL);
+    size_t free_bytes, total;
+    MUST(cuMemGetInfo_v2(&free_bytes, &total));
+    if (total - free_bytes != driver_used(0))
+        give_up("the quota counts %zu bytes, the driver %zu", total - free_bytes, (size_t)driver_used(0));
+    printf("{\"launches\": %ju, \"allocations\": %ju}\n", (uintmax_t)launches, (uintmax_t)allocations);
+    return 0;
+}

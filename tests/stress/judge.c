@@ -1,0 +1,116 @@
+/* The rig's side that knows the product's ledger. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "ledger/view.h"
+#include "rig.h"
+
+void give_up(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("FAULT: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    _exit(1);
+}
+
+uint32_t roll(uint64_t *dice, uint32_t sides)
+{
+    *dice = *dice * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
+    return (uint32_t)((*dice >> 32) * sides >> 32);
+}
+
+uint64_t new_dice(uint64_t seed, uint64_t number)
+{
+    return hash_bytes((uint64_t[]){seed, number, ~number}, 3 * sizeof seed);
+}
+
+static const char *setting(const char *name)
+{
+    const char *value = getenv(name);
+    if (!value)
+        give_up("%s is not set; start this with tests/stress/run", name);
+    return value;
+}
+
+uint64_t judge_limit(void)
+{
+    return strtoull(setting("GPUQUOTA_MEMORY"), NULL, 10) << 20;
+}
+
+static void ask_a_newcomer(struct commons *commons, const uint64_t used[RIG_GPUS], const char *when)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        tenant_start(commons);
+        for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++) {
+            uint64_t seen = tenant_sees_used(gpu);
+            if (seen != (used[gpu] < judge_limit() ? used[gpu] : judge_limit()))
+                give_up("%s: a query shows %" PRIu64 " bytes on GPU %u, the driver %" PRIu64, when, seen, gpu,
+                        used[gpu]);
+        }
+        _exit(0);
+    }
+    int status;
+    if (child < 0 || waitpid(child, &status, 0) != child || status != 0)
+        give_up("%s: a new process failed", when);
+}
+
+uint64_t judge_counts(struct commons *commons, const char *when)
+{
+    static struct quota_view view;
+    struct error error;
+    uint64_t used[RIG_GPUS], counted[RIG_GPUS] = {0}, sum = 0;
+    struct witness witness = witness_of(open("/dev/nvidiactl", O_RDONLY | O_CLOEXEC));
+    if (!view_read(&view, setting("GPUQUOTA_LEDGER"), &witness, VIEW_NO_PIDS, &error))
+        give_up("%s: %s", when, error.text);
+    for (size_t i = 0; i < view.gpu_count; i++)
+        counted[(uint32_t)view.gpus[i].id.index % RIG_GPUS] = view.gpus[i].used;
+    view_free(&view);
+    close(witness.fd);
+    for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++) {
+        sum += used[gpu] = driver_used(gpu);
+        if (counted[gpu] != used[gpu])
+            give_up("%s: the ledger counts %" PRIu64 " bytes on GPU %u, the driver %" PRIu64, when,
+                    counted[gpu], gpu, used[gpu]);
+    }
+    ask_a_newcomer(commons, used, when);
+    return sum;
+}
+
+static bool open_ledger(struct ledger *ledger, const struct ledger_plan *plan)
+{
+    struct error error;
+    if (!ledger_open(ledger, setting("GPUQUOTA_LEDGER"), plan, &error))
+        give_up("%s", error.text);
+    return true;
+}
+
+bool meddle_with_ledger(uint32_t how)
+{
+    static const char *const companions[] = {".so"};
+    struct ledger_plan plan = {&(struct terms){.memory = judge_limit()}, "", 0600, false};
+    struct ledger ledger;
+    if (how == 1)
+        return ledger_replace(setting("GPUQUOTA_LEDGER"), &plan);
+    if (how == 2)
+        return ledger_remove(setting("GPUQUOTA_LEDGER"), companions, 1);
+    open_ledger(&ledger, &plan);
+    ledger_close(&ledger);
+    return true;
+}
+
+void hold_ledger(bool held)
+{
+    static struct ledger ledger;
+    ledger_close(&ledger);
+    if (held)
+        open_ledger(&ledger,
+                    &(struct ledger_plan){&(struct terms){.memory = judge_limit()}, "", 0600, false});
+}

@@ -1,0 +1,184 @@
+"""Whatever befalls a ledger, the program recovers or gets one line. It is never unlimited in silence."""
+
+import os
+import shutil
+import struct
+import subprocess
+import time
+
+import pytest
+from simlib import GIB, MIB, rm
+from simlib.machine import TIMEOUT
+from simlib.site import CLI, ledger_path, python
+from stresslib import under_quota
+from watching import LEDGER_SIZE, patch
+
+TAKE = "rm.status_of(rm.Client().allocate, {})".format
+VERSION_AT, HEAD_AT = 8, 8192 + 64
+PRIVATE_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
+
+
+def with_mounts(script, folder):
+    """A prefix that runs the script, with the folder as $0, in a mount namespace of the command's own."""
+    prefix = [*PRIVATE_MOUNTS, "sh", "-ec", script + '; exec "$@"', str(folder)]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("cannot make this mount here")
+    return prefix
+
+
+def assert_one_line(lines, cause):
+    assert len(lines) == 1 and cause in lines[0] and "GPU memory is refused" in lines[0], lines
+
+
+def assert_refused(site, cause, **options):
+    done = under_quota(site, "1G", *python(f"print({TAKE(MIB)}, {TAKE(MIB)})"), **options)
+    assert (done.returncode, done.stdout) == (0, f"{rm.NO_MEMORY} {rm.NO_MEMORY}\n"), done.stderr
+    assert_one_line(done.stderr.splitlines(), cause)
+
+
+def member(site, **settings):
+    return site.preloaded(MEMORY="1G", LEDGER=ledger_path(), **settings)
+
+
+def test_a_missing_directory(site):
+    ledger_path().parent.rmdir()
+    assert_refused(site, "No such file or directory")
+
+
+@pytest.mark.parametrize("options, cause", [
+    ("ro", "Read-only file system"), ("size=64k", "No space left"), ("nr_inodes=1", "No space left"),
+    ("size=320k", "cannot extend the ledger")])
+def test_a_read_only_or_full_directory(site, options, cause):
+    mounts = with_mounts(f'mount -t tmpfs -o {options} none "$0"', ledger_path().parent)
+    assert_refused(site, cause, before=mounts)
+
+
+def test_a_disk_that_has_no_room_for_shares(site):
+    code = python("c = rm.Client(); c.share(c.allocate(GIB)[0]); print(rm.status_of(c.allocate, 1))")
+    done = under_quota(site, "1G", *code,
+                       before=with_mounts('mount -t tmpfs -o size=512k none "$0"', ledger_path().parent))
+    assert done.stdout == f"{rm.NO_MEMORY}\n"
+    assert "No space left on device. Each holder now pays" in done.stderr
+
+
+def test_a_limit_on_file_size(site):
+    assert_refused(site, "File too large", before=["prlimit", "--fsize=1000000"])
+
+
+DAMAGE = {
+    "empty": (lambda path: os.truncate(path, 0), "not a gpuquota ledger"),
+    "short": (lambda path: os.truncate(path, 20000), "cut short"),
+    "garbage": (lambda path: patch(path, 0, b"\xa5" * 400_000), "not a gpuquota ledger"),
+    "zeros": (lambda path: (os.truncate(path, 0), os.truncate(path, LEDGER_SIZE)), "not a gpuquota ledger"),
+    "version": (lambda path: patch(path, VERSION_AT, struct.pack("I", 7)), "has format 7"),
+    "counts": (lambda path: patch(path, HEAD_AT, b"\xff" * 8), "are damaged"),
+    "fifo": (lambda path: (path.unlink(), os.mkfifo(path)), "not a regular file"),
+    "link": (lambda path: (path.unlink(), path.symlink_to("/dev/null")), "symbolic link"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_file_that_is_found_damaged(site, kind):
+    first = member(site)
+    assert first(TAKE(MIB)) == 0 and first.finish() == 0
+    damage, cause = DAMAGE[kind]
+    damage(ledger_path())
+    assert_refused(site, cause)
+    ledger_path().unlink()
+    assert member(site)(TAKE(GIB)) == 0
+
+
+@pytest.mark.parametrize("policy", ["fail", "allow"])
+@pytest.mark.parametrize("kind", ["empty", "short", "garbage", "zeros"])
+def test_a_file_that_is_damaged_while_in_use(site, kind, policy):
+    job = member(site, ON_ERROR=policy)
+    job("c = rm.Client(); handle, _ = c.allocate(MIB)")
+    DAMAGE[kind][0](ledger_path())
+    time.sleep(0.03)  # the library looks at the file's size every 10 ms at most
+    assert job("c.free(handle); c.heap_info(); c.pids(); rm.status_of(c.allocate, 2 * GIB)") == (
+        rm.NO_MEMORY if policy == "fail" else 0)
+    [line] = site.said(job)
+    assert "cut short or overwritten while in use" in line and ("warning" in line) == (policy == "allow")
+    assert job.finish() == 0
+
+
+@pytest.mark.parametrize("deleted", ["file", "directory"])
+@pytest.mark.parametrize("start", [lambda site: site.job("1G", name="default"),
+                                   lambda site: site.preloaded(MEMORY="1G")], ids=["run", "preload"])
+def test_a_ledger_that_is_deleted_while_in_use_gives_no_second_limit(site, start, deleted):
+    old = start(site)
+    old("c = rm.Client(); c.allocate(512 * MIB)")
+    ledger_path("default").unlink()
+    if deleted == "directory":
+        shutil.rmtree(ledger_path().parent)
+    new = start(site)
+    assert new(TAKE(GIB)) == new(TAKE(MIB)) == rm.NO_MEMORY
+    assert_one_line(site.said(new), "was deleted while in use")
+    assert old("[rm.status_of(c.allocate, size) for size in (512 * MIB, 1)]") == [0, rm.NO_MEMORY]
+    assert old(TAKE(MIB)) == rm.NO_MEMORY and "deleted or moved while in use" in site.said(old)[-1]
+    old.finish()
+    assert new(TAKE(GIB)) == 0
+
+
+def test_containers_that_use_one_path_for_different_ledgers_leave_each_other_alone(site):
+    private = with_mounts('mount -t tmpfs none "$0"', ledger_path().parent)
+    assert [site.job("1G", before=private)(TAKE(GIB)) for _ in range(2)] == [0, 0]
+
+
+def test_a_ledger_on_a_containers_root_file_system_is_seen_to_be_in_use(site):
+    overlay = with_mounts('mount -t tmpfs none "$0"; cd "$0"; mkdir low up work; '
+                          'mount -t overlay -o lowerdir=low,upperdir=up,workdir=work none "$0"',
+                          ledger_path().parent)
+    job = site.job("1G", before=overlay)
+    assert job(TAKE(GIB)) == 0
+    inside = ["nsenter", "-U", "-m", "--preserve-credentials", "-t", job("os.getpid()"), CLI]
+    assert "(active)" in site.run(*inside, "status", "q").stdout
+    second = site.run(*inside, "run", "--name", "q", "--memory", "2G", "true")
+    assert "in use with a different" in second.stderr
+    count = "len(os.listdir('/proc/self/fd'))"
+    before = job(count)
+    job("for _ in range(20): c = rm.Client(); rm.status_of(c.allocate, MIB); c.free(c.handle); c.close()")
+    assert job(count) == before
+
+
+def test_more_processes_than_seats(site):
+    done = under_quota(site, "1G", *python("""
+import signal
+hold, release = os.pipe()
+def newcomer():
+    reading, writing = os.pipe()
+    if (pid := os.fork()) == 0:
+        os.close(release); os.write(writing, b"%d" % rm.status_of(rm.Client().allocate, 1)); os.read(hold, 1)
+        os._exit(0)
+    os.close(writing)
+    with open(reading) as answer: return pid, int(os.read(answer.fileno(), 9))
+seated = [newcomer() for _ in range(1088)]
+print({status for _, status in seated}, newcomer()[1])
+os.kill(seated[500][0], signal.SIGKILL); os.waitpid(seated[500][0], 0)
+print(newcomer()[1])
+"""), timeout=3 * TIMEOUT)
+    assert done.stdout == f"{{0}} {rm.NO_MEMORY}\n0\n", done.stderr
+    assert_one_line(done.stderr.splitlines(), "all 1088 seats")
+
+
+def test_more_shares_than_the_table_holds(site):
+    job = member(site)
+    job("c = rm.Client()\nfor _ in range(4096): c.share(c.allocate(1)[0])")
+    assert not site.said(job)
+    job("for _ in range(3): c.share(c.allocate(1)[0])")
+    [line] = site.said(job)
+    assert "room for 4096 pieces of shared memory" in line and site.agreed() == 4099 * 65536
+
+
+@pytest.mark.parametrize("memory, warns", [
+    ("7=4G", True), ("GPU-0123456789ab=4G", True), ("1=4G,7=4G", True),
+    ("1=4G", False), ("7=4G,2G", False), ("0=2G,7=4G", False)])
+def test_a_limit_for_a_gpu_that_is_not_there(site, memory, warns):
+    job = site.preloaded(MEMORY=memory)
+    assert job(TAKE(MIB)) == job(TAKE(MIB)) == 0
+    assert ["no memory limit on GPU 0" in line for line in site.said(job)] == [True] * warns
+
+
+def test_a_limit_by_uuid_for_another_gpu_is_no_mistake(site):
+    job = site.preloaded(MEMORY=site.gpu(1)["uuid"] + "=4G")
+    assert job(TAKE(MIB)) == 0 and not site.said(job)
