@@ -98,7 +98,7 @@ static bool set_priority(const char *text, int gpu, struct scheduling *to, struc
     (void)gpu, (void)error;
     char *end;
     long priority = strtol(text, &end, 10);
-    if (*end || labs(priority) > INT16_MAX)
+    if (*end || priority > INT16_MAX || priority < -INT16_MAX)
         say("warning: CUDA_TASK_PRIORITY \"%.100s\" is not a number up to %d; using %d", text, INT16_MAX,
             DEFAULT_PRIORITY);
     else

@@ -1,0 +1,160 @@
+/* A ledger in use, damaged as the input says, and then shown in every way that the CLI can show one.
+ * The input is a list of patches: a part of the file, an offset in it, a length, and that many bytes. */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/numbers.h"
+#include "cli/report.h"
+#include "cli/samples.h"
+#include "cli/top_screen.h"
+#include "ledger/charge.h"
+#include "ledger/failure.h"
+#include "ledger/share.h"
+#include "target.h"
+
+int cli_main(int argc, char **argv);
+
+#define PART(field, size)                         \
+    {                                             \
+        offsetof(struct ledger_file, field), size \
+    }
+
+/* The parent's path is left out, or the reader would open any file on the machine. */
+static const struct part {
+    size_t start, size;
+} parts[] = {PART(header, offsetof(struct ledger_header, parent)),
+             PART(header.compute_by_index, 64),
+             PART(gpus, 1024),
+             PART(members, 1024),
+             PART(failures[1], 1024),
+             PART(failures[2], 1024),
+             PART(rows[0], 1024),
+             PART(rows[1], 1024),
+             PART(shares[0], 256)};
+
+static char folder[] = "/tmp/gpuquota-fuzz-XXXXXX", path[64];
+static struct ledger ledger;
+static char pristine[COUNT_OF(parts)][2048];
+static FILE *sink;
+
+static void add_member(int rank)
+{
+    static const struct witness nobody = {.fd = -1};
+    struct applicant applicant = {
+        .process = process_self(), .rank = rank, .local_rank = rank, .command = "vllm serve"};
+    struct seat seat;
+    struct error error;
+    applicant.process.start_ticks += rank;
+    EXPECT(ledger_join(&ledger, &applicant, &nobody, &seat, &error));
+    ledger_settle(&ledger, 0, &seat, 0, KIND_CONTEXT, 518 * MIB);
+    ledger_settle(&ledger, rank % 2, &seat, 0, KIND_DATA, 256 * MIB);
+    EXPECT(share_hold(&ledger, 0, &seat, &nobody, &(struct share_claim){7, 64 * MIB, -1}));
+    if (rank >= 2)
+        ledger_record_failure(&ledger, &(struct failure_facts){.cause = CAUSE_QUOTA_FULL,
+                                                               .member = seat.member,
+                                                               .requested = 2 * GIB,
+                                                               .limit = 4 * GIB,
+                                                               .used = 3 * GIB});
+    if (rank == 3)
+        ledger_leave(&seat);
+}
+
+static void tear_down(void)
+{
+    unlink(path);
+    rmdir(folder);
+}
+
+static void set_up(void)
+{
+    struct error error;
+    sink = fopen("/dev/null", "w");
+    EXPECT(sink && freopen("/dev/null", "w", stdout) && mkdtemp(folder));
+    text_format(path, sizeof path, "%s/q.ledger", folder);
+    atexit(tear_down);
+    struct ledger_plan plan = {&(struct terms){.memory = 4 * GIB, .compute = 5000}, "", 0600, true};
+    EXPECT(ledger_open(&ledger, path, &plan, &error));
+    for (int gpu = 0; gpu < 2; gpu++)
+        EXPECT(ledger_add_gpu(&ledger, &(struct gpu_id){.uuid = {gpu + 1}, .index = gpu, .size = 16 * GIB}) ==
+                   gpu &&
+               ledger_prepare_rows(&ledger, gpu, &error) && ledger_prepare_shares(&ledger, gpu, &error));
+    for (int rank = 0; rank < 4; rank++)
+        add_member(rank);
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        memcpy(pristine[i], (char *)ledger.file + parts[i].start, parts[i].size);
+}
+
+static void damage(struct input *input)
+{
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        memcpy((char *)ledger.file + parts[i].start, pristine[i], parts[i].size);
+    while (input->left) {
+        const struct part *part = &parts[take_number(input, 1) % COUNT_OF(parts)];
+        size_t offset = take_number(input, 2) % part->size, length = 1 + take_number(input, 1) % 32;
+        take_bytes(input, (char *)ledger.file + part->start + offset, min_u64(length, part->size - offset));
+    }
+}
+
+static void check_text(const char *text, size_t size)
+{
+    EXPECT(strnlen(text, size) < size);
+    for (; *text; text++)
+        EXPECT((unsigned char)*text >= ' ' && *text != 0x7F);
+}
+
+static void check_view(const struct quota_view *view)
+{
+    check_text(view->command, sizeof view->command);
+    EXPECT(view->gpu_count <= LEDGER_GPUS && view->terms.rule_count <= TERMS_RULES);
+    for (const struct gpu_view *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
+        EXPECT(gpu->used <= gpu->peak && gpu->compute <= SHARE_WHOLE);
+        for (size_t i = 0; i < gpu->process_count; i++)
+            check_text(gpu->processes[i].command, sizeof gpu->processes[i].command);
+    }
+}
+
+/* As top and metrics would, but without their search of the machine and without NVML. */
+static void show_in_overview(const struct quota_view *view)
+{
+    static struct found_quota found, *list[] = {&found};
+    static struct overview overview = {.findings = {.count = 1, .quotas = list}};
+    found = (struct found_quota){.view = *view, .name = {"q"}, .is_containers_own = true};
+    overview.card_count = 0;
+    for (size_t i = 0; i < view->gpu_count; i++)
+        if (!overview_card(&overview, &view->gpus[i].id))
+            overview.cards[overview.card_count++] =
+                (struct card_state){.card.id = view->gpus[i].id, .utilization = -1};
+    for (int as_json = 0; as_json < 2; as_json++)
+        EXPECT(write_samples(sink, &overview, (struct sample_style){as_json, true}));
+    struct rows rows = {0};
+    EXPECT(rows_build(&rows, &overview, true) && rows_sort(&rows, (struct order){SORT_FULLNESS, false}));
+    screen_draw(sink, &(struct screen){0}, &overview, &rows);
+    screen_draw(sink,
+                &(struct screen){.size = {40, 160}, .is_live = true, .has_colour = true, .has_unicode = true},
+                &overview, &rows);
+    rows_free(&rows);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    if (!sink)
+        set_up();
+    damage(&(struct input){data, size});
+    struct quota_list lineage = {0};
+    struct error error;
+    bool is_readable = lineage_read(&lineage, path, &error);
+    EXPECT(is_readable || size);
+    if (is_readable) {
+        check_view(lineage.views);
+        report_as_text(sink, &lineage, 1);
+        report_as_json(sink, &lineage, 1);
+        show_in_overview(lineage.views);
+    }
+    quotas_free(&lineage);
+    for (int form = 0; is_readable && form < 4; form++) {
+        char *words[] = {"gpuquota", form / 2 ? "status" : "explain", path, form % 2 ? "--json" : NULL, NULL};
+        optind = 0;
+        EXPECT(cli_main(3 + form % 2, words) == 0);
+    }
+    return 0;
+}

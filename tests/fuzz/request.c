@@ -1,0 +1,141 @@
+/* A request is decoded, "answered" by a stand-in for the driver, and its answer rewritten. No real descriptor
+ * is ever used. Every block is on the heap at exactly the size that the request states, so that ASan sees any
+ * step outside. The input: a release, an escape, a size, flags, the body, and then the parameters. */
+#include <sys/ioctl.h>
+
+#include "base/numbers.h"
+#include "base/text.h"
+#include "driver/answers.h"
+#include "driver/door.h"
+#include "driver/wire.h"
+#include "target.h"
+
+enum {
+    IS_WRAPPED = 1,
+    HAS_NO_BODY = 2,
+    HAS_NO_PARAMS = 4,
+    DRIVER_FAILS = 8,
+    POINTER_AT = 16, /* in both kinds of request that have parameters */
+};
+
+static unsigned release, flags;
+
+unsigned __wrap_driver_release(int fd);
+unsigned __wrap_driver_release(int fd)
+{
+    (void)fd;
+    return release;
+}
+
+/* What the input left in the blocks is the answer. */
+static int stand_in(int fd, unsigned long number, ...)
+{
+    (void)number;
+    EXPECT(fd == -1);
+    return flags & DRIVER_FAILS ? -1 : 0;
+}
+
+struct blocks {
+    unsigned char *body, *params, *list;
+    size_t params_size;
+};
+
+static unsigned char *take_block(struct input *input, size_t size)
+{
+    unsigned char *block = malloc(size); // NOLINT(clang-analyzer-optin.portability.UnixAPI): 0 is a size too
+    EXPECT(block);
+    take_bytes(input, block, size);
+    return block;
+}
+
+/* The driver goes by the class, whatever size the request states. */
+static size_t size_for_class(uint32_t class_id)
+{
+    return class_id == 0x40 ? 120 : class_id == 0x80 ? 56 : class_id == 0xC637 ? 16 : 0;
+}
+
+static void add_params(struct blocks *blocks, struct input *input, uint32_t escape, uint32_t size)
+{
+    bool is_control = escape == ESCAPE_CONTROL && size >= CONTROL_SIZE;
+    if (!is_control && (escape != ESCAPE_ALLOC || size < POINTER_AT + 8))
+        return;
+    if (is_control)
+        put_u16(blocks->body, CONTROL_PARAMS_SIZE + 2, 0);
+    blocks->params_size =
+        is_control ? get_u32(blocks->body, CONTROL_PARAMS_SIZE) : size_for_class(get_u32(blocks->body, 12));
+    blocks->params = flags & HAS_NO_PARAMS ? NULL : take_block(input, blocks->params_size);
+    put_u64(blocks->body, POINTER_AT, (uintptr_t)blocks->params);
+    if (is_control && blocks->params && blocks->params_size == 16 &&
+        get_u32(blocks->body, CONTROL_COMMAND) == CONTROL_MEMORY_INFO) {
+        put_u32(blocks->params, 0, blocks->params[0]);
+        blocks->list = get_u64(blocks->params, 8) ? take_block(input, blocks->params[0] * 8) : NULL;
+        put_u64(blocks->params, 8, (uintptr_t)blocks->list);
+    }
+}
+
+/* Returns a hash of the parameters afterwards. */
+static uint64_t rewrite(const struct request *request, const struct blocks *blocks)
+{
+    static const struct listed_process processes[] = {
+        {1, true, false, GIB}, {2, false, true, MIB}, {300, true, true, 0}};
+    if (request->kind == REQUEST_MEMORY_INFO)
+        answer_memory(request, 4 * GIB, GIB);
+    else
+        answer_processes(request, processes, COUNT_OF(processes));
+    return blocks->params ? hash_bytes(blocks->params, blocks->params_size) : 0;
+}
+
+static void follow_up(struct request *request, const struct blocks *blocks)
+{
+    enum request_kind kind = request->kind;
+    bool has_handles = kind == REQUEST_CREATE || kind == REQUEST_ALLOCATE || kind == REQUEST_DUPLICATE ||
+                       kind == REQUEST_EXPORT || kind == REQUEST_IMPORT;
+    volatile uint32_t handle = 0;
+    for (uint32_t i = 0; has_handles && i < request->handle_count; i++)
+        handle = handle + request_handle(request, i);
+    if (kind == REQUEST_ALLOCATE) {
+        EXPECT(request->bytes % 4096 == 0);
+        EXPECT(!blocks->params || request->bytes >= min_u64(request_allocated(request), INT64_MAX));
+    }
+    if (kind >= REQUEST_MEMORY_INFO && kind <= REQUEST_PROCESS_SAMPLES) {
+        uint64_t once = rewrite(request, blocks);
+        EXPECT(rewrite(request, blocks) == once);
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length)
+{
+    struct input input = {data, length};
+    driver_ioctl = stand_in;
+    release = take_number(&input, 1);
+    release += release ? 500 : 0;
+    uint32_t escape = take_number(&input, 1), size = take_number(&input, 1);
+    flags = take_number(&input, 1);
+    if (escape == ESCAPE_WRAPPED)
+        flags |= IS_WRAPPED;
+    struct blocks blocks = {.body = flags & HAS_NO_BODY ? NULL : take_block(&input, size)};
+    if (blocks.body)
+        add_params(&blocks, &input, escape, size);
+
+    uint64_t wrapper[] = {(uint64_t)size << 32 | escape, (uintptr_t)blocks.body};
+    void *argument = flags & IS_WRAPPED ? (void *)wrapper : blocks.body;
+    unsigned long number =
+        _IOC(_IOC_READ | _IOC_WRITE, DRIVER_IOCTL_TYPE, flags & IS_WRAPPED ? ESCAPE_WRAPPED : escape,
+             flags & IS_WRAPPED ? sizeof wrapper : size);
+    struct request request, quick;
+    request_decode(&request, -1, number, argument);
+    EXPECT(blocks.body || request.kind == REQUEST_OTHER);
+    EXPECT(!request_decode_plain_query(&quick, -1, number, argument) ||
+           (request.kind == REQUEST_MEMORY_INFO && quick.client == request.client &&
+            quick.object == request.object));
+    if (request_forward(&request) == OUTCOME_DONE)
+        follow_up(&request, &blocks);
+    if (request.kind == REQUEST_ALLOCATE || request.may_allocate) {
+        request_refuse(&request);
+        EXPECT(!request_succeeded(&request));
+    }
+    free(blocks.body);
+    free(blocks.params);
+    free(blocks.list);
+    return 0;
+}

@@ -1,0 +1,89 @@
+/* One text, read in every way: as a config file, as variables (a line each, HAMi's too), and as a value. */
+#include <unistd.h>
+
+#include "config/aliases.h"
+#include "config/conf.h"
+#include "config/environment.h"
+#include "config/values.h"
+#include "target.h"
+
+enum {
+    MOST_VARIABLES = 64
+};
+
+/* What was accepted can be shown, and what is shown is accepted. */
+static void check_amount(uint64_t amount)
+{
+    struct terms again = {0};
+    struct error error;
+    EXPECT(!amount || amount == AMOUNT_UNLIMITED || parse_memory(amount_text(amount).text, &again, &error));
+}
+
+static void check_terms(const struct terms *terms)
+{
+    EXPECT(terms->rule_count <= TERMS_RULES && terms->compute <= SHARE_WHOLE);
+    EXPECT(terms->headroom < AMOUNT_FRACTION);
+    for (int i = 0; i < CHOICE_ROOM; i++)
+        EXPECT(terms->choices[i] <= 2);
+    for (uint32_t i = 0; i < terms->rule_count; i++)
+        EXPECT(terms->rules[i].amount && terms->rules[i].gpu.digits <= 32 &&
+               *selector_text(&terms->rules[i].gpu).text);
+}
+
+static void check(bool is_good, const struct settings *settings, const struct error *error)
+{
+    EXPECT(is_good || *error->text);
+    EXPECT(!*settings->ledger || *settings->ledger == '/');
+    EXPECT(strnlen(settings->ledger, LEDGER_PATH) < LEDGER_PATH &&
+           strnlen(settings->dir, LEDGER_PATH) < LEDGER_PATH);
+    check_terms(&settings->terms);
+    check_terms(&settings->user);
+}
+
+static void read_as_values(const char *text)
+{
+    for (const struct setting *setting = setting_table; setting < setting_table + setting_count; setting++) {
+        struct settings settings = {0};
+        struct error error = {""};
+        bool is_good = setting_apply(setting, setting->name, text, &settings, &error);
+        check(is_good, &settings, &error);
+        if (is_good && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
+            check_amount(settings.terms.memory);
+    }
+    EXPECT(setting_nearest(text));
+}
+
+static void read_as_variables(char *text)
+{
+    char *entries[MOST_VARIABLES + 1] = {0}, **real = environ;
+    for (int i = 0; text && i < MOST_VARIABLES; i++)
+        entries[i] = strsep(&text, "\n");
+    struct settings settings;
+    struct scheduling scheduling;
+    struct error error = {""};
+    environ = entries;
+    bool is_good = settings_from_environment(&settings, &error);
+    scheduling_from_environment(&scheduling);
+    environment_warn_of_unknown();
+    int32_t rank = environment_rank();
+    environ = real;
+    check(is_good, &settings, &error);
+    check(scheduling.is_good, &scheduling.settings, &scheduling.error);
+    EXPECT(rank >= -1 && !strchr(scheduling.pod, '/') && !strchr(scheduling.container, '/'));
+    EXPECT(scheduling.priority >= -INT16_MAX && scheduling.priority <= INT16_MAX);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    char *text = malloc(size + 1);
+    struct settings settings;
+    struct error error = {""};
+    EXPECT(text);
+    take_bytes(&(struct input){data, size}, text, size + 1);
+    read_as_values(text);
+    check(settings_from_conf_text("conf", text, size, &settings, &error), &settings, &error);
+    take_bytes(&(struct input){data, size}, text, size + 1);
+    read_as_variables(text);
+    free(text);
+    return 0;
+}
