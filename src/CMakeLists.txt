@@ -25,6 +25,8 @@ set_target_properties(gpuquota_library PROPERTIES
 target_link_libraries(gpuquota_library PRIVATE gpuquota_compat)
 # The library's own references to the names it interposes must reach its own definitions.
 target_link_options(gpuquota_library PRIVATE LINKER:-Bsymbolic-functions,--gc-sections,-z,nodelete)
+# Every process maps it, and pays for each segment and each page touched. Small variables then share a page.
+target_link_options(gpuquota_library PRIVATE LINKER:-z,noseparate-code,--sort-section=alignment)
 # A sanitizer's runtime calls these before it is ready.
 set_source_files_properties(preload/linker.c preload/hooks.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=address,thread)
 

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -43,6 +44,14 @@ bool text_format(char *to, size_t size, const char *format, ...)
     int length = vsnprintf(to, size, format, arguments);
     va_end(arguments);
     return length >= 0 && (size_t)length < size;
+}
+
+char *text_keep(const char *text)
+{
+    static char room[512];
+    static _Atomic size_t used;
+    size_t size = strlen(text) + 1, start = atomic_fetch_add(&used, size);
+    return start + size <= sizeof room ? memcpy(room + start, text, size) : strdup(text);
 }
 
 bool text_starts_with(const char *text, const char *prefix)

@@ -29,7 +29,7 @@ static bool is_ours(const char *entry)
 
 static void list_add(struct list *list, const char *entry)
 {
-    char *copy = list->count < LIST_MOST ? strdup(entry) : NULL;
+    char *copy = list->count < LIST_MOST ? text_keep(entry) : NULL;
     if (copy)
         list->entries[list->count++] = copy;
 }

@@ -77,7 +77,7 @@ void heritage_note(const void *next_ioctl)
     for (char *const *entry = environment_remembered(); *entry; entry++)
         is_scheduled |= alias_marks_a_quota(*entry);
     const char *list = environment_get("LD_PRELOAD");
-    if (!list || !link_from(first_item(list)).length || !(inherited = strdup(list)))
+    if (!list || !link_from(first_item(list)).length || !(inherited = text_keep(list)))
         return;
     innermost = link_from(first_item(inherited));
     beneath = item_for(next_ioctl);
