@@ -173,7 +173,8 @@ static bool view_gpu(struct gpu_view *gpu, struct ledger *copy, int number, cons
     struct totals totals;
     if (!ledger_totals(copy, number, &totals))
         return fail(error, "the counts in the ledger %s are damaged", copy->path);
-    if (entry->has_rows && !view_holdings(gpu, copy, witness))
+    if (entry->has_rows ? !view_holdings(gpu, copy, witness)
+                        : !(gpu->processes = calloc(1, sizeof *gpu->processes)))
         return fail(error, "no memory to read the ledger %s", copy->path);
     gpu->peak = max_u64(totals.peak, gpu->used);
     return true;

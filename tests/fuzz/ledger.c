@@ -107,7 +107,7 @@ static void check_view(const struct quota_view *view)
     check_text(view->command, sizeof view->command);
     EXPECT(view->gpu_count <= LEDGER_GPUS && view->terms.rule_count <= TERMS_RULES);
     for (const struct gpu_view *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
-        EXPECT(gpu->used <= gpu->peak && gpu->compute <= SHARE_WHOLE);
+        EXPECT(gpu->processes && gpu->used <= gpu->peak && gpu->compute <= SHARE_WHOLE);
         for (size_t i = 0; i < gpu->process_count; i++)
             check_text(gpu->processes[i].command, sizeof gpu->processes[i].command);
     }

@@ -24,7 +24,7 @@ static void give_up(const char *condition, int line)
 
 static void *start_cuda(void)
 {
-    void *context;
+    void *context = NULL;
     MUST(cuInit(0) == 0 && cuCtxCreate_v2(&context, 0, 0) == 0);
     return context;
 }
