@@ -56,15 +56,19 @@ static uint64_t rounded_size(uint64_t bytes, uint32_t attr, uint32_t attr2)
     return round_up(bytes, pages[attr >> 23 & 3]);
 }
 
+/* Set if a release that we thought we knew has accepted a size that is not its own. */
+static atomic_bool release_has_surprised;
+
 static bool release_is_known(int fd)
 {
     unsigned release = driver_release(fd);
-    return release >= OLDEST_KNOWN_DRIVER && release <= NEWEST_KNOWN_DRIVER;
+    return release >= OLDEST_KNOWN_DRIVER && release <= NEWEST_KNOWN_DRIVER && !release_has_surprised;
 }
 
 /* A known release rejects a size that is not its own. Any other may have given it a meaning. */
 static void decode_odd_size(struct request *request, bool may_allocate)
 {
+    request->has_odd_size = true;
     if (!release_is_known(request->fd)) {
         request->kind = REQUEST_UNREADABLE;
         request->may_allocate = may_allocate;
@@ -329,6 +333,7 @@ bool request_decode_plain_query(struct request *request, int fd, unsigned long n
         !argument || get_u32(argument, CONTROL_COMMAND) != CONTROL_MEMORY_INFO_INLINE)
         return false;
     request->kind = REQUEST_OTHER;
+    request->has_odd_size = false;
     request->fd = fd;
     request->number = number;
     request->body = request->argument = argument;
@@ -346,6 +351,8 @@ enum request_outcome request_forward(struct request *request)
     }
     switch (request->status ? get_u32(request->status, 0) : STATUS_OK) {
     case STATUS_OK:
+        if (request->has_odd_size)
+            release_has_surprised = true;
         return OUTCOME_DONE;
     case STATUS_NO_MEMORY:
         return OUTCOME_CARD_FULL;

@@ -58,6 +58,7 @@ struct request {
     void *argument;
     unsigned char *body, *params;
     uint32_t command, params_size;
+    bool has_odd_size;
     unsigned char *status, *handles, *size;
 };
 

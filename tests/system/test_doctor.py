@@ -141,8 +141,9 @@ def test_a_newer_driver_is_judged_by_the_proof(new_site):
     assert doctor(changed, *in_quota("--memory", "1G"), GPUQUOTA_ON_ERROR="allow").returncode == 1
 
 
-def test_memory_that_passes_the_library_unseen(new_site):
-    fails(doctor(new_site("--grow-alloc", "8")), "enforcement: GPU 0")
+def test_memory_that_passes_the_library_unseen(site):
+    """Without its preload, the simulator's libcuda reaches the driver by a way of its own."""
+    fails(doctor(site, "env", "-u", "LD_PRELOAD"), "enforcement: GPU 0")
 
 
 def test_mps(site, tmp_path):

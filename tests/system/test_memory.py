@@ -232,14 +232,15 @@ def test_a_newer_driver_is_served_with_one_warning(new_site):
 
 
 @pytest.mark.parametrize("policy", ["fail", "allow"])
-def test_a_driver_that_cannot_be_read_is_never_silently_unlimited(new_site, policy):
-    site = new_site("--driver", "620.10", "--grow-alloc", "8")
+@pytest.mark.parametrize("driver", ["620.10", "580.999"])
+def test_a_driver_that_cannot_be_read_is_never_silently_unlimited(new_site, driver, policy):
+    site = new_site("--driver", driver, "--grow-alloc", "8")
     job = site.job("1G", env={"GPUQUOTA_ON_ERROR": policy})
     started = [job("cuda.code_of(cuda.start)") == 0 for _ in range(2)]
     assert started == [policy == "allow"] * 2
     assert site.used() == (CONTEXT_BYTES if policy == "allow" else 0)
     [line] = site.said(job)
-    assert "driver 620" in line and ("warning" in line) == (policy == "allow")
+    assert f"driver {driver[:3]}" in line and ("warning" in line) == (policy == "allow")
 
 
 def test_each_of_sixteen_gpus_has_its_own_limit(new_site):
