@@ -62,8 +62,8 @@ def solo(load: str, share: int, bench: Bench) -> Result:
         return judge_shares([share], bench.percents([Order(tenant, load)], window), SOLO_POINTS)
 
 
-def training(share: int, bench: Bench) -> Result:
-    order = Order(bench.torch_tenant("training", share), "training")
+def training(load: str, share: int, bench: Bench) -> Result:
+    order = Order(bench.torch_tenant("training", share), load)
     return judge_shares([share], bench.percents([order], 2), SOLO_POINTS)
 
 
@@ -173,8 +173,8 @@ CASES = [
     Case("burst/25+unlimited", partial(burst, None)),
     Case("burst/25+50", partial(burst, 50), in_quick=False),
     Case("service/25", light_service),
-    *(Case(f"solo/training/{share}", partial(training, share), share == 25, ("training", share))
-      for share in SHARES),
+    *(Case(f"solo/{load}/{share}", partial(training, load, share), share == 25, ("training", share))
+      for load in ("training", "training-x32") for share in SHARES),
     Case("gpt2/tokens/25", partial(token_loop, "tokens"), torch=("tokens", 25)),
     Case("gpt2/tokens-x64/25", partial(token_loop, "tokens-x64"), False, ("tokens", 25)),
     Case("launch-cost/50", launch_cost),

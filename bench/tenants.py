@@ -26,6 +26,7 @@ class Load:
 LOADS = {"10us": Load("batches", 10e-6, 200), "1ms": Load("batches", 1e-3, 4), "100ms": Load("batches", 0.1),
          "graph": Load("graph", 10e-6, 200), "deep": Load("deep", 100e-6, 20),
          "service": Load("service", 1e-3), "training": Load("training", batch=8),
+         "training-x32": Load("training", batch=32),
          "tokens": Load("tokens"), "tokens-x64": Load("tokens", batch=64)}
 
 

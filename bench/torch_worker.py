@@ -31,8 +31,9 @@ class Training:
                 for _ in range(4)))
             self.data = torch.randn(max(batches), self.TOKENS, self.WIDTH)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
-        for batch in batches * 3:
+        for batch in batches * 2:
             self.step(batch, 0)
+        torch.cuda.synchronize()
 
     def step(self, batch: int, _number: int) -> None:
         self.optimizer.zero_grad()
