@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "cli/caches.h"
+#include "config/conf.h"
 #include "quota/names.h"
 
 #define APPEND(paragraph, ...) \
@@ -45,6 +47,21 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
         APPEND(event, " That is the limit of an enclosing quota, whose other holders are not shown.");
 }
 
+/* Only a quota that `run` made is changed by its flag; around any other, the flag would make a second one. */
+static const char *where_to_raise(const struct diagnosis *diagnosis)
+{
+    const struct quota_view *quota = diagnosis->quota;
+    const char *file = strrchr(quota->path, '/') + 1;
+    if (text_starts_with(file, USER_LEDGER_PREFIX) || strcmp(file, MACHINE_LEDGER) == 0)
+        return "in " CONF_PATH;
+    if (is_named_as_a_cache(file))
+        return "the pod's request for GPU memory";
+    if (quota->active && diagnosis->ending.how != ENDING_BAD)
+        return "--memory of gpuquota set";
+    return quota->run_started_at ? "--memory of gpuquota run"
+                                 : "where it was given: GPUQUOTA_MEMORY, a CDI preset or Slurm's shards";
+}
+
 static void suggest_limit(char *fix, const struct diagnosis *diagnosis)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;
@@ -56,8 +73,7 @@ static void suggest_limit(char *fix, const struct diagnosis *diagnosis)
     else if (facts->cause == CAUSE_OUTER_QUOTA_FULL || diagnosis->refuser != diagnosis->quota)
         APPEND(fix, "have the enclosing quota raised to at least %s.", flag_size(need).text);
     else
-        APPEND(fix, "raise the limit to at least %s (--memory of gpuquota %s).", flag_size(need).text,
-               diagnosis->quota->active && diagnosis->ending.how != ENDING_BAD ? "set" : "run");
+        APPEND(fix, "raise the limit to at least %s (%s).", flag_size(need).text, where_to_raise(diagnosis));
 }
 
 static void describe_strays(char *text, const struct holders *holders, const struct gpu_view *gpu)

@@ -51,7 +51,9 @@ int main(int argc, char **argv)
         print_help(stderr);
         return EXIT_USAGE;
     }
-    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0)
+    if (argc > 2 && strcmp(argv[1], "help") == 0)
+        status = run_verb(2, (char *[]){argv[2], (char[]){"--help"}, NULL});
+    else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0)
         print_help(stdout);
     else if (strcmp(argv[1], "--version") == 0)
         printf("gpuquota %s\n", GPUQUOTA_VERSION);

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -71,22 +72,33 @@ static bool find_in_directory(const char *directory, char path[LEDGER_PATH], str
     return found;
 }
 
-bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
+static bool find_by_path(const char *whole, char path[LEDGER_PATH], struct error *error)
 {
-    if (!name)
-        return own_ledger(path) ||
-               fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
     struct stat status;
-    if (*name == '/' && stat(name, &status) == 0 && S_ISDIR(status.st_mode))
-        return find_in_directory(name, path, error);
-    if (*name == '/')
-        return text_copy(path, LEDGER_PATH, name) || fail(error, "the ledger's path is too long");
+    if (stat(whole, &status) == 0 && S_ISDIR(status.st_mode))
+        return find_in_directory(whole, path, error);
+    return text_copy(path, LEDGER_PATH, whole) || fail(error, "the ledger's path is too long");
+}
+
+static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error *error)
+{
     if (!quota_path(&surroundings.told.environment, name, path, error))
         return false;
     /* These two may live elsewhere. */
     return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
            (instructions_conf_ledger(&surroundings.told, path) && strcmp(quota_name(path).text, name) == 0) ||
            fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
+}
+
+bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
+{
+    char whole[PATH_MAX];
+    if (!name)
+        return own_ledger(path) ||
+               fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
+    if (*name == '/')
+        return find_by_path(name, path, error);
+    return find_by_name(name, path, error) || (realpath(name, whole) && find_by_path(whole, path, error));
 }
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)

@@ -20,8 +20,8 @@ bool names_a_containers_quota(const char *file);
 /* Active before ended, then newer before older. */
 bool quota_is_ahead(const struct quota_view *quota, const struct quota_view *other);
 
-/* A name that starts with / is the path of a ledger, a cache or a container's directory. Without a name it is
- * the caller's own quota. */
+/* A name that starts with / or is no quota's is the path of a ledger, a cache or a container's directory.
+ * Without a name it is the caller's own quota. */
 bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error);
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error);

@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/numbers.h"
+#include "config/values.h"
 #include "quota/names.h"
 #include "quota/pod.h"
 
@@ -39,6 +40,31 @@ static enum terms_change replace_if_limited(const struct terms *terms)
     return terms_limit_anything(terms) ? TERMS_REPLACE : TERMS_FILL;
 }
 
+static bool is_idle(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return true;
+    bool is_in_use = file_range_is_locked(fd, LOCK_PRESENCE, 1);
+    close(fd);
+    return !is_in_use;
+}
+
+/* One that is left from an earlier job keeps that job's limit, which its next user does not expect. */
+static bool open_by_path(struct ledger *ledger, const char *path, const struct terms *terms,
+                         struct error *error)
+{
+    bool was_idle = is_idle(path);
+    struct terms kept;
+    if (!open_with_terms(ledger, path, terms, TERMS_FILL, false, error))
+        return false;
+    ledger_read_terms(ledger, &kept);
+    if (was_idle && terms->memory && kept.memory && kept.memory != terms->memory)
+        say("warning: the ledger %s keeps its limit of %s; remove that file for %s to apply", path,
+            amount_text(kept.memory).text, amount_text(terms->memory).text);
+    return true;
+}
+
 static bool open_innermost(struct ledger *ledger, const struct instructions *told, struct error *error)
 {
     char path[LEDGER_PATH];
@@ -48,7 +74,7 @@ static bool open_innermost(struct ledger *ledger, const struct instructions *tol
     if (*told->linked_ledger)
         return ledger_open(ledger, path, NULL, error);
     if (*settings->ledger)
-        return open_with_terms(ledger, path, &settings->terms, TERMS_FILL, false, error);
+        return open_by_path(ledger, path, &settings->terms, error);
     return quota_make_directory(settings, error) &&
            open_with_terms(ledger, path, &settings->terms, replace_if_limited(&settings->terms), true, error);
 }
@@ -120,16 +146,6 @@ static bool open_user_quota(struct ledger *ledger, const struct instructions *to
     ledger->file->header.replaced_by = 0;
     return ledger_change_terms(ledger, &told->conf.user, TERMS_REPLACE) ||
            fail(error, "the ledger %s has no room for more limits for single GPUs; remove it", path);
-}
-
-static bool is_idle(const char *path)
-{
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
-    if (fd < 0)
-        return true;
-    bool is_in_use = file_range_is_locked(fd, LOCK_PRESENCE, 1);
-    close(fd);
-    return !is_in_use;
 }
 
 /* The file outlives the container, for `explain`. One that nobody has open takes the new limits. */

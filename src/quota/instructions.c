@@ -70,8 +70,7 @@ bool instructions_machine_ledger(const struct instructions *told, char path[LEDG
 {
     if (*told->conf.ledger)
         return text_copy(path, LEDGER_PATH, told->conf.ledger);
-    return sets_up_a_quota(&told->conf) &&
-           text_format(path, LEDGER_PATH, "%s/gpuquota-system" LEDGER_SUFFIX, quota_root());
+    return sets_up_a_quota(&told->conf) && text_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
 }
 
 bool instructions_user_ledger(const struct instructions *told, char path[LEDGER_PATH])

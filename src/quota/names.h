@@ -7,6 +7,7 @@
 #define LEDGER_SUFFIX ".ledger"
 #define LINK_SUFFIX ".so"
 #define DEFAULT_QUOTA "default"
+#define MACHINE_LEDGER "gpuquota-system" LEDGER_SUFFIX
 #define USER_LEDGER_PREFIX "gpuquota-user-" /* then the user's number */
 #define USER_DIRECTORY_PREFIX "gpuquota-"   /* then the user's number */
 

@@ -210,3 +210,14 @@ def test_names_and_commands_stay_text(site):
     text = site.cli("explain").stdout
     assert "a?[31m%n" in text and "#?[2J%s" in text and "\x1b" not in text
     assert all("\x1b" not in line for line in result.stderr.splitlines() if line.startswith("gpuquota"))
+
+
+@pytest.mark.parametrize("file, place", [
+    ("gpuquota-user-7.ledger", "in /etc/gpuquota.conf"), ("gpuquota-system.ledger", "in /etc/gpuquota.conf"),
+    ("5d1c.cache", "the pod's request"), ("container.ledger", "GPUQUOTA_MEMORY, a CDI preset")])
+def test_the_fix_names_the_place_that_the_limit_came_from(site, tmp_path, file, place):
+    worker = site.preloaded(LEDGER=tmp_path / file, MEMORY="1G")
+    worker("cuda.start(); cuda.code_of(cuda.alloc, GIB)")
+    worker.finish()
+    fix = site.json("explain", tmp_path / file)["fix"]
+    assert place in fix and "gpuquota run" not in fix

@@ -30,6 +30,7 @@ def test_help_version_and_mistaken_verbs():
     for verb in "run", "status", "devices":
         assert f"\n  {verb} " in gpuquota("--help").stdout
         assert gpuquota(verb, "--help").stdout.startswith(f"Usage: gpuquota {verb}")
+        assert gpuquota("help", verb).stdout == gpuquota(verb, "--help").stdout
     for words, hint in ([], "Usage"), (["stauts"], "status"), (["status", "--jsn"], "--jsn"):
         result = gpuquota(*words)
         assert (result.returncode, result.stdout) == (2, "") and hint in result.stderr

@@ -86,3 +86,19 @@ def test_mistakes_are_named(site, words, status, cause):
     site.cli("run", "--name", "q", "--", "true")
     result = site.cli("set", *words)
     assert (result.returncode, result.stdout) == (status, "") and cause in result.stderr
+
+
+def test_a_ledger_may_be_named_by_a_relative_path(site, tmp_path):
+    worker = site.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY="1G")
+    worker("cuda.start()")
+    assert site.cli("set", "job.ledger", "--memory", "2G", cwd=tmp_path).returncode == 0
+    assert worker("cuda.total_memory()") == 2 * GIB
+    assert "used of 2 GiB" in site.cli("status", "./job.ledger", cwd=tmp_path).stdout
+
+
+def test_a_ledger_left_by_an_earlier_job_says_that_it_keeps_its_limit(site, tmp_path):
+    for memory, warnings in ("4G", 0), ("4G", 0), ("2G", 1):
+        worker = site.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY=memory)
+        assert worker("cuda.start(); cuda.total_memory()") == 4 * GIB
+        worker.finish()
+        assert ["keeps its limit of 4 GiB" in line for line in site.said(worker)] == [True] * warnings
