@@ -104,11 +104,17 @@ struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
     int64_t length = 0, start = now;
     for (int level = 0; level < session.chain.depth; level++) {
         struct pace pace = pace_at(budget, level, now);
-        if (!pace.share)
-            continue;
-        if (!length)
-            length = pace_turn_length(pace, now, cost, budget->contended_until > now);
-        int64_t booked = pace_book(pace, now, length);
+        int64_t wanted = pace.share ? pace_turn_length(pace, now, cost, budget->contended_until > now) : 0;
+        /* The innermost share sets the turn, unless one further out goes round in longer ones. */
+        if (!length || (wanted > length && wanted > PACE_PERIOD))
+            length = wanted;
+    }
+    /* Those who book behind a long turn sleep through it, even if it is handed back. */
+    if (length > PACE_CONTENDED_TURN && atomic_exchange(&budget->handed_turn_back, false))
+        length = cost > PACE_CONTENDED_TURN ? cost : PACE_CONTENDED_TURN;
+    for (int level = 0; length && level < session.chain.depth; level++) {
+        struct pace pace = pace_at(budget, level, now);
+        int64_t booked = pace.share ? pace_book(pace, now, length) : now;
         start = booked > start ? booked : start;
     }
     return (struct turn){start, cost, length ? length - cost : PACE_PERIOD};
@@ -141,6 +147,9 @@ void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn)
 void budget_correct(struct budget *budget, int64_t gpu_ns)
 {
     int64_t now = clock_ns(CLOCK_MONOTONIC);
+    /* At guesses this low, what is left of the turn would last far too long. */
+    if (gpu_ns > PACE_PERIOD)
+        gpu_ns -= atomic_exchange(&budget->allowance, 0);
     budget->unpublished += gpu_ns;
     for (int level = 0; level < session.chain.depth; level++) {
         struct pace pace = pace_at(budget, level, now);
@@ -207,8 +216,10 @@ void budgets_tick(int64_t now)
     for (struct budget *budget = budgets; budget; budget = budget->next) {
         publish(budget);
         /* A long turn that is not being used goes back to the others. */
-        if (budget->allowance > PACE_CONTENDED_TURN && now - budget->last_launch > IDLE_AFTER)
+        if (budget->allowance > PACE_CONTENDED_TURN && now - budget->last_launch > IDLE_AFTER) {
             budget_correct(budget, -atomic_exchange(&budget->allowance, 0));
+            budget->handed_turn_back = true;
+        }
         budget->watch.ticks++;
         if (now - budget->watch.start >= WATCH_PERIOD)
             watch_for_neighbours(budget, now);

@@ -14,6 +14,7 @@ struct budget {
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
     _Atomic unsigned probes, absences;
+    atomic_bool handed_turn_back;
 
     /* The rest is the pacing thread's. */
     int64_t published; /* in all */

@@ -10,6 +10,8 @@
     (20 * MILLISECOND) /* a longer batch holds enough slices to be believed by itself \
                         */
 
+#define SURPRISE (200 * MICROSECOND) /* beyond twice the guess */
+
 enum {
     DEFAULT_CONNECTIONS = 8,
     HIGHEST_PRIORITY = -100, /* CUDA clamps it */
@@ -79,7 +81,13 @@ static int64_t measure(struct meter *meter, const struct batch *batch)
     double fresh = (double)timeline_add_span(&meter->timeline, span, batch->count);
     double fraction = probes_have_a_queue(meter) ? timeline_own_fraction(&meter->timeline) : 1;
     int64_t own = (int64_t)(fresh * fraction);
-    costs_learn(batch->guesses, batch->count, own, fraction < 0.95 && fresh < SHORTEST_UNSPLIT);
+    if (own > 2 * batch->paid + SURPRISE && batch->guesses[0].cost->state == COST_KNOWN)
+        meter->doubted_until = clock_ns(CLOCK_MONOTONIC) + SECOND;
+    /* Beside another stream, the kernels took anything from the fresh part to the whole span. */
+    int64_t whole = (int64_t)((double)(span.end - span.start) * fraction);
+    int64_t taken = batch->paid < whole ? batch->paid : whole;
+    costs_learn(batch->guesses, batch->count, taken > own ? taken : own,
+                fraction < 0.95 && fresh < SHORTEST_UNSPLIT);
     return own - batch->paid;
 }
 

@@ -21,7 +21,7 @@ struct lane {
 
     /* The launch in progress. */
     void *code;
-    bool is_kernel, is_alone;
+    bool is_kernel, is_alone, is_last;
     struct guess guess;
 };
 

@@ -24,6 +24,7 @@
 
 enum {
     CHEAP_RUNS_PER_SAMPLE = 32,
+    MOST_QUEUED_UNKNOWN = 16,
     MOST_QUEUED_LAUNCHES = 4 * BATCH_LAUNCHES
 };
 
@@ -61,7 +62,7 @@ static void note_pause(struct lane *lane, int64_t now)
     if (!lane->run_length)
         return;
     lane->measures_run = is_worth_measuring(lane, lane->run_cost + lane->guess.ns) ||
-                         now - lane->last_measured > LONGEST_UNMEASURED ||
+                         now - lane->last_measured > LONGEST_UNMEASURED || now < lane->meter->doubted_until ||
                          rand_r(&lanes->seed) % CHEAP_RUNS_PER_SAMPLE == 0;
     lane->last_run_length = lane->run_length;
     lane->run_length = 0;
@@ -73,6 +74,7 @@ static bool is_too_far_ahead(const struct lane *lane)
 {
     const struct meter *meter = lane->meter;
     return (lane->guess.cost->state == COST_BEING_MEASURED && meter->queued_batches) ||
+           (lane->is_alone && meter->queued_batches >= MOST_QUEUED_UNKNOWN) ||
            meter->queued_launches >= MOST_QUEUED_LAUNCHES ||
            (meter->queued_batches >= 2 && meter->queued_ns >= LONGEST_QUEUE);
 }
@@ -202,6 +204,8 @@ static bool prepare_launch(struct lane *lane, bool is_held)
         lane_open_batch(lane);
     else if (lane->last_end)
         lane_abandon(lane);
+    /* Settled here, where the stream is known not to be capturing. */
+    lane->is_last = lane->batch && (lane->is_alone || ends_batch(lane, lane->guess.ns));
     if (state == COST_NEW)
         lane->last_launch = clock_ns(CLOCK_MONOTONIC);
     return true;
@@ -212,7 +216,7 @@ static void guess_launch(struct lane *lane, void *code, uint64_t shape)
     struct cost *cost = cost_find(&lane->meter->costs, code, shape);
     lane->code = code;
     lane->is_kernel = shape != 0;
-    lane->is_alone = false;
+    lane->is_alone = lane->is_last = false;
     lane->guess = (struct guess){cost, cost->ns};
 }
 
@@ -274,7 +278,6 @@ void compute_after_launch(struct lane *lane, bool was_queued)
     }
     if (lane->is_alone && lane->guess.cost->state == COST_NEW)
         note_first_launch(lane, clock_ns(CLOCK_MONOTONIC));
-    bool is_last = lane->batch && (lane->is_alone || ends_batch(lane, lane->guess.ns));
     lane->run_length++;
     lane->run_cost += lane->guess.ns;
     atomic_store_explicit(&budget->last_launch, lane->last_launch, memory_order_relaxed);
@@ -289,7 +292,7 @@ void compute_after_launch(struct lane *lane, bool was_queued)
         lane->measures_run = false;
         lane->run_cost = 0;
     }
-    if (is_last)
+    if (lane->is_last)
         lane_close_batch(lane);
 }
 

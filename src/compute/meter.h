@@ -50,6 +50,7 @@ struct meter {
     _Atomic int64_t queued_ns;
     _Atomic int queued_launches, queued_batches;
     _Atomic uint64_t recent_streams; /* a bit for each, by hash */
+    _Atomic int64_t doubted_until;   /* a guess was far too low, so runs that look cheap are measured too */
 
     /* Whoever sets this may call CUDA on the context and use the rest. Launches never wait for it. */
     atomic_bool is_claimed;

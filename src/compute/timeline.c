@@ -54,6 +54,10 @@ static bool was_present(const struct timeline *timeline, enum presence presence)
 
 bool timeline_add_probe(struct timeline *timeline, int64_t before, int64_t after, int64_t stamp)
 {
+    /* Over a rest, the clocks may have drifted by more than a prompt probe takes. */
+    if (before - timeline->last_probed > SECOND)
+        timeline->lowest_delays[0] = timeline->lowest_delays[1] = stamp - before;
+    timeline->last_probed = before;
     int64_t sent = after + clock_distance(timeline, stamp - before);
     enum presence presence = stamp - sent < PROMPT ? PRESENT : judge_late_probe(timeline, sent, stamp);
     unsigned place = timeline->probe_count++ % TIMELINE_PROBES;

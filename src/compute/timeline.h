@@ -36,6 +36,7 @@ struct timeline {
     } probes[TIMELINE_PROBES];
     uint64_t probe_count;
     int64_t lowest_delays[2]; /* GPU clock minus host clock, over this run of probes and the one before */
+    int64_t last_probed;      /* on the host's clock */
     int64_t slice_starts[2];  /* the newest first */
 
     double seen, present; /* fading counts of the probes within spans */

@@ -93,6 +93,34 @@ def test_a_kernel_that_grows_cannot_run_up_a_long_queue(site):
     assert queued <= 250  # 20 ms at the old cost; by the share alone, 2,000 would pass
 
 
+HARD_TO_GUESS = {
+    # The simulator runs streams in order: the second kernel's events look like those of a parallel one.
+    "parallel": f"cuda.launch(kernel, {MS}, stream), cuda.launch(kernel, 1, other), cuda.synchronize()",
+    "long-and-short": f"[(cuda.launch(kernel, ns, stream), cuda.synchronize()) for ns in ({5 * MS}, 20_000)]",
+    "always-new": f"cuda.launch(cuda.function(), {5 * MS}, stream)",
+    "always-new-and-awaited": f"cuda.launch(cuda.function(), {20 * MS}, stream), cuda.synchronize()",
+}
+
+
+@pytest.mark.parametrize("form", HARD_TO_GUESS)
+def test_the_share_holds_where_guesses_fail(site, form):
+    job = start(site, "--compute", "25")
+    job("other = cuda.stream()")
+    elapsed = job(f"repeat(lambda: ({HARD_TO_GUESS[form]}), 1.5)")
+    assert_within(0.25, true_seconds(site, job), elapsed, slack=0.25)
+
+
+def test_inner_quotas_take_equal_turns_of_an_outer_share(site):
+    outer = [CLI, "run", "--name", "outer", "--compute", "25", "--"]
+    jobs = [start(site, "--compute", "50", name=name, before=outer) for name in "ab"]
+    for job, length in zip(jobs, (MS // 2, 50 * MS)):
+        job.send(f"repeat(lambda: cuda.launch(kernel, {length}, stream), 2)")
+    for job in jobs:
+        job.receive()
+    used = [true_seconds(site, job) for job in jobs]
+    assert min(used) > sum(used) / 5
+
+
 def test_workers_share_one_share_and_none_starves(site):
     jobs = [start(site, "--compute", "25") for _ in range(2)]
     began = time.monotonic()

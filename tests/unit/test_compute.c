@@ -154,6 +154,15 @@ TEST(probes_find_the_part_of_a_span_that_was_ours)
     assert_float_equal(fraction_seen(4 * MILLISECOND, 1, true), 0.5, 0.035);
 }
 
+TEST(clocks_that_drift_during_a_rest_are_no_neighbour)
+{
+    struct timeline timeline = {0};
+    int64_t host = START;
+    for (int64_t drift = 0; drift <= 100 * MICROSECOND; drift += 100 * MICROSECOND, host += 20 * SECOND)
+        for (int i = 0; i < 130; i++, host += 14 * MILLISECOND)
+            assert_true(timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, host + drift));
+}
+
 static void measure(struct cost *cost, int64_t ns, bool is_noisy)
 {
     costs_learn(&(struct guess){cost, cost->ns}, 1, ns, is_noisy);
@@ -196,6 +205,7 @@ int main(void)
         cmocka_unit_test(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound),
         cmocka_unit_test(parallel_streams_count_once),
         cmocka_unit_test(probes_find_the_part_of_a_span_that_was_ours),
+        cmocka_unit_test(clocks_that_drift_during_a_rest_are_no_neighbour),
         cmocka_unit_test(a_guess_follows_the_measurements),
         cmocka_unit_test(a_flood_of_new_kernels_does_not_push_out_a_dear_one),
     };
