@@ -90,10 +90,10 @@ static void warn_if_idle(const struct run *run, int wait_status)
 {
     int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
     if (terms_limit_anything(&run->settings.terms) && !run->ledger.file->gpus[0].key &&
-        !run->lookout.warnings && (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) && !child_has_survivors())
+        !run->lookout.warnings && (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) &&
+        !run->ledger.file->header.had_trouble && !child_has_survivors())
         say("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
-            "client, "
-            "run its server under gpuquota",
+            "client, run its server under gpuquota",
             run->command[0]);
 }
 

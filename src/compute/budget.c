@@ -120,18 +120,20 @@ struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
     return (struct turn){start, cost, length ? length - cost : PACE_PERIOD};
 }
 
-static bool is_held_back(const struct budget *budget, int64_t now)
+/* Changes whenever a share is set or lifted at some level. */
+static uint64_t shares_in_force(const struct budget *budget, int64_t now)
 {
+    uint64_t shares = 0;
     for (int level = 0; level < session.chain.depth; level++)
-        if (pace_at(budget, level, now).share)
-            return true;
-    return false;
+        shares = shares * (SHARE_WHOLE + 1) + pace_at(budget, level, now).share;
+    return shares;
 }
 
 void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn)
 {
     int64_t began = now;
-    while (now < turn.start && is_held_back(budget, now)) {
+    uint64_t shares = shares_in_force(budget, now);
+    while (now < turn.start && shares && shares_in_force(budget, now) == shares) {
         sleep_ns(turn.start - now < WATCH_PERIOD ? turn.start - now : WATCH_PERIOD);
         now = clock_ns(CLOCK_MONOTONIC);
     }

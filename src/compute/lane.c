@@ -89,7 +89,7 @@ void lane_open_batch(struct lane *lane)
         meter_release_mark(lane->meter, start);
         return;
     }
-    batch->stream = lane->stream;
+    batch->stream = lane->stream == CU_STREAM_PER_THREAD ? lane : lane->stream;
     batch->start = start;
     batch->paid = batch->loading = 0;
     batch->count = 0;

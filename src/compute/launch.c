@@ -141,9 +141,17 @@ static bool is_capturing(CUstream stream)
     return cuda()->cuStreamIsCapturing(stream, &status) != CUDA_SUCCESS || status;
 }
 
-static CUcontext current_context(void)
+static bool is_default(CUstream stream)
+{
+    return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+static CUcontext context_of(CUstream stream)
 {
     CUcontext context;
+    if (!is_default(stream) && !is_capturing(stream) &&
+        cuda()->cuStreamGetCtx(stream, &context) == CUDA_SUCCESS)
+        return context;
     return cuda()->cuCtxGetCurrent(&context) == CUDA_SUCCESS ? context : NULL;
 }
 
@@ -224,8 +232,9 @@ static void guess_launch(struct lane *lane, void *code, uint64_t shape)
 static struct lane *latest_lane(CUstream stream)
 {
     struct lane *lane = lanes ? lanes->latest : NULL;
-    bool is_default = stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-    return lane && lane_is(lane, is_default ? current_context() : lane->meter->context, stream) ? lane : NULL;
+    return lane && lane_is(lane, is_default(stream) ? context_of(stream) : lane->meter->context, stream)
+               ? lane
+               : NULL;
 }
 
 struct lane *compute_before_launch(void *code, uint64_t shape, CUstream stream)
@@ -238,7 +247,7 @@ struct lane *compute_before_launch(void *code, uint64_t shape, CUstream stream)
         if (just_counts(lane))
             return lane;
     }
-    CUcontext context = compute_is_on() ? current_context() : NULL;
+    CUcontext context = compute_is_on() ? context_of(stream) : NULL;
     bool was_tried = lane != NULL;
     lane = context ? lane_find(context, stream) : NULL;
     if (!lane && (!context || is_capturing(stream) || !(lane = lane_add(context, stream))))
@@ -298,7 +307,7 @@ void compute_after_launch(struct lane *lane, bool was_queued)
 
 void compute_before_wait(CUstream stream)
 {
-    struct lane *lane = lanes ? lane_find(current_context(), stream) : NULL;
+    struct lane *lane = lanes ? lane_find(context_of(stream), stream) : NULL;
     if (lane && is_capturing(stream)) {
         lane_abandon(lane);
     } else if (lane) {

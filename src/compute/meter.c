@@ -20,12 +20,33 @@ static struct meter *find(CUcontext context)
     return meter;
 }
 
+/* A launch may go to a stream of a context that is not the thread's current one. Returns whether to leave
+ * again. */
+static bool enter(CUcontext context)
+{
+    CUcontext current;
+    return cuda()->cuCtxGetCurrent(&current) == CUDA_SUCCESS && current != context &&
+           cuda()->cuCtxPushCurrent_v2(context) == CUDA_SUCCESS;
+}
+
+static void leave(bool has_entered)
+{
+    CUcontext left;
+    if (has_entered)
+        cuda()->cuCtxPopCurrent_v2(&left);
+}
+
 struct meter *meter_for(CUcontext context)
 {
     struct meter *meter = find(context);
-    uint8_t uuid[16];
-    if (meter || !cuda_current_gpu(&context, uuid))
+    if (meter)
         return meter;
+    uint8_t uuid[16];
+    CUcontext current;
+    bool has_entered = enter(context), is_known = cuda_current_gpu(&current, uuid);
+    leave(has_entered);
+    if (!is_known)
+        return NULL;
     struct budget *budget = budget_for(uuid);
     session_lock();
     if (!(meter = find(context)) && !(meter = find(NULL)) && (meter = calloc(1, sizeof *meter))) {
@@ -51,7 +72,10 @@ static struct mark *take_mark(struct meter *meter)
     if (mark || !(mark = calloc(1, sizeof *mark)))
         return mark;
     mark->life = meter->life;
-    if (cuda()->cuEventCreate(&mark->event, 0) == CUDA_SUCCESS)
+    bool has_entered = enter(meter->context);
+    CUresult status = cuda()->cuEventCreate(&mark->event, 0);
+    leave(has_entered);
+    if (status == CUDA_SUCCESS)
         return mark;
     free(mark);
     return NULL;

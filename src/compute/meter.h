@@ -24,7 +24,7 @@ struct mark {
 /* Launches on one stream, between two marks. */
 struct batch {
     struct batch *next;
-    CUstream stream;
+    CUstream stream; /* only tells streams apart */
     struct mark *start, *end;
     int64_t paid;
     int64_t
@@ -68,7 +68,7 @@ struct meter {
 
 struct meter *meters(void);
 
-/* The meter of the thread's current context, made if need be. */
+/* Made if need be. */
 struct meter *meter_for(CUcontext context);
 
 /* NULL if CUDA refuses. */

@@ -36,6 +36,9 @@ typedef struct {
 #define CUDA_FUNCTIONS(F)                                        \
     F(cuCtxGetCurrent, (CUcontext *))                            \
     F(cuCtxSetCurrent, (CUcontext))                              \
+    F(cuCtxPushCurrent_v2, (CUcontext))                          \
+    F(cuCtxPopCurrent_v2, (CUcontext *))                         \
+    F(cuStreamGetCtx, (CUstream, CUcontext *))                   \
     F(cuCtxGetDevice, (CUdevice *))                              \
     F(cuDeviceGetUuid, (uint8_t *, CUdevice))                    \
     F(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *)) \

@@ -97,8 +97,9 @@ struct ledger_header {
     struct ledger_run run;
     char parent[LEDGER_PATH];
     _Atomic uint16_t compute_by_index[TERMS_INDEXED_SHARES];
-    _Atomic uint64_t tenure; /* see ledger/draft.h */
-    char reserved[5384];
+    _Atomic uint64_t tenure;      /* see ledger/draft.h */
+    _Atomic uint32_t had_trouble; /* a process used a GPU that could not be counted */
+    char reserved[5380];
 };
 
 struct ledger_gpu {

@@ -122,10 +122,14 @@ bool ledger_change_terms(struct ledger *ledger, const struct terms *terms, enum 
         if (takes(change, header->headroom, terms->headroom))
             header->headroom = terms->headroom;
     }
+    uint32_t old_share = header->compute;
     change_compute(header, terms, change);
     bool has_room = !may_change_memory || change_memory(header, terms, change);
-    for (int gpu = 0; gpu < LEDGER_GPUS && ledger->file->gpus[gpu].key; gpu++)
+    for (int gpu = 0; gpu < LEDGER_GPUS && ledger->file->gpus[gpu].key; gpu++) {
         ledger->file->gpus[gpu].terms_changes++;
+        if (header->compute > old_share)
+            ledger->file->gpus[gpu].paid_until = 0; /* the debt was priced at the old share */
+    }
     if (has_room && change == TERMS_REPLACE)
         header->replaced_by = hash;
     return has_room;

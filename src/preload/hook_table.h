@@ -65,7 +65,7 @@
          ALWAYS, show_device_total, total, device) \
     \
     HOOK(cuDevicePrimaryCtxRetain, (CUcontext *context, CUdevice device), (context, device), \
-         ALWAYS, note_primary, context, device) \
+         ALWAYS, LEFT_TO, retain_primary, context, device) \
     HOOK(cuDevicePrimaryCtxRelease, (CUdevice device), (device), ALWAYS, LEFT_TO, end_primary, device) \
     HOOK(cuDevicePrimaryCtxRelease_v2, (CUdevice device), (device), ALWAYS, LEFT_TO, end_primary, device) \
     HOOK(cuDevicePrimaryCtxReset, (CUdevice device), (device), ALWAYS, LEFT_TO, end_primary, device) \

@@ -27,7 +27,10 @@ static const char *const names[] = {
 
 static void *const exported[HOOK_COUNT], *const handed_out[HOOK_COUNT];
 static void *_Atomic in_libcuda[HOOK_COUNT], *_Atomic next_in_order[HOOK_COUNT];
-static _Atomic CUcontext primaries[MOST_DEVICES];
+static struct {
+    _Atomic CUcontext context;
+    _Atomic unsigned retains_begun, retains_done;
+} primaries[MOST_DEVICES];
 static THREAD_LOCAL bool is_inside; /* a call that passes both doors is handled once */
 
 int hook_named(const char *name)
@@ -95,18 +98,24 @@ static CUresult show_device_total(CUresult result, size_t *total, CUdevice devic
     return show_queried_total(result, total);
 }
 
-static CUresult note_primary(CUresult result, const CUcontext *context, CUdevice device)
+static CUresult retain_primary(CUresult (*real)(CUcontext *, CUdevice), CUcontext *context, CUdevice device)
 {
-    if (result == CUDA_SUCCESS && context && device >= 0 && device < MOST_DEVICES)
-        primaries[device] = *context;
+    if (device < 0 || device >= MOST_DEVICES)
+        return real(context, device);
+    primaries[device].retains_begun++;
+    CUresult result = real(context, device);
+    if (result == CUDA_SUCCESS && context)
+        primaries[device].context = *context;
+    primaries[device].retains_done++;
     return result;
 }
 
 static CUresult end_primary(CUresult (*real)(CUdevice), CUdevice device)
 {
-    CUcontext context = device >= 0 && device < MOST_DEVICES ? primaries[device] : NULL;
+    CUcontext context = device >= 0 && device < MOST_DEVICES ? primaries[device].context : NULL;
     if (!context)
         return real(device);
+    unsigned retains = primaries[device].retains_done;
     compute_pause(context);
     CUresult result = real(device);
     unsigned flags;
@@ -114,7 +123,8 @@ static CUresult end_primary(CUresult (*real)(CUdevice), CUdevice device)
     if (result == CUDA_SUCCESS &&
         cuda()->cuDevicePrimaryCtxGetState(device, &flags, &is_active) != CUDA_SUCCESS)
         is_active = 0;
-    compute_resume(context, !is_active);
+    /* Another thread's retain may have started it afresh meanwhile, with none of our events. */
+    compute_resume(context, !is_active || primaries[device].retains_begun != retains);
     if (!is_active)
         managed_context_is_gone(context);
     return result;

@@ -60,6 +60,8 @@ static bool has_terms(void)
 bool session_cannot_count(const char *reason)
 {
     bool refuse = has_terms() ? chain_is_strict(&session.chain) : !session.is_lenient;
+    for (int level = 0; level < session.chain.depth; level++)
+        session.chain.levels[level].file->header.had_trouble = 1;
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     if (now < quiet_until)
         return refuse;

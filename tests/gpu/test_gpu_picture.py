@@ -1,8 +1,10 @@
 """Inside a quota every tool shows the quota's memory and processes, and nothing of a neighbour's."""
 import contextlib
+import importlib.util
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -166,3 +168,24 @@ def test_process_lists_beside_a_busy_neighbour(machine, quota, where):
     assert all(same_mib(used, sum(expected.values())) for _, used, _ in memory.values()), memory
     assert outsiders, "the driver sampled no neighbour, so there was none to hide"
     assert sampled <= set(expected)
+
+
+MONITORS = {
+    "nvitop": "import json, nvitop; gpu = nvitop.Device(0); print(json.dumps([gpu.memory_total() >> 20, "
+              "{pid: process.gpu_memory() >> 20 for pid, process in gpu.processes().items()}]))",
+    "gpustat": "import json, gpustat; gpu = gpustat.new_query()[0]; print(json.dumps([gpu.memory_total, "
+               "{process['pid']: process['gpu_memory_usage'] for process in gpu.processes}]))",
+}
+
+
+@pytest.mark.parametrize("monitor", MONITORS)
+def test_monitors_show_the_quota_and_not_its_neighbour(machine, monitor):
+    if not importlib.util.find_spec(monitor):
+        pytest.skip(f"needs the Python package {monitor}")
+    machine.start(cuda_workload()).do("init")
+    quota = machine.quota("--memory", "3000M")
+    job = quota.start_cuda()
+    job.do("take", "driver", GIB)
+    total, processes = json.loads(machine.output([*quota.run, sys.executable, "-c", MONITORS[monitor]]))
+    record(monitor, total_mib=total, processes=processes)
+    assert (total, processes) == (3000, {str(job.pid): quota.agreed_count("after the monitor") // MIB})

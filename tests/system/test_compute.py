@@ -165,6 +165,24 @@ def test_idle_time_between_two_threads_on_one_stream_is_not_charged(site):
     assert site.account()["gpu_seconds"] < used + 0.15  # it was idle for 1.2 s
 
 
+def test_a_stream_of_a_context_that_is_not_current_is_paced(site):
+    job = start(site, "--compute", "25")
+    job("cuda.create_context()")
+    elapsed = job(f"""repeat(lambda: (cuda.launch(kernel, {5 * MS}, stream),
+                                    cuda.call("cuStreamSynchronize", stream)), 0.6)""")
+    assert_within(0.25, true_seconds(site, job), elapsed)
+
+
+def test_a_raised_share_ends_the_wait_for_the_old_one(site):
+    job = start(site, "--compute", "1")
+    job(f"cuda.launch(kernel, {300 * MS}); cuda.synchronize()")  # a debt of 30 s
+    wait_until(lambda: site.account()["gpu_seconds"] > 0.25)
+    job.send(f"cuda.launch(kernel, {MS})")
+    assert site.cli("set", "q", "--compute", "90").returncode == 0
+    job.receive()
+    assert site.account()["wait_seconds"] < 20
+
+
 def test_each_gpu_has_a_share_of_its_own(site):
     job = start(site, "--compute", "1")
     job(f"cuda.launch(kernel, {200 * MS}); cuda.synchronize()")  # a debt of 20 s on the first GPU

@@ -239,6 +239,7 @@ def test_a_driver_that_cannot_be_read_is_never_silently_unlimited(new_site, driv
     started = [job("cuda.code_of(cuda.start)") == 0 for _ in range(2)]
     assert started == [policy == "allow"] * 2
     assert site.used() == (CONTEXT_BYTES if policy == "allow" else 0)
+    job.finish()
     [line] = site.said(job)
     assert f"driver {driver[:3]}" in line and ("warning" in line) == (policy == "allow")
 
