@@ -15,7 +15,7 @@ export CMAKE_FLAGS JOBS PYTHON SYSROOTS
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS) -- --no-print-directory
 
-.PHONY: all tests demo test test-gpu test-slurm test-portable test-package bench lint install package clean
+.PHONY: all tests demo test test-gpu test-slurm test-portable test-package stress fuzz bench lint install package clean
 
 all:
 	@scripts/need build
@@ -51,10 +51,16 @@ test-package: tests package
 	@scripts/need clone
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_package.py $(PYTEST_FLAGS)
 
+stress: tests
+	tests/stress/run $(or $(SEED),1) full
+
+fuzz:
+	@scripts/need build test fuzz
+	tests/fuzz/run 60
+
 bench: all
-	$(GPU_PYTHON) bench/overhead.py $(if $(PRELOAD),--preload $(PRELOAD))
-	$(GPU_PYTHON) bench/share.py
-	$(GPU_PYTHON) bench/metrics.py
+	@missed=0; for bench in "overhead.py $(if $(PRELOAD),--preload $(PRELOAD))" share.py scale.py metrics.py; do \
+		$(GPU_PYTHON) bench/$$bench || missed=1; done; exit $$missed
 
 lint: tests
 	@scripts/need lint

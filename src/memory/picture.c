@@ -63,6 +63,21 @@ static void give_answer(const struct request *request, const struct answer *answ
         answer_memory(request, answer->total, answer->free_bytes);
 }
 
+/* A partitioned GPU holds nothing itself: its use is that of its instances, as its list of processes is. */
+static uint64_t use_of_instances(const struct ledger *ledger, const struct gpu_id *whole)
+{
+    uint64_t used = 0;
+    for (int number = 0; !whole->instance && number < LEDGER_GPUS && ledger->file->gpus[number].key;
+         number++) {
+        const struct ledger_gpu *entry = &ledger->file->gpus[number];
+        struct totals totals;
+        if (entry->id.instance && memcmp(entry->id.uuid, whole->uuid, sizeof whole->uuid) == 0 &&
+            ledger_totals(ledger, number, &totals))
+            used += totals.used;
+    }
+    return used;
+}
+
 static void show_memory(const struct request *request, struct gpu *gpu)
 {
     struct answer answer = {.client = request->client,
@@ -85,8 +100,9 @@ static void show_memory(const struct request *request, struct gpu *gpu)
         uint64_t limit = min_u64(limits[level], gpu->id.size);
         bool sound = gpu->numbers[level] < 0 ||
                      ledger_totals(&session.chain.levels[level], gpu->numbers[level], &totals);
-        answer.free_bytes =
-            min_u64(answer.free_bytes, sound ? subtract_to_zero(limit, totals.used + totals.pending) : 0);
+        uint64_t used =
+            totals.used + totals.pending + use_of_instances(&session.chain.levels[level], &gpu->id);
+        answer.free_bytes = min_u64(answer.free_bytes, sound ? subtract_to_zero(limit, used) : 0);
     }
     last_answer = answer;
     give_answer(request, &answer);
