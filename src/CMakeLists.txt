@@ -30,7 +30,7 @@ target_link_options(gpuquota_library PRIVATE LINKER:-z,noseparate-code,--sort-se
 # A sanitizer's runtime calls these before it is ready.
 set_source_files_properties(preload/linker.c preload/hooks.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=address,thread)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(gpuquota ${cli_sources})
 set_target_properties(gpuquota PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_compile_definitions(gpuquota PRIVATE GPUQUOTA_VERSION="${PROJECT_VERSION}")

@@ -14,7 +14,7 @@ endforeach()
 target_link_options(fuzz_request PRIVATE LINKER:--wrap=driver_release)
 
 # The whole CLI, with its main function under another name.
-file(GLOB cli_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cli/*.c)
 add_library(fuzz_cli OBJECT ${cli_sources})
 target_compile_definitions(fuzz_cli PRIVATE main=cli_main GPUQUOTA_VERSION="${PROJECT_VERSION}")
 target_compile_options(fuzz_cli PRIVATE -Wno-missing-prototypes)

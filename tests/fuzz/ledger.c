@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
-#include "cli/report.h"
-#include "cli/samples.h"
-#include "cli/top_screen.h"
+#include "cli/metrics/samples.h"
+#include "cli/run/report.h"
+#include "cli/top/top_screen.h"
 #include "ledger/charge.h"
 #include "ledger/failure.h"
 #include "ledger/share.h"

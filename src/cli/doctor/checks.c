@@ -1,0 +1,163 @@
+#include "cli/doctor/checks.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "cli/cli.h"
+#include "cli/doctor/proof.h"
+#include "cli/run/preflight.h"
+#include "cli/survey/overview.h"
+#include "config/environment.h"
+#include "driver/door.h"
+
+static int findings_pipe;
+
+bool report_finding(const char *check, enum outcome outcome, const char *format, ...)
+{
+    struct finding finding = {.outcome = outcome};
+    text_copy(finding.check, sizeof finding.check, check);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(finding.message.text, sizeof finding.message.text, format, arguments);
+    va_end(arguments);
+    return write(findings_pipe, &finding, sizeof finding) == sizeof finding && outcome != OUTCOME_FAILED;
+}
+
+static bool is_told_of_a_quota(void)
+{
+    const struct instructions *told = &surroundings.told;
+    char path[LEDGER_PATH];
+    return terms_limit_anything(&told->environment.terms) || *told->linked_ledger ||
+           *told->environment.ledger || *told->scheduling.settings.ledger ||
+           instructions_conf_ledger(told, path);
+}
+
+static bool check_settings(void)
+{
+    const struct instructions *told = &surroundings.told;
+    if (!told->conf_is_good || !told->environment_is_good)
+        return report_finding("settings", OUTCOME_FAILED, "%s",
+                              told->conf_is_good ? told->environment_error.text : told->conf_error.text);
+    if (!told->scheduling.is_good)
+        return report_finding("settings", OUTCOME_FAILED, "%s", told->scheduling.error.text);
+    return report_finding("settings", OUTCOME_OK, "they are well formed, and put this process in %s quota",
+                          is_told_of_a_quota() ? "a" : "no");
+}
+
+static bool is_wsl(void)
+{
+    char release[256] = "";
+    file_read("/proc/sys/kernel/osrelease", release, sizeof release);
+    return access("/dev/dxg", F_OK) == 0 || strcasestr(release, "microsoft");
+}
+
+/* A client reaches the daemon by this file alone. */
+static bool check_platform(void)
+{
+    char control[PATH_MAX];
+    const char *pipes = environment_get("CUDA_MPS_PIPE_DIRECTORY");
+    text_format(control, sizeof control, "%s/control", pipes && *pipes ? pipes : "/tmp/nvidia-mps");
+    if (is_wsl())
+        return report_finding("platform", OUTCOME_FAILED,
+                              "this is WSL, where CUDA goes through /dev/dxg and no memory can be counted");
+    if (access(control, F_OK) == 0)
+        return report_finding(
+            "platform", OUTCOME_FAILED,
+            "CUDA programs here would use MPS (%s exists), whose server acts for them outside "
+            "the quota; stop MPS, or remove the file if it is left over",
+            control);
+    return report_finding("platform", OUTCOME_OK, "neither WSL nor MPS is in the way");
+}
+
+static bool check_driver(void)
+{
+    static struct inventory inventory;
+    struct error error;
+    report_finding("driver", OUTCOME_STARTED, "NVML");
+    if (!inventory_read(&inventory, &error))
+        return report_finding("driver", OUTCOME_FAILED, "%s", error.text);
+    if (inventory.count == 0)
+        return report_finding("driver", OUTCOME_FAILED, "the driver shows this process no GPU");
+    char version[96] = "";
+    int (*ask)(char *, unsigned) = nvml_function("nvmlSystemGetDriverVersion");
+    if (!ask || ask(version, sizeof version) != 0)
+        return report_finding("driver", OUTCOME_FAILED, "NVML does not give the driver's version");
+    unsigned long release = strtoul(version, NULL, 10);
+    if (release < OLDEST_KNOWN_DRIVER)
+        return report_finding("driver", OUTCOME_FAILED,
+                              "NVIDIA driver %s has request layouts that are unknown; %d or later is needed",
+                              version, OLDEST_KNOWN_DRIVER);
+    if (release > NEWEST_KNOWN_DRIVER)
+        return report_finding("driver", OUTCOME_WARNING,
+                              "NVIDIA driver %s is newer than this gpuquota knows (%d); the proof decides",
+                              version, NEWEST_KNOWN_DRIVER);
+    return report_finding("driver", OUTCOME_OK, "NVIDIA driver %s, whose request layouts are known", version);
+}
+
+/* This process has loaded no CUDA, so whoever defines that function is the preload. */
+static bool find_loaded_library(char path[PATH_MAX])
+{
+    Dl_info place;
+    void *hook = dlsym(RTLD_DEFAULT, "cuMemAllocManaged");
+    return hook && dladdr(hook, &place) && realpath(place.dli_fname, path);
+}
+
+static bool check_library(char path[PATH_MAX])
+{
+    struct error error;
+    const char *preload = environment_get("LD_PRELOAD");
+    report_finding("library", OUTCOME_STARTED, "the library");
+    if (surroundings.is_preloaded)
+        return find_loaded_library(path)
+                   ? report_finding("library", OUTCOME_OK, "%s is preloaded", path)
+                   : report_finding("library", OUTCOME_FAILED, "it is loaded, but its file is gone");
+    if (is_told_of_a_quota() ||
+        (preload && (strstr(preload, "libgpuquota") || strstr(preload, ".ledger.so"))))
+        return report_finding(
+            "library", OUTCOME_FAILED,
+            "a quota is asked for, but the library is not loaded, so nothing is limited; name "
+            "libgpuquota.so in LD_PRELOAD (now \"%.300s\") or in /etc/ld.so.preload",
+            preload ? preload : "");
+    if (!find_library(path, &error) || !library_loads(path, &error))
+        return report_finding("library", OUTCOME_FAILED, "%s", error.text);
+    return report_finding("library", OUTCOME_OK, "%s loads", path);
+}
+
+static void check_capacity(void)
+{
+    static struct overview overview;
+    static const struct places no_more_places;
+    struct error message;
+    bool fits = true;
+    report_finding("capacity", OUTCOME_STARTED, "the list of quotas");
+    overview_read(&overview, &no_more_places);
+    for (size_t i = 0; i < overview.card_count; i++)
+        if (card_is_overcommitted(&overview.cards[i], &message))
+            fits = !report_finding("capacity", OUTCOME_WARNING, "%s; a job can fail within its limit",
+                                   message.text);
+    if (fits)
+        report_finding("capacity", OUTCOME_OK, "the limits of the active quotas in sight fit their cards");
+    overview_free(&overview);
+}
+
+void run_checks(int pipe, const struct scratch *scratch)
+{
+    char library[PATH_MAX];
+    findings_pipe = pipe;
+    bool may_prove = check_settings();
+    may_prove &= check_library(library);
+    may_prove &= check_platform();
+    if (!check_driver())
+        return;
+    if (may_prove && !*scratch->path)
+        report_finding("ledger", OUTCOME_FAILED, "%s", scratch->trouble.text);
+    else if (may_prove)
+        prove_enforcement(library, scratch->path);
+    check_capacity();
+}

@@ -1,0 +1,220 @@
+#include "cli/explain/diagnosis.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/numbers.h"
+#include "memory/frameworks.h"
+
+/* An error handler may still take a little memory; a program that takes this much has carried on. */
+#define SIGN_OF_LIFE (64 * MIB)
+
+/* What the driver keeps for each process beyond its figure, generously. */
+#define DRIVER_OVERHEAD (16 * MIB)
+
+#define VLLM_FRACTION 0.92 /* the highest default of any release */
+
+struct ending ending_of(const struct quota_view *quota)
+{
+    if (!quota->run_ended_at || (quota->active && quota->wait_status == 0))
+        return (struct ending){ENDING_UNKNOWN, 0};
+    return (struct ending){quota->wait_status ? ENDING_BAD : ENDING_GOOD, 0};
+}
+
+static bool asker_is_alive(const struct quota_view *quota, const struct ledger_failure *failure)
+{
+    const struct gpu_view *gpu = view_gpu_numbered(quota, failure->facts.gpu);
+    for (size_t i = 0; i < gpu->process_count; i++)
+        if (gpu->processes[i].alive && same_process(&gpu->processes[i].id, &failure->holders[0].process))
+            return true;
+    return false;
+}
+
+static bool was_survived(const struct diagnosis *diagnosis, const struct ledger_failure *failure)
+{
+    const struct quota_view *quota = diagnosis->quota;
+    uint64_t granted = failure->granted_after;
+    if (diagnosis->ending.how == ENDING_GOOD && failure->facts.at >= quota->run_started_at)
+        return true;
+    return granted &&
+           (granted >= min_u64(failure->facts.requested, SIGN_OF_LIFE) || asker_is_alive(quota, failure));
+}
+
+/* Only a process's newest failure hears of its later grants. */
+static bool is_superseded(const struct quota_view *quota, const struct ledger_failure *failure)
+{
+    for (const struct ledger_failure *newer = quota->failures; newer < failure; newer++)
+        if (same_process(&newer->holders[0].process, &failure->holders[0].process))
+            return true;
+    return false;
+}
+
+/* The newest failure with the gravest outcome. */
+static void choose_failure(struct diagnosis *diagnosis)
+{
+    const struct quota_view *quota = diagnosis->quota;
+    for (size_t i = 0; i < quota->failure_count; i++) {
+        const struct ledger_failure *failure = &quota->failures[i];
+        enum outcome outcome = OUTCOME_OUT_OF_MEMORY;
+        if (failure->facts.cause == CAUSE_OVERRUN)
+            outcome = OUTCOME_OVER_LIMIT;
+        else if (is_superseded(quota, failure) || was_survived(diagnosis, failure))
+            outcome = OUTCOME_RECOVERED;
+        if (failure->facts.at >= diagnosis->ending.since && outcome > diagnosis->outcome) {
+            diagnosis->outcome = outcome;
+            diagnosis->failure = failure;
+        }
+    }
+}
+
+/* The enclosing quota that was full has its own record of the moment, with all of its holders. */
+static void find_refuser(struct diagnosis *diagnosis)
+{
+    const struct ledger_failure *inner = diagnosis->failure;
+    for (size_t level = 1; level < diagnosis->lineage->count; level++) {
+        const struct quota_view *outer = &diagnosis->lineage->views[level];
+        for (size_t i = 0; i < outer->failure_count; i++) {
+            const struct ledger_failure *failure = &outer->failures[i];
+            if (failure->facts.cause == CAUSE_QUOTA_FULL && failure->facts.at <= inner->facts.at &&
+                failure->facts.requested == inner->facts.requested &&
+                failure->facts.used == inner->facts.used &&
+                same_process(&failure->holders[0].process, &inner->holders[0].process)) {
+                diagnosis->refuser = outer;
+                diagnosis->failure = failure;
+                return;
+            }
+        }
+    }
+}
+
+/* Whether the memory went to something that the user did not mean to spend it on. */
+static enum reason find_waste(const struct diagnosis *diagnosis, uint64_t room, uint64_t missing)
+{
+    const struct failure_facts *facts = &diagnosis->failure->facts;
+    const struct tally *tally = &diagnosis->tally;
+    uint64_t contexts = tally->context + (facts->kind == KIND_CONTEXT ? facts->requested : 0);
+    if (facts->asked > room)
+        return REASON_NONE;
+    if (tally->strays && tally->stray + (contexts - tally->context) >= missing)
+        return REASON_STRAY_RANKS;
+    if (tally->with_context > 1 && contexts >= room / 2 && contexts - tally->largest_context >= missing)
+        return REASON_MANY_CONTEXTS;
+    return REASON_NONE;
+}
+
+static enum reason reason_of_full_card(struct diagnosis *diagnosis)
+{
+    const struct failure_facts *facts = &diagnosis->failure->facts;
+    uint64_t size = diagnosis->gpu->id.size, own_room = subtract_to_zero(size, facts->used);
+    uint64_t free_bytes = facts->card_free == NO_LIMIT ? 0 : facts->card_free;
+    uint64_t outside = subtract_to_zero(own_room, free_bytes);
+    diagnosis->others = outside > DRIVER_OVERHEAD * (diagnosis->tally.processes + 1) ? outside : 0;
+    bool fits_alone = facts->requested <= own_room && facts->asked <= size;
+    if (fits_alone && diagnosis->others > diagnosis->tally.stray)
+        return REASON_CARD_FULL;
+    enum reason waste = find_waste(diagnosis, size, subtract_to_zero(facts->requested, free_bytes));
+    if (waste)
+        return waste;
+    return fits_alone && (diagnosis->others || facts->requested <= free_bytes) ? REASON_CARD_FULL
+                                                                               : REASON_CARD_TOO_SMALL;
+}
+
+static enum reason reason_of_failure(struct diagnosis *diagnosis)
+{
+    const struct failure_facts *facts = &diagnosis->failure->facts;
+    if (facts->cause == CAUSE_DRIVER_LIMIT)
+        return REASON_DRIVER_LIMIT;
+    if (facts->cause == CAUSE_CARD_FULL)
+        return reason_of_full_card(diagnosis);
+    uint64_t own_context = diagnosis->failure->holders[0].pages[KIND_CONTEXT] * LEDGER_PAGE;
+    if (own_context + (facts->kind == KIND_CONTEXT ? facts->requested : 0) > facts->limit)
+        return REASON_QUOTA_BELOW_CONTEXT;
+    enum reason waste =
+        find_waste(diagnosis, facts->limit, subtract_to_zero(facts->used + facts->requested, facts->limit));
+    return waste ? waste : REASON_QUOTA_FULL;
+}
+
+static double wanted_fraction(const char *command)
+{
+    static const char *const flags[] = {"--gpu-memory-utilization", "--gpu_memory_utilization"};
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        const char *flag = strstr(command, flags[i]);
+        if (flag && flag[strlen(flags[i])])
+            return strtod(flag + strlen(flags[i]) + 1, NULL);
+    }
+    return VLLM_FRACTION;
+}
+
+/* vLLM checks what is free once its context exists, and stops before it loads anything. The peak is then
+ * what it saw in use. */
+static void check_fraction(struct diagnosis *diagnosis)
+{
+    const struct quota_view *quota = diagnosis->quota;
+    bool is_vllm = strcasestr(quota->command, "vllm") != NULL, has_ended = true;
+    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+        uint64_t total = lineage_limit(diagnosis->lineage, 0, &gpu->id);
+        bool only_started = gpu->peak > 0;
+        for (const struct process_view *process = gpu->processes;
+             process < gpu->processes + gpu->process_count; process++) {
+            bool is_one = process->frameworks & FRAMEWORK_VLLM || strcasestr(process->command, "vllm");
+            is_vllm |= is_one;
+            has_ended &= !(is_one && process->alive);
+            only_started &= !(process->frameworks & MEMBER_HELD_BULK) || (process->alive && !is_one);
+        }
+        if (!only_started || total == NO_LIMIT || total == 0)
+            continue;
+        int hundredths = (int)(subtract_to_zero(total, gpu->peak) * 100 / total);
+        if (diagnosis->free_hundredths < 0 || hundredths < diagnosis->free_hundredths) {
+            diagnosis->free_hundredths = hundredths;
+            diagnosis->gpu = gpu;
+        }
+    }
+    bool has_failed =
+        diagnosis->ending.how == ENDING_BAD || (!quota->run_started_at && !quota->active && has_ended);
+    if (is_vllm && has_failed && diagnosis->free_hundredths >= 0 &&
+        diagnosis->free_hundredths + 0.5 < wanted_fraction(quota->command) * 100) {
+        diagnosis->outcome = OUTCOME_OUT_OF_MEMORY;
+        diagnosis->reason = REASON_FREE_FRACTION;
+    }
+}
+
+bool diagnose(struct diagnosis *diagnosis, const struct quota_list *lineage, struct ending ending)
+{
+    *diagnosis = (struct diagnosis){.lineage = lineage,
+                                    .quota = lineage->views,
+                                    .refuser = lineage->views,
+                                    .ending = ending,
+                                    .free_hundredths = -1};
+    choose_failure(diagnosis);
+    if (!diagnosis->failure) {
+        check_fraction(diagnosis);
+        return holders_now(&diagnosis->holders, diagnosis->quota);
+    }
+    if (diagnosis->failure->facts.cause == CAUSE_OUTER_QUOTA_FULL)
+        find_refuser(diagnosis);
+    diagnosis->gpu = view_gpu_numbered(diagnosis->refuser, diagnosis->failure->facts.gpu);
+    if (!holders_at_failure(&diagnosis->holders, diagnosis->refuser, diagnosis->failure))
+        return false;
+    diagnosis->tally = holders_tally(&diagnosis->holders, diagnosis->gpu);
+    if (diagnosis->outcome != OUTCOME_RECOVERED)
+        diagnosis->reason = reason_of_failure(diagnosis);
+    return true;
+}
+
+void diagnosis_free(struct diagnosis *diagnosis)
+{
+    free(diagnosis->holders.items);
+    diagnosis->holders = (struct holders){0};
+}
+
+uint64_t excess_on(const struct quota_view *quota, const struct gpu_view *gpu)
+{
+    uint64_t excess = gpu->overruns ? subtract_to_zero(gpu->peak, gpu->limit) : 0;
+    /* The peak may have been reset since, or the limit raised. */
+    for (size_t i = 0; !excess && i < quota->failure_count; i++) {
+        const struct failure_facts *facts = &quota->failures[i].facts;
+        if (facts->cause == CAUSE_OVERRUN && facts->gpu == (uint32_t)gpu->number)
+            excess = subtract_to_zero(facts->used + facts->requested, facts->limit);
+    }
+    return excess;
+}

@@ -1,0 +1,149 @@
+#include "cli/explain/holders.h"
+
+#include <stdlib.h>
+
+#include "base/numbers.h"
+
+bool same_process(const struct process_id *a, const struct process_id *b)
+{
+    return a->pid == b->pid && a->namespace == b->namespace && a->start_ticks == b->start_ticks;
+}
+
+/* A process with several driver clients has several seats. */
+static void add(struct holders *holders, const struct holder *seat, const uint64_t bytes[KIND_COUNT])
+{
+    struct holder *holder = holders->items, *end = holder + holders->count;
+    while (holder < end && !(holder->gpu == seat->gpu && same_process(&holder->id, &seat->id)))
+        holder++;
+    if (holder == end)
+        holders->items[holders->count++] = *seat;
+    for (int kind = 0; kind < KIND_COUNT; kind++) {
+        holder->bytes[kind] += bytes[kind];
+        holder->used += bytes[kind];
+    }
+}
+
+static int compare_holders(const void *left, const void *right)
+{
+    const struct holder *a = left, *b = right;
+    if (a->gpu != b->gpu)
+        return a->gpu < b->gpu ? -1 : 1;
+    if (a->used != b->used)
+        return a->used > b->used ? -1 : 1;
+    if (a->rank != b->rank)
+        return a->rank < b->rank ? -1 : 1;
+    return (a->pid > b->pid) - (a->pid < b->pid);
+}
+
+/* Another GPU on which this process holds more than anyone else does. Indexes cannot say which GPU is a
+ * rank's own, since CUDA_VISIBLE_DEVICES renumbers them. */
+static const struct gpu_view *own_gpu_elsewhere(const struct holders *holders, const struct holder *holder)
+{
+    const struct holder *end = holders->items + holders->count;
+    for (struct holder *top = holders->items; top < holders->items + holders->count; top++) {
+        bool leads = (top == holders->items || top[-1].gpu != top->gpu) &&
+                     (top + 1 == end || top[1].gpu != top->gpu || top[1].used < top->used);
+        if (leads && top->gpu != holder->gpu && same_process(&top->id, &holder->id))
+            return top->gpu;
+    }
+    return NULL;
+}
+
+static bool another_rank_lives_here(const struct holders *holders, const struct holder *visitor)
+{
+    for (struct holder *host = holders->items; host < holders->items + holders->count; host++) {
+        int32_t rank = rank_of(host->rank, host->local_rank);
+        if (host->gpu == visitor->gpu && rank >= 0 && rank != rank_of(visitor->rank, visitor->local_rank) &&
+            !own_gpu_elsewhere(holders, host))
+            return true;
+    }
+    return false;
+}
+
+static void arrange(struct holders *holders)
+{
+    qsort(holders->items, holders->count, sizeof *holders->items, compare_holders);
+    for (struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
+        /* Shared memory is on a peer's GPU by design. */
+        bool may_stray =
+            rank_of(holder->rank, holder->local_rank) >= 0 && holder->used > holder->bytes[KIND_SHARED];
+        const struct gpu_view *home = may_stray ? own_gpu_elsewhere(holders, holder) : NULL;
+        holder->home = home && another_rank_lives_here(holders, holder) ? home : NULL;
+    }
+}
+
+bool holders_at_failure(struct holders *holders, const struct quota_view *quota,
+                        const struct ledger_failure *failure)
+{
+    size_t count = failure->facts.holder_count;
+    *holders = (struct holders){.left_out = failure->facts.holders_left_out,
+                                .items = calloc(count, sizeof *holders->items)};
+    if (!holders->items)
+        return false;
+    const struct process_id *ids[LEDGER_FAILURE_HOLDERS] = {0};
+    int32_t pids[LEDGER_FAILURE_HOLDERS];
+    for (size_t i = 0; i < count; i++)
+        ids[i] = &failure->holders[i].process;
+    process_translate(ids, pids, count);
+    for (size_t i = 0; i < count; i++) {
+        const struct failure_holder *seat = &failure->holders[i];
+        uint64_t bytes[KIND_COUNT];
+        for (int kind = 0; kind < KIND_COUNT; kind++)
+            bytes[kind] = seat->pages[kind] * LEDGER_PAGE;
+        add(holders,
+            &(struct holder){.id = seat->process,
+                             .pid = pids[i] ? pids[i] : seat->process.pid,
+                             .rank = seat->rank,
+                             .local_rank = seat->local_rank,
+                             .gpu = view_gpu_numbered(quota, seat->gpu),
+                             .command = seat->command,
+                             .asked = i == 0},
+            bytes);
+    }
+    arrange(holders);
+    return true;
+}
+
+bool holders_now(struct holders *holders, const struct quota_view *quota)
+{
+    size_t most = 1;
+    for (size_t i = 0; i < quota->gpu_count; i++)
+        most += quota->gpus[i].process_count;
+    *holders = (struct holders){.items = calloc(most, sizeof *holders->items)};
+    if (!holders->items)
+        return false;
+    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++) {
+            const struct process_view *seat = &gpu->processes[i];
+            if (seat->used)
+                add(holders,
+                    &(struct holder){.id = seat->id,
+                                     .pid = seat->pid ? seat->pid : seat->id.pid,
+                                     .rank = seat->rank,
+                                     .local_rank = seat->local_rank,
+                                     .gpu = gpu,
+                                     .command = seat->command},
+                    seat->bytes);
+        }
+    arrange(holders);
+    return true;
+}
+
+struct tally holders_tally(const struct holders *holders, const struct gpu_view *gpu)
+{
+    struct tally tally = {0};
+    for (struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
+        if (holder->gpu != gpu || !holder->id.pid)
+            continue;
+        uint64_t context = holder->bytes[KIND_CONTEXT];
+        tally.processes++;
+        tally.ranks += rank_of(holder->rank, holder->local_rank) > 0;
+        tally.with_context += context || holder->asked;
+        tally.context += context;
+        tally.largest_context = max_u64(tally.largest_context, context);
+        tally.strays += holder->home != NULL;
+        tally.stray += holder->home ? holder->used - holder->bytes[KIND_SHARED] : 0;
+        tally.stray_context += holder->home ? context : 0;
+    }
+    return tally;
+}

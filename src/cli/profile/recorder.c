@@ -1,0 +1,98 @@
+#include "cli/profile/recorder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "cli/quotas/quotas.h"
+#include "memory/profile.h"
+
+#define LOOK_EVERY (10 * MILLISECOND)
+
+bool recorder_open(struct recorder *recorder, struct ledger *ledger, struct error *error)
+{
+    char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
+    text_format(path, sizeof path, "%s" PROFILE_SUFFIX, ledger->path);
+    bool is_in_use = ledger_choice(ledger, CHOICE_PROFILE) == CHOICE_ON; /* by another run of this name */
+    recorder->log = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | (is_in_use ? 0 : O_TRUNC), 0600);
+    if (recorder->log < 0)
+        return fail(error, "cannot create the profile's log %s: %s", path, strerror(errno));
+    ledger_change_terms(ledger, &(struct terms){.choices[CHOICE_PROFILE] = CHOICE_ON}, TERMS_UPDATE);
+    recorder->ledger = ledger;
+    recorder->started_at = recorder->looked_at = clock_ns(CLOCK_MONOTONIC);
+    return true;
+}
+
+/* It is dated to the last look, so that a dead process's memory never lies under its successor's. */
+static void note(struct recorder *recorder, bool is_limit, uint32_t subject, uint64_t value)
+{
+    struct sighting *more = realloc(recorder->sightings, (recorder->count + 1) * sizeof *more);
+    if (more) {
+        recorder->sightings = more;
+        more[recorder->count++] = (struct sighting){recorder->looked_at, is_limit, subject, value};
+    }
+}
+
+static void look_at_member(struct recorder *recorder, struct survey *survey, uint32_t member)
+{
+    uint64_t generation = recorder->ledger->file->members[member].generation,
+             known = recorder->generations[member];
+    if (generation != known) {
+        if (known && !recorder->has_ended[member])
+            note(recorder, false, member, known);
+        recorder->generations[member] = generation;
+        recorder->has_ended[member] = false;
+    }
+    if (generation && !recorder->has_ended[member] && !survey_finds_alive(survey, member)) {
+        note(recorder, false, member, generation);
+        recorder->has_ended[member] = true;
+    }
+}
+
+static void look(struct recorder *recorder)
+{
+    const struct ledger *ledger = recorder->ledger;
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    struct survey survey = survey_start(ledger, control_witness());
+    for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
+        look_at_member(recorder, &survey, member);
+    survey_end(&survey);
+    for (uint32_t number = 0; number < LEDGER_GPUS; number++) {
+        const struct ledger_gpu *gpu = &ledger->file->gpus[number];
+        uint64_t limit =
+            gpu->is_named ? ledger_limit(ledger, &gpu->id, gpu->ceiling ? gpu->ceiling : gpu->id.size) : 0;
+        if (limit != recorder->limits[number])
+            note(recorder, true, number, limit);
+        recorder->limits[number] = limit;
+    }
+    recorder->looked_at = now;
+}
+
+static void *keep_looking(void *context)
+{
+    struct recorder *recorder = context;
+    while (!recorder->should_stop) {
+        look(recorder);
+        sleep_ns(LOOK_EVERY);
+    }
+    return NULL;
+}
+
+void recorder_start(struct recorder *recorder)
+{
+    int trouble = pthread_create(&recorder->thread, NULL, keep_looking, recorder);
+    recorder->has_thread = !trouble;
+    if (trouble)
+        say("warning: the profile will not show when processes end: cannot start a thread: %s",
+            strerror(trouble));
+}
+
+void recorder_stop(struct recorder *recorder)
+{
+    recorder->should_stop = true;
+    if (recorder->has_thread)
+        pthread_join(recorder->thread, NULL);
+    look(recorder);
+}

@@ -1,0 +1,8 @@
+/* What `run --report` says when the command has ended: exact peaks, refusals and GPU time. */
+#pragma once
+#include <stdio.h>
+
+#include "cli/quotas/lineage.h"
+
+void report_as_text(FILE *out, const struct quota_list *lineage, double seconds);
+void report_as_json(FILE *out, const struct quota_list *lineage, double seconds);

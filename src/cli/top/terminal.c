@@ -1,0 +1,159 @@
+#include "cli/top/terminal.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <termios.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+/* The other screen, no cursor, no wrapping; and back. */
+#define ENTER "\033[?1049h\033[?25l\033[?7l"
+#define LEAVE "\033[0m\033[?7h\033[?25h\033[?1049l"
+
+static struct termios original;
+static volatile sig_atomic_t is_taken, has_keyboard, must_redraw;
+
+static bool send_text(const char *text)
+{
+    return write(STDOUT_FILENO, text, strlen(text)) >= 0;
+}
+
+void terminal_give_back(void)
+{
+    if (!is_taken)
+        return;
+    is_taken = false;
+    send_text(LEAVE);
+    if (has_keyboard)
+        tcsetattr(STDIN_FILENO, TCSANOW, &original);
+}
+
+static void take(void)
+{
+    tcdrain(STDOUT_FILENO); /* in the background this stops us, until the terminal is ours */
+    if (!is_taken)
+        has_keyboard = tcgetattr(STDIN_FILENO, &original) == 0;
+    is_taken = true;
+    struct termios direct = original;
+    direct.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
+    direct.c_cc[VMIN] = 1;
+    direct.c_cc[VTIME] = 0;
+    if (has_keyboard)
+        tcsetattr(STDIN_FILENO, TCSANOW, &direct);
+    send_text(ENTER);
+}
+
+/* The handlers do the work themselves, so that they also serve while the driver keeps us waiting. */
+static void end_by(int number)
+{
+    terminal_give_back();
+    signal(number, SIG_DFL);
+    raise(number);
+    _exit(128 + number); /* PID 1 cannot signal itself */
+}
+
+static void redraw(int number)
+{
+    int saved_errno = errno;
+    if (number != SIGWINCH)
+        take();
+    must_redraw = true;
+    errno = saved_errno;
+}
+
+static void handle(int number, void (*handler)(int))
+{
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_NODEFER | SA_RESTART}, before;
+    if (sigaction(number, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+        sigaction(number, &action, NULL);
+}
+
+static void suspend(int number)
+{
+    terminal_give_back();
+    signal(number, SIG_DFL);
+    raise(number);
+    handle(number, suspend);
+    if (!is_taken) /* without job control, nothing stopped us */
+        redraw(number);
+}
+
+void terminal_take(void)
+{
+    static const int fatal[] = {SIGHUP,  SIGINT,  SIGQUIT, SIGTERM, SIGPIPE, SIGALRM, SIGUSR1, SIGUSR2,
+                                SIGXCPU, SIGXFSZ, SIGABRT, SIGSEGV, SIGBUS,  SIGFPE,  SIGILL,  SIGSYS};
+    atexit(terminal_give_back);
+    for (size_t i = 0; i < COUNT_OF(fatal); i++)
+        handle(fatal[i], end_by);
+    handle(SIGTSTP, suspend);
+    handle(SIGCONT, redraw);
+    handle(SIGWINCH, redraw);
+    take();
+}
+
+struct terminal_size terminal_size(void)
+{
+    struct winsize size;
+    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || !size.ws_col || !size.ws_row)
+        return (struct terminal_size){80, 24};
+    return (struct terminal_size){size.ws_col, size.ws_row};
+}
+
+static int next_byte(int milliseconds)
+{
+    unsigned char byte;
+    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
+    return poll(&input, 1, milliseconds) > 0 && read(STDIN_FILENO, &byte, 1) == 1 ? byte : -1;
+}
+
+/* What follows Escape: [ or O, perhaps numbers, and a final character. */
+static int read_sequence(void)
+{
+    static const struct {
+        const char *text;
+        enum key key;
+    } keys[] = {{"A", KEY_UP},   {"B", KEY_DOWN},  {"5~", KEY_PAGE_UP}, {"6~", KEY_PAGE_DOWN},
+                {"H", KEY_HOME}, {"1~", KEY_HOME}, {"F", KEY_END},      {"4~", KEY_END}};
+    char text[16] = "";
+    int byte = next_byte(50);
+    if (byte != '[' && byte != 'O')
+        return byte < 0 ? KEY_REDRAW : byte;
+    for (size_t length = 0; length < sizeof text - 1 && (byte = next_byte(50)) >= 0;) {
+        text[length++] = (char)byte;
+        if (byte >= '@')
+            break;
+    }
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (strcmp(text, keys[i].text) == 0)
+            return keys[i].key;
+    return KEY_REDRAW;
+}
+
+int terminal_wait_for_key(int64_t deadline)
+{
+    sigset_t wakers, others;
+    sigemptyset(&wakers);
+    sigaddset(&wakers, SIGWINCH);
+    sigaddset(&wakers, SIGCONT);
+    sigprocmask(SIG_BLOCK, &wakers, &others);
+    int64_t wait = deadline - clock_ns(CLOCK_MONOTONIC);
+    if (wait < 0 || must_redraw)
+        wait = 0;
+    struct pollfd ends[] = {{has_keyboard ? STDIN_FILENO : -1, POLLIN, 0}, {STDOUT_FILENO, 0, 0}};
+    int ready = ppoll(ends, COUNT_OF(ends), &(struct timespec){wait / SECOND, wait % SECOND}, &others);
+    sigprocmask(SIG_SETMASK, &others, NULL);
+    bool was_woken = must_redraw || ready < 0;
+    must_redraw = false;
+    if (ready <= 0)
+        return was_woken ? KEY_REDRAW : KEY_TIMEOUT;
+    if ((ends[0].revents | ends[1].revents) & (POLLHUP | POLLERR | POLLNVAL))
+        return KEY_HANGUP;
+    int byte = next_byte(0);
+    return byte < 0 ? KEY_REDRAW : byte == '\033' ? read_sequence() : byte;
+}
