@@ -65,9 +65,11 @@ struct process_id process_self(void)
         .namespace = process_namespace(), .start_ticks = task.start_ticks, .pid = getpid(), .uid = geteuid()};
 }
 
-void process_command(char *text, size_t size)
+void process_command(int32_t pid, char *text, size_t size)
 {
-    ssize_t length = file_read("/proc/self/cmdline", text, size);
+    char path[32];
+    text_format(path, sizeof path, "/proc/%d/cmdline", pid);
+    ssize_t length = file_read(pid ? path : "/proc/self/cmdline", text, size);
     while (length > 0 && text[length - 1] == '\0')
         length--;
     for (ssize_t i = 0; i < length; i++)

@@ -16,8 +16,8 @@ struct process_id process_self(void);
 uint64_t process_namespace(void);
 bool process_namespace_is_the_hosts(void);
 
-/* The command line with spaces between its words, cut to fit. Not defused. */
-void process_command(char *text, size_t size);
+/* The command line with spaces between its words, cut to fit. Not defused. PID 0 is the caller. */
+void process_command(int32_t pid, char *text, size_t size);
 
 /* True from the moment all of a process's threads have begun to exit until the kernel has released its files.
  */

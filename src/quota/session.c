@@ -79,7 +79,7 @@ void session_describe_process(struct applicant *applicant)
 {
     *applicant = (struct applicant){
         .process = process_self(), .rank = environment_rank(), .local_rank = environment_local_rank()};
-    process_command(applicant->command, sizeof applicant->command);
+    process_command(0, applicant->command, sizeof applicant->command);
 }
 
 void session_after_fork(void)

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/process.h"
 
 uint32_t neighbour_user(int32_t pid)
 {
@@ -19,15 +20,7 @@ uint32_t neighbour_user(int32_t pid)
 
 void neighbour_command(int32_t pid, char *text, size_t size)
 {
-    char path[64];
-    text_format(path, sizeof path, "/proc/%d/cmdline", pid);
-    ssize_t length = file_read(path, text, size);
-    while (length > 0 && text[length - 1] == '\0')
-        length--;
-    for (ssize_t i = 0; i < length; i++)
-        if (text[i] == '\0')
-            text[i] = ' ';
-    text[length > 0 ? length : 0] = '\0';
+    process_command(pid, text, size);
     text_defuse(text);
 }
 
