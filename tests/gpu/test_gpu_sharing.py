@@ -169,8 +169,8 @@ def test_no_drift(machine, kind, count):
     rounds(24)
     start = pair.quota.agreed_count("after one round in each order")
     began = time.monotonic()
-    for _ in range(count // 1000):
-        rounds(1000)
+    for _ in range(count // 200):  # few at a time: on a busy card, an IPC round can take 50 ms
+        rounds(200)
     seconds = time.monotonic() - began
     ours, drivers = pair.quota.counts()
     record(f"drift-{kind}", rounds=count, seconds=f"{seconds:.1f}", start_mib=mib(start), ours_mib=mib(ours),

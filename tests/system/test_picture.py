@@ -172,6 +172,14 @@ def test_each_mig_instance_has_the_limit_to_itself(new_site):
     assert [d["used_bytes"] for d in json.loads(listed)["devices"] if d["mig_uuid"]] == list(ours.values())
 
 
+def test_a_partitioned_gpu_as_a_whole_shows_the_use_of_its_instances(new_site):
+    site = new_site("--mig", "0=4G,8G")
+    job = site.job("2G", env={"CUDA_VISIBLE_DEVICES": site.gpu()["mig"][0]["uuid"]})
+    job("cuda.start()")
+    memory = job("nvml.memory()")
+    assert (memory["total"], memory["used"]) == (2 * GIB, CONTEXT_BYTES)
+
+
 def test_devices_gives_the_real_size_beside_the_quotas_figures(site):
     site.job("1=2G")("cuda.start(1)")
     site.worker()("for gpu in 0, 1: rm.Client(gpu).allocate(GIB)")
