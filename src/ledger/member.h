@@ -22,10 +22,10 @@ struct applicant {
 };
 
 struct seat {
-    uint32_t member;
     uint64_t generation;
     void *pin;   /* a mapping that keeps the seat's lock, even if the program closes every descriptor */
     int kept_fd; /* see file_keep_locks */
+    uint32_t member;
 };
 
 /* Places a new anchor on the witness's description. Returns 0 if it takes no locks. */

@@ -179,8 +179,7 @@ __attribute__((cold, noinline)) static void warn_of_idle_rules(struct asker aske
         for (uint32_t i = 0; count && i < terms.rule_count; i++)
             if (!matches_any(&terms.rules[i].gpu, gpus, count)) {
                 say("warning: the quota %s has no memory limit on %s, and its limit for GPU %s matches none "
-                    "that "
-                    "this process can use",
+                    "that this process can use",
                     quota_name(session.chain.levels[level].path).text, gpu_label(&gpu->id).text,
                     selector_text(&terms.rules[i].gpu).text);
                 return;

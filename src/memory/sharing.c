@@ -72,8 +72,7 @@ static bool warn_of_no_share(const char *reason)
     static bool has_warned;
     if (!has_warned)
         say("warning: %s. Each holder now pays for shared memory in full, and what only a descriptor holds "
-            "goes "
-            "uncounted",
+            "goes uncounted",
             reason);
     has_warned = true;
     return false;
