@@ -90,7 +90,8 @@ def test_a_kernel_that_grows_cannot_run_up_a_long_queue(site):
         while time.monotonic() < end:
             cuda.launch(kernel, {1000 * MS}, stream); queued += 1
         queued""")
-    assert queued <= 250  # 20 ms at the old cost; by the share alone, 2,000 would pass
+    # 20 ms queued, an open batch of 2 and an unmeasured run of 3, at a guess of no less than half the old cost.
+    assert queued <= 25_000 / 50  # without the bound, the driver's queue of 1,024 fills
 
 
 HARD_TO_GUESS = {

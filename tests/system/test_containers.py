@@ -158,7 +158,7 @@ def test_two_containers_are_apart_and_the_host_sees_both(host):
     assert holders["small"].stdout.readline() == "total 2048 taken 512\n"
     assert holders["large"].stdout.readline() == "total 4096 taken 512\n"
     held = CONTEXT_MIB + 512
-    on_host = [SIMULATOR, "--dir", MACHINE, "--", CLI]
+    on_host = ["env", "ASAN_OPTIONS=verify_asan_link_order=0", SIMULATOR, "--dir", MACHINE, "--", CLI]
     top, metrics = output(host.run(*on_host, "top", "--once")), output(host.run(*on_host, "metrics"))
     for name, limit, share, policy in ("small", 2, 30, "burst"), ("large", 4, 50, "cap"):
         identifier = host.id_of(name)
