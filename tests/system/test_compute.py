@@ -90,7 +90,7 @@ def test_a_kernel_that_grows_cannot_run_up_a_long_queue(site):
         while time.monotonic() < end:
             cuda.launch(kernel, {1000 * MS}, stream); queued += 1
         queued""")
-    # 20 ms queued, an open batch of 2 and an unmeasured run of 3, at a guess of no less than half the old cost.
+    # 20 ms queued, an open batch of 2 and an unmeasured run of 3, at a guess of half the old cost or more.
     assert queued <= 25_000 / 50  # without the bound, the driver's queue of 1,024 fills
 
 
