@@ -2,6 +2,7 @@
  * Objects are recycled and never freed, so a stale handle gives an error and not a crash. */
 #pragma once
 
+#include "../client/returns.h"
 #include "../client/rm.h"
 
 #define CUDA_ERRORS(X)                                                                        \
@@ -58,19 +59,6 @@ typedef enum result {
 #define STREAM_API(name, parameters, call) \
     VARIANT(name, parameters, call)        \
     VARIANT(name##_ptsz, parameters, (stream = stream ? stream : PER_THREAD_STREAM, call))
-
-#define TRY(call)              \
-    do {                       \
-        result tried = (call); \
-        if (tried != SUCCESS)  \
-            return tried;      \
-    } while (0)
-
-#define REQUIRE(condition, error) \
-    do {                          \
-        if (!(condition))         \
-            return error;         \
-    } while (0)
 
 /* Opens a call: checks that cuInit has succeeded in this process, and holds the lock to the end of the scope.
  */

@@ -84,13 +84,7 @@ API(cuMemFree_v2, uint64_t address)
     if (!address)
         return current_context(&context);
     TRY(check_unsafe_call());
-    struct range *range = range_find(address, 1, false);
-    REQUIRE(range && range->address == address && range->kind <= RANGE_POOLED, ERROR_INVALID_VALUE);
-    if (range->kind == RANGE_POOLED)
-        pool_free(range);
-    else
-        range_remove(range);
-    return SUCCESS;
+    return free_address(address);
 }
 
 API(cuMemGetInfo_v2, size_t *free_bytes, size_t *total)

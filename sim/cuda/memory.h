@@ -62,7 +62,8 @@ struct range *range_find(uint64_t address, uint64_t size, bool reservation);
 void range_remove(struct range *range);
 
 /* pool.c */
-void pool_free(struct range *range);
+/* Frees what any of the allocation calls returned; pooled memory goes back to its pool. */
+result free_address(uint64_t address);
 void pool_trim(struct device *device);
 
 /* sharing.c */

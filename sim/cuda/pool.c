@@ -50,7 +50,7 @@ static result grow(struct device *device, size_t count)
     return SUCCESS;
 }
 
-void pool_free(struct range *range)
+static void pool_free(struct range *range)
 {
     pools[range->device->ordinal].in_use -= round_up(range->size, POOL_ALIGNMENT);
     release_addresses(range->address, round_up(range->size, PAGE_BYTES));
@@ -77,11 +77,8 @@ static result allocate(uint64_t *address, size_t size, struct stream *stream)
 STREAM_API(cuMemAllocAsync, (uint64_t * address, size_t size, struct stream *stream),
            allocate(address, size, stream))
 
-static result release(uint64_t address, struct stream *stream)
+result free_address(uint64_t address)
 {
-    ENTER();
-    TRY(find_stream(stream, &stream));
-    REQUIRE(!stream->capture, ERROR_NOT_SUPPORTED);
     struct range *range = range_find(address, 1, false);
     REQUIRE(range && range->address == address && range->kind <= RANGE_POOLED, ERROR_INVALID_VALUE);
     if (range->kind == RANGE_POOLED)
@@ -89,5 +86,13 @@ static result release(uint64_t address, struct stream *stream)
     else
         range_remove(range);
     return SUCCESS;
+}
+
+static result release(uint64_t address, struct stream *stream)
+{
+    ENTER();
+    TRY(find_stream(stream, &stream));
+    REQUIRE(!stream->capture, ERROR_NOT_SUPPORTED);
+    return free_address(address);
 }
 STREAM_API(cuMemFreeAsync, (uint64_t address, struct stream *stream), release(address, stream))

@@ -1,6 +1,7 @@
 /* The stand-in for libnvidia-ml.so.1. */
 #pragma once
 
+#include "../client/returns.h"
 #include "../client/rm.h"
 
 typedef enum result {
@@ -19,19 +20,6 @@ typedef enum result {
 #define API(name, ...)               \
     EXPORT result name(__VA_ARGS__); \
     result name(__VA_ARGS__)
-
-#define TRY(call)              \
-    do {                       \
-        result tried = (call); \
-        if (tried != SUCCESS)  \
-            return tried;      \
-    } while (0)
-
-#define REQUIRE(condition, error) \
-    do {                          \
-        if (!(condition))         \
-            return error;         \
-    } while (0)
 
 /* A GPU or a MIG instance. An instance has a client of its own, since a client can subscribe only once. */
 struct device {
