@@ -4,14 +4,13 @@ tests/system/test_search.py does the same to top and metrics."""
 import json
 import os
 import random
-import threading
 
 import pytest
 from private_host import SIMULATED, TOTAL, PrivateHost
 from simlib import CONTEXT_BYTES, MIB
 from simlib.site import ledger_path
 from stresslib import IS_FULL, SEED
-from watching import GPU_SIZE, GPUS_AT, LEDGER_SIZE, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, hold, patch
+from watching import GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, hold, patch, shrinking
 
 FAILURE_AT = 225280 + 16512
 
@@ -82,23 +81,10 @@ def test_wild_counts(site, honest):
 
 def test_a_file_that_shrinks_under_the_reader(site, honest):
     ledger = copy_ledger(honest, ledger_path("shrinking"))
-    start, is_over = ledger.read_bytes()[:ROWS_AT + 4096], threading.Event()
-
-    def churn():
-        while not is_over.wait(0.0002):
-            os.truncate(ledger, 9000)
-            patch(ledger, 0, start)
-            os.truncate(ledger, LEDGER_SIZE)
-
-    thread = threading.Thread(target=churn)
-    thread.start()
-    try:
+    with shrinking(ledger):
         for _ in range(15):
             is_read(site, ledger)
         assert_the_honest_one_is_told_truly(site)
-    finally:
-        is_over.set()
-        thread.join()
 
 
 @pytest.fixture

@@ -3,15 +3,14 @@
 import os
 import random
 import struct
-import threading
 
 import pytest
 from simlib import CONTEXT_BYTES, GIB, MIB
 from simlib.machine import Worker
 from simlib.site import CLI, ledger_path, preloading
-from watching import (ALICE, BOB, GPU_SIZE, GPUS_AT, LEDGER_SIZE, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER,
-                      POD_UID, ROWS_AT, check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch,
-                      private_host, samples, value)
+from watching import (ALICE, BOB, GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, POD_UID, ROWS_AT,
+                      check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch, private_host,
+                      samples, value, shrinking)
 
 USED = "gpuquota_memory_used_bytes"
 
@@ -178,23 +177,9 @@ def test_wild_counts_and_names(site, tenant):
 
 def test_a_ledger_that_shrinks_under_the_reader(site, tenant):
     ledger = copy_ledger(ledger_path(), tenant / "container.ledger")
-    start = ledger.read_bytes()[:ROWS_AT + 4096]
-    done = threading.Event()
-
-    def churn():
-        while not done.wait(0.0002):
-            os.truncate(ledger, 9000)
-            patch(ledger, 0, start)
-            os.truncate(ledger, LEDGER_SIZE)
-
-    thread = threading.Thread(target=churn)
-    thread.start()
-    try:
+    with shrinking(ledger):
         for _ in range(5):
             survives(site, tenant)
-    finally:
-        done.set()
-        thread.join()
 
 
 def test_a_crowded_folder_cuts_off_only_its_own_tenant(site, tenant):

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,26 @@ def patch(path, offset, data):
     with open(path, "r+b") as file:
         file.seek(offset)
         file.write(data)
+
+
+@contextlib.contextmanager
+def shrinking(ledger):
+    """Keeps cutting the ledger short and restoring it."""
+    start, is_over = ledger.read_bytes()[:ROWS_AT + 4096], threading.Event()
+
+    def churn():
+        while not is_over.wait(0.0002):
+            os.truncate(ledger, 9000)
+            patch(ledger, 0, start)
+            os.truncate(ledger, LEDGER_SIZE)
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def copy_ledger(source, target):
