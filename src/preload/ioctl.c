@@ -97,7 +97,6 @@ EXPORT int ioctl(int fd, unsigned long number, ...)
 EXPORT const char *__asan_default_options(void);
 EXPORT __attribute__((no_sanitize("address"))) const char *__asan_default_options(void)
 {
-
 #ifdef __SANITIZE_ADDRESS__ /* a sanitized library brings the runtime into shells, which leak by design */
     return "verify_asan_link_order=0:detect_leaks=0";
 #else
