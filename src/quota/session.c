@@ -66,12 +66,13 @@ bool session_cannot_count(const char *reason)
     if (now < quiet_until)
         return refuse;
     quiet_until = refuse ? now + 60 * SECOND : INT64_MAX;
+    const char *stop = text_ends_with(reason, "?") ? "" : ".";
     if (refuse)
-        say("%s. GPU memory is refused until this is fixed (GPUQUOTA_ON_ERROR=allow lets it through "
+        say("%s%s GPU memory is refused until this is fixed (GPUQUOTA_ON_ERROR=allow lets it through "
             "unlimited)",
-            reason);
+            reason, stop);
     else
-        say("warning: %s. GPU memory goes uncounted and unlimited", reason);
+        say("warning: %s%s GPU memory goes uncounted and unlimited", reason, stop);
     return refuse;
 }
 

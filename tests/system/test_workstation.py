@@ -140,3 +140,8 @@ def test_a_command_that_drops_root_keeps_its_quota_and_others_stay_out(host, bec
     look = "head -c 8 /dev/shm/gpuquota-0/outer.ledger"
     assert host.check(look, "alice") == "gpuquota"
     assert "Permission denied" in host.run(look, "bob").stderr
+
+
+def test_a_misspelt_setting_is_refused_with_a_question(host):
+    configure(host, "memroy = 2G\n")
+    assert "did you mean GPUQUOTA_MEMORY? GPU memory is refused" in host.run(TOTAL, "alice").stderr
