@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 
 #include "cli/cli.h"
+#include "cli/quotas/short_files.h"
 #include "config/environment.h"
 #include "preload/handshake.h"
 
@@ -39,6 +40,7 @@ static int run_verb(int argc, char **argv)
     }
     /* Inside a quota, the CLI still needs the driver's real answers. */
     surroundings.is_preloaded = ioctl(-1, STAND_DOWN, NULL) == 0;
+    survive_short_files();
     instructions_read(&surroundings.told);
     environment_warn_of_unknown();
     return nearest->main(nearest, argc, argv);

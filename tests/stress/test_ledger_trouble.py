@@ -9,7 +9,7 @@ import time
 import pytest
 from simlib import GIB, MIB, rm
 from simlib.machine import TIMEOUT
-from simlib.site import CLI, ledger_path, python
+from simlib.site import CLI, ledger_path, python, wait_until
 from stresslib import under_quota
 from watching import LEDGER_SIZE, patch
 
@@ -118,6 +118,30 @@ def test_a_ledger_that_is_deleted_while_in_use_gives_no_second_limit(site, start
     assert old(TAKE(MIB)) == rm.NO_MEMORY and "deleted or moved while in use" in site.said(old)[-1]
     old.finish()
     assert new(TAKE(GIB)) == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--report"], ["--profile=/dev/null"]], ids=str)
+@pytest.mark.parametrize("size", [0, 4096, 20000])
+def test_run_outlives_a_ledger_that_is_cut_short(site, flags, size):
+    shrink = f"os.truncate(os.environ['GPUQUOTA_LEDGER'], {size})"
+    code = python(f"import time; {TAKE(MIB)}; {shrink}; time.sleep(0.05); os._exit(3)")
+    done = site.cli("run", "--memory", "1G", *flags, "--", *code)
+    assert done.returncode == 3
+    assert ("ledger" in done.stderr) == bool(flags) and "nothing under this quota" not in done.stderr
+
+
+@pytest.mark.parametrize("deleted", ["link", "directory"])
+def test_run_puts_a_deleted_link_back(site, deleted):
+    job, link = site.job("1G"), ledger_path().with_suffix(".ledger.so")
+    assert job(f"c = rm.Client(); rm.status_of(c.allocate, {512 * MIB})") == 0
+    link.unlink() if deleted == "link" else shutil.rmtree(link.parent)
+    wait_until(lambda: site.said(job))
+    child = python(f"print({TAKE(GIB)}, {TAKE(MIB)})")
+    answers = job(f"import subprocess; subprocess.check_output({child}, text=True)")
+    assert answers == f"{rm.NO_MEMORY} {0 if deleted == 'link' else rm.NO_MEMORY}\n"
+    first, second = site.said(job)
+    assert "was deleted, and is back" in first
+    assert ("cannot open the ledger" in second) == (deleted == "directory")
 
 
 def test_containers_that_use_one_path_for_different_ledgers_leave_each_other_alone(site):

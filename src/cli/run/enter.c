@@ -1,10 +1,8 @@
 #include "cli/run/enter.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/quotas/inventory.h"
@@ -94,15 +92,6 @@ static bool agrees(const struct ledger *ledger, const struct ledger_plan *plan, 
     return true;
 }
 
-static bool place_link(const char *library, const char *link, struct error *error)
-{
-    char draft[LEDGER_PATH + 32];
-    text_format(draft, sizeof draft, "%s.%d.draft", link, (int)getpid());
-    unlink(draft);
-    return (symlink(library, draft) == 0 && rename(draft, link) == 0) ||
-           fail(error, "cannot create the link %s: %s", link, strerror(errno));
-}
-
 static bool set_environment(const char *link, const char *ledger, struct error *error)
 {
     const char *others = environment_get("LD_PRELOAD");
@@ -117,12 +106,13 @@ static bool set_environment(const char *link, const char *ledger, struct error *
     return done || fail(error, "no memory for the command's environment");
 }
 
-bool enter_quota(struct ledger *ledger, const char *name, struct settings *flags, struct error *error)
+bool enter_quota(struct ledger *ledger, struct link *link, const char *name, struct settings *flags,
+                 struct error *error)
 {
-    char library[PATH_MAX], path[LEDGER_PATH], link[LEDGER_PATH], parent[LEDGER_PATH];
+    char path[LEDGER_PATH], parent[LEDGER_PATH];
     take_defaults(flags);
     if (!quota_path(flags, name, path, error) || !resolve_rules(&flags->terms, true, error) ||
-        !find_library(library, error) || !library_loads(library, error))
+        !find_library(link->library, error) || !library_loads(link->library, error))
         return false;
     if (strpbrk(path, " :$"))
         return fail(error,
@@ -133,7 +123,7 @@ bool enter_quota(struct ledger *ledger, const char *name, struct settings *flags
 
     struct ledger_plan plan = {&flags->terms, parent, 0600, true};
     ledger_replace(path, &plan); /* if there is an ended quota of this name */
-    text_format(link, sizeof link, "%s" LINK_SUFFIX, path);
+    text_format(link->path, sizeof link->path, "%s" LINK_SUFFIX, path);
     return ledger_open(ledger, path, &plan, error) && agrees(ledger, &plan, error) &&
-           place_link(library, link, error) && set_environment(link, path, error);
+           link_place(link, error) && set_environment(link->path, path, error);
 }

@@ -9,7 +9,6 @@
 
 #include "base/file.h"
 #include "driver/door.h"
-#include "quota/names.h"
 
 enum {
     EAGER_CALLS = 30, /* after these, only every so many calls look */
@@ -30,18 +29,16 @@ static bool read_link(const char *path, char target[LEDGER_PATH])
     return length > 0;
 }
 
-bool lookout_start(struct lookout *lookout, const struct ledger *ledger)
+bool lookout_start(struct lookout *lookout, const char *library)
 {
-    char path[LEDGER_PATH + sizeof LINK_SUFFIX], target[LEDGER_PATH];
+    char path[32];
     int fd = open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     text_format(path, sizeof path, "/proc/self/fd/%d", fd);
     read_link(path, lookout->device);
     close(fd);
-    text_format(path, sizeof path, "%s" LINK_SUFFIX, ledger->path);
-    const char *slash = read_link(path, target) ? strrchr(target, '/') : NULL;
-    text_copy(lookout->library, sizeof lookout->library, slash ? slash : "/libgpuquota");
+    lookout->library = strrchr(library, '/');
     return true;
 }
 
@@ -126,14 +123,12 @@ static void judge(struct lookout *lookout, const struct task *task)
         return;
     lookout->warnings++;
     say("warning: PID %d (%s) uses a GPU unmetered: the library is not loaded in it, so the quota neither "
-        "counts nor "
-        "limits it. It is static, or was started without LD_PRELOAD",
+        "counts nor limits it. It is static, or was started without LD_PRELOAD",
         task->pid, text_trim(name));
 }
 
-void lookout_look(void *context)
+void lookout_look(struct lookout *lookout)
 {
-    struct lookout *lookout = context;
     char self[LEDGER_PATH];
     if ((++lookout->calls > EAGER_CALLS && lookout->calls % CALLS_PER_LOOK) || !read_link("/proc/self", self))
         return;

@@ -8,14 +8,14 @@ enum {
 };
 
 struct lookout {
-    char device[LEDGER_PATH];  /* the control device, as /proc names it; "" on a machine without a driver */
-    char library[LEDGER_PATH]; /* the file name of ours */
+    char device[LEDGER_PATH]; /* the control device, as /proc names it */
+    const char *library;      /* the last part of its path */
     unsigned calls, warnings;
     uint64_t judged[LOOKOUT_REMEMBERS]; /* by PID, so that nobody's mappings are read twice */
 };
 
-/* False if this machine has no NVIDIA driver. */
-bool lookout_start(struct lookout *lookout, const struct ledger *ledger);
+/* Takes the library's absolute path. False if this machine has no NVIDIA driver. */
+bool lookout_start(struct lookout *lookout, const char *library);
 
-/* A watcher for child_wait. */
-void lookout_look(void *context);
+/* To be called about once a second. */
+void lookout_look(struct lookout *lookout);

@@ -24,8 +24,9 @@ static int prepare_main(const struct verb *verb, int argc, char **argv)
     surroundings.is_preloaded = false;
     surroundings.told.linked_ledger[0] = surroundings.told.environment.ledger[0] = '\0';
     struct ledger ledger;
+    struct link link;
     struct error error;
-    if (!enter_quota(&ledger, argv[optind], &settings, &error)) {
+    if (!enter_quota(&ledger, &link, argv[optind], &settings, &error)) {
         say("%s", error.text);
         return EXIT_TROUBLE;
     }

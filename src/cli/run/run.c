@@ -21,6 +21,7 @@ struct run {
     const char *name; /* NULL if none was given */
     char **command;
     struct ledger ledger;
+    struct link link;
     struct epilogue epilogue;
     struct lookout lookout;
 };
@@ -79,6 +80,13 @@ static void note_start(const struct run *run)
     note->started_at = clock_ns(CLOCK_REALTIME);
 }
 
+static void watch(void *context)
+{
+    struct run *run = context;
+    link_keep(&run->link, &run->settings);
+    lookout_look(&run->lookout);
+}
+
 static void note_end(const struct run *run, int wait_status)
 {
     run->ledger.file->header.run.wait_status = wait_status;
@@ -118,7 +126,7 @@ static int run_main(const struct verb *verb, int argc, char **argv)
     struct error error;
     pid_t child = -1;
     if (epilogue_open(&run.epilogue, &error) &&
-        enter_quota(&run.ledger, run.name ? run.name : own_name, &run.settings, &error) &&
+        enter_quota(&run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
         epilogue_prepare(&run.epilogue, &run.ledger, &error)) {
         warn_if_unlimitable(run.command[0]);
         note_start(&run);
@@ -130,11 +138,11 @@ static int run_main(const struct verb *verb, int argc, char **argv)
     }
     if (run.epilogue.profile.file)
         recorder_start(&run.epilogue.recorder);
-    bool has_driver = lookout_start(&run.lookout, &run.ledger);
-    int wait_status = child_wait(child, has_driver ? lookout_look : NULL, &run.lookout);
+    bool has_driver = lookout_start(&run.lookout, run.link.library);
+    int wait_status = child_wait(child, has_driver ? watch : NULL, &run);
     note_end(&run, wait_status);
     bool is_written = epilogue_write(&run.epilogue, &run.ledger, wait_status);
-    if (has_driver)
+    if (has_driver && ledger_guard(&run.ledger) && ledger_is_whole(&run.ledger))
         warn_if_idle(&run, wait_status);
     tidy(&run);
     return is_written || wait_status != 0 ? child_imitate(wait_status) : EXIT_NOT_RUN;
