@@ -3,10 +3,16 @@
 import contextlib
 import itertools
 import os
+import signal
 
 import pytest
 from simlib.machine import SANITIZER_RUNTIME
 from simlib.site import Site
+
+# nohup and a shell's & leave these ignored, which children would inherit. A handler ends at exec.
+for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """gpuquota run and status as commands: settings, bad input, signals, exit codes, names and clean-up."""
 
+import contextlib
 import os
 import pty
 import re
@@ -17,12 +18,17 @@ def gpuquota(*words, program=CLI, **run):
     return subprocess.run([program, *map(str, words)], capture_output=True, text=True, timeout=TIMEOUT, **run)
 
 
+@contextlib.contextmanager
 def start(script, *prefix):
     """A shell script under `run`, once it has printed a line."""
-    process = subprocess.Popen([*prefix, CLI, "run", "--", "sh", "-c", script],
-                               stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    process.stdout.readline()
-    return process
+    with subprocess.Popen([*prefix, CLI, "run", "--", "sh", "-c", script], start_new_session=True,
+                          stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.stdout.readline()
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def test_help_version_and_mistaken_verbs():
@@ -105,7 +111,6 @@ def test_signals_are_passed_on(name):
 def test_the_terminals_interrupt_reaches_the_command_and_spares_run():
     pid, terminal = pty.fork()
     if not pid:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.execv(CLI, [CLI, "run", "sh", "-c", "trap 'exit 7' INT; echo; while :; do sleep 0.02; done"])
     os.read(terminal, 100)
     os.write(terminal, b"\x03")
