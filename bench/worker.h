@@ -35,9 +35,8 @@ typedef void *cuda_handle;
     X(launch_graph, "cuGraphLaunch", (cuda_handle, cuda_handle))
 
 struct cuda_calls {
-#define DECLARE(member, symbol, parameters)                        \
-    int(*member) parameters; /* NOLINT(bugprone-macro-parentheses) \
-                              */
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define DECLARE(member, symbol, parameters) int(*member) parameters;
     CUDA_CALLS(DECLARE)
 #undef DECLARE
 };

@@ -60,8 +60,8 @@ typedef enum result {
     VARIANT(name, parameters, call)        \
     VARIANT(name##_ptsz, parameters, (stream = stream ? stream : PER_THREAD_STREAM, call))
 
-/* Opens a call: checks that cuInit has succeeded in this process, and holds the lock to the end of the scope.
- */
+/* Opens a call: checks that cuInit has succeeded in this process, and holds the lock to the end of
+ * the scope. */
 #define ENTER()                                       \
     REQUIRE(is_initialised(), ERROR_NOT_INITIALIZED); \
     __attribute__((cleanup(unlock_at_exit), unused)) int locked = lock_library()
@@ -82,8 +82,8 @@ enum type {
     TYPE_END
 };
 
-/* What every object that is handed out begins with. It is in its context's list, and dies with the context.
- */
+/* What every object that is handed out begins with. It is in its context's list, and dies with
+ * the context. */
 struct header {
     enum type type;
     struct context *context;

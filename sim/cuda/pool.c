@@ -1,5 +1,5 @@
-/* Stream-ordered memory. Each device's pool grows in blocks, and gives spare ones back when a thread waits.
- */
+/* Stream-ordered memory. Each device's pool grows in blocks, and gives spare ones back when a
+ * thread waits. */
 #include "memory.h"
 
 #include <stdlib.h>

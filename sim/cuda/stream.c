@@ -1,5 +1,5 @@
-/* Streams. A context runs its work in the order of submission, so a stream is only a position in that order.
- */
+/* Streams. A context runs its work in the order of submission, so a stream is only a position in
+ * that order. */
 #include "memory.h"
 
 enum {

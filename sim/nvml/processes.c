@@ -1,5 +1,5 @@
-/* Process lists and per-process utilisation. The driver's answers are passed on as they are, repeats and all.
- */
+/* Process lists and per-process utilisation. The driver's answers are passed on as they are, repeats
+ * and all. */
 #include "nvml.h"
 
 #include <stdlib.h>

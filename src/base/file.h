@@ -25,8 +25,8 @@ bool file_lock_byte(int fd, short type, uint64_t offset);
 /* Whether any description, this one included, holds a lock in the range. True when in doubt. */
 bool file_range_is_locked(int fd, uint64_t offset, uint64_t length);
 
-/* A number of 41 bits that every process holding this open description agrees on, or 0. It is kept as a lock.
- */
+/* A number of 41 bits that every process holding this open description agrees on, or 0. It is kept as
+ * a lock. */
 uint64_t file_description_name(int fd);
 
 uint64_t random_u64(void);

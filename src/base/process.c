@@ -47,7 +47,7 @@ static uint64_t namespace_of(const char *name)
     return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
-uint64_t process_namespace(void)
+static uint64_t process_namespace(void)
 {
     return namespace_of("self");
 }

@@ -13,14 +13,13 @@ struct process_id {
 };
 
 struct process_id process_self(void);
-uint64_t process_namespace(void);
 bool process_namespace_is_the_hosts(void);
 
 /* The command line with spaces between its words, cut to fit. Not defused. PID 0 is the caller. */
 void process_command(int32_t pid, char *text, size_t size);
 
-/* True from the moment all of a process's threads have begun to exit until the kernel has released its files.
- */
+/* True from the moment all of a process's threads have begun to exit until the kernel has released
+ * its files. */
 bool process_is_exiting(const struct process_id *id);
 
 /* Gives each process's PID as the caller would use it, or 0 where the caller cannot see it. */

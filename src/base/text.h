@@ -18,8 +18,8 @@ struct short_text size_text(uint64_t bytes);
 bool text_copy(char *to, size_t size, const char *from);
 bool text_format(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
-/* A copy that lasts for good, or NULL. Short ones do without malloc, whose start costs every process dearly.
- */
+/* A copy that lasts for good, or NULL. Short ones do without malloc, whose start costs every
+ * process dearly. */
 char *text_keep(const char *text);
 
 bool text_starts_with(const char *text, const char *prefix);

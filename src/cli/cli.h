@@ -48,8 +48,8 @@ enum {
 int next_option(const struct verb *verb, int argc, char **argv, const struct option *options,
                 bool stop_at_word);
 
-/* For a verb whose only option is --json and which takes at most one name; name may be NULL if it takes none.
- */
+/* For a verb whose only option is --json and which takes at most one name; name may be NULL if it
+ * takes none. */
 bool parse_report_arguments(const struct verb *verb, int argc, char **argv, bool *json, const char **name);
 
 /* Applies the flag of the settings table that getopt_long found. */

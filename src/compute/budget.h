@@ -47,8 +47,8 @@ struct turn {
     int64_t first, spare; /* GPU time for the launch that it was booked for, and beyond */
 };
 
-/* For when the allowance does not cover a launch. Beginning sleeps until the start, unless the share changes.
- */
+/* For when the allowance does not cover a launch. Beginning sleeps until the start, unless the
+ * share changes. */
 struct turn budget_book(struct budget *budget, int64_t now, int64_t cost);
 void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn);
 

@@ -6,11 +6,8 @@
 #include "compute/meter.h"
 #include "config/environment.h"
 
-#define SHORTEST_UNSPLIT                                                              \
-    (20 * MILLISECOND) /* a longer batch holds enough slices to be believed by itself \
-                        */
-
-#define SURPRISE (200 * MICROSECOND) /* beyond twice the guess */
+#define SHORTEST_UNSPLIT (20 * MILLISECOND) /* a longer batch holds enough slices to be believed alone */
+#define SURPRISE (200 * MICROSECOND)        /* beyond twice the guess */
 
 enum {
     DEFAULT_CONNECTIONS = 8,
@@ -50,8 +47,8 @@ static int connections(void)
     return count;
 }
 
-/* Streams share a few hardware queues. A probe that queues behind our own work would look like a neighbour.
- */
+/* Streams share a few hardware queues. A probe that queues behind our own work would look like
+ * a neighbour. */
 static bool probes_have_a_queue(const struct meter *meter)
 {
     return __builtin_popcountll(meter->recent_streams | meter->earlier_streams) < connections();

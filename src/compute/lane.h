@@ -3,8 +3,8 @@
 #include "compute/meter.h"
 
 enum {
-    LANES = 16
-}; /* for each thread; the one that has rested longest makes room */
+    LANES = 16 /* for each thread; the one that has rested longest makes room */
+};
 
 /* One thread's launches on one stream. */
 struct lane {

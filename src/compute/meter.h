@@ -27,8 +27,7 @@ struct batch {
     CUstream stream; /* only tells streams apart */
     struct mark *start, *end;
     int64_t paid;
-    int64_t
-        loading; /* time that the host spent in a first launch, during which the GPU may have stood idle */
+    int64_t loading; /* the host's time in a first launch, during which the GPU may have stood idle */
     unsigned count;
     struct guess guesses[BATCH_LAUNCHES];
 };

@@ -3,9 +3,7 @@
 #include "base/clock.h"
 
 #define PROMPT (70 * MICROSECOND)
-#define DRIVER_SLICE                                                                      \
-    (1800 * MICROSECOND) /* of useful work; measured on an H100 with the driver's default \
-                          */
+#define DRIVER_SLICE (1800 * MICROSECOND) /* of useful work, on an H100 with the driver's default */
 
 #define MEMORY (500 * MILLISECOND) /* of a neighbour that may have left */
 

@@ -1,5 +1,5 @@
-/* Questions of our own, put to the driver through the program's descriptor and client. None needs privilege.
- */
+/* Questions of our own, put to the driver through the program's descriptor and client. None
+ * needs privilege. */
 #pragma once
 #include "base/gpu_id.h"
 

@@ -23,8 +23,8 @@ static bool copy_part(const struct ledger *copy, int fd, void *part, size_t size
            (ssize_t)size;
 }
 
-/* A head that has not moved means that the counts belong together. On a very busy GPU, the last try stands.
- */
+/* A head that has not moved means that the counts belong together. On a very busy GPU, the last
+ * try stands. */
 static bool copy_gpu(const struct ledger *copy, int fd, int gpu)
 {
     struct ledger_file *file = copy->file;

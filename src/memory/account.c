@@ -16,8 +16,8 @@
 #define GUARD_REST (10 * MILLISECOND)
 
 enum {
-    REST_PER_SWEEP = 400
-}; /* sweeps that can wait take a quarter of a percent of the time at most */
+    REST_PER_SWEEP = 400 /* sweeps that can wait take a quarter of a percent of the time at most */
+};
 
 static struct gpu *gpus;
 static struct account *accounts;

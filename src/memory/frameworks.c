@@ -60,8 +60,8 @@ static bool could_be_a_pool(const struct block *block, uint64_t data)
            block->bytes >= min_u64(gpu_limits(block->gpu, limits), block->gpu->id.size) / 10;
 }
 
-/* The newest change reaches its cell only when the count is next read, which is worth doing for a large one.
- */
+/* The newest change reaches its cell only when the count is next read, which is worth doing for a
+ * large one. */
 static uint64_t data_held(const struct block *block)
 {
     const struct ledger *ledger = &session.chain.levels[0];

@@ -2,8 +2,8 @@
 #pragma once
 #include "memory/block.h"
 
-/* Called after a block has been charged or refunded, on the thread that did it, with the session lock held.
- */
+/* Called after a block has been charged or refunded, on the thread that did it, with the session
+ * lock held. */
 typedef void observer(const struct block *block, bool is_charge);
 
 void observers_add(observer *function);

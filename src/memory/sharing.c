@@ -181,8 +181,8 @@ static struct block *import_block(struct account *account, struct gpu *gpu, int 
 }
 
 /* A tag set on our copy would reach no other importer. So memory that comes without one is named after its
- * origin, on which all importers agree. Origins are reused: a client that meets one again has met new memory.
- */
+ * origin, on which all importers agree. Origins are reused: a client that meets one again has met
+ * new memory. */
 static uint32_t tag_from_origin(struct asker asker, uint64_t origin, uint64_t bytes)
 {
     uint64_t parts[] = {origin, bytes}, hash = hash_bytes(parts, sizeof parts);

@@ -34,8 +34,8 @@ enum {
 FUNCTIONS(POINTER)
 static int (*next_execveat)(int, const char *, char *const *, char *const *, int);
 
-/* At start-up, since dlsym is not safe where exec is. Again in each hook for another library's constructor.
- */
+/* At start-up, since dlsym is not safe where exec is. Again in each hook for another
+ * library's constructor. */
 __attribute__((constructor)) static void find_next(void)
 {
     static atomic_bool has_found;

@@ -76,8 +76,8 @@ static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void 
     return object->dlpi_name && strstr(object->dlpi_name, "/libvgpu.so");
 }
 
-/* The plugins empty the directory before they name a new cache. Should one be left, the newest is in force.
- */
+/* The plugins empty the directory before they name a new cache. Should one be left, the newest is
+ * in force. */
 static void adopt_mounted_cache(struct scheduling *scheduling)
 {
     char point[LEDGER_PATH];

@@ -122,8 +122,8 @@ static void fork_beside_a_thread(void)
     check_raw();
 }
 
-/* No atfork handler runs. The child prints its PID and waits, so that the test can see whose memory is whose.
- */
+/* No atfork handler runs. The child prints its PID and waits, so that the test can see whose memory
+ * is whose. */
 static void raw_fork(void)
 {
     struct client client;

@@ -184,8 +184,8 @@ static bool act_offer(struct place at)
     return true;
 }
 
-/* The offer may be stale: its memory freed, or its owner dead. As in CUDA, a process takes none of its own.
- */
+/* The offer may be stale: its memory freed, or its owner dead. As in CUDA, a process takes none of
+ * its own. */
 static bool act_duplicate(struct place at)
 {
     const struct session *session = &tenant.session;

@@ -1,5 +1,5 @@
-/* The little of libmicrohttpd's ABI (soname 12) that gpuquota uses, declared here so that it builds without.
- */
+/* The little of libmicrohttpd's ABI (soname 12) that gpuquota uses, declared here so that it
+ * builds without. */
 #pragma once
 #include <stddef.h>
 #include <sys/select.h>

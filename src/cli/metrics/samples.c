@@ -245,8 +245,8 @@ static void add_card(struct subjects *subjects, const struct card_state *card, b
     labels_add(&subject->labels, "device_type", card->card.name);
 }
 
-/* A cache of the container's earlier life may lie beside the one in force. A folder's files are neighbours.
- */
+/* A cache of the container's earlier life may lie beside the one in force. A folder's files
+ * are neighbours. */
 static bool speaks_for_its_pod(const struct findings *findings, size_t place)
 {
     const struct found_quota *quota = findings->quotas[place];

@@ -14,6 +14,6 @@ int child_wait(pid_t child, void (*watcher)(void *context), void *context);
 /* Whether the command has left processes behind. */
 bool child_has_survivors(void);
 
-/* Ends this process as the child ended, by the same signal if that is possible. Else returns the exit code.
- */
+/* Ends this process as the child ended, by the same signal if that is possible. Else returns the
+ * exit code. */
 int child_imitate(int wait_status);

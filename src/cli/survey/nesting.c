@@ -39,8 +39,8 @@ static const struct found_quota *parent_in_container(const struct findings *find
     return own;
 }
 
-/* A link is the child's word. It stands if the parent is the same user's, or has seen that user's processes.
- */
+/* A link is the child's word. It stands if the parent is the same user's, or has seen that
+ * user's processes. */
 static bool admits(const struct quota_view *parent, uint32_t user)
 {
     for (const struct gpu_view *gpu = parent->gpus; gpu < parent->gpus + parent->gpu_count; gpu++)

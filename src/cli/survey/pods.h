@@ -19,8 +19,8 @@ bool names_a_pod(const char *folder);
 /* The folder is called <pod UID>_<container>, or by a container's ID. */
 void container_from_folder(struct container *container, const char *folder, uint64_t key);
 
-/* The kubelet's log folder, whose entries are called <namespace>_<pod>_<UID>. It is read at the first need.
- */
+/* The kubelet's log folder, whose entries are called <namespace>_<pod>_<UID>. It is read at the
+ * first need. */
 struct pod_names {
     const char *folder;
     bool is_read;
