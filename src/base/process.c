@@ -16,12 +16,7 @@ enum {
     TASK_FLAG_EXITING = 0x4,
 };
 
-struct task_state {
-    char state;
-    uint64_t flags, threads, start_ticks;
-};
-
-static bool read_task_state(const char *name, struct task_state *task)
+bool read_task_state(const char *name, struct task_state *task)
 {
     char path[64], text[1024];
     text_format(path, sizeof path, "/proc/%s/stat", name);
@@ -33,6 +28,8 @@ static bool read_task_state(const char *name, struct task_state *task)
     uint64_t values[23];
     for (int number = 4; number <= 22; number++) /* numbered as in proc(5) */
         values[number] = strtoull(field, &field, 10);
+    task->pid = (int32_t)strtol(text, NULL, 10);
+    task->parent = (int32_t)values[4];
     task->flags = values[9];
     task->threads = values[20];
     task->start_ticks = values[22];

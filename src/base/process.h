@@ -12,6 +12,26 @@ struct process_id {
     uint32_t uid;
 };
 
+static inline bool same_process(const struct process_id *a, const struct process_id *b)
+{
+    return a->pid == b->pid && a->namespace == b->namespace && a->start_ticks == b->start_ticks;
+}
+
+/* The global rank, else the local one, else -1. */
+static inline int32_t rank_of(int32_t rank, int32_t local_rank)
+{
+    return rank >= 0 ? rank : local_rank;
+}
+
+struct task_state {
+    char state;
+    int32_t pid, parent;
+    uint64_t flags, threads, start_ticks;
+};
+
+/* Reads /proc/NAME/stat. */
+bool read_task_state(const char *name, struct task_state *task);
+
 struct process_id process_self(void);
 bool process_namespace_is_the_hosts(void);
 

@@ -43,6 +43,23 @@ int next_option(const struct verb *verb, int argc, char **argv, const struct opt
     return option == ':' ? OPTION_BAD : option;
 }
 
+bool no_word_is_left(const struct verb *verb, int argc, char **argv)
+{
+    if (optind < argc)
+        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
+    return optind == argc;
+}
+
+bool parse_seconds(const char *flag, const char *text, double *seconds)
+{
+    char *end;
+    *seconds = strtod(text, &end);
+    bool is_good = (!*end || strcmp(end, "s") == 0) && *seconds >= 0.1 && *seconds <= 3600;
+    if (!is_good)
+        say("%s \"%.100s\": give seconds from 0.1 to 3600", flag, text);
+    return is_good;
+}
+
 bool parse_report_arguments(const struct verb *verb, int argc, char **argv, bool *json, const char **name)
 {
     static const struct option options[] = {{"json", no_argument, NULL, 'j'}, {0}};
@@ -52,9 +69,7 @@ bool parse_report_arguments(const struct verb *verb, int argc, char **argv, bool
             return false;
     if (name)
         *name = optind < argc ? argv[optind++] : NULL;
-    if (optind < argc)
-        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
-    return optind == argc;
+    return no_word_is_left(verb, argc, argv);
 }
 
 bool apply_flag(const char *flag, const char *text, struct settings *settings)

@@ -48,6 +48,10 @@ enum {
 int next_option(const struct verb *verb, int argc, char **argv, const struct option *options,
                 bool stop_at_word);
 
+/* These two say what is wrong. */
+bool no_word_is_left(const struct verb *verb, int argc, char **argv);
+bool parse_seconds(const char *flag, const char *text, double *seconds);
+
 /* For a verb whose only option is --json and which takes at most one name; name may be NULL if it
  * takes none. */
 bool parse_report_arguments(const struct verb *verb, int argc, char **argv, bool *json, const char **name);

@@ -62,6 +62,11 @@ void json_text(struct json *json, const char *key, const char *value)
     fputc('"', json->out);
 }
 
+void json_text_or_null(struct json *json, const char *key, const char *text)
+{
+    json_text(json, key, *text ? text : NULL);
+}
+
 void json_count(struct json *json, const char *key, uint64_t value)
 {
     start_item(json, key);

@@ -1,4 +1,5 @@
 #include "compat/cache.h"
+#include "ledger/ledger.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +12,6 @@
 #define OPEN_FLAGS (O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY)
 
 enum {
-    MAGIC = 19920718,
     MAJOR = 1,
     MINOR = 2,
 };
@@ -31,7 +31,7 @@ static bool is_a_cache_or_blank(int fd)
     struct stat status;
     int32_t magic = 0;
     return fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && pread(fd, &magic, sizeof magic, 0) >= 0 &&
-           (magic == MAGIC || magic == 0);
+           (magic == HOST_MAGIC || magic == 0);
 }
 
 /* Allocated in full, so that a full disk is an error and never a SIGBUS. */
@@ -59,7 +59,7 @@ static void initialise(struct cache *cache, int32_t priority)
     cache->utilization_switch = 1;
     cache->recent_kernel = RECENTLY_LAUNCHED;
     cache->priority = priority;
-    cache->magic = MAGIC;
+    cache->magic = HOST_MAGIC;
 }
 
 struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct error *error)
@@ -70,7 +70,7 @@ struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct
         fail(error, "%s is not a HAMi cache file", path);
     else if (fd < 0 || !(cache = map_whole(fd)))
         fail(error, "cannot use the cache file %s: %s", path, strerror(errno));
-    else if (cache->magic != MAGIC || cache->major != MAJOR)
+    else if (cache->magic != HOST_MAGIC || cache->major != MAJOR)
         initialise(cache, priority);
     if (fd >= 0)
         close(fd);

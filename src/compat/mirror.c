@@ -65,11 +65,9 @@ static void on_change(const struct block *block, bool is_charge)
 /* The next of this process's seats from here on, or LEDGER_MEMBERS. It has one for each driver client. */
 static uint32_t next_own_member(uint32_t member, const struct process_id *self)
 {
-    for (; member < ledger_member_count(ledger); member++) {
-        const struct process_id *id = &ledger->file->members[member].process;
-        if (id->pid == self->pid && id->namespace == self->namespace && id->start_ticks == self->start_ticks)
+    for (; member < ledger_member_count(ledger); member++)
+        if (same_process(&ledger->file->members[member].process, self))
             return member;
-    }
     return LEDGER_MEMBERS;
 }
 

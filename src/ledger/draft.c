@@ -10,8 +10,6 @@
 #include "base/clock.h"
 #include "base/file.h"
 
-#define HOST_MAGIC 19920718
-
 #define TENURE_REPLACED (UINT64_C(1) << 63)
 #define TENURE_REMOVED (UINT64_C(1) << 62)
 #define TENURE_NUMBER (TENURE_REMOVED - 1)

@@ -23,6 +23,7 @@ struct ledger {
 /* A scheduler's monitor wants its cache file alone in its directory, so in a file of this ending the ledger
  * lodges behind the cache. Returns where in the file the ledger begins. */
 #define HOST_SUFFIX ".cache"
+#define HOST_MAGIC 19920718
 off_t ledger_start(const char *path);
 
 struct ledger_plan {

@@ -99,7 +99,7 @@ static void introduce(const struct ledger *ledger, struct profile_entry entry)
         return;
     entry.type = ENTRY_PROCESS;
     entry.pid = member->process.pid;
-    entry.rank = member->rank >= 0 ? member->rank : member->local_rank;
+    entry.rank = rank_of(member->rank, member->local_rank);
     memcpy(entry.text, member->command, sizeof entry.text - 1);
     append(ledger, &entry);
 }

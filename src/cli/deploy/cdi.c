@@ -246,8 +246,8 @@ static int cdi_main(const struct verb *verb, int argc, char **argv)
         else
             good = (option == 'm' ? add_memory : add_compute)(&spec, optarg, &error);
     }
-    if (good && optind < argc)
-        good = fail(&error, "\"%s\" is one word too many; usage: gpuquota cdi %s", argv[optind], verb->usage);
+    if (good && !no_word_is_left(verb, argc, argv))
+        return EXIT_USAGE;
     return good ? conclude(write_spec(output, &spec, &error), &error, EXIT_TROUBLE)
                 : conclude(false, &error, EXIT_USAGE);
 }

@@ -15,15 +15,16 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "cli/deploy/oci.h"
+#include "cli/quotas/quotas.h"
 #include "cli/run/cleanup.h"
 #include "config/conf.h"
 #include "ledger/ledger.h"
 
 #define RUN_FOLDER "/run/gpuquota"
 #define QUOTAS RUN_FOLDER "/containers"
-#define LEDGER "container.ledger"
 #define CONF "gpuquota.conf"
 #define PRELOAD "ld.so.preload"
 #define ENDED "ended" /* an empty file, from the container's end until its next start */
@@ -78,7 +79,7 @@ static int64_t ended_at(const char *id)
     struct stat status;
     if (*id == '.' || stat(path_in(path_in(QUOTAS, id).text, ENDED).text, &status) != 0)
         return 0;
-    return status.st_mtim.tv_sec * INT64_C(1000000000) + status.st_mtim.tv_nsec;
+    return status.st_mtim.tv_sec * SECOND + status.st_mtim.tv_nsec;
 }
 
 static int has_ended(const struct dirent *entry)
@@ -97,7 +98,7 @@ static void remove_old_folders(void)
     struct dirent **ended = NULL;
     int count = scandir(QUOTAS, &ended, has_ended, newest_first);
     for (int i = 0; i < count; i++) {
-        if (i >= KEPT_MOST || time(NULL) - ended_at(ended[i]->d_name) / 1000000000 >= KEPT_HOURS * 3600)
+        if (i >= KEPT_MOST || time(NULL) - ended_at(ended[i]->d_name) / SECOND >= KEPT_HOURS * 3600)
             remove_folder(path_in(QUOTAS, ended[i]->d_name).text);
         free(ended[i]);
     }
@@ -186,7 +187,7 @@ static bool write_ledger(const char *folder, struct error *error)
     static struct settings settings;
     struct ledger ledger;
     struct ledger_plan plan = {&settings.terms, "", 0666, false};
-    struct path path = path_in(folder, LEDGER);
+    struct path path = path_in(folder, CDI_LEDGER);
     if (!settings_from_conf(path_in(folder, CONF).text, &settings, error))
         return fail(error, "the presets do not go together: %s", error->text);
     if (!ledger_open(&ledger, path.text, &plan, error) &&
@@ -217,21 +218,21 @@ bool container_on_create(const char *setting, struct error *error)
     struct path conf = path_in(folder.text, CONF);
     bool is_first = !is_mounted_here(folder.text, CONF);
     if (is_first &&
-        !write_text(conf.text, O_TRUNC, "GPUQUOTA_LEDGER=/" CONTAINER_FOLDER "/" LEDGER "\n", error))
+        !write_text(conf.text, O_TRUNC, "GPUQUOTA_LEDGER=/" CONTAINER_FOLDER "/" CDI_LEDGER "\n", error))
         return false;
     if (!write_text(conf.text, O_APPEND, setting, error) || !write_text(conf.text, O_APPEND, "\n", error) ||
         !write_ledger(folder.text, error))
         return false;
     return !is_first || (mount_here(folder.text, CONF, MS_RDONLY, error) &&
                          mount_preload(container.root, folder.text, error) &&
-                         go_to_mount_point(container.root, CONTAINER_FOLDER, LEDGER, error) &&
-                         mount_here(folder.text, LEDGER, 0, error));
+                         go_to_mount_point(container.root, CONTAINER_FOLDER, CDI_LEDGER, error) &&
+                         mount_here(folder.text, CDI_LEDGER, 0, error));
 }
 
 static bool saw_a_gpu(const char *folder)
 {
     uint64_t key = 0;
-    int fd = open(path_in(folder, LEDGER).text, O_RDONLY | O_CLOEXEC);
+    int fd = open(path_in(folder, CDI_LEDGER).text, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     bool is_read = pread(fd, &key, sizeof key, offsetof(struct ledger_file, gpus[0].key)) == sizeof key;

@@ -15,6 +15,7 @@
 #include "cli/survey/overview.h"
 #include "config/environment.h"
 #include "driver/door.h"
+#include "quota/names.h"
 
 static int findings_pipe;
 
@@ -118,7 +119,7 @@ static bool check_library(char path[PATH_MAX])
                    ? report_finding("library", OUTCOME_OK, "%s is preloaded", path)
                    : report_finding("library", OUTCOME_FAILED, "it is loaded, but its file is gone");
     if (is_told_of_a_quota() ||
-        (preload && (strstr(preload, "libgpuquota") || strstr(preload, ".ledger.so"))))
+        (preload && (strstr(preload, "libgpuquota") || strstr(preload, LEDGER_SUFFIX LINK_SUFFIX))))
         return report_finding(
             "library", OUTCOME_FAILED,
             "a quota is asked for, but the library is not loaded, so nothing is limited; name "

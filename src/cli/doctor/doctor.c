@@ -13,6 +13,7 @@
 #include "cli/doctor/checks.h"
 #include "cli/json.h"
 #include "cli/quotas/quotas.h"
+#include "cli/run/link.h"
 #include "quota/names.h"
 
 enum {
@@ -36,30 +37,19 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
     static const struct option options[] = {
         {"json", no_argument, NULL, 'j'}, {"timeout", required_argument, NULL, 't'}, {0}};
     for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
-        if (option == OPTION_BAD)
+        if (option == OPTION_BAD || (option == 't' && !parse_seconds("--timeout", optarg, &doctor->timeout)))
             return false;
         doctor->as_json |= option == 'j';
-        char *end = "";
-        if (option == 't')
-            doctor->timeout = strtod(optarg, &end);
-        if ((*end && strcmp(end, "s") != 0) || !(doctor->timeout >= 0.1 && doctor->timeout <= 3600)) {
-            say("--timeout \"%.100s\": give seconds from 0.1 to 3600", optarg);
-            return false;
-        }
     }
-    if (optind < argc)
-        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
-    return optind == argc;
+    return no_word_is_left(verb, argc, argv);
 }
 
 /* Hidden, so that top and metrics pass it by. */
 static bool make_scratch_in(struct scratch *scratch, const char *directory)
 {
-    if (strpbrk(directory, " :$"))
-        fail(&scratch->trouble,
-             "LD_PRELOAD cannot name a file in %s; choose a GPUQUOTA_DIR without spaces, colons or $",
-             directory);
-    else if (!text_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
+    if (!link_can_lie_in(directory, &scratch->trouble))
+        return false;
+    if (!text_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
         fail(&scratch->trouble, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
     else if (!mkdtemp(scratch->path))
         fail(&scratch->trouble, "cannot write to %s: %s; set GPUQUOTA_DIR to a writable directory", directory,

@@ -191,9 +191,9 @@ static void print_json(const struct diagnosis *diagnosis, const struct advice *a
     json_begin(&json, NULL, '{');
     json_text(&json, "outcome", outcomes[diagnosis->outcome]);
     json_text(&json, "cause", reasons[diagnosis->reason]);
-    json_text(&json, "explanation", *advice->cause ? advice->cause : NULL);
-    json_text(&json, "fix", *advice->fix ? advice->fix : NULL);
-    json_text(&json, "note", *advice->note ? advice->note : NULL);
+    json_text_or_null(&json, "explanation", advice->cause);
+    json_text_or_null(&json, "fix", advice->fix);
+    json_text_or_null(&json, "note", advice->note);
     json_real(&json, "largest_fraction",
               diagnosis->free_hundredths < 0 ? NAN : diagnosis->free_hundredths / 100.0);
     json_excess(&json, diagnosis->quota);

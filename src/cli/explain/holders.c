@@ -4,11 +4,6 @@
 
 #include "base/numbers.h"
 
-bool same_process(const struct process_id *a, const struct process_id *b)
-{
-    return a->pid == b->pid && a->namespace == b->namespace && a->start_ticks == b->start_ticks;
-}
-
 /* A process with several driver clients has several seats. */
 static void add(struct holders *holders, const struct holder *seat, const uint64_t bytes[KIND_COUNT])
 {

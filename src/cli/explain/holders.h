@@ -30,11 +30,3 @@ struct tally {
 };
 
 struct tally holders_tally(const struct holders *holders, const struct gpu_view *gpu);
-
-bool same_process(const struct process_id *a, const struct process_id *b);
-
-/* The global rank, else the local one, else -1. */
-static inline int32_t rank_of(int32_t rank, int32_t local_rank)
-{
-    return rank >= 0 ? rank : local_rank;
-}

@@ -83,7 +83,7 @@ static void look_at(const char *path, void *context)
         walk->depth--;
     }
     /* Outside a cache, a ledger may have any name, but has one size. */
-    bool may_be_one = S_ISREG(status.st_mode) && !text_ends_with(path, ".draft") &&
+    bool may_be_one = S_ISREG(status.st_mode) && !text_ends_with(path, DRAFT_SUFFIX) &&
                       (text_ends_with(path, LEDGER_SUFFIX) || is_named_as_a_cache(path) ||
                        status.st_size == sizeof(struct ledger_file));
     if (may_be_one && !quotas_add(&walk->list, path, VIEW_FAILURES, &trouble))

@@ -33,9 +33,7 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
             (option == 'p' && !places_set_pod_logs(&exporter->places, optarg)))
             return false;
     }
-    if (optind < argc)
-        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
-    return optind == argc;
+    return no_word_is_left(verb, argc, argv);
 }
 
 static bool write_page(FILE *out, void *context)

@@ -31,7 +31,7 @@ bool cache_holds_ledger(int folder, const char *name)
 {
     struct ledger_layout layout;
     return read_part(folder, name, layout.magic, sizeof layout.magic, ledger_start(name)) &&
-           memcmp(layout.magic, "gpuquota", sizeof layout.magic) == 0;
+           memcmp(layout.magic, LEDGER_MAGIC, sizeof layout.magic) == 0;
 }
 
 int64_t cache_last_launch(int folder, const char *name)

@@ -1,8 +1,8 @@
 /* gpuquota set: changes a running quota. */
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "cli/quotas/inventory.h"
 #include "cli/quotas/lineage.h"
 #include "cli/quotas/quota_json.h"
@@ -43,17 +43,17 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
         change->as_json |= option == JSON;
     }
     change->name = optind < argc ? argv[optind++] : NULL;
-    if (optind < argc)
-        say("\"%s\" is one word too many; usage: gpuquota set %s", argv[optind], verb->usage);
-    else if (!change->changes_terms && !change->resets_peak)
+    if (!no_word_is_left(verb, argc, argv))
+        return false;
+    if (!change->changes_terms && !change->resets_peak)
         say("nothing to change; usage: gpuquota set %s", verb->usage);
-    return optind == argc && (change->changes_terms || change->resets_peak);
+    return change->changes_terms || change->resets_peak;
 }
 
 static bool is_same_file(const char *one, const char *other)
 {
-    struct stat a, b;
-    return stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+    uint64_t identity = path_identity(one);
+    return identity && identity == path_identity(other);
 }
 
 static bool may_change(const char *path, struct error *error)

@@ -114,11 +114,8 @@ bool enter_quota(struct ledger *ledger, struct link *link, const char *name, str
     if (!quota_path(flags, name, path, error) || !resolve_rules(&flags->terms, true, error) ||
         !find_library(link->library, error) || !library_loads(link->library, error))
         return false;
-    if (strpbrk(path, " :$"))
-        return fail(error,
-                    "LD_PRELOAD cannot name a file in %s; choose a GPUQUOTA_DIR without spaces, colons or $",
-                    flags->dir);
-    if (!find_parent(path, parent, error) || !quota_make_directory(flags, error))
+    if (!link_can_lie_in(flags->dir, error) || !find_parent(path, parent, error) ||
+        !quota_make_directory(flags, error))
         return false;
 
     struct ledger_plan plan = {&flags->terms, parent, 0600, true};

@@ -8,6 +8,14 @@
 
 #include "quota/names.h"
 
+bool link_can_lie_in(const char *directory, struct error *error)
+{
+    return !strpbrk(directory, " :$") ||
+           fail(error,
+                "LD_PRELOAD cannot name a file in %s; choose a GPUQUOTA_DIR without spaces, colons or $",
+                directory);
+}
+
 bool link_place(const struct link *link, struct error *error)
 {
     char draft[LEDGER_PATH + 32];

@@ -9,6 +9,7 @@ struct link {
     bool has_warned;
 };
 
+bool link_can_lie_in(const char *directory, struct error *error);
 bool link_place(const struct link *link, struct error *error);
 
 /* Puts it back if it has been deleted, since a program that starts without it is in no quota. */

@@ -17,11 +17,6 @@ enum {
     MOST_DESCRIPTORS = 1024, /* of one process */
 };
 
-struct task {
-    int32_t pid, parent;
-    uint64_t start_ticks;
-};
-
 static bool read_link(const char *path, char target[LEDGER_PATH])
 {
     ssize_t length = readlink(path, target, LEDGER_PATH - 1);
@@ -42,29 +37,16 @@ bool lookout_start(struct lookout *lookout, const char *library)
     return true;
 }
 
-static bool read_task(const char *name, struct task *task)
+static struct task_state *list_tasks(size_t *count)
 {
-    char path[300], text[1024];
-    text_format(path, sizeof path, "/proc/%s/stat", name);
-    char *field =
-        *name >= '1' && *name <= '9' && file_read(path, text, sizeof text) > 0 ? strrchr(text, ')') : NULL;
-    if (!field || strlen(field) < 4)
-        return false;
-    task->pid = (int32_t)strtol(text, NULL, 10);
-    task->parent = (int32_t)strtol(field + 3, &field, 10);
-    for (int number = 5; number <= 22; number++) /* numbered as in proc(5) */
-        task->start_ticks = strtoull(field, &field, 10);
-    return true;
-}
-
-static struct task *list_tasks(size_t *count)
-{
-    struct task *tasks = NULL, task;
+    struct task_state *tasks = NULL, task;
     DIR *proc = opendir("/proc");
     *count = 0;
     for (struct dirent *entry; proc && (entry = readdir(proc));) {
-        struct task *more =
-            read_task(entry->d_name, &task) ? realloc(tasks, (*count + 1) * sizeof task) : NULL;
+        bool is_process = entry->d_name[0] >= '1' && entry->d_name[0] <= '9';
+        struct task_state *more = is_process && read_task_state(entry->d_name, &task)
+                                      ? realloc(tasks, (*count + 1) * sizeof task)
+                                      : NULL;
         if (more) {
             tasks = more;
             tasks[(*count)++] = task;
@@ -110,7 +92,7 @@ static bool lacks_library(const struct lookout *lookout, int32_t pid)
     return is_whole && !has_library;
 }
 
-static void judge(struct lookout *lookout, const struct task *task)
+static void judge(struct lookout *lookout, const struct task_state *task)
 {
     uint64_t key = hash_bytes(&(uint64_t[]){task->pid, task->start_ticks}, 2 * sizeof(uint64_t));
     uint64_t *judged = &lookout->judged[task->pid % LOOKOUT_REMEMBERS];
@@ -133,12 +115,12 @@ void lookout_look(struct lookout *lookout)
     if ((++lookout->calls > EAGER_CALLS && lookout->calls % CALLS_PER_LOOK) || !read_link("/proc/self", self))
         return;
     size_t count, found = 0;
-    struct task *tasks = list_tasks(&count);
+    struct task_state *tasks = list_tasks(&count);
     /* Descendants gather at the front, where each gets its turn as a parent. */
     int32_t parent = (int32_t)strtol(self, NULL, 10);
     for (size_t next = 0;; parent = tasks[next++].pid) {
         for (size_t i = found; i < count; i++) {
-            struct task task = tasks[i];
+            struct task_state task = tasks[i];
             if (task.parent != parent)
                 continue;
             tasks[i] = tasks[found];

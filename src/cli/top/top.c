@@ -17,23 +17,11 @@
 struct top {
     struct places places;
     bool once, as_json, with_ended;
-    int64_t interval; /* 0 if none was given */
+    double interval; /* in seconds; 0 if none was given */
     struct screen screen;
     struct overview overview;
     struct rows rows;
 };
-
-static bool parse_interval(const char *text, int64_t *interval)
-{
-    char *end;
-    double seconds = strtod(text, &end);
-    if (end == text || (*end && strcmp(end, "s") != 0) || !(seconds >= 0.1 && seconds <= 3600)) {
-        say("--interval \"%.100s\": give seconds from 0.1 to 3600", text);
-        return false;
-    }
-    *interval = (int64_t)(seconds * SECOND);
-    return true;
-}
 
 static bool parse_sort(const char *text, struct order *order)
 {
@@ -60,20 +48,13 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
         top->once |= option == '1';
         top->as_json |= option == 'j';
         top->with_ended |= option == 'a';
-        if (option == OPTION_BAD || (option == 'i' && !parse_interval(optarg, &top->interval)) ||
+        if (option == OPTION_BAD || (option == 'i' && !parse_seconds("--interval", optarg, &top->interval)) ||
             (option == 's' && !parse_sort(optarg, &top->screen.order)) ||
             (option == 'd' && !places_add(&top->places, optarg)) ||
             (option == 'p' && !places_set_pod_logs(&top->places, optarg)))
             return false;
     }
-    if (optind < argc)
-        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
-    return optind == argc;
-}
-
-static void json_text_or_null(struct json *json, const char *key, const char *text)
-{
-    json_text(json, key, *text ? text : NULL);
+    return no_word_is_left(verb, argc, argv);
 }
 
 static void json_card(struct json *json, const struct card_state *card)
@@ -166,7 +147,7 @@ static bool print_readings(struct top *top)
     while (take_reading(top) && show(top)) {
         if (top->once || !top->interval)
             return true;
-        sleep_ns(top->interval);
+        sleep_ns((int64_t)(top->interval * SECOND));
         if (!top->as_json)
             putchar('\n');
     }
@@ -199,7 +180,7 @@ static bool run_live(struct top *top)
         if (key == 'a' || clock_ns(CLOCK_MONOTONIC) >= due) {
             if (!take_reading(top))
                 return false;
-            due = clock_ns(CLOCK_MONOTONIC) + (top->interval ? top->interval : SECOND);
+            due = clock_ns(CLOCK_MONOTONIC) + (top->interval ? (int64_t)(top->interval * SECOND) : SECOND);
         }
         top->screen.size = terminal_size();
         obey(&top->screen, key);
