@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "config/environment.h"
 #include "ledger/share.h"
 #include "memory/frameworks.h"
 #include "memory/observers.h"
@@ -142,28 +141,18 @@ static void observe(const struct block *block, bool is_charge)
             log_change(block, is_charge, level);
 }
 
-/* Each `run` above this process has put its link into the preload list. */
-static bool some_quota_has_a_log(void)
-{
-    static const char ending[] = LEDGER_SUFFIX LINK_SUFFIX;
-    const char *list = environment_get("LD_PRELOAD");
-    for (size_t length; list && *(list += strspn(list, ": ")); list += length) {
-        char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
-        length = strcspn(list, ": ");
-        if (length >= strlen(ending) && text_starts_with(list + length - strlen(ending), ending) &&
-            text_format(path, sizeof path, "%.*s" PROFILE_SUFFIX, (int)(length - strlen(LINK_SUFFIX)),
-                        list) &&
-            access(path, F_OK) == 0)
-            return true;
-    }
-    return false;
-}
-
 /* The first backtrace loads the unwinder with dlopen. That is safe here, and never under the session's lock
  * or libcuda's. */
+void profile_prepare(const char *ledger, void *unused)
+{
+    (void)unused;
+    char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
+    void *frame;
+    text_format(path, sizeof path, "%s" PROFILE_SUFFIX, ledger);
+    can_unwind = can_unwind || (backtrace && access(path, F_OK) == 0 && backtrace(&frame, 1) > 0);
+}
+
 void profile_start(void)
 {
-    void *frame;
-    can_unwind = backtrace && some_quota_has_a_log() && backtrace(&frame, 1) > 0;
     observers_add(observe);
 }

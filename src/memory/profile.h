@@ -32,4 +32,6 @@ struct profile_entry {
 
 static_assert(sizeof(struct profile_entry) == 128, "an entry divides a page, so a full disk cannot tear it");
 
+/* At start-up, with the ledger of each `run` above this process. */
+void profile_prepare(const char *ledger, void *unused);
 void profile_start(void);

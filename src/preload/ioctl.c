@@ -9,7 +9,9 @@
 #include "compute/compute.h"
 #include "config/environment.h"
 #include "driver/door.h"
+#include "memory/frameworks.h"
 #include "memory/memory.h"
+#include "memory/profile.h"
 #include "preload/handshake.h"
 #include "preload/heritage.h"
 #include "preload/preload.h"
@@ -23,7 +25,7 @@ static void find_next_ioctl(void)
         __atomic_store_n(&driver_ioctl, next_dlsym(RTLD_NEXT, "ioctl"), __ATOMIC_RELAXED);
 }
 
-/* Another library's constructor may come first, so nothing relies on this one. It looks the next ioctl up
+/* Another library's constructor may come first, so no limit relies on this one. It looks the next ioctl up
  * early only because doing so later would clear the program's dlerror. */
 __attribute__((constructor)) static void start(void)
 {
@@ -31,6 +33,9 @@ __attribute__((constructor)) static void start(void)
     find_next_ioctl();
     environment_remember();
     heritage_note(driver_ioctl);
+    heritage_visit_ledgers(profile_prepare, NULL);
+    frameworks_start();
+    profile_start();
     errno = saved_errno;
 }
 
