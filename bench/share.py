@@ -62,6 +62,15 @@ def solo(load: str, share: int, bench: Bench) -> Result:
         return judge_shares([share], bench.percents([Order(tenant, load)], window), SOLO_POINTS)
 
 
+def lasting(load: str, share: int, bench: Bench) -> Result:
+    """The worst 2 s of 20, since the measurement has a memory and the GPU's clock drifts."""
+    solo_rate = bench.solo_rate(load)
+    [run] = bench.run([Order(bench.torch_tenant("training", share), load)], SETTLE + 20)
+    percents = [100 * run.rate(SETTLE + opens, SETTLE + opens + 2) / solo_rate for opens in range(0, 20, 2)]
+    return Result(all(abs(percent - share) <= SOLO_POINTS for percent in percents),
+                  f"{min(percents):.1f}% to {max(percents):.1f}% for {share}", {"percents": percents})
+
+
 def training(load: str, share: int, bench: Bench) -> Result:
     order = Order(bench.torch_tenant("training", share), load)
     return judge_shares([share], bench.percents([order], 2), SOLO_POINTS)
@@ -175,6 +184,7 @@ CASES = [
     Case("service/25", light_service),
     *(Case(f"solo/{load}/{share}", partial(training, load, share), share == 25, ("training", share))
       for load in ("training", "training-x32") for share in SHARES),
+    Case("lasting/training/25", partial(lasting, "training", 25), False, ("training", 25)),
     Case("gpt2/tokens/25", partial(token_loop, "tokens"), torch=("tokens", 25)),
     Case("gpt2/tokens-x64/25", partial(token_loop, "tokens-x64"), False, ("tokens", 25)),
     Case("launch-cost/50", launch_cost),

@@ -7,7 +7,7 @@
 #include "config/environment.h"
 
 #define SHORTEST_UNSPLIT (20 * MILLISECOND) /* a longer batch holds enough slices to be believed alone */
-#define SURPRISE (200 * MICROSECOND)        /* beyond twice the guess */
+#define MARK_TIME (2 * MICROSECOND)         /* on the GPU; it is ours, and not the program's */
 
 enum {
     DEFAULT_CONNECTIONS = 8,
@@ -74,14 +74,14 @@ static void collect_probes(struct meter *meter)
 /* Returns by how much the batch was underpaid. */
 static int64_t measure(struct meter *meter, const struct batch *batch)
 {
-    struct span span = {batch->start->time + batch->loading, batch->end->time};
+    struct span span = {batch->start->time + batch->idle, batch->end->time};
     double fresh = (double)timeline_add_span(&meter->timeline, span, batch->count);
     double fraction = probes_have_a_queue(meter) ? timeline_own_fraction(&meter->timeline) : 1;
-    int64_t own = (int64_t)(fresh * fraction);
-    if (own > 2 * batch->paid + SURPRISE && batch->guesses[0].cost->state == COST_KNOWN)
+    int64_t own = fresh > MARK_TIME ? (int64_t)((fresh - MARK_TIME) * fraction) : 0;
+    if (own > 2 * batch->paid + COST_SURPRISE && batch->guesses[0].cost->state == COST_KNOWN)
         meter->doubted_until = clock_ns(CLOCK_MONOTONIC) + SECOND;
     /* Beside another stream, the kernels took anything from the fresh part to the whole span. */
-    int64_t whole = (int64_t)((double)(span.end - span.start) * fraction);
+    int64_t whole = (int64_t)((double)(span.end - span.start - MARK_TIME) * fraction);
     int64_t taken = batch->paid < whole ? batch->paid : whole;
     costs_learn(batch->guesses, batch->count, taken > own ? taken : own,
                 fraction < 0.95 && fresh < SHORTEST_UNSPLIT);
@@ -147,9 +147,9 @@ void meter_probe(struct meter *meter, int64_t now)
          cuda()->cuStreamCreateWithPriority(&meter->probe_stream, CU_STREAM_NON_BLOCKING, HIGHEST_PRIORITY) !=
              CUDA_SUCCESS))
         return;
-    struct probe probe = {.before = clock_ns(CLOCK_MONOTONIC)};
+    struct probe probe = {.before = clock_ns(CLOCK_MONOTONIC_RAW)}; /* which no time service slews */
     probe.mark = meter_mark(meter, meter->probe_stream);
-    probe.after = clock_ns(CLOCK_MONOTONIC);
+    probe.after = clock_ns(CLOCK_MONOTONIC_RAW);
     if (probe.mark)
         meter->probes[meter->probe_count++] = probe;
 }

@@ -1,6 +1,6 @@
 #include "compute/costs.h"
 
-#include "base/clock.h"
+#include <stdlib.h>
 
 #define FIRST_GUESS (5 * MICROSECOND)
 #define LOWEST_GUESS MICROSECOND
@@ -17,7 +17,7 @@ struct cost *cost_find(struct costs *costs, const void *code, uint64_t shape)
             cheapest = cost;
     }
     cheapest->state = COST_NEW;
-    cheapest->ends_runs = false;
+    cheapest->ends_runs = 0;
     cheapest->ns = FIRST_GUESS;
     cheapest->key = key;
     return cheapest;
@@ -25,9 +25,9 @@ struct cost *cost_find(struct costs *costs, const void *code, uint64_t shape)
 
 /* A kernel that runs alone and has clearly changed is believed at once. In a mixed batch nobody knows which
  * did. */
-static double step_towards(double ratio, bool is_one_kernel, bool is_noisy)
+static double step_towards(double ratio, bool is_clear, bool is_noisy)
 {
-    if (is_one_kernel && !is_noisy && (ratio > 2 || ratio < 0.5))
+    if (is_clear && !is_noisy && (ratio > 2 || ratio < 0.5))
         return ratio;
     return 1 + ((ratio < 8 ? ratio : 8) - 1) * (is_noisy ? 0.1 : 0.25);
 }
@@ -42,7 +42,8 @@ void costs_learn(const struct guess *guesses, unsigned count, int64_t measured, 
     }
     if (expected <= 0)
         return;
-    double ratio = (double)measured / (double)expected, step = step_towards(ratio, is_one_kernel, is_noisy);
+    double ratio = (double)measured / (double)expected;
+    double step = step_towards(ratio, is_one_kernel && llabs(measured - expected) > COST_SURPRISE, is_noisy);
     for (unsigned i = 0; i < (is_one_kernel ? 1 : count); i++) {
         struct cost *cost = guesses[i].cost;
         int state = cost->state;

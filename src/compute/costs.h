@@ -6,6 +6,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/clock.h"
+
+#define COST_SURPRISE (200 * MICROSECOND) /* a smaller error may be a hiccup of the host's */
+
 enum cost_state {
     COST_NEW,
     COST_BEING_MEASURED,
@@ -18,7 +22,7 @@ struct cost {
     _Atomic uint64_t key;
     _Atomic int64_t ns;
     _Atomic int state;
-    atomic_bool ends_runs; /* the program has been seen to pause after it */
+    _Atomic int ends_runs; /* above 0 if the program has paused after it; falls whenever it does not */
 };
 
 enum {

@@ -61,7 +61,8 @@ struct lane *lane_add(CUcontext context, CUstream stream)
             oldest = &lanes->all[i];
     lane_abandon(oldest);
     /* Its first launch is measured, in case the thread or the stream is there for just that one. */
-    *oldest = (struct lane){.meter = meter, .life = meter->life, .stream = stream, .run_length = 1};
+    *oldest = (struct lane){
+        .meter = meter, .life = meter->life, .stream = stream, .run_length = 1, .measures_run = true};
     return lanes->latest = oldest;
 }
 
@@ -74,10 +75,11 @@ void lane_close_batch(struct lane *lane)
     }
     batch->end->references++;
     lane->last_end = batch->end;
+    lane->last_closer = batch->guesses[batch->count - 1].cost;
     lane->batch = NULL;
     if (!lane->is_alone)
         lane->last_measured = lane->last_launch;
-    meter_hand_in(lane->meter, batch);
+    meter_hand_in(lane->meter, batch, lane->last_launch);
 }
 
 void lane_open_batch(struct lane *lane)
@@ -91,7 +93,7 @@ void lane_open_batch(struct lane *lane)
     }
     batch->stream = lane->stream == CU_STREAM_PER_THREAD ? lane : lane->stream;
     batch->start = start;
-    batch->paid = batch->loading = 0;
+    batch->paid = batch->idle = 0;
     batch->count = 0;
 }
 

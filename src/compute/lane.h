@@ -12,16 +12,18 @@ struct lane {
     unsigned life;
     CUstream stream;
     int64_t last_launch, last_jiffy, last_measured, last_held_back;
+    int64_t busy_until; /* by the guesses, and kept up only during batches */
 
-    struct batch *batch;   /* open: it has a start and no end */
-    struct mark *last_end; /* of the batch just closed, while the next can start from it */
+    struct batch *batch;      /* open: it has a start and no end */
+    struct mark *last_end;    /* of the batch just closed, while the next can start from it */
+    struct cost *last_closer; /* that batch's last kernel */
     unsigned run_length, last_run_length;
     int64_t run_cost;
     bool measures_run;
 
     /* The launch in progress. */
     void *code;
-    bool is_kernel, is_alone, is_last;
+    bool is_kernel, is_alone, is_last, meets_idle_stream;
     struct guess guess;
 };
 

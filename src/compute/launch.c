@@ -1,31 +1,30 @@
-/* The gate that every launch passes, on the program's own thread.
+/* What every launch goes through, on the program's own thread.
  *
  * A launch is paid for by its expected cost. To learn the truth, runs of launches on a stream are cut into
  * batches with an event at each end. An event goes into a stream only during a call on that stream, since at
  * any other time the stream may be destroyed or capturing. So a batch must be closed before the program stops
  * launching, which is guessed from earlier runs. If the stream runs dry first, what was paid
  * stands. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "compute/lane.h"
+#include "compute/gate.h"
 #include "compute/ticker.h"
+#include "config/environment.h"
 
 #define BATCH_TIME (2 * MILLISECOND)
-#define HOST_GAP (30 * MICROSECOND) /* after a longer pause, the stream may have run dry */
+#define HOST_GAP (30 * MICROSECOND)  /* after a longer pause, the stream may have run dry */
+#define LAUNCH_LAG (8 * MICROSECOND) /* so soon after its work is due to end, a stream still seems busy */
 #define LONGEST_HOST_GAP (500 * MICROSECOND)
 #define CHEAP_RUN (200 * MICROSECOND)
-#define CHEAP_RUN_UNDER_SHARE (3 * MILLISECOND)
+#define DEAR_RUN (3 * MILLISECOND)
 #define LONGEST_UNMEASURED (100 * MILLISECOND)
-#define LONGEST_QUEUE (20 * MILLISECOND)
-#define LONGEST_LOOK (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
+#define SLOWEST_CALL (100 * MICROSECOND) /* in a slower one, the thread may just have been preempted */
 
 enum {
     CHEAP_RUNS_PER_SAMPLE = 32,
-    MOST_QUEUED_UNKNOWN = 16,
-    MOST_QUEUED_LAUNCHES = 4 * BATCH_LAUNCHES
+    FALSE_ENDS_FORGIVEN = 2
 };
 
 static bool is_still_busy(CUstream stream)
@@ -44,94 +43,46 @@ static bool feels_its_share(const struct lane *lane)
 }
 
 /* Two events are dear beside a short run, so only some of those are measured: fewer still while the share is
- * not felt, since a small error then changes nothing. */
+ * not felt, since a small error then changes nothing, and while the pacing thread has enough to read. */
 static bool is_worth_measuring(const struct lane *lane, int64_t run_cost)
 {
-    return run_cost >= (feels_its_share(lane) ? CHEAP_RUN : CHEAP_RUN_UNDER_SHARE);
+    return run_cost >= DEAR_RUN || (run_cost >= CHEAP_RUN && feels_its_share(lane) &&
+                                    meter_has_marks_to_spare(lane->meter, lane->last_launch));
+}
+
+static bool may_have_run_dry(const struct lane *lane, int64_t now)
+{
+    return now - lane->last_launch > HOST_GAP || now > lane->busy_until + LAUNCH_LAG;
+}
+
+/* After a long pause, a busy stream proves nothing: another thread may have started it again. */
+static bool run_goes_on(const struct lane *lane, int64_t now)
+{
+    if (!lane->batch && !lane->last_end)
+        return now - lane->last_launch <= HOST_GAP;
+    return !may_have_run_dry(lane, now) ||
+           (now - lane->last_launch <= LONGEST_HOST_GAP && is_still_busy(lane->stream));
 }
 
 static void note_pause(struct lane *lane, int64_t now)
 {
-    /* After a long pause, a busy stream proves nothing: another thread may have started it again. */
-    int64_t pause = now - lane->last_launch;
-    if (pause <= HOST_GAP || (lane->batch && pause <= LONGEST_HOST_GAP && is_still_busy(lane->stream)))
+    if (run_goes_on(lane, now)) {
+        if (lane->last_end && lane->last_closer->ends_runs > 0)
+            lane->last_closer->ends_runs--;
         return;
+    }
     if (lane->batch && lane->batch->paid >= CHEAP_RUN)
-        lane->batch->guesses[lane->batch->count - 1].cost->ends_runs = true;
+        lane->batch->guesses[lane->batch->count - 1].cost->ends_runs = FALSE_ENDS_FORGIVEN;
     lane_abandon(lane);
     if (!lane->run_length)
         return;
+    if (lane->measures_run) /* the ends of other runs go unseen */
+        lane->last_run_length = lane->run_length;
     lane->measures_run = is_worth_measuring(lane, lane->run_cost + lane->guess.ns) ||
                          now - lane->last_measured > LONGEST_UNMEASURED || now < lane->meter->doubted_until ||
                          rand_r(&lanes->seed) % CHEAP_RUNS_PER_SAMPLE == 0;
-    lane->last_run_length = lane->run_length;
     lane->run_length = 0;
     lane->run_cost = 0;
-}
-
-/* A guess can be far too low, so only so much may be queued on the strength of guesses. */
-static bool is_too_far_ahead(const struct lane *lane)
-{
-    const struct meter *meter = lane->meter;
-    return (lane->guess.cost->state == COST_BEING_MEASURED && meter->queued_batches) ||
-           (lane->is_alone && meter->queued_batches >= MOST_QUEUED_UNKNOWN) ||
-           meter->queued_launches >= MOST_QUEUED_LAUNCHES ||
-           (meter->queued_batches >= 2 && meter->queued_ns >= LONGEST_QUEUE);
-}
-
-static bool is_still_too_far_ahead(const struct lane *lane)
-{
-    if (meter_try_claim(lane->meter)) {
-        meter_collect_here(lane->meter);
-        meter_unclaim(lane->meter);
-    }
-    return is_too_far_ahead(lane);
-}
-
-static void let_the_gpu_catch_up(struct lane *lane)
-{
-    struct cost *cost = lane->guess.cost;
-    int64_t start = clock_ns(CLOCK_MONOTONIC), waited = 0;
-    if (!is_still_too_far_ahead(lane))
-        return;
-    lane_break_off(lane);
-    do {
-        int64_t queued = cost->state == COST_BEING_MEASURED ? 0 : lane->meter->queued_ns;
-        int64_t pause = (queued < LONGEST_QUEUE ? queued : LONGEST_QUEUE) / 4 + waited / 8 + 20 * MICROSECOND;
-        sleep_ns(pause < 10 * MILLISECOND ? pause : 10 * MILLISECOND);
-        waited = clock_ns(CLOCK_MONOTONIC) - start;
-    } while (is_still_too_far_ahead(lane) && waited < LONGEST_LOOK);
-    /* It has taken at least this long, and is not waited for again. */
-    if (cost->state == COST_BEING_MEASURED) {
-        cost->ns = waited;
-        cost->state = COST_MEASURED_ONCE;
-    }
-}
-
-static void wait_at_the_gate(struct lane *lane, bool is_held)
-{
-    struct budget *budget = lane->meter->budget;
-    int saved_errno = errno, cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    if (is_held)
-        lane_break_off(lane);
-    while (is_held && !compute_overseer->may_launch())
-        sleep_ns(10 * MILLISECOND);
-    if ((!lane->batch || lane->is_alone) && is_too_far_ahead(lane) && budget_has_share(budget))
-        let_the_gpu_catch_up(lane);
-    lane->guess.ns = lane->guess.cost->ns;
-    if (!budget_try_spend(budget, lane->guess.ns)) {
-        int64_t now = clock_ns(CLOCK_MONOTONIC);
-        struct turn turn = budget_book(budget, now, lane->guess.ns);
-        if (turn.start > now) {
-            lane_break_off(lane);
-            lane->last_held_back = turn.start;
-        }
-        budget_begin_turn(budget, now, turn);
-    }
-    lane->last_launch = clock_ns(CLOCK_MONOTONIC);
-    pthread_setcancelstate(cancel_state, NULL);
-    errno = saved_errno;
 }
 
 /* A capture launches nothing, and no event of ours may get into the graph. */
@@ -160,7 +111,8 @@ static bool ends_batch(const struct lane *lane, int64_t cost)
 {
     return lane->batch->count + 1 == BATCH_LAUNCHES || lane->batch->paid + cost >= BATCH_TIME ||
            lane->run_length + 1 == lane->last_run_length ||
-           (lane->guess.cost->ends_runs && lane->batch->paid + cost >= CHEAP_RUN);
+           (lane->guess.cost->ends_runs > 0 && lane->batch->paid + cost >= CHEAP_RUN &&
+            meter_has_marks_to_spare(lane->meter, lane->last_launch));
 }
 
 /* Most launches fall in the middle of a run, where there is nothing to do but count. Such a launch puts no
@@ -172,7 +124,7 @@ static bool just_counts(struct lane *lane)
         return false;
     if (lane->batch) {
         int64_t now = clock_ns(CLOCK_MONOTONIC);
-        if (now - lane->last_launch > HOST_GAP || ends_batch(lane, lane->guess.ns))
+        if (may_have_run_dry(lane, now) || ends_batch(lane, lane->guess.ns))
             return false;
         lane->last_launch = now;
     } else if (lane->last_end || lane->measures_run ||
@@ -183,6 +135,15 @@ static bool just_counts(struct lane *lane)
         lane->last_launch += lane->guess.ns; /* the exact clock is dear, and this will do without a batch */
     }
     return budget_try_spend(lane->meter->budget, lane->guess.ns);
+}
+
+static void begin_batch(struct lane *lane)
+{
+    lane->meets_idle_stream = !lane->last_end && !is_still_busy(lane->stream);
+    lane_open_batch(lane);
+    lane->last_launch = clock_ns(CLOCK_MONOTONIC);
+    if (lane->meets_idle_stream)
+        lane->busy_until = lane->last_launch;
 }
 
 static bool prepare_launch(struct lane *lane, bool is_held)
@@ -201,21 +162,17 @@ static bool prepare_launch(struct lane *lane, bool is_held)
         return false;
     }
     lane->is_alone = state != COST_KNOWN;
-    if (is_held || ((!lane->batch || lane->is_alone) && is_too_far_ahead(lane)) ||
-        !budget_try_spend(lane->meter->budget, lane->guess.ns))
-        wait_at_the_gate(lane, is_held);
+    gate_pass(lane, is_held);
 
     if (lane->is_alone && lane->batch)
         lane_close_batch(lane);
     lane->measures_run |= is_worth_measuring(lane, lane->run_cost + lane->guess.ns);
     if (!lane->batch && (lane->measures_run || lane->is_alone))
-        lane_open_batch(lane);
+        begin_batch(lane);
     else if (lane->last_end)
         lane_abandon(lane);
     /* Settled here, where the stream is known not to be capturing. */
     lane->is_last = lane->batch && (lane->is_alone || ends_batch(lane, lane->guess.ns));
-    if (state == COST_NEW)
-        lane->last_launch = clock_ns(CLOCK_MONOTONIC);
     return true;
 }
 
@@ -268,14 +225,34 @@ static bool waits_for_peers(void *code)
            name && strstr(name, "nccl");
 }
 
-static void note_first_launch(struct lane *lane, int64_t now)
+static void note_first_launch(struct lane *lane)
 {
     bool is_free = lane->is_kernel && waits_for_peers(lane->code);
     lane->guess.cost->state = is_free ? COST_FREE : COST_BEING_MEASURED;
     if (is_free)
         lane_abandon(lane);
-    else if (lane->batch && now - lane->last_launch > HOST_GAP)
-        lane->batch->loading = now - lane->last_launch - HOST_GAP / 2;
+}
+
+static bool launches_block(void)
+{
+    static _Atomic int answer; /* 1 for no, 2 for yes */
+    if (!answer) {
+        const char *text = environment_get("CUDA_LAUNCH_BLOCKING");
+        answer = text && *text && strcmp(text, "0") != 0 ? 2 : 1;
+    }
+    return answer == 2;
+}
+
+/* An idle GPU stamps the batch's start at once, and then waits for as long as the first launch call takes. A
+ * graph begins before its call returns. */
+static int64_t idle_at_start(const struct lane *lane)
+{
+    int64_t call = clock_ns(CLOCK_MONOTONIC) - lane->last_launch;
+    if (lane->guess.cost->state == COST_NEW && call > HOST_GAP)
+        return call; /* it has loaded the code */
+    if (!lane->meets_idle_stream || !lane->is_kernel || launches_block())
+        return 0;
+    return call < SLOWEST_CALL ? call : SLOWEST_CALL;
 }
 
 void compute_after_launch(struct lane *lane, bool was_queued)
@@ -285,8 +262,10 @@ void compute_after_launch(struct lane *lane, bool was_queued)
         budget->allowance += lane->guess.ns;
         return;
     }
+    if (lane->batch && !lane->batch->count)
+        lane->batch->idle = idle_at_start(lane);
     if (lane->is_alone && lane->guess.cost->state == COST_NEW)
-        note_first_launch(lane, clock_ns(CLOCK_MONOTONIC));
+        note_first_launch(lane);
     lane->run_length++;
     lane->run_cost += lane->guess.ns;
     atomic_store_explicit(&budget->last_launch, lane->last_launch, memory_order_relaxed);
@@ -296,6 +275,8 @@ void compute_after_launch(struct lane *lane, bool was_queued)
         return;
     batch->guesses[batch->count++] = lane->guess;
     batch->paid += lane->guess.ns;
+    lane->busy_until =
+        (lane->busy_until > lane->last_launch ? lane->busy_until : lane->last_launch) + lane->guess.ns;
     /* An endless run of tiny kernels is sampled too, as if it began anew. */
     if (batch->count == BATCH_LAUNCHES && !feels_its_share(lane)) {
         lane->measures_run = false;

@@ -5,6 +5,14 @@
 
 #include "base/clock.h"
 
+/* Reading a mark takes some 4 µs of a core, and a batch has up to two. They are rationed many at a time, or
+ * the same part of a program's loop could go without each time. */
+#define RATION_PERIOD (32 * MILLISECOND)
+
+enum {
+    BATCHES_PER_RATION = 32
+};
+
 static struct meter *_Atomic all_meters;
 
 struct meter *meters(void)
@@ -108,8 +116,16 @@ void meter_release_mark(struct meter *meter, struct mark *mark)
     pthread_mutex_unlock(&meter->lock);
 }
 
-void meter_hand_in(struct meter *meter, struct batch *batch)
+static void draw_ration(struct meter *meter, int64_t now)
 {
+    int64_t began = meter->rationed_until;
+    if (began <= now && ++meter->batch_count % BATCHES_PER_RATION == 0)
+        meter->rationed_until = began + RATION_PERIOD > now ? began + RATION_PERIOD : now;
+}
+
+void meter_hand_in(struct meter *meter, struct batch *batch, int64_t now)
+{
+    draw_ration(meter, now);
     meter->queued_ns += batch->paid;
     meter->queued_launches += (int)batch->count;
     meter->queued_batches++;

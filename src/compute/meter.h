@@ -27,7 +27,7 @@ struct batch {
     CUstream stream; /* only tells streams apart */
     struct mark *start, *end;
     int64_t paid;
-    int64_t loading; /* the host's time in a first launch, during which the GPU may have stood idle */
+    int64_t idle; /* of the GPU, between the start and the first kernel */
     unsigned count;
     struct guess guesses[BATCH_LAUNCHES];
 };
@@ -50,6 +50,8 @@ struct meter {
     _Atomic int queued_launches, queued_batches;
     _Atomic uint64_t recent_streams; /* a bit for each, by hash */
     _Atomic int64_t doubted_until;   /* a guess was far too low, so runs that look cheap are measured too */
+    _Atomic int64_t rationed_until;  /* batches have come too thick, so only dear runs are measured */
+    _Atomic unsigned batch_count;
 
     /* Whoever sets this may call CUDA on the context and use the rest. Launches never wait for it. */
     atomic_bool is_claimed;
@@ -74,7 +76,12 @@ struct meter *meter_for(CUcontext context);
 struct mark *meter_mark(struct meter *meter, CUstream stream);
 void meter_release_mark(struct meter *meter, struct mark *mark);
 
-void meter_hand_in(struct meter *meter, struct batch *batch);
+void meter_hand_in(struct meter *meter, struct batch *batch, int64_t now);
+
+static inline bool meter_has_marks_to_spare(const struct meter *meter, int64_t now)
+{
+    return meter->rationed_until <= now;
+}
 
 bool meter_try_claim(struct meter *meter);
 void meter_unclaim(struct meter *meter);

@@ -8,7 +8,8 @@
 #define MEMORY (500 * MILLISECOND) /* of a neighbour that may have left */
 
 enum {
-    PROBES_PER_RUN = 64, /* the two clocks drift apart, so their distance is found afresh */
+    DRIFT_DIVISOR = 5000, /* the two clocks drift apart: an H200's by 8 ppm, and we allow for 200 */
+    PROBES_PER_RUN = 64,  /* either may also be set, so their distance is found afresh */
     PROBES_REMEMBERED = 64,
     PROMPT_WHEN_ALONE = 12, /* in a row; beside one busy neighbour, that happens once in 10,000 */
 };
@@ -23,9 +24,12 @@ static int64_t higher(int64_t a, int64_t b)
     return a > b ? a : b;
 }
 
-static int64_t clock_distance(struct timeline *timeline, int64_t delay)
+static int64_t clock_distance(struct timeline *timeline, int64_t now, int64_t delay)
 {
-    int64_t *lowest = timeline->lowest_delays;
+    int64_t *lowest = timeline->lowest_delays, drift = (now - timeline->last_probed) / DRIFT_DIVISOR;
+    lowest[0] += drift;
+    lowest[1] += drift;
+    timeline->last_probed = now;
     if (timeline->probe_count % PROBES_PER_RUN == 0) {
         lowest[1] = timeline->probe_count ? lowest[0] : delay;
         lowest[0] = delay;
@@ -52,11 +56,7 @@ static bool was_present(const struct timeline *timeline, enum presence presence)
 
 bool timeline_add_probe(struct timeline *timeline, int64_t before, int64_t after, int64_t stamp)
 {
-    /* Over a rest, the clocks may have drifted by more than a prompt probe takes. */
-    if (before - timeline->last_probed > SECOND)
-        timeline->lowest_delays[0] = timeline->lowest_delays[1] = stamp - before;
-    timeline->last_probed = before;
-    int64_t sent = after + clock_distance(timeline, stamp - before);
+    int64_t sent = after + clock_distance(timeline, before, stamp - before);
     enum presence presence = stamp - sent < PROMPT ? PRESENT : judge_late_probe(timeline, sent, stamp);
     unsigned place = timeline->probe_count++ % TIMELINE_PROBES;
     timeline->prompt_in_a_row = presence == PRESENT ? timeline->prompt_in_a_row + 1 : 0;

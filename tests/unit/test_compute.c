@@ -163,6 +163,18 @@ TEST(clocks_that_drift_during_a_rest_are_no_neighbour)
             assert_true(timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, host + drift));
 }
 
+/* A job with a small share sends few probes, and the clocks drift all the while. */
+TEST(clocks_that_drift_between_rare_probes_are_no_neighbour)
+{
+    static const int64_t parts_per_million[] = {-100, 8, 100};
+    FOR_EACH (ppm, parts_per_million) {
+        struct timeline timeline = {0};
+        for (int64_t host = START; host < START + 60 * SECOND; host += 150 * MILLISECOND)
+            assert_true(
+                timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, host + host / 1000000 * *ppm));
+    }
+}
+
 static void measure(struct cost *cost, int64_t ns, bool is_noisy)
 {
     costs_learn(&(struct guess){cost, cost->ns}, 1, ns, is_noisy);
@@ -182,6 +194,19 @@ TEST(a_guess_follows_the_measurements)
     assert_in_range(cost->ns, 49 * MILLISECOND, 50 * MILLISECOND);
     assert_ptr_equal(cost_find(&costs, &costs, 1), cost);
     assert_int_equal(cost_find(&costs, &costs, 2)->state, COST_NEW);
+}
+
+TEST(one_hiccup_does_not_make_a_tiny_kernel_dear)
+{
+    static struct costs costs;
+    struct cost *cost = cost_find(&costs, &costs, 1);
+    measure(cost, 5 * MICROSECOND, false);
+    measure(cost, 5 * MICROSECOND, false);
+    measure(cost, 150 * MICROSECOND, false);
+    assert_in_range(cost->ns, 6 * MICROSECOND, 15 * MICROSECOND);
+    for (int i = 0; i < 15; i++)
+        measure(cost, 150 * MICROSECOND, false);
+    assert_in_range(cost->ns, 140 * MICROSECOND, 150 * MICROSECOND);
 }
 
 TEST(a_flood_of_new_kernels_does_not_push_out_a_dear_one)
@@ -206,7 +231,9 @@ int main(void)
         cmocka_unit_test(parallel_streams_count_once),
         cmocka_unit_test(probes_find_the_part_of_a_span_that_was_ours),
         cmocka_unit_test(clocks_that_drift_during_a_rest_are_no_neighbour),
+        cmocka_unit_test(clocks_that_drift_between_rare_probes_are_no_neighbour),
         cmocka_unit_test(a_guess_follows_the_measurements),
+        cmocka_unit_test(one_hiccup_does_not_make_a_tiny_kernel_dear),
         cmocka_unit_test(a_flood_of_new_kernels_does_not_push_out_a_dear_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
