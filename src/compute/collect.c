@@ -7,7 +7,8 @@
 #include "config/environment.h"
 
 #define SHORTEST_UNSPLIT (20 * MILLISECOND) /* a longer batch holds enough slices to be believed alone */
-#define MARK_TIME (2 * MICROSECOND)         /* on the GPU; it is ours, and not the program's */
+#define OVERLAP_MEMORY (100 * MILLISECOND)
+#define MARK_TIME (2 * MICROSECOND) /* on the GPU; it is ours, and not the program's */
 
 enum {
     DEFAULT_CONNECTIONS = 8,
@@ -80,6 +81,8 @@ static int64_t measure(struct meter *meter, const struct batch *batch)
     int64_t own = fresh > MARK_TIME ? (int64_t)((fresh - MARK_TIME) * fraction) : 0;
     if (own > 2 * batch->paid + COST_SURPRISE && batch->guesses[0].cost->state == COST_KNOWN)
         meter->doubted_until = clock_ns(CLOCK_MONOTONIC) + SECOND;
+    if (2 * fresh + MARK_TIME < (double)(span.end - span.start))
+        meter->overlaps_until = clock_ns(CLOCK_MONOTONIC) + OVERLAP_MEMORY;
     /* Beside another stream, the kernels took anything from the fresh part to the whole span. */
     int64_t whole = (int64_t)((double)(span.end - span.start - MARK_TIME) * fraction);
     int64_t taken = batch->paid < whole ? batch->paid : whole;

@@ -60,9 +60,7 @@ struct lane *lane_add(CUcontext context, CUstream stream)
         if (lanes->all[i].last_launch < oldest->last_launch)
             oldest = &lanes->all[i];
     lane_abandon(oldest);
-    /* Its first launch is measured, in case the thread or the stream is there for just that one. */
-    *oldest = (struct lane){
-        .meter = meter, .life = meter->life, .stream = stream, .run_length = 1, .measures_run = true};
+    *oldest = (struct lane){.meter = meter, .life = meter->life, .stream = stream};
     return lanes->latest = oldest;
 }
 
@@ -77,8 +75,6 @@ void lane_close_batch(struct lane *lane)
     lane->last_end = batch->end;
     lane->last_closer = batch->guesses[batch->count - 1].cost;
     lane->batch = NULL;
-    if (!lane->is_alone)
-        lane->last_measured = lane->last_launch;
     meter_hand_in(lane->meter, batch, lane->last_launch);
 }
 

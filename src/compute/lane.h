@@ -11,7 +11,7 @@ struct lane {
     struct meter *meter;
     unsigned life;
     CUstream stream;
-    int64_t last_launch, last_jiffy, last_measured, last_held_back;
+    int64_t last_launch, last_jiffy, last_held_back;
     int64_t busy_until; /* by the guesses, and kept up only during batches */
 
     struct batch *batch;      /* open: it has a start and no end */
@@ -20,6 +20,12 @@ struct lane {
     unsigned run_length, last_run_length;
     int64_t run_cost;
     bool measures_run;
+
+    uint64_t launches;
+    struct {
+        uint64_t first, count, planned_after; /* in launches */
+        int64_t planned_at;
+    } samples;
 
     /* The launch in progress. */
     void *code;

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 #include "compute/gate.h"
 #include "compute/ticker.h"
 #include "config/environment.h"
@@ -19,20 +20,23 @@
 #define LONGEST_HOST_GAP (500 * MICROSECOND)
 #define CHEAP_RUN (200 * MICROSECOND)
 #define DEAR_RUN (3 * MILLISECOND)
-#define LONGEST_UNMEASURED (100 * MILLISECOND)
+#define SAMPLE_PERIOD (100 * MILLISECOND)
 #define SLOWEST_CALL (100 * MICROSECOND) /* in a slower one, the thread may just have been preempted */
 
 enum {
-    CHEAP_RUNS_PER_SAMPLE = 32,
+    LAUNCHES_PER_SAMPLE = 64,
+    MOST_SAMPLES = 32, /* in a period */
     FALSE_ENDS_FORGIVEN = 2
 };
 
-static bool is_still_busy(CUstream stream)
+/* A closed batch is asked about by its own end, since a copy may have been queued behind it. */
+static bool is_still_busy(const struct lane *lane)
 {
     int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     if (cuda()->cuThreadExchangeStreamCaptureMode(&mode) != CUDA_SUCCESS)
         return false;
-    CUresult status = cuda()->cuStreamQuery(stream);
+    CUresult status =
+        lane->last_end ? cuda()->cuEventQuery(lane->last_end->event) : cuda()->cuStreamQuery(lane->stream);
     cuda()->cuThreadExchangeStreamCaptureMode(&mode);
     return status == CUDA_ERROR_NOT_READY;
 }
@@ -42,12 +46,32 @@ static bool feels_its_share(const struct lane *lane)
     return lane->last_launch - lane->last_held_back < SECOND;
 }
 
-/* Two events are dear beside a short run, so only some of those are measured: fewer still while the share is
- * not felt, since a small error then changes nothing, and while the pacing thread has enough to read. */
+/* Two events are dear beside a short run, so those are left to the samples. So are longer ones while the
+ * share is not felt, since a small error then changes nothing, and while the pacing thread has enough to
+ * read. */
 static bool is_worth_measuring(const struct lane *lane, int64_t run_cost)
 {
     return run_cost >= DEAR_RUN || (run_cost >= CHEAP_RUN && feels_its_share(lane) &&
                                     meter_has_marks_to_spare(lane->meter, lane->last_launch));
+}
+
+/* A kernel that is thought cheap may have grown, so in each period some launches in a row are measured one by
+ * one. They begin at random, or they would always be the first after the program's pause. */
+static void plan_samples(struct lane *lane, int64_t now)
+{
+    uint64_t launches = lane->launches - lane->samples.planned_after;
+    uint64_t count =
+        launches / LAUNCHES_PER_SAMPLE + (uint64_t)(now - lane->samples.planned_at) / SAMPLE_PERIOD;
+    lane->samples.first = lane->launches + (launches ? (uint64_t)rand_r(&lanes->seed) % launches : 0);
+    /* The very first is measured, in case the thread or the stream is there for just that one. */
+    lane->samples.count = launches ? min_u64(count, MOST_SAMPLES) : 1;
+    lane->samples.planned_after = lane->launches;
+    lane->samples.planned_at = now;
+}
+
+static bool is_sampled(const struct lane *lane)
+{
+    return lane->launches - lane->samples.first < lane->samples.count;
 }
 
 static bool may_have_run_dry(const struct lane *lane, int64_t now)
@@ -61,7 +85,7 @@ static bool run_goes_on(const struct lane *lane, int64_t now)
     if (!lane->batch && !lane->last_end)
         return now - lane->last_launch <= HOST_GAP;
     return !may_have_run_dry(lane, now) ||
-           (now - lane->last_launch <= LONGEST_HOST_GAP && is_still_busy(lane->stream));
+           (now - lane->last_launch <= LONGEST_HOST_GAP && is_still_busy(lane));
 }
 
 static void note_pause(struct lane *lane, int64_t now)
@@ -78,9 +102,8 @@ static void note_pause(struct lane *lane, int64_t now)
         return;
     if (lane->measures_run) /* the ends of other runs go unseen */
         lane->last_run_length = lane->run_length;
-    lane->measures_run = is_worth_measuring(lane, lane->run_cost + lane->guess.ns) ||
-                         now - lane->last_measured > LONGEST_UNMEASURED || now < lane->meter->doubted_until ||
-                         rand_r(&lanes->seed) % CHEAP_RUNS_PER_SAMPLE == 0;
+    lane->measures_run =
+        is_worth_measuring(lane, lane->run_cost + lane->guess.ns) || now < lane->meter->doubted_until;
     lane->run_length = 0;
     lane->run_cost = 0;
 }
@@ -120,7 +143,7 @@ static bool ends_batch(const struct lane *lane, int64_t cost)
  * batch. */
 static bool just_counts(struct lane *lane)
 {
-    if (lane->guess.cost->state != COST_KNOWN)
+    if (lane->guess.cost->state != COST_KNOWN || is_sampled(lane))
         return false;
     if (lane->batch) {
         int64_t now = clock_ns(CLOCK_MONOTONIC);
@@ -139,7 +162,7 @@ static bool just_counts(struct lane *lane)
 
 static void begin_batch(struct lane *lane)
 {
-    lane->meets_idle_stream = !lane->last_end && !is_still_busy(lane->stream);
+    lane->meets_idle_stream = !lane->last_end && !is_still_busy(lane);
     lane_open_batch(lane);
     lane->last_launch = clock_ns(CLOCK_MONOTONIC);
     if (lane->meets_idle_stream)
@@ -167,12 +190,15 @@ static bool prepare_launch(struct lane *lane, bool is_held)
     if (lane->is_alone && lane->batch)
         lane_close_batch(lane);
     lane->measures_run |= is_worth_measuring(lane, lane->run_cost + lane->guess.ns);
-    if (!lane->batch && (lane->measures_run || lane->is_alone))
+    if (now - lane->samples.planned_at >= SAMPLE_PERIOD)
+        plan_samples(lane, now);
+    bool is_measured_now = lane->is_alone || is_sampled(lane);
+    if (!lane->batch && (lane->measures_run || is_measured_now))
         begin_batch(lane);
     else if (lane->last_end)
         lane_abandon(lane);
     /* Settled here, where the stream is known not to be capturing. */
-    lane->is_last = lane->batch && (lane->is_alone || ends_batch(lane, lane->guess.ns));
+    lane->is_last = lane->batch && (is_measured_now || ends_batch(lane, lane->guess.ns));
     return true;
 }
 
@@ -266,6 +292,7 @@ void compute_after_launch(struct lane *lane, bool was_queued)
         lane->batch->idle = idle_at_start(lane);
     if (lane->is_alone && lane->guess.cost->state == COST_NEW)
         note_first_launch(lane);
+    lane->launches++;
     lane->run_length++;
     lane->run_cost += lane->guess.ns;
     atomic_store_explicit(&budget->last_launch, lane->last_launch, memory_order_relaxed);

@@ -51,6 +51,8 @@ struct meter {
     _Atomic uint64_t recent_streams; /* a bit for each, by hash */
     _Atomic int64_t doubted_until;   /* a guess was far too low, so runs that look cheap are measured too */
     _Atomic int64_t rationed_until;  /* batches have come too thick, so only dear runs are measured */
+    _Atomic int64_t
+        overlaps_until; /* which lifts that: unmeasured, parallel streams would each pay in full */
     _Atomic unsigned batch_count;
 
     /* Whoever sets this may call CUDA on the context and use the rest. Launches never wait for it. */
@@ -80,7 +82,7 @@ void meter_hand_in(struct meter *meter, struct batch *batch, int64_t now);
 
 static inline bool meter_has_marks_to_spare(const struct meter *meter, int64_t now)
 {
-    return meter->rationed_until <= now;
+    return meter->rationed_until <= now || now < meter->overlaps_until;
 }
 
 bool meter_try_claim(struct meter *meter);

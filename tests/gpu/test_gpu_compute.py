@@ -51,6 +51,10 @@ def test_paced_with_one_connection(quota):
     assert_paced(quota, workload, ["runtime-plain", "streams"], "one-connection")
 
 
+def test_paced_when_launches_block(quota):
+    assert_paced(quota, quota.start_cuda({"CUDA_LAUNCH_BLOCKING": "1"}), ["runtime-plain"], "blocking")
+
+
 def test_no_share_means_no_thread_and_no_waiting(machine):
     quota = machine.quota()
     workload = quota.start_cuda()

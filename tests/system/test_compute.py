@@ -111,6 +111,22 @@ def test_the_share_holds_where_guesses_fail(site, form):
     assert_within(0.25, true_seconds(site, job), elapsed, slack=0.25)
 
 
+def test_a_cheap_kernel_that_grows_late_in_a_loop_is_found_out(site):
+    job = start(site, "--compute", "10")
+    job("""
+        growing = cuda.function("spin_growing")
+        def step(ns):
+            for _ in range(4):
+                cuda.launch(kernel, 3000, stream); time.sleep(20e-6)
+            cuda.launch(growing, ns, stream); cuda.synchronize()
+        for _ in range(20):
+            step(3000)""")
+    job(f"repeat(lambda: step({5 * MS}), 2.5)")
+    before = true_seconds(site, job)
+    elapsed = job(f"repeat(lambda: step({5 * MS}), 1)")
+    assert_within(0.1, true_seconds(site, job) - before, elapsed)
+
+
 def test_inner_quotas_take_equal_turns_of_an_outer_share(site):
     outer = [CLI, "run", "--name", "outer", "--compute", "25", "--"]
     jobs = [start(site, "--compute", "50", name=name, before=outer) for name in "ab"]
