@@ -21,7 +21,7 @@ from workers import Answer, Worker, WorkerError, built, finish, in_quota, privat
 
 LIMIT_MIB = 3072
 CROWD, MEMBERS = 300, 1000
-CROWD_SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 8, 2, 30
+CROWD_SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 30, 2, 30
 UNITS = {"ms": 1e3, "us": 1e6, "KiB": 1}
 
 

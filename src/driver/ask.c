@@ -56,8 +56,7 @@ static bool may_open(const unsigned char *card)
            access(node, R_OK) == 0;
 }
 
-/* NVML numbers the GPUs that this container may open, in PCI order. */
-static int32_t nvml_index(int fd, uint32_t gpu_id)
+int32_t ask_nvml_index(int fd, uint32_t gpu_id)
 {
     unsigned char cards[MOST_GPUS][CARD_SIZE] = {{0}};
     const unsigned char *own = NULL;
@@ -74,20 +73,18 @@ static int32_t nvml_index(int fd, uint32_t gpu_id)
     return index;
 }
 
-static bool identify(struct asker asker, uint32_t gpu_id, struct gpu_id *id)
+static bool find_uuid(struct asker asker, uint32_t gpu_id, uint8_t uuid[16])
 {
     uint32_t answer[67] = {gpu_id, UUID_AS_BYTES};
     if (!control(asker, asker.client, CONTROL_UUID_OF_ID, answer, sizeof answer))
         return false;
-    memcpy(id->uuid, &answer[2], sizeof id->uuid);
-    id->index = nvml_index(asker.fd, gpu_id);
+    memcpy(uuid, &answer[2], 16);
     return true;
 }
 
-bool ask_identity(struct asker asker, uint32_t device_instance, struct gpu_id *id)
+bool ask_identity(struct asker asker, uint32_t device_instance, uint32_t *driver_id, uint8_t uuid[16])
 {
-    uint32_t gpu_id;
-    return find_gpu_id(asker, device_instance, &gpu_id) && identify(asker, gpu_id, id);
+    return find_gpu_id(asker, device_instance, driver_id) && find_uuid(asker, *driver_id, uuid);
 }
 
 size_t ask_gpus(struct asker asker, struct gpu_id ids[MOST_GPUS])
@@ -101,9 +98,8 @@ size_t ask_gpus(struct asker asker, struct gpu_id ids[MOST_GPUS])
             continue;
         struct gpu_id *id = &ids[count++];
         uint32_t gpu_id = get_u32(cards[i], CARD_GPU_ID);
-        *id = (struct gpu_id){0};
-        if (!identify(asker, gpu_id, id)) /* one that nobody has started tells no UUID */
-            id->index = nvml_index(asker.fd, gpu_id);
+        *id = (struct gpu_id){.index = ask_nvml_index(asker.fd, gpu_id)};
+        find_uuid(asker, gpu_id, id->uuid); /* one that nobody has started tells none */
     }
     return count;
 }

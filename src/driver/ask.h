@@ -8,8 +8,11 @@ struct asker {
     uint32_t client;
 };
 
-/* Fills in the UUID and NVML's index for a device instance. */
-bool ask_identity(struct asker asker, uint32_t device_instance, struct gpu_id *id);
+/* The driver's own number for the GPU of a device instance, and its UUID. */
+bool ask_identity(struct asker asker, uint32_t device_instance, uint32_t *driver_id, uint8_t uuid[16]);
+
+/* NVML numbers the GPUs that this container may open, in PCI order. -1 if unknown. */
+int32_t ask_nvml_index(int fd, uint32_t gpu_id);
 
 /* The real size and free bytes. The subdevice may be 0. */
 bool ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,

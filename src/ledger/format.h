@@ -1,6 +1,6 @@
 /* The ledger file, version 1. Every process of a quota maps it, and newer CLIs read it while older
  * libraries write it: nothing here may move or change meaning. New fields take reserved space, where 0 must
- * mean "absent", and announce themselves by a feature bit. docs/design.md explains the protocol.
+ * mean "absent". docs/design.md explains the protocol.
  *
  * Any member can write any byte, so an index read from the file is checked before use. */
 #pragma once
@@ -97,9 +97,10 @@ struct ledger_header {
     struct ledger_run run;
     char parent[LEDGER_PATH];
     _Atomic uint16_t compute_by_index[TERMS_INDEXED_SHARES];
-    _Atomic uint64_t tenure;      /* see ledger/draft.h */
-    _Atomic uint32_t had_trouble; /* a process used a GPU that could not be counted */
-    char reserved[5380];
+    _Atomic uint64_t tenure;                 /* see ledger/draft.h */
+    _Atomic uint32_t had_trouble;            /* a process used a GPU that could not be counted */
+    _Atomic uint32_t inquiries[LEDGER_GPUS]; /* by the driver's device instance; see memory/identity.h */
+    char reserved[5252];
 };
 
 struct ledger_gpu {
@@ -114,7 +115,8 @@ struct ledger_gpu {
     _Atomic uint64_t refusals, overruns, driver_failures;
     _Atomic uint64_t terms_changes; /* beside the head, so that one cache line tells whether anything moved */
     _Atomic int64_t crowded_until;  /* sweeps that can wait are skipped until this monotonic instant */
-    uint64_t reserved[2];
+    _Atomic uint64_t identified;    /* the answer to the last inquiry that led to this GPU */
+    uint64_t reserved;
 
     /* Compute. Instants are on the monotonic clock. */
     _Atomic int64_t paid_until, capped_until;
@@ -213,6 +215,7 @@ ASSERT_OFFSET(ledger_header, choices, 124);
 ASSERT_OFFSET(ledger_header, rules, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, tenure, 2800);
+ASSERT_OFFSET(ledger_header, inquiries, 2812);
 ASSERT_SIZE(ledger_gpu, 256);
 ASSERT_OFFSET(ledger_gpu, head, 64);
 ASSERT_OFFSET(ledger_gpu, paid_until, 128);

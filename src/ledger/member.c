@@ -44,8 +44,10 @@ bool ledger_claim_path(const struct ledger *ledger, const struct witness *witnes
     uint64_t own = ledger->file->header.id % LEDGER_LINEAGES, above = LEDGER_LINEAGES - 1 - own;
     if (!name[0] || !witness->node)
         return true;
-    bool is_taken = (own && file_range_is_locked(witness->fd, first, own)) ||
-                    (above && file_range_is_locked(witness->fd, first + own + 1, above));
+    /* A lock that is there is found at once, but each that is not costs a walk past all the crowd's. */
+    bool is_taken = !file_range_is_locked(witness->fd, first + own, 1) &&
+                    ((own && file_range_is_locked(witness->fd, first, own)) ||
+                     (above && file_range_is_locked(witness->fd, first + own + 1, above)));
     if (is_taken)
         return fail(error, "the ledger %s was deleted while in use, and its processes still run; stop them",
                     ledger->path);

@@ -125,19 +125,20 @@ struct gpu *object_gpu(struct asker asker, uint32_t handle)
         return device ? device->device.gpu : NULL;
 
     struct object seen = *device;
-    struct gpu_id id = {.instance = seen.device.partition};
-    uint64_t free_bytes;
+    struct inquiry inquiry;
+    struct gpu_id id;
     session_unlock();
-    bool answered =
-        ask_identity(asker, seen.device.instance, &id) &&
-        ask_card_memory(asker, (uint32_t)seen.node.key, seen.device.subdevice, &id.size, &free_bytes);
+    bool answered = identity_find(&inquiry, asker, (uint32_t)seen.node.key, &seen.device, &id);
     session_lock();
     device = object_find_again(asker.client, (uint32_t)seen.node.key, seen.serial);
-    if (!answered || !device || device->device.partition != id.instance)
+    struct gpu *gpu =
+        answered && device && device->device.partition == id.instance ? gpu_register(&id) : NULL;
+    identity_end_inquiry(&inquiry, gpu);
+    if (!gpu)
         return NULL;
     if (!id.size && chain_is_strict(&session.chain))
         say("warning: %s has no memory of its own, so the limit does not hold on it", gpu_label(&id).text);
-    return device->device.gpu = gpu_register(&id);
+    return device->device.gpu = gpu;
 }
 
 struct account *objects_find_user(const uint8_t uuid[16], struct gpu **gpu)

@@ -5,6 +5,7 @@
 #include "driver/ask.h"
 #include "driver/request.h"
 #include "memory/block.h"
+#include "memory/identity.h"
 
 struct object {
     struct table_node node; /* client << 32 | handle */
@@ -14,10 +15,7 @@ struct object {
     union {
         struct account *account; /* of a client */
         struct block *block;
-        struct {
-            uint32_t instance, subdevice, partition;
-            struct gpu *gpu; /* NULL until it is first needed */
-        } device;
+        struct device device;
     };
 };
 

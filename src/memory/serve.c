@@ -82,8 +82,10 @@ static void add_device_part(const struct request *request)
         object_find(request->client, request->type == OBJECT_DEVICE ? request->client : request->object);
     struct object *device =
         parent ? object_device(object_add(asker_of(request), parent, handle, request->type)) : NULL;
-    if (device && request->type == OBJECT_DEVICE)
+    if (device && request->type == OBJECT_DEVICE) {
         device->device.instance = request->instance;
+        device->device.inquiries_before = identity_inquiries(request->instance);
+    }
     if (device && request->type == OBJECT_SUBDEVICE)
         device->device.subdevice = handle;
     if (device && request->type == OBJECT_PARTITION) {

@@ -156,6 +156,22 @@ def test_a_container_with_some_of_the_gpus_numbers_them_as_nvml_does(new_site, m
     assert "no GPU 2" in site.cli("run", "--memory", "2=1G", "--", "true").stderr
 
 
+def test_containers_that_start_together_each_go_by_their_own_numbering(new_site, monkeypatch):
+    """The second takes the first one's word for which GPU it has opened."""
+    site = new_site("--gpus", "4")
+    environment, jobs = site.environment, []
+    for minors in "1,3", "3":
+        visible = {"GPUSIM_VISIBLE": minors}
+        monkeypatch.setattr(site, "environment", lambda extra: {**environment(extra), **visible})
+        jobs.append(site.preloaded(MEMORY="0=1G,1=2G"))
+        jobs[-1]("c = rm.Client(3)")
+    assert [job("c.heap_info()[0]") for job in jobs] == [2 * GIB, GIB]
+    for job in jobs:
+        job("c.allocate(64 * MIB)")
+    [gpu] = [gpu for gpu in site.quota("default")["gpus"] if gpu["used_bytes"]]
+    assert (gpu["uuid"], gpu["used_bytes"]) == (site.gpu(3)["uuid"], 128 * MIB)
+
+
 def test_each_mig_instance_has_the_limit_to_itself(new_site):
     site = new_site("--mig", "0=4G,1G")
     instances = site.gpu()["mig"]

@@ -1,0 +1,179 @@
+/* One process asks which GPU a device is, and the answer serves those for whom it is sure to hold. */
+#include <pthread.h>
+
+#include "base/clock.h"
+#include "memory/identity.h"
+#include "scene.h"
+
+enum {
+    INSTANCE = 3,
+    CROWD = 20
+};
+
+/* What the driver says, whatever the instance. */
+static struct {
+    uint8_t name;
+    uint64_t size;
+    int64_t delay;
+    _Atomic int questions;
+} driver;
+
+bool __wrap_ask_identity(struct asker asker, uint32_t instance, uint32_t *driver_id, uint8_t uuid[16]);
+bool __wrap_ask_identity(struct asker asker, uint32_t instance, uint32_t *driver_id, uint8_t uuid[16])
+{
+    (void)asker, (void)instance;
+    driver.questions++;
+    sleep_ns(driver.delay);
+    *driver_id = uuid[0] = driver.name;
+    return driver.name != 0;
+}
+
+bool __wrap_ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
+                            uint64_t *free_bytes);
+bool __wrap_ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
+                            uint64_t *free_bytes)
+{
+    (void)asker, (void)device, (void)subdevice;
+    *size = *free_bytes = driver.size;
+    return true;
+}
+
+/* The descriptor stands for the container. */
+int32_t __wrap_ask_nvml_index(int fd, uint32_t driver_id);
+int32_t __wrap_ask_nvml_index(int fd, uint32_t driver_id)
+{
+    return fd + (int32_t)driver_id;
+}
+
+static int set_up(void **state)
+{
+    int result = scene_set_up(state);
+    session.chain.levels[0] = scene.ledger;
+    driver.name = 7;
+    driver.size = 16 * GIB;
+    driver.delay = driver.questions = 0;
+    return result;
+}
+
+static struct device make_device(uint32_t instance)
+{
+    return (struct device){.instance = instance, .inquiries_before = identity_inquiries(instance)};
+}
+
+static struct gpu_id identify(struct device device, int container)
+{
+    struct inquiry inquiry;
+    struct gpu gpu = {0};
+    bool is_known = identity_find(&inquiry, (struct asker){container, 0}, 0, &device, &gpu.id);
+    gpu.numbers[0] = is_known ? ledger_add_gpu(&scene.ledger, &gpu.id) : -1;
+    identity_end_inquiry(&inquiry, is_known ? &gpu : NULL);
+    return gpu.id;
+}
+
+TEST(an_answer_serves_earlier_devices_each_with_its_own_index)
+{
+    struct device first = make_device(INSTANCE), second = make_device(INSTANCE);
+    assert_int_equal(identify(first, 100).index, 107);
+    struct gpu_id id = identify(second, 200);
+    assert_int_equal(driver.questions, 1);
+    assert_int_equal(id.uuid[0], 7);
+    assert_int_equal(id.size, 16 * GIB);
+    assert_int_equal(id.index, 207);
+}
+
+TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again)
+{
+    /* The count wraps on the way. */
+    scene.ledger.file->header.inquiries[INSTANCE] = UINT32_MAX - 5;
+    for (driver.name = 1; driver.name < 8; driver.name++) {
+        struct device first = make_device(INSTANCE), second = make_device(INSTANCE);
+        assert_int_equal(identify(first, 0).uuid[0], driver.name);
+        assert_int_equal(identify(second, 0).uuid[0], driver.name);
+        assert_int_equal(driver.questions, driver.name);
+    }
+}
+
+TEST(an_inquiry_that_was_under_way_does_not_serve_a_new_device)
+{
+    struct inquiry inquiry;
+    struct gpu gpu = {0};
+    struct device first = make_device(INSTANCE);
+    assert_true(identity_find(&inquiry, (struct asker){0}, 0, &first, &gpu.id));
+    driver.name = 8;
+    struct device second = make_device(INSTANCE);
+    gpu.numbers[0] = ledger_add_gpu(&scene.ledger, &gpu.id);
+    identity_end_inquiry(&inquiry, &gpu);
+    assert_int_equal(identify(second, 0).uuid[0], 8);
+}
+
+TEST(an_answer_serves_no_other_instance_and_no_partition)
+{
+    struct device first = make_device(INSTANCE);
+    struct device others[] = {make_device(INSTANCE + 1), make_device(INSTANCE + LEDGER_GPUS), first};
+    others[2].partition = 1;
+    identify(first, 0);
+    FOR_EACH (other, others) {
+        driver.name++;
+        assert_int_equal(identify(*other, 0).uuid[0], driver.name);
+    }
+}
+
+TEST(a_size_that_the_ledger_remembers_wrongly_is_not_passed_on)
+{
+    identify(make_device(INSTANCE), 0);
+    driver.size = 15 * GIB;
+    struct device first = make_device(INSTANCE), second = make_device(INSTANCE);
+    identify(first, 0);
+    assert_int_equal(identify(second, 0).size, 15 * GIB);
+}
+
+TEST(an_inquiry_that_fails_or_never_ends_is_made_again)
+{
+    struct inquiry abandoned;
+    struct gpu_id id;
+    struct device device = make_device(INSTANCE);
+    driver.name = 0;
+    assert_int_equal(identify(device, 0).size, 0);
+    assert_int_equal(identity_inquiries(INSTANCE) % 2, 0);
+    driver.name = 7;
+    identity_find(&abandoned, (struct asker){0}, 0, &device, &id);
+    assert_int_equal(identify(device, 0).uuid[0], 7);
+    assert_int_equal(identity_inquiries(INSTANCE) % 2, 0);
+}
+
+static void *identify_in_thread(void *device)
+{
+    return identify(*(struct device *)device, 0).uuid[0] == 7 ? device : NULL;
+}
+
+TEST(a_crowd_waits_out_a_slow_driver)
+{
+    pthread_t threads[CROWD];
+    struct device device = make_device(INSTANCE);
+    ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {7}, .size = driver.size});
+    driver.delay = 100 * MILLISECOND;
+    FOR_EACH (thread, threads)
+        assert_int_equal(pthread_create(thread, NULL, identify_in_thread, &device), 0);
+    FOR_EACH (thread, threads) {
+        void *result;
+        pthread_join(*thread, &result);
+        assert_non_null(result);
+    }
+    assert_in_range(driver.questions, 1, CROWD / 2); /* one for each 40 ms */
+}
+
+#define IDENTITY_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, scene_tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        IDENTITY_TEST(an_answer_serves_earlier_devices_each_with_its_own_index),
+        IDENTITY_TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again),
+        IDENTITY_TEST(an_inquiry_that_was_under_way_does_not_serve_a_new_device),
+        IDENTITY_TEST(an_answer_serves_no_other_instance_and_no_partition),
+        IDENTITY_TEST(a_size_that_the_ledger_remembers_wrongly_is_not_passed_on),
+        IDENTITY_TEST(an_inquiry_that_fails_or_never_ends_is_made_again),
+        IDENTITY_TEST(a_crowd_waits_out_a_slow_driver),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
