@@ -148,7 +148,8 @@ void profile_prepare(const char *ledger, void *unused)
     (void)unused;
     char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
     void *frame;
-    text_format(path, sizeof path, "%s" PROFILE_SUFFIX, ledger);
+    /* Every process comes by, and few would otherwise page in printf. */
+    memcpy(mempcpy(path, ledger, strnlen(ledger, LEDGER_PATH)), PROFILE_SUFFIX, sizeof PROFILE_SUFFIX);
     can_unwind = can_unwind || (backtrace && access(path, F_OK) == 0 && backtrace(&frame, 1) > 0);
 }
 

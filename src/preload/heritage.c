@@ -80,7 +80,8 @@ void heritage_note(const void *next_ioctl)
     if (!list || !link_from(first_item(list)).length || !(inherited = text_keep(list)))
         return;
     innermost = link_from(first_item(inherited));
-    beneath = item_for(next_ioctl);
+    if (next_item(first_item(inherited)).length) /* dladdr is slow: it reads all of libc's symbols */
+        beneath = item_for(next_ioctl);
 }
 
 /* The dynamic linker takes the last. */
