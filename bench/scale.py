@@ -21,7 +21,7 @@ from workers import Answer, Worker, WorkerError, built, finish, in_quota, privat
 
 LIMIT_MIB = 3072
 CROWD, MEMBERS = 300, 1000
-CROWD_SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 30, 2, 30
+CROWD_SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 60, 2, 30
 UNITS = {"ms": 1e3, "us": 1e6, "KiB": 1}
 
 
@@ -75,8 +75,13 @@ def measure_start_up(folder: Path) -> Iterator[Row]:
     yield Row("private memory of a process", "KiB", bare, limited - bare, 1024)
 
 
+def noise_of_median(values: list[float]) -> float:
+    """Two standard errors, from the median deviation: a host's slow spells make a few rounds wild."""
+    middle = statistics.median(values)
+    return 2 * 1.86 * statistics.median(abs(value - middle) for value in values) / math.sqrt(len(values))
+
+
 def measure_crowds() -> Iterator[Row]:
-    """The noise is two standard errors of the rounds' differences."""
     rounds: list[dict[bool, Answer]] = []
     end = time.monotonic() + CROWD_SECONDS
     while len(rounds) < LEAST_ROUNDS or (len(rounds) < MOST_ROUNDS and time.monotonic() < end):
@@ -87,7 +92,7 @@ def measure_crowds() -> Iterator[Row]:
         added = [pair[True][key] - pair[False][key] for pair in rounds]
         yield Row(f"{CROWD} at once, {case} ({len(rounds)} rounds)", unit,
                   statistics.median(pair[False][key] for pair in rounds), statistics.median(added), goal,
-                  2 * statistics.stdev(added) / math.sqrt(len(added)))
+                  noise_of_median(added))
 
 
 def measure_charges() -> Iterator[Row]:

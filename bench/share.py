@@ -115,17 +115,22 @@ def burst(neighbour_share: Optional[int], bench: Bench) -> Result:
                   {"alone_percent": alone, "fall_back_seconds": fall_back, "after_percent": after})
 
 
-def token_loop(load: str, bench: Bench) -> Result:
-    solo_rate = bench.solo_rate(load)
-    [run] = bench.run([Order(bench.torch_tenant("tokens", 25), load)], SETTLE + (2 if bench.quick else 5))
+def token_gaps(load: str, share: Optional[int], bench: Bench) -> tuple[float, float]:
+    """The mean and the p99."""
+    [run] = bench.run([Order(bench.torch_tenant("tokens", share), load)], SETTLE + (2 if bench.quick else 5))
     gaps = [later - earlier for earlier, later in zip(run.times, run.times[1:]) if later > run.start + SETTLE]
     if not gaps:
         raise WorkerError("the loop made fewer than two tokens")
-    mean, p99 = statistics.mean(gaps), percentile(gaps, 99)
+    return statistics.mean(gaps), percentile(gaps, 99)
+
+
+def token_loop(load: str, bench: Bench) -> Result:
+    (bare_mean, bare_p99), (mean, p99) = (token_gaps(load, share, bench) for share in (None, 25))
     return Result(p99 < 2 * mean,
-                  f"p99/mean {p99 / mean:.2f}; mean {mean * 1e3:.1f} ms (bare {1e3 / solo_rate:.1f}), "
-                  f"{len(gaps)} tokens",
-                  {"mean_seconds": mean, "p99_seconds": p99, "bare_mean_seconds": 1 / solo_rate})
+                  f"p99/mean {p99 / mean:.2f} (bare {bare_p99 / bare_mean:.2f}); "
+                  f"mean {mean * 1e3:.1f} ms (bare {bare_mean * 1e3:.1f})",
+                  {"mean_seconds": mean, "p99_seconds": p99, "bare_mean_seconds": bare_mean,
+                   "bare_p99_seconds": bare_p99})
 
 
 def light_service(bench: Bench) -> Result:
@@ -187,6 +192,7 @@ CASES = [
     Case("lasting/training/25", partial(lasting, "training", 25), False, ("training", 25)),
     Case("gpt2/tokens/25", partial(token_loop, "tokens"), torch=("tokens", 25)),
     Case("gpt2/tokens-x64/25", partial(token_loop, "tokens-x64"), False, ("tokens", 25)),
+    Case("gpt2/tokens-x256/25", partial(token_loop, "tokens-x256"), False, ("tokens", 25)),
     Case("launch-cost/50", launch_cost),
 ]
 

@@ -27,7 +27,8 @@ LOADS = {"10us": Load("batches", 10e-6, 200), "1ms": Load("batches", 1e-3, 4), "
          "graph": Load("graph", 10e-6, 200), "deep": Load("deep", 100e-6, 20),
          "service": Load("service", 1e-3), "training": Load("training", batch=8),
          "training-x32": Load("training", batch=32),
-         "tokens": Load("tokens"), "tokens-x64": Load("tokens", batch=64)}
+         "tokens": Load("tokens"), "tokens-x64": Load("tokens", batch=64),
+         "tokens-x256": Load("tokens", batch=256)}
 
 
 @dataclass

@@ -24,7 +24,7 @@
 #define SLOWEST_CALL (100 * MICROSECOND) /* in a slower one, the thread may just have been preempted */
 
 enum {
-    LAUNCHES_PER_SAMPLE = 64,
+    LAUNCHES_PER_SAMPLE = 128,
     MOST_SAMPLES = 32, /* in a period */
     FALSE_ENDS_FORGIVEN = 2
 };

@@ -121,7 +121,7 @@ def test_a_cheap_kernel_that_grows_late_in_a_loop_is_found_out(site):
             cuda.launch(growing, ns, stream); cuda.synchronize()
         for _ in range(20):
             step(3000)""")
-    job(f"repeat(lambda: step({5 * MS}), 2.5)")
+    job(f"repeat(lambda: step({5 * MS}), 4)")
     before = true_seconds(site, job)
     elapsed = job(f"repeat(lambda: step({5 * MS}), 1)")
     assert_within(0.1, true_seconds(site, job) - before, elapsed)
