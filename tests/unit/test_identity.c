@@ -51,7 +51,8 @@ static int set_up(void **state)
     session.chain.levels[0] = scene.ledger;
     driver.name = 7;
     driver.size = 16 * GIB;
-    driver.delay = driver.questions = 0;
+    driver.delay = 0;
+    driver.questions = 0;
     return result;
 }
 
