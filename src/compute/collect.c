@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 #include "compute/meter.h"
 #include "config/environment.h"
 
@@ -85,8 +86,8 @@ static int64_t measure(struct meter *meter, const struct batch *batch)
         meter->overlaps_until = clock_ns(CLOCK_MONOTONIC) + OVERLAP_MEMORY;
     /* Beside another stream, the kernels took anything from the fresh part to the whole span. */
     int64_t whole = (int64_t)((double)(span.end - span.start - MARK_TIME) * fraction);
-    int64_t taken = batch->paid < whole ? batch->paid : whole;
-    costs_learn(batch->guesses, batch->count, taken > own ? taken : own,
+    int64_t taken = min_i64(batch->paid, whole);
+    costs_learn(batch->guesses, batch->count, max_i64(taken, own),
                 fraction < 0.95 && fresh < SHORTEST_UNSPLIT);
     return own - batch->paid;
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 
 #define LONGEST_QUEUE (20 * MILLISECOND)
 #define LONGEST_LOOK (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
@@ -20,6 +21,12 @@ static bool is_too_far_ahead(const struct lane *lane)
            (lane->is_alone && meter->queued_batches >= MOST_QUEUED_UNKNOWN) ||
            meter->queued_launches >= MOST_QUEUED_LAUNCHES ||
            (meter->queued_batches >= 2 && meter->queued_ns >= LONGEST_QUEUE);
+}
+
+/* Only where a batch begins, so that none is cut short for it. */
+static bool must_catch_up(const struct lane *lane)
+{
+    return (!lane->batch || lane->is_alone) && is_too_far_ahead(lane);
 }
 
 static bool is_still_too_far_ahead(const struct lane *lane)
@@ -40,8 +47,8 @@ static void let_the_gpu_catch_up(struct lane *lane)
     lane_break_off(lane);
     do {
         int64_t queued = cost->state == COST_BEING_MEASURED ? 0 : lane->meter->queued_ns;
-        int64_t pause = (queued < LONGEST_QUEUE ? queued : LONGEST_QUEUE) / 4 + waited / 8 + 20 * MICROSECOND;
-        sleep_ns(pause < 10 * MILLISECOND ? pause : 10 * MILLISECOND);
+        int64_t pause = min_i64(queued, LONGEST_QUEUE) / 4 + waited / 8 + 20 * MICROSECOND;
+        sleep_ns(min_i64(pause, 10 * MILLISECOND));
         waited = clock_ns(CLOCK_MONOTONIC) - start;
     } while (is_still_too_far_ahead(lane) && waited < LONGEST_LOOK);
     /* It has taken at least this long, and is not waited for again. */
@@ -60,7 +67,7 @@ static void wait_at_the_gate(struct lane *lane, bool is_held)
         lane_break_off(lane);
     while (is_held && !compute_overseer->may_launch())
         sleep_ns(10 * MILLISECOND);
-    if ((!lane->batch || lane->is_alone) && is_too_far_ahead(lane) && budget_has_share(budget))
+    if (must_catch_up(lane) && budget_has_share(budget))
         let_the_gpu_catch_up(lane);
     lane->guess.ns = lane->guess.cost->ns;
     if (!budget_try_spend(budget, lane->guess.ns)) {
@@ -79,7 +86,6 @@ static void wait_at_the_gate(struct lane *lane, bool is_held)
 
 void gate_pass(struct lane *lane, bool is_held)
 {
-    if (is_held || ((!lane->batch || lane->is_alone) && is_too_far_ahead(lane)) ||
-        !budget_try_spend(lane->meter->budget, lane->guess.ns))
+    if (is_held || must_catch_up(lane) || !budget_try_spend(lane->meter->budget, lane->guess.ns))
         wait_at_the_gate(lane, is_held);
 }

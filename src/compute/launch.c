@@ -278,7 +278,7 @@ static int64_t idle_at_start(const struct lane *lane)
         return call; /* it has loaded the code */
     if (!lane->meets_idle_stream || !lane->is_kernel || launches_block())
         return 0;
-    return call < SLOWEST_CALL ? call : SLOWEST_CALL;
+    return min_i64(call, SLOWEST_CALL);
 }
 
 void compute_after_launch(struct lane *lane, bool was_queued)
@@ -302,8 +302,7 @@ void compute_after_launch(struct lane *lane, bool was_queued)
         return;
     batch->guesses[batch->count++] = lane->guess;
     batch->paid += lane->guess.ns;
-    lane->busy_until =
-        (lane->busy_until > lane->last_launch ? lane->busy_until : lane->last_launch) + lane->guess.ns;
+    lane->busy_until = max_i64(lane->busy_until, lane->last_launch) + lane->guess.ns;
     /* An endless run of tiny kernels is sampled too, as if it began anew. */
     if (batch->count == BATCH_LAUNCHES && !feels_its_share(lane)) {
         lane->measures_run = false;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 
 /* Reading a mark takes some 4 µs of a core, and a batch has up to two. They are rationed many at a time, or
  * the same part of a program's loop could go without each time. */
@@ -120,7 +121,7 @@ static void draw_ration(struct meter *meter, int64_t now)
 {
     int64_t began = meter->rationed_until;
     if (began <= now && ++meter->batch_count % BATCHES_PER_RATION == 0)
-        meter->rationed_until = began + RATION_PERIOD > now ? began + RATION_PERIOD : now;
+        meter->rationed_until = max_i64(began + RATION_PERIOD, now);
 }
 
 void meter_hand_in(struct meter *meter, struct batch *batch, int64_t now)

@@ -1,6 +1,7 @@
 #include "compute/timeline.h"
 
 #include "base/clock.h"
+#include "base/numbers.h"
 
 #define PROMPT (70 * MICROSECOND)
 #define DRIVER_SLICE (1800 * MICROSECOND) /* of useful work, on an H100 with the driver's default */
@@ -14,16 +15,6 @@ enum {
     PROMPT_WHEN_ALONE = 12, /* in a row; beside one busy neighbour, that happens once in 10,000 */
 };
 
-static int64_t lower(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
-static int64_t higher(int64_t a, int64_t b)
-{
-    return a > b ? a : b;
-}
-
 static int64_t clock_distance(struct timeline *timeline, int64_t now, int64_t delay)
 {
     int64_t *lowest = timeline->lowest_delays, drift = (now - timeline->last_probed) / DRIFT_DIVISOR;
@@ -34,8 +25,8 @@ static int64_t clock_distance(struct timeline *timeline, int64_t now, int64_t de
         lowest[1] = timeline->probe_count ? lowest[0] : delay;
         lowest[0] = delay;
     }
-    lowest[0] = lower(lowest[0], delay);
-    return lower(lowest[0], lowest[1]);
+    lowest[0] = min_i64(lowest[0], delay);
+    return min_i64(lowest[0], lowest[1]);
 }
 
 static enum presence judge_late_probe(struct timeline *timeline, int64_t sent, int64_t stamp)
@@ -78,9 +69,9 @@ static void count_probes(struct timeline *timeline, struct span span)
         }
     }
     /* A job with a small share sends few probes, so what it has seen also fades with time. */
-    double idle = (double)higher(span.start - timeline->counted_until, 0);
+    double idle = (double)max_i64(span.start - timeline->counted_until, 0);
     double kept = PROBES_REMEMBERED / (PROBES_REMEMBERED + seen) * MEMORY / (MEMORY + idle);
-    timeline->counted_until = higher(timeline->counted_until, span.end);
+    timeline->counted_until = max_i64(timeline->counted_until, span.end);
     timeline->seen = timeline->seen * kept + seen;
     timeline->present = timeline->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
                             ? timeline->seen
@@ -107,11 +98,11 @@ int64_t timeline_add_span(struct timeline *timeline, struct span span, unsigned 
     struct span merged = span;
     for (unsigned i = timeline->span_count; i-- > 0;) {
         struct span *known = &timeline->spans[i];
-        int64_t overlap = lower(known->end, span.end) - higher(known->start, span.start);
+        int64_t overlap = min_i64(known->end, span.end) - max_i64(known->start, span.start);
         if (overlap < 0)
             continue;
         fresh -= overlap;
-        merged = (struct span){lower(merged.start, known->start), higher(merged.end, known->end)};
+        merged = (struct span){min_i64(merged.start, known->start), max_i64(merged.end, known->end)};
         *known = timeline->spans[--timeline->span_count];
     }
     if (timeline->span_count == TIMELINE_SPANS)

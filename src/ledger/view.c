@@ -82,17 +82,12 @@ static void view_process(struct process_view *process, const struct ledger_membe
     process->wait_ns = row->wait_ns;
 }
 
-static bool is_same_process(const struct process_id *a, const struct process_id *b)
-{
-    return a->pid == b->pid && a->namespace == b->namespace && a->start_ticks == b->start_ticks;
-}
-
 /* A process has a seat for each of its clients, and is listed once. Seats peak at unknown moments, so the
  * largest one stands. */
 static bool merge_with_earlier(struct gpu_view *gpu, const struct process_view *seat)
 {
     struct process_view *process = gpu->processes;
-    while (process < seat && !is_same_process(&process->id, &seat->id))
+    while (process < seat && !same_process(&process->id, &seat->id))
         process++;
     if (process == seat)
         return false;

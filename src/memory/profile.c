@@ -70,11 +70,21 @@ static void name_the_caller(char *name, size_t room)
     dl_iterate_phdr(search_object, &search);
 }
 
+enum {
+    LOG_PATH = LEDGER_PATH + sizeof PROFILE_SUFFIX
+};
+
+/* Every process comes by at start-up, and few would otherwise page in printf. */
+static void name_log(char path[LOG_PATH], const char *ledger)
+{
+    memcpy(mempcpy(path, ledger, strnlen(ledger, LEDGER_PATH)), PROFILE_SUFFIX, sizeof PROFILE_SUFFIX);
+}
+
 /* The log is opened each time, since the program may close any descriptor. */
 static void append(const struct ledger *ledger, const struct profile_entry *entry)
 {
-    char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
-    text_format(path, sizeof path, "%s" PROFILE_SUFFIX, ledger->path);
+    char path[LOG_PATH];
+    name_log(path, ledger->path);
     int fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return;
@@ -146,10 +156,9 @@ static void observe(const struct block *block, bool is_charge)
 void profile_prepare(const char *ledger, void *unused)
 {
     (void)unused;
-    char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
+    char path[LOG_PATH];
     void *frame;
-    /* Every process comes by, and few would otherwise page in printf. */
-    memcpy(mempcpy(path, ledger, strnlen(ledger, LEDGER_PATH)), PROFILE_SUFFIX, sizeof PROFILE_SUFFIX);
+    name_log(path, ledger);
     can_unwind = can_unwind || (backtrace && access(path, F_OK) == 0 && backtrace(&frame, 1) > 0);
 }
 

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "ledger/ledger.h"
 #include "quota/names.h"
 
 bool link_can_lie_in(const char *directory, struct error *error)
@@ -19,7 +20,7 @@ bool link_can_lie_in(const char *directory, struct error *error)
 bool link_place(const struct link *link, struct error *error)
 {
     char draft[LEDGER_PATH + 32];
-    text_format(draft, sizeof draft, "%s.%d.draft", link->path, (int)getpid());
+    text_format(draft, sizeof draft, "%s.%d" DRAFT_SUFFIX, link->path, (int)getpid());
     unlink(draft);
     return (symlink(link->library, draft) == 0 && rename(draft, link->path) == 0) ||
            fail(error, "cannot create the link %s: %s", link->path, strerror(errno));
