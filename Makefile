@@ -2,6 +2,8 @@
 BUILD ?= build
 CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
+# Most tests wait for other processes, so several share a core.
+TEST_PROCESSES ?= 6
 PREFIX ?= /usr/local
 PROCESSOR ?= $(shell uname -m)
 SYSROOTS ?= $(BUILD_DIR)/sysroots
@@ -32,7 +34,7 @@ demo: all
 
 test: tests
 	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
-	$(PYTHON) -m pytest -q -ra tests/model tests/system $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest -q -ra -n $(TEST_PROCESSES) --dist loadgroup tests/model tests/system $(PYTEST_FLAGS)
 
 test-gpu: tests
 	$(if $(shell $(GPU_PYTHON) -c 'import pytest' 2>&1),$(PYTHON),$(GPU_PYTHON)) -m pytest -q -ra tests/gpu $(PYTEST_FLAGS)

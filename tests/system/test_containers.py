@@ -12,6 +12,8 @@ from shiplib import (BUILD_DIR, CARD_MIB, CLI, CONTEXT_MIB, FILL, Namespaces, co
 from simlib import GIB, MIB
 from simlib.machine import SIMULATOR
 
+pytestmark = pytest.mark.xdist_group("podman")
+
 KIND = "gpuquota.local/limit"
 QUOTAS = "/run/gpuquota/containers"
 MACHINE = "/run/machine"

@@ -363,33 +363,3 @@ def test_a_quota_smaller_than_a_context_fails_cleanly_and_says_why(site):
     assert job("cuda.code_of(cuda.start)") == cuda.OUT_OF_MEMORY
     assert "too small for this process's CUDA context" in site.said(job)[0]
     assert site.agreed() == 0
-
-
-def test_a_hundred_thousand_handles(site):
-    """tests/unit/test_table.c shows that the work for each does not grow."""
-    job = site.job("8G")
-    job("c = rm.Client()\nfor _ in range(100000): c.allocate(1)")
-    assert site.agreed() == 100000 * 64 * KIB
-    job("c.free(c.device)")
-    assert site.agreed() == 0
-
-
-def test_a_thousand_and_twenty_four_processes_share_one_quota(site):
-    job = site.job("1G")
-    job("""
-        release, hold = os.pipe()
-        ready, report = os.pipe()
-        for _ in range(1024):
-            if not os.fork():
-                try:
-                    c = rm.Client(); c.allocate(MIB)
-                    os.set_inheritable(c.fd, True); os.dup2(release, 0); os.dup2(report, 1)
-                    os.execve("/bin/sh", ["sh", "-c", "echo; read line"], {})
-                finally:
-                    os.write(report, b"x"); os._exit(1)
-            assert os.read(ready, 1) == b"\\n"
-    """)
-    assert job("c = rm.Client(); rm.status_of(c.allocate, 1)") == rm.NO_MEMORY
-    assert site.holders() == site.figures()
-    assert site.agreed() == GIB
-    job("os.close(hold)\nfor _ in range(1024): os.wait()\nc.allocate(GIB)")

@@ -1,7 +1,5 @@
 """Shared and managed memory: charged once, and for as long as anything in the quota keeps it alive."""
 
-import itertools
-
 import pytest
 from simlib import CONTEXT_BYTES, GIB, MIB, cuda
 from simlib.site import CLI
@@ -137,37 +135,6 @@ def test_more_importers_than_a_share_can_list(site):
     assert site.count() == site.used() == 8 * MIB
     job("clients[-1].free(copies[-1])")
     assert site.count() == site.used() == 0
-
-
-def test_ten_thousand_rounds_in_every_order_do_not_drift(site):
-    exporter, importer = site.job("6M"), site.job("6M")
-    out, back = (end.fileno() for end in site.post)
-    steps = list(itertools.permutations(["free", "close", "release", "close the copy"]))
-    # Both walk through the same steps, and meet after each one of their own.
-    common = f"""
-        import socket
-        c = rm.Client(); c.allocate(2 * MIB); orders = {steps}
-        def walk(number, mine):
-            for step in orders[number % len(orders)]:
-                if step in mine: mine[step](); link.send(b"x")
-                else: link.recv(1)
-    """
-    exporter(common), importer(common)
-    exporter.send(f"""
-        link = socket.socket(fileno={out}); link.settimeout(60)
-        for number in range(10000):
-            handle, _ = c.allocate(2 * MIB); fd = c.export([handle])
-            socket.send_fds(link, [b"x"], [fd]); link.recv(1)
-            walk(number, {{"free": lambda: c.free(handle), "close": lambda: os.close(fd)}})""")
-    importer.send(f"""
-        link = socket.socket(fileno={back}); link.settimeout(60)
-        for number in range(10000):
-            [fd] = socket.recv_fds(link, 1, 1)[1]; [handle] = c.import_(fd); link.send(b"x")
-            walk(number, {{"release": lambda: c.free(handle), "close the copy": lambda: os.close(fd)}})""")
-    exporter.receive(), importer.receive()
-    account = site.account()
-    assert account["used_bytes"] == site.used() == 4 * MIB
-    assert (account["peak_bytes"], account["refusals"]) == (6 * MIB, 0)
 
 
 def test_shares_held_only_by_closed_descriptors_do_not_fill_the_table(site):

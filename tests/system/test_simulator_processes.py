@@ -5,7 +5,7 @@ import random
 import signal
 
 import pytest
-from simlib import CONTEXT_BYTES, KIB, MIB
+from simlib import CONTEXT_BYTES, MIB
 from simlib.machine import NEW_PID_NAMESPACE, Machine, has_pid_namespaces
 
 needs_namespaces = pytest.mark.skipif(not has_pid_namespaces(), reason="cannot make a PID namespace here")
@@ -108,35 +108,3 @@ def test_kills_and_stops_at_any_point_leave_the_count_exact(tmp_path):
                 """) == ([signal.SIGKILL] * 2, 6 * MIB)
         finally:
             os.killpg(worker.process.pid, signal.SIGKILL)
-
-
-def test_a_hundred_thousand_handles(tmp_path):
-    with Machine(tmp_path, "--gpus", "32") as machine:
-        worker = machine.worker()
-        worker("c = rm.Client(31)\nfor _ in range(100000): c.allocate(1)")
-        assert machine.figures(31) == {worker.process.pid: 100000 * 64 * KIB}
-        worker.kill()
-        assert machine.used(31) == 0
-
-
-def test_eleven_hundred_processes(tmp_path):
-    with Machine(tmp_path) as machine:
-        worker = machine.worker()
-        worker("""
-            release, hold = os.pipe()
-            ready, report = os.pipe()
-            for _ in range(1100):
-                if not os.fork():
-                    try:
-                        c = rm.Client(); c.allocate(MIB)
-                        for fd in c.fd, release: os.set_inheritable(fd, True)
-                        os.dup2(release, 0); os.dup2(report, 1)
-                        os.execlp("sh", "sh", "-c", "echo; read line")
-                    finally:
-                        os.write(report, b"x"); os._exit(1)
-                os.read(ready, 1)
-        """)
-        assert list(machine.figures().values()) == [MIB] * 1100
-        assert worker("len(rm.Client().pids())") == 950
-        worker("os.close(hold)\nfor _ in range(1100): os.wait()")
-        assert machine.used() == 0

@@ -1,0 +1,99 @@
+"""Many handles, many processes and many rounds, through the library and on the simulator alone."""
+
+import itertools
+
+from simlib import GIB, KIB, MIB, rm
+from simlib.machine import Machine
+
+
+def test_a_hundred_thousand_handles(site):
+    """tests/unit/test_table.c shows that the work for each does not grow."""
+    job = site.job("8G")
+    job("c = rm.Client()\nfor _ in range(100000): c.allocate(1)")
+    assert site.agreed() == 100000 * 64 * KIB
+    job("c.free(c.device)")
+    assert site.agreed() == 0
+
+
+def test_a_thousand_and_twenty_four_processes_share_one_quota(site):
+    job = site.job("1G")
+    job("""
+        release, hold = os.pipe()
+        ready, report = os.pipe()
+        for _ in range(1024):
+            if not os.fork():
+                try:
+                    c = rm.Client(); c.allocate(MIB)
+                    os.set_inheritable(c.fd, True); os.dup2(release, 0); os.dup2(report, 1)
+                    os.execve("/bin/sh", ["sh", "-c", "echo; read line"], {})
+                finally:
+                    os.write(report, b"x"); os._exit(1)
+            assert os.read(ready, 1) == b"\\n"
+    """)
+    assert job("c = rm.Client(); rm.status_of(c.allocate, 1)") == rm.NO_MEMORY
+    assert site.holders() == site.figures()
+    assert site.agreed() == GIB
+    job("os.close(hold)\nfor _ in range(1024): os.wait()\nc.allocate(GIB)")
+
+
+def test_ten_thousand_rounds_in_every_order_do_not_drift(site):
+    exporter, importer = site.job("6M"), site.job("6M")
+    out, back = (end.fileno() for end in site.post)
+    steps = list(itertools.permutations(["free", "close", "release", "close the copy"]))
+    # Both walk through the same steps, and meet after each one of their own.
+    common = f"""
+        import socket
+        c = rm.Client(); c.allocate(2 * MIB); orders = {steps}
+        def walk(number, mine):
+            for step in orders[number % len(orders)]:
+                if step in mine: mine[step](); link.send(b"x")
+                else: link.recv(1)
+    """
+    exporter(common), importer(common)
+    exporter.send(f"""
+        link = socket.socket(fileno={out}); link.settimeout(60)
+        for number in range(10000):
+            handle, _ = c.allocate(2 * MIB); fd = c.export([handle])
+            socket.send_fds(link, [b"x"], [fd]); link.recv(1)
+            walk(number, {{"free": lambda: c.free(handle), "close": lambda: os.close(fd)}})""")
+    importer.send(f"""
+        link = socket.socket(fileno={back}); link.settimeout(60)
+        for number in range(10000):
+            [fd] = socket.recv_fds(link, 1, 1)[1]; [handle] = c.import_(fd); link.send(b"x")
+            walk(number, {{"release": lambda: c.free(handle), "close the copy": lambda: os.close(fd)}})""")
+    exporter.receive(), importer.receive()
+    account = site.account()
+    assert account["used_bytes"] == site.used() == 4 * MIB
+    assert (account["peak_bytes"], account["refusals"]) == (6 * MIB, 0)
+
+
+def test_the_simulator_holds_a_hundred_thousand_handles(tmp_path):
+    with Machine(tmp_path, "--gpus", "32") as machine:
+        worker = machine.worker()
+        worker("c = rm.Client(31)\nfor _ in range(100000): c.allocate(1)")
+        assert machine.figures(31) == {worker.process.pid: 100000 * 64 * KIB}
+        worker.kill()
+        assert machine.used(31) == 0
+
+
+def test_the_simulator_holds_eleven_hundred_processes(tmp_path):
+    with Machine(tmp_path) as machine:
+        worker = machine.worker()
+        worker("""
+            release, hold = os.pipe()
+            ready, report = os.pipe()
+            for _ in range(1100):
+                if not os.fork():
+                    try:
+                        c = rm.Client(); c.allocate(MIB)
+                        for fd in c.fd, release: os.set_inheritable(fd, True)
+                        os.dup2(release, 0); os.dup2(report, 1)
+                        os.execlp("sh", "sh", "-c", "echo; read line")
+                    finally:
+                        os.write(report, b"x"); os._exit(1)
+                os.read(ready, 1)
+        """)
+        assert list(machine.figures().values()) == [MIB] * 1100
+        assert worker("len(rm.Client().pids())") == 950
+        worker("os.close(hold)\nfor _ in range(1100): os.wait()")
+        assert machine.used() == 0
