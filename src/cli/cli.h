@@ -2,7 +2,7 @@
 #pragma once
 #include <getopt.h>
 
-#include "quota/chain.h"
+#include "quota/hierarchy.h"
 
 enum {
     EXIT_TROUBLE = 1,

@@ -5,9 +5,9 @@
 #include <sys/ioctl.h>
 
 #include "cli/cli.h"
-#include "cli/quotas/short_files.h"
-#include "config/environment.h"
-#include "preload/handshake.h"
+#include "cli/sigbus.h"
+#include "config/env.h"
+#include "util/bypass.h"
 
 enum {
     LAST_PLACE = 16

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "config/values.h"
+#include "config/parse.h"
 
 static bool set_memory(const struct setting *setting, const char *text, struct settings *to,
                        struct error *error)

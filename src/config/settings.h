@@ -2,8 +2,8 @@
 #pragma once
 #include <stddef.h>
 
-#include "base/error.h"
 #include "ledger/format.h"
+#include "util/error.h"
 
 #define SETTING_PREFIX "GPUQUOTA_"
 

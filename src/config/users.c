@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/text.h"
+#include "util/str.h"
 
 enum {
     LARGEST_ENTRY = 16384

@@ -1,6 +1,6 @@
 /* Whether a name in the config file means the user of this process. */
 #pragma once
-#include "base/error.h"
+#include "util/error.h"
 
 /* A zeroed one has not been looked up yet. */
 struct user {

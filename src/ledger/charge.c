@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "base/numbers.h"
-#include "ledger/count.h"
-#include "ledger/share.h"
+#include "ledger/shared_mem.h"
+#include "ledger/txn.h"
+#include "util/math.h"
 
 static struct totals totals_of(const struct count *count)
 {

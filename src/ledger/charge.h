@@ -1,7 +1,7 @@
 /* Charges to a member. A request is first promised, which counts against the limit, and then settled, which
  * also counts as use and towards the peak. Sizes are bytes, rounded up to whole pages. */
 #pragma once
-#include "ledger/member.h"
+#include "ledger/slot.h"
 
 enum verdict {
     VERDICT_GRANTED,

@@ -9,9 +9,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/gpu_id.h"
-#include "base/process.h"
-#include "ledger/terms.h"
+#include "ledger/limits.h"
+#include "util/gpu_id.h"
+#include "util/proc.h"
 
 #define LEDGER_PAGE UINT64_C(4096) /* the unit of every count; 32 bits of them reach 16 TiB */
 
@@ -97,9 +97,10 @@ struct ledger_header {
     struct ledger_run run;
     char parent[LEDGER_PATH];
     _Atomic uint16_t compute_by_index[TERMS_INDEXED_SHARES];
-    _Atomic uint64_t tenure;                 /* see ledger/draft.h */
-    _Atomic uint32_t had_trouble;            /* a process used a GPU that could not be counted */
-    _Atomic uint32_t inquiries[LEDGER_GPUS]; /* by the driver's device instance; see memory/identity.h */
+    _Atomic uint64_t tenure;      /* see ledger/lifecycle.h */
+    _Atomic uint32_t had_trouble; /* a process used a GPU that could not be counted */
+    _Atomic uint32_t
+        inquiries[LEDGER_GPUS]; /* by the driver's device instance; see lib/runtime/gpu_lookup.h */
     char reserved[5252];
 };
 

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "ledger/draft.h"
+#include "ledger/lifecycle.h"
+#include "util/clock.h"
+#include "util/file.h"
 
 /* Opening starts again if the file is replaced meanwhile. Only a process that may not write to the directory,
  * and so cannot finish a replacement itself, ever has to pause. */

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <sys/types.h>
 
-#include "base/error.h"
 #include "ledger/format.h"
+#include "util/error.h"
 
 #define LEDGER_MAGIC "gpuquota"
 #define DRAFT_SUFFIX ".draft"
@@ -14,7 +14,7 @@
 struct ledger {
     struct ledger_file *file;
     uint64_t identity; /* of the inode */
-    bool is_copy;      /* a private snapshot, see ledger/view.h */
+    bool is_copy;      /* a private snapshot, see ledger/snapshot.h */
     bool is_given_up;  /* by ledger_guard */
     int kept_fd;       /* see file_keep_locks */
     char path[LEDGER_PATH];

@@ -3,14 +3,14 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "base/numbers.h"
-#include "cli/metrics/samples.h"
+#include "cli/output/metric_defs.h"
 #include "cli/run/report.h"
-#include "cli/top/top_screen.h"
+#include "cli/top/screen.h"
 #include "ledger/charge.h"
-#include "ledger/failure.h"
-#include "ledger/share.h"
+#include "ledger/oom_log.h"
+#include "ledger/shared_mem.h"
 #include "target.h"
+#include "util/math.h"
 
 int cli_main(int argc, char **argv);
 

@@ -3,12 +3,12 @@
  * step outside. The input: a release, an escape, a size, flags, the body, and then the parameters. */
 #include <sys/ioctl.h>
 
-#include "base/numbers.h"
-#include "base/text.h"
-#include "driver/answers.h"
-#include "driver/door.h"
-#include "driver/wire.h"
+#include "nvidia/rm_abi.h"
+#include "nvidia/rm_ioctl.h"
+#include "nvidia/rm_rewrite.h"
 #include "target.h"
+#include "util/math.h"
+#include "util/str.h"
 
 enum {
     IS_WRAPPED = 1,

@@ -1,10 +1,10 @@
 /* One text, read in every way: as a config file, as variables (a line each, HAMi's too), and as a value. */
 #include <unistd.h>
 
-#include "config/aliases.h"
-#include "config/conf.h"
-#include "config/environment.h"
-#include "config/values.h"
+#include "config/env.h"
+#include "config/file.h"
+#include "config/parse.h"
+#include "hami/env.h"
 #include "target.h"
 
 enum {

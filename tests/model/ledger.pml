@@ -1,4 +1,4 @@
-/* The ledger's counting protocol (src/ledger/count.c, member.c and sweep.c) for one GPU.
+/* The ledger's counting protocol (src/ledger/txn.c, member.c and sweep.c) for one GPU.
  *
  * Two processes each take a seat, ask for one page, and give it back. The first can die after any step;
  * a successor then reuses its seat. A refused process sweeps and asks again. Every shared read or write is

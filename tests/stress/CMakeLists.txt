@@ -2,7 +2,7 @@ set(sim ${PROJECT_SOURCE_DIR}/sim)
 include_directories(${sim})
 
 add_library(stress_rig STATIC judge.c tenant.c ${sim}/client/rm.c)
-target_link_libraries(stress_rig PUBLIC gpuquota_ledger gpusim-kernel)
+target_link_libraries(stress_rig PUBLIC gpuquota_common gpusim-kernel)
 foreach(program kills drift cuda_threads)
   add_executable(${program} ${program}.c)
   target_link_libraries(${program} PRIVATE stress_rig)

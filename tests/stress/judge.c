@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ledger/view.h"
+#include "ledger/snapshot.h"
 #include "rig.h"
 
 void give_up(const char *format, ...)

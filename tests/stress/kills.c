@@ -13,8 +13,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "rig.h"
+#include "util/clock.h"
 
 enum {
     WORKERS = 4,

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ledger/sweep.h"
+#include "ledger/reap.h"
 
 struct scene scene;
 

@@ -1,7 +1,7 @@
 /* A fresh ledger with one GPU in a folder of its own, and a plain file that stands for the control device. */
 #pragma once
 #include "ledger/charge.h"
-#include "ledger/view.h"
+#include "ledger/snapshot.h"
 #include "unit.h"
 
 extern struct scene {

@@ -1,9 +1,9 @@
 /* The controller and the measurement, on a clock of the test's own. */
 #include <stdlib.h>
 
-#include "compute/costs.h"
-#include "compute/pace.h"
-#include "compute/timeline.h"
+#include "ledger/rate_limit.h"
+#include "lib/compute/contention.h"
+#include "lib/compute/estimate.h"
 #include "unit.h"
 
 #define START (1000 * SECOND)

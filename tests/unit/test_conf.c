@@ -1,5 +1,5 @@
 /* The config file as people save it, and the table of settings. */
-#include "config/conf.h"
+#include "config/file.h"
 #include "unit.h"
 
 static struct settings settings;

@@ -1,9 +1,9 @@
 /* One process asks which GPU a device is, and the answer serves those for whom it is sure to hold. */
 #include <pthread.h>
 
-#include "base/clock.h"
-#include "memory/identity.h"
+#include "lib/runtime/gpu_lookup.h"
 #include "scene.h"
+#include "util/clock.h"
 
 enum {
     INSTANCE = 3,

@@ -5,11 +5,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "ledger/share.h"
-#include "ledger/sweep.h"
+#include "ledger/reap.h"
+#include "ledger/shared_mem.h"
 #include "scene.h"
+#include "util/clock.h"
+#include "util/file.h"
 
 TEST(a_promise_counts_against_the_limit_but_not_towards_the_peak)
 {

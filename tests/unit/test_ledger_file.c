@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/file.h"
-#include "ledger/failure.h"
-#include "ledger/sweep.h"
+#include "ledger/oom_log.h"
+#include "ledger/reap.h"
 #include "scene.h"
+#include "util/clock.h"
+#include "util/file.h"
 
 static void assert_unusable(const char *cause)
 {

@@ -1,8 +1,8 @@
 /* Decoding requests in each release's layout. The offsets are written out here, apart from the product's. */
 #include <sys/ioctl.h>
 
-#include "driver/door.h"
-#include "driver/request.h"
+#include "nvidia/rm_decode.h"
+#include "nvidia/rm_ioctl.h"
 #include "unit.h"
 
 static unsigned release;

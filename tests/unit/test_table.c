@@ -1,6 +1,6 @@
 /* The hash table behind the handles. Its cost is counted in nodes visited, not in time. */
-#include "base/table.h"
 #include "unit.h"
+#include "util/hashtable.h"
 
 enum {
     MANY = 100000

@@ -1,5 +1,5 @@
 /* Which limit applies to a GPU, and who may change it. */
-#include "config/values.h"
+#include "config/parse.h"
 #include "ledger/ledger.h"
 #include "unit.h"
 

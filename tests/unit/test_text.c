@@ -1,6 +1,6 @@
 /* Text helpers and GPU names. */
-#include "base/gpu_id.h"
 #include "unit.h"
+#include "util/gpu_id.h"
 
 TEST(sizes_have_three_digits)
 {

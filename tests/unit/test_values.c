@@ -1,5 +1,5 @@
 /* Sizes and shares as people type them. */
-#include "config/values.h"
+#include "config/parse.h"
 #include "unit.h"
 
 static struct error error;

@@ -9,10 +9,10 @@
 // clang-format on
 #include <string.h>
 
-#include "base/numbers.h"
-#include "base/text.h"
+#include "util/math.h"
+#include "util/str.h"
 
-#undef fail /* the name is base/error.h's */
+#undef fail /* the name is util/error.h's */
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
 // NOLINTBEGIN(bugprone-macro-parentheses): the item is a name to declare

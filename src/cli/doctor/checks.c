@@ -8,14 +8,14 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "cli/cli.h"
-#include "cli/doctor/proof.h"
+#include "cli/doctor/selftest.h"
 #include "cli/run/preflight.h"
-#include "cli/survey/overview.h"
-#include "config/environment.h"
-#include "driver/door.h"
-#include "quota/names.h"
+#include "config/env.h"
+#include "node/overview.h"
+#include "nvidia/rm_ioctl.h"
+#include "quota/paths.h"
+#include "util/file.h"
 
 static int findings_pipe;
 

@@ -1,8 +1,8 @@
 /* Doctor's checks. They run in a child process, since a driver in trouble may never answer, and send what
  * they find through a pipe. */
 #pragma once
-#include "base/error.h"
 #include "ledger/format.h"
+#include "util/error.h"
 
 enum outcome {
     OUTCOME_OK,

@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/numbers.h"
-#include "cli/quotas/caches.h"
-#include "config/conf.h"
-#include "quota/names.h"
+#include "config/file.h"
+#include "hami/read.h"
+#include "quota/paths.h"
+#include "util/math.h"
 
 #define APPEND(paragraph, ...) \
     text_format((paragraph) + strlen(paragraph), PARAGRAPH - strlen(paragraph), __VA_ARGS__)

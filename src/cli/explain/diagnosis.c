@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/numbers.h"
-#include "memory/frameworks.h"
+#include "lib/memory/frameworks.h"
+#include "util/math.h"
 
 /* An error handler may still take a little memory; a program that takes this much has carried on. */
 #define SIGN_OF_LIFE (64 * MIB)

@@ -1,7 +1,7 @@
 /* Works out from a quota's views whether it ran out of memory, and why. Prints nothing. */
 #pragma once
 #include "cli/explain/holders.h"
-#include "cli/quotas/lineage.h"
+#include "node/ancestors.h"
 
 enum outcome {
     OUTCOME_HEALTHY,

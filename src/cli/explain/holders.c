@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/numbers.h"
+#include "util/math.h"
 
 /* A process with several driver clients has several seats. */
 static void add(struct holders *holders, const struct holder *seat, const uint64_t bytes[KIND_COUNT])

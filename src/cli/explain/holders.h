@@ -1,6 +1,6 @@
 /* Who held what at one moment, process by process, and which of it lay on another rank's GPU. */
 #pragma once
-#include "ledger/view.h"
+#include "ledger/snapshot.h"
 
 struct holder {
     struct process_id id; /* zeros for shared memory that no process is known to hold */

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "cli/quotas/quotas.h"
-#include "memory/profile.h"
+#include "lib/memory/profile.h"
+#include "node/quotas.h"
+#include "util/clock.h"
 
 #define LOOK_EVERY (10 * MILLISECOND)
 

@@ -3,7 +3,7 @@
 #pragma once
 #include <pthread.h>
 
-#include "ledger/member.h"
+#include "ledger/slot.h"
 
 struct sighting {
     int64_t at; /* on the monotonic clock */

@@ -6,10 +6,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/numbers.h"
-#include "base/table.h"
-#include "memory/profile.h"
+#include "lib/memory/profile.h"
+#include "util/clock.h"
+#include "util/hashtable.h"
+#include "util/math.h"
 
 #define NEVER INT64_MAX
 

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "cli/profile/recorder.h"
-#include "ledger/view.h"
+#include "ledger/snapshot.h"
 
 enum grouping {
     BY_LIBRARY,

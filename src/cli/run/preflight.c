@@ -10,8 +10,8 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "base/text.h"
-#include "config/environment.h"
+#include "config/env.h"
+#include "util/str.h"
 
 #define LIBRARY "libgpuquota.so"
 

@@ -3,7 +3,7 @@
 #pragma once
 #include <limits.h>
 
-#include "base/error.h"
+#include "util/error.h"
 
 /* Beside this program, or in the lib folder of its installation. */
 bool find_library(char path[PATH_MAX], struct error *error);

@@ -2,11 +2,11 @@
 
 #include <inttypes.h>
 
-#include "base/clock.h"
 #include "cli/explain/diagnosis.h"
-#include "cli/quotas/quota_json.h"
-#include "memory/frameworks.h"
-#include "quota/names.h"
+#include "cli/output/quota_json.h"
+#include "lib/memory/frameworks.h"
+#include "quota/paths.h"
+#include "util/clock.h"
 
 static const struct pool {
     uint32_t framework, sign;

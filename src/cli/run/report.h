@@ -2,7 +2,7 @@
 #pragma once
 #include <stdio.h>
 
-#include "cli/quotas/lineage.h"
+#include "node/ancestors.h"
 
 void report_as_text(FILE *out, const struct quota_list *lineage, double seconds);
 void report_as_json(FILE *out, const struct quota_list *lineage, double seconds);

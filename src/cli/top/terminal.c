@@ -9,8 +9,8 @@
 #include <termios.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/text.h"
+#include "util/clock.h"
+#include "util/str.h"
 
 /* The other screen, no cursor, no wrapping; and back. */
 #define ENTER "\033[?1049h\033[?25l\033[?7l"

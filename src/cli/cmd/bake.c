@@ -1,0 +1,150 @@
+/* gpuquota bake: the defaults inside a library file. */
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "cli/output/json.h"
+#include "config/embedded_defaults.h"
+
+enum {
+    LARGEST_LIBRARY = 64 << 20
+};
+
+struct library {
+    char path[PATH_MAX]; /* with links followed */
+    struct stat status;
+    char *bytes;
+    char *text; /* within the bytes */
+};
+
+static bool read_library(const char *path, struct library *library, struct error *error)
+{
+    if (!realpath(path, library->path) || stat(library->path, &library->status) != 0)
+        return fail(error, "cannot read %s: %s", path, strerror(errno));
+    size_t size = (size_t)library->status.st_size;
+    if (!S_ISREG(library->status.st_mode) || size > LARGEST_LIBRARY)
+        return fail(error, "%s is not gpuquota's library: it is no file of at most 64 MiB", path);
+    FILE *file = fopen(library->path, "re");
+    bool is_read =
+        file && (library->bytes = malloc(size + 1)) && fread(library->bytes, 1, size, file) == size;
+    if (!is_read)
+        fail(error, "cannot read %s: %s", path, strerror(errno));
+    if (file)
+        fclose(file);
+    if (!is_read)
+        return false;
+    char *note = memmem(library->bytes, size, &baked_note.mark, sizeof baked_note.mark);
+    if (!note || note + sizeof baked_note > library->bytes + size)
+        return fail(error, "%s is not gpuquota's library: it has no place for defaults", path);
+    library->text = note + offsetof(struct baked_note, text);
+    library->text[BAKED_ROOM - 1] = '\0';
+    return true;
+}
+
+/* A new file takes the name, so that the programs which have the old one loaded are not disturbed. */
+static bool write_library(const struct library *library, struct error *error)
+{
+    char draft[PATH_MAX + 8];
+    size_t size = (size_t)library->status.st_size;
+    text_format(draft, sizeof draft, "%s.XXXXXX", library->path);
+    int fd = mkstemp(draft);
+    errno = fd < 0 ? errno : ENOSPC; /* a short write sets none */
+    bool is_written = fd >= 0 && write(fd, library->bytes, size) == (ssize_t)size &&
+                      fchmod(fd, library->status.st_mode & 0777) == 0 && fsync(fd) == 0 &&
+                      rename(draft, library->path) == 0;
+    if (!is_written)
+        fail(error, "cannot write %s: %s", library->path, strerror(errno));
+    if (fd >= 0 && !is_written)
+        unlink(draft);
+    if (fd >= 0)
+        close(fd);
+    return is_written;
+}
+
+static bool compose(char *const *words, char text[BAKED_ROOM], struct error *error)
+{
+    struct settings settings;
+    for (size_t length = 0; *words; words++, length = strlen(text)) {
+        if (strpbrk(*words, "\r\n") || !strchr(*words, '='))
+            return fail(error, "\"%.100s\" is not a setting; write NAME=value, as in GPUQUOTA_MODE=warn",
+                        *words);
+        if (!text_format(text + length, BAKED_ROOM - length, "%s\n", *words))
+            return fail(error, "the settings are longer than the %d bytes that fit", BAKED_ROOM - 1);
+    }
+    return settings_from_baked_text("the settings", text, &settings, error);
+}
+
+static void show(const struct library *library, bool as_json)
+{
+    struct json json = {.out = stdout};
+    if (as_json) {
+        json_begin(&json, NULL, '{');
+        json_text(&json, "library", library->path);
+        json_begin(&json, "defaults", '[');
+    } else if (!*library->text) {
+        printf("# no defaults are baked in\n");
+    }
+    char *rest;
+    for (char *line = strtok_r(library->text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        text_defuse(line);
+        if (as_json)
+            json_text(&json, NULL, line);
+        else
+            puts(line);
+    }
+    if (as_json) {
+        json_end(&json, ']');
+        json_end(&json, '}');
+    }
+}
+
+static int bake_main(const struct verb *verb, int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"clear", no_argument, NULL, 'c'}, {"json", no_argument, NULL, 'j'}, {0}};
+    bool clears = false, as_json = false;
+    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
+        if (option == OPTION_BAD)
+            return EXIT_USAGE;
+        clears |= option == 'c';
+        as_json |= option == 'j';
+    }
+    bool has_settings = optind + 1 < argc;
+    if (optind == argc || (clears && has_settings)) {
+        say("%s; usage: gpuquota bake %s",
+            has_settings ? "--clear takes no settings" : "no library was given", verb->usage);
+        return EXIT_USAGE;
+    }
+    static struct library library;
+    struct error error;
+    char text[BAKED_ROOM] = "";
+    if (!compose(argv + optind + 1, text, &error)) {
+        say("%s", error.text);
+        return EXIT_USAGE;
+    }
+    bool is_done = read_library(argv[optind], &library, &error);
+    if (is_done && (clears || has_settings)) {
+        memcpy(library.text, text, sizeof text);
+        is_done = write_library(&library, &error);
+    }
+    if (is_done)
+        show(&library, as_json);
+    else
+        say("%s", error.text);
+    return is_done ? 0 : EXIT_TROUBLE;
+}
+
+VERB(.name = "bake", .usage = "LIBRARY [NAME=value... | --clear] [--json]",
+     .summary = "Write defaults into a copy of the library, or show the ones it has.",
+     .options = "  NAME=value  a default such as GPUQUOTA_MODE=warn or GPUQUOTA_HEADROOM=600M;\n"
+                "              together they replace those that were there\n"
+                "  --clear     remove all defaults\n"
+                "  --json      print JSON\n"
+                "\n"
+                "For a pod that is given nothing but the library file. Variables and /etc/gpuquota.conf come "
+                "first.\n",
+     .main = bake_main, .place = 10);

@@ -1,0 +1,269 @@
+/* gpuquota cdi: a Container Device Interface spec whose "devices" are limits. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "cli/oci/hook.h"
+#include "cli/output/json.h"
+#include "cli/run/preflight.h"
+#include "config/parse.h"
+#include "util/math.h"
+
+#define KIND "gpuquota.local/limit"
+#define CDI_VERSION \
+    "0.5.0" /* the first whose names may start with a digit, and the last that podman 4.3 reads */
+
+enum {
+    PRESETS_MOST = 256,
+    HOOK_SECONDS = 60
+};
+
+struct preset {
+    char name[32];
+    char setting[64]; /* a line of the container's config file */
+};
+
+struct spec {
+    char program[PATH_MAX], library[PATH_MAX];
+    size_t count;
+    struct preset presets[PRESETS_MOST];
+};
+
+static bool add_preset(struct spec *spec, const struct preset *preset, struct error *error)
+{
+    for (size_t i = 0; i < spec->count; i++)
+        if (strcmp(spec->presets[i].name, preset->name) == 0)
+            return true;
+    if (spec->count == PRESETS_MOST)
+        return fail(error, "a spec holds at most %d presets", PRESETS_MOST);
+    spec->presets[spec->count++] = *preset;
+    return true;
+}
+
+static struct preset percent_preset(const char *prefix, const char *setting, struct short_text percent)
+{
+    struct preset preset;
+    text_format(preset.name, sizeof preset.name, "%s%.*s", prefix, (int)strcspn(percent.text, "%"),
+                percent.text);
+    text_format(preset.setting, sizeof preset.setting, "%s=%s", setting, percent.text);
+    return preset;
+}
+
+static bool add_memory(struct spec *spec, const char *text, struct error *error)
+{
+    struct terms terms = {0};
+    struct preset preset;
+    if (!parse_memory(text, &terms, error))
+        return fail(error, "--memory \"%.100s\": %s", text, error->text);
+    if (terms.rule_count)
+        return fail(error,
+                    "--memory \"%.100s\": a preset is for every GPU of its container; leave out GPU=", text);
+    if (terms.memory & AMOUNT_FRACTION) {
+        preset = percent_preset("mem", "GPUQUOTA_MEMORY", amount_text(terms.memory));
+    } else {
+        uint64_t mebibytes = round_up(terms.memory, MIB) / MIB;
+        bool is_whole = mebibytes % 1024 == 0;
+        text_format(preset.name, sizeof preset.name, "%" PRIu64 "%c", is_whole ? mebibytes / 1024 : mebibytes,
+                    is_whole ? 'g' : 'm');
+        text_format(preset.setting, sizeof preset.setting, "GPUQUOTA_MEMORY=%s", preset.name);
+    }
+    return add_preset(spec, &preset, error);
+}
+
+static bool add_compute(struct spec *spec, const char *text, struct error *error)
+{
+    uint32_t share;
+    if (!parse_share(text, &share, error))
+        return fail(error, "--compute \"%.100s\": %s", text, error->text);
+    struct preset preset = percent_preset("sm", "GPUQUOTA_COMPUTE", share_text(share));
+    return add_preset(spec, &preset, error);
+}
+
+static bool add_usual_presets(struct spec *spec, struct error *error)
+{
+    static const char *const sizes[] = {"1g",  "2g",  "3g",  "4g",  "6g",  "8g",  "10g", "12g", "16g",
+                                        "20g", "24g", "32g", "40g", "48g", "64g", "25%", "50%", "75%"};
+    static const char *const shares[] = {"10", "20", "25", "30", "40", "50", "60", "70", "75", "80", "90"};
+    static const struct preset modes[] = {{"burst", "GPUQUOTA_COMPUTE_POLICY=burst"},
+                                          {"warn", "GPUQUOTA_MODE=warn"},
+                                          {"measure", "# no limit"}};
+    bool good = true;
+    for (size_t i = 0; good && i < COUNT_OF(sizes); i++)
+        good = add_memory(spec, sizes[i], error);
+    for (size_t i = 0; good && i < COUNT_OF(shares); i++)
+        good = add_compute(spec, shares[i], error);
+    for (size_t i = 0; good && i < COUNT_OF(modes); i++)
+        good = add_preset(spec, &modes[i], error);
+    return good;
+}
+
+static bool fits_in_json(const char *path, struct error *error)
+{
+    char defused[PATH_MAX];
+    text_copy(defused, sizeof defused, path);
+    text_defuse(defused);
+    return strcmp(defused, path) == 0 ||
+           fail(error, "a spec cannot name %s; install gpuquota under a path of plain text", path);
+}
+
+static bool find_files(struct spec *spec, struct error *error)
+{
+    if (!find_library(spec->library, error) || !library_loads(spec->library, error))
+        return false;
+    if (!realpath("/proc/self/exe", spec->program))
+        return fail(error, "cannot find this program through /proc/self/exe: %s", strerror(errno));
+    return fits_in_json(spec->program, error) && fits_in_json(spec->library, error);
+}
+
+static void print_words(struct json *json, const char *key, const char *const *words)
+{
+    json_begin(json, key, '[');
+    for (; *words; words++)
+        json_text(json, NULL, *words);
+    json_end(json, ']');
+}
+
+static void print_hook(struct json *json, const struct spec *spec, const char *stage, const char *flag,
+                       const char *value)
+{
+    json_begin(json, "hooks", '[');
+    json_begin(json, NULL, '{');
+    json_text(json, "hookName", stage);
+    json_text(json, "path", spec->program);
+    print_words(json, "args", (const char *[]){"gpuquota", "cdi", flag, value, NULL});
+    json_count(json, "timeout", HOOK_SECONDS);
+    json_end(json, '}');
+    json_end(json, ']');
+}
+
+static void print_mount(struct json *json, const char *on_host, const char *inside)
+{
+    json_begin(json, NULL, '{');
+    json_text(json, "hostPath", on_host);
+    json_text(json, "containerPath", inside);
+    print_words(json, "options", (const char *[]){"ro", "nosuid", "nodev", "bind", NULL});
+    json_end(json, '}');
+}
+
+static void print_spec(FILE *out, const struct spec *spec)
+{
+    struct json json = {.out = out};
+    json_begin(&json, NULL, '{');
+    json_text(&json, "cdiVersion", CDI_VERSION);
+    json_text(&json, "kind", KIND);
+    json_begin(&json, "containerEdits", '{');
+    json_begin(&json, "mounts", '[');
+    print_mount(&json, spec->library, CONTAINER_LIBRARY);
+    print_mount(&json, spec->program, CONTAINER_PROGRAM);
+    json_end(&json, ']');
+    print_hook(&json, spec, "poststop", "--on-stop", NULL);
+    json_end(&json, '}');
+    json_begin(&json, "devices", '[');
+    for (const struct preset *preset = spec->presets; preset < spec->presets + spec->count; preset++) {
+        json_begin(&json, NULL, '{');
+        json_text(&json, "name", preset->name);
+        json_begin(&json, "containerEdits", '{');
+        print_hook(&json, spec, "createRuntime", "--on-create", preset->setting);
+        json_end(&json, '}');
+        json_end(&json, '}');
+    }
+    json_end(&json, ']');
+    json_end(&json, '}');
+}
+
+/* Engines watch the folder, so the file gets its name only when whole. */
+static bool save_spec(const char *path, const struct spec *spec, struct error *error)
+{
+    char draft[PATH_MAX];
+    if (!text_ends_with(path, ".json"))
+        return fail(error, "engines would not read %.200s; give a name that ends in .json", path);
+    if (!text_format(draft, sizeof draft, "%s.%d.draft", path, (int)getpid()))
+        return fail(error, "the path given to --output is too long");
+    umask(022);
+    char *slash = strrchr(draft, '/');
+    if (slash) { /* few machines come with /etc/cdi */
+        *slash = '\0';
+        mkdir(draft, 0755);
+        *slash = '/';
+    }
+    FILE *out = fopen(draft, "wxe");
+    if (!out)
+        return fail(error, "cannot write %s: %s", path, strerror(errno));
+    print_spec(out, spec);
+    bool is_whole = !ferror(out);
+    if (fclose(out) == 0 && is_whole && rename(draft, path) == 0)
+        return true;
+    fail(error, "cannot write %s: %s", path, strerror(errno));
+    unlink(draft);
+    return false;
+}
+
+static bool write_spec(const char *output, struct spec *spec, struct error *error)
+{
+    if (!find_files(spec, error) || (output && !save_spec(output, spec, error)))
+        return false;
+    if (!output)
+        print_spec(stdout, spec);
+#if __GLIBC_MINOR__ > 17
+    say("warning: this build is for glibc 2.%d, and an image with an older one may not start; the build that "
+        "make package makes suits them all",
+        __GLIBC_MINOR__);
+#endif
+    return true;
+}
+
+static int conclude(bool succeeded, const struct error *error, int otherwise)
+{
+    if (!succeeded)
+        say("%s", error->text);
+    return succeeded ? 0 : otherwise;
+}
+
+static int cdi_main(const struct verb *verb, int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"memory", required_argument, NULL, 'm'}, {"compute", required_argument, NULL, 'c'},
+        {"output", required_argument, NULL, 'o'}, {"on-create", required_argument, NULL, 'C'},
+        {"on-stop", no_argument, NULL, 'S'},      {0},
+    };
+    static struct spec spec;
+    struct error error;
+    const char *output = NULL;
+    bool good = add_usual_presets(&spec, &error);
+    for (int option; good && (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
+        if (option == OPTION_BAD)
+            return EXIT_USAGE;
+        if (option == 'C')
+            return conclude(container_on_create(optarg, &error), &error, EXIT_TROUBLE);
+        if (option == 'S')
+            return conclude(container_on_stop(&error), &error, EXIT_TROUBLE);
+        if (option == 'o')
+            output = optarg;
+        else
+            good = (option == 'm' ? add_memory : add_compute)(&spec, optarg, &error);
+    }
+    if (good && !no_word_is_left(verb, argc, argv))
+        return EXIT_USAGE;
+    return good ? conclude(write_spec(output, &spec, &error), &error, EXIT_TROUBLE)
+                : conclude(false, &error, EXIT_USAGE);
+}
+
+VERB(.name = "cdi", .usage = "[--memory SIZE]... [--compute PERCENT]... [--output FILE]",
+     .summary = "Write a CDI spec, with which podman and Docker can limit any image.",
+     .options =
+         "  --memory SIZE        one more memory preset: 5G is named 5g, 1.5G 1536m, and 10% mem10\n"
+         "  --compute PERCENT    one more compute preset: 15 is named sm15\n"
+         "  --output FILE        write to this file, such as /etc/cdi/gpuquota.json\n"
+         "  --on-create SETTING  for the container runtime: set up the quota, and add this to it\n"
+         "  --on-stop            for the container runtime: the container has ended\n"
+         "\n"
+         "The usual presets are 1g to 64g, mem25, mem50, mem75, sm10 to sm90, burst, warn and measure.\n"
+         "They stack:\n"
+         "\n"
+         "  podman run --device nvidia.com/gpu=0 --device " KIND "=4g \\\n"
+         "    --device " KIND "=sm30 IMAGE\n",
+     .main = cdi_main, .place = 9);

@@ -1,0 +1,144 @@
+/* gpuquota devices: every GPU under each of its numbers, with the figures that a program here would see. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "cli/output/quota_json.h"
+#include "node/quotas.h"
+#include "nvidia/cuda.h"
+#include "nvidia/nvml.h"
+#include "util/math.h"
+
+struct device {
+    const struct card *card;
+    int ordinal; /* CUDA's; -1 if CUDA does not offer it here */
+    uint64_t limit, used, free_bytes;
+};
+
+/* CUDA itself is asked, since it alone knows its order. Starting it makes no context. */
+static void find_ordinals(struct device *devices, size_t count)
+{
+    void *library = dlopen(CUDA_LIBRARY, RTLD_LAZY);
+    if (!library)
+        return;
+    CUresult (*start)(unsigned) = dlsym(library, "cuInit");
+    CUresult (*get_device)(CUdevice *, int) = dlsym(library, "cuDeviceGet");
+    CUresult (*get_uuid)(uint8_t *, CUdevice) = dlsym(library, "cuDeviceGetUuid_v2"); /* an instance's own */
+    if (!start || !get_device || !get_uuid || start(0) != CUDA_SUCCESS)
+        return;
+    CUdevice device;
+    uint8_t uuid[16], listed[16];
+    for (int ordinal = 0;
+         get_device(&device, ordinal) == CUDA_SUCCESS && get_uuid(uuid, device) == CUDA_SUCCESS; ordinal++)
+        for (size_t i = 0; i < count; i++)
+            if (uuid_parse(devices[i].card->uuid + strlen("GPU-"), listed) &&
+                memcmp(uuid, listed, sizeof uuid) == 0)
+                devices[i].ordinal = ordinal;
+}
+
+static uint64_t use_in(const struct quota_view *quota, const struct gpu_id *id)
+{
+    for (size_t i = 0; i < quota->gpu_count; i++)
+        if (gpu_id_equal(&quota->gpus[i].id, id))
+            return quota->gpus[i].used;
+    return 0;
+}
+
+static void add_figures(struct device *device, const struct chain *chain, const struct quota_list *levels)
+{
+    const struct gpu_id *id = &device->card->id;
+    uint64_t limits[CHAIN_LEVELS], tightest = chain_limits(chain, id, limits);
+    device->limit = tightest == NO_LIMIT ? NO_LIMIT : min_u64(tightest, id->size);
+    device->free_bytes = device->card->free_bytes;
+    device->used = tightest == NO_LIMIT ? subtract_to_zero(id->size, device->free_bytes) : 0;
+    for (size_t level = levels->count; level-- > 0;) {
+        if (limits[level] == NO_LIMIT)
+            continue;
+        device->used = use_in(&levels->views[level], id);
+        device->free_bytes =
+            min_u64(device->free_bytes, subtract_to_zero(min_u64(limits[level], id->size), device->used));
+    }
+}
+
+static bool collect(struct device *devices, const struct inventory *inventory, struct error *error)
+{
+    static struct chain chain;
+    struct quota_list levels = {0};
+    char path[LEDGER_PATH];
+    bool good = !own_ledger(path) || chain_open(&chain, &surroundings.told, error);
+    for (int level = 0; good && level < chain.depth; level++)
+        good = quotas_add(&levels, chain.levels[level].path, 0, error);
+    for (size_t i = 0; good && i < inventory->count; i++) {
+        devices[i] = (struct device){.card = &inventory->cards[i], .ordinal = -1};
+        add_figures(&devices[i], &chain, &levels);
+    }
+    if (good)
+        find_ordinals(devices, inventory->count);
+    quotas_free(&levels);
+    chain_close(&chain);
+    return good;
+}
+
+static struct short_text number_text(int number)
+{
+    struct short_text result = {"-"};
+    if (number >= 0)
+        text_format(result.text, sizeof result.text, "%d", number);
+    return result;
+}
+
+static void print_text(const struct device *devices, size_t count)
+{
+    static const char row[] = "%4s %4s %5s  %-40s  %-16s %9s %9s %9s %9s  %s\n";
+    printf(row, "CUDA", "NVML", "MINOR", "UUID", "PCI", "SIZE", "LIMIT", "USED", "FREE", "NAME");
+    for (const struct device *device = devices; device < devices + count; device++) {
+        const struct card *card = device->card;
+        printf(row, number_text(device->ordinal).text, number_text(card->id.index).text,
+               number_text(card->minor).text, card->uuid, card->pci, size_text(card->id.size).text,
+               device->limit == NO_LIMIT ? "-" : size_text(device->limit).text, size_text(device->used).text,
+               size_text(device->free_bytes).text, card->name);
+    }
+}
+
+static void print_json(const struct device *devices, size_t count)
+{
+    struct json json = {.out = stdout};
+    json_begin(&json, NULL, '{');
+    json_begin(&json, "devices", '[');
+    for (const struct device *device = devices; device < devices + count; device++) {
+        const struct card *card = device->card;
+        json_begin(&json, NULL, '{');
+        json_index(&json, "cuda_ordinal", device->ordinal);
+        json_gpu_id(&json, &card->id);
+        json_text(&json, "mig_uuid", card->id.instance ? card->uuid : NULL);
+        json_text(&json, "pci", card->pci);
+        json_index(&json, "minor", card->minor);
+        json_text(&json, "name", card->name);
+        json_count(&json, "size_bytes", card->id.size);
+        json_count(&json, "limit_bytes", device->limit);
+        json_count(&json, "used_bytes", device->used);
+        json_count(&json, "free_bytes", device->free_bytes);
+        json_end(&json, '}');
+    }
+    json_end(&json, ']');
+    json_end(&json, '}');
+}
+
+static int devices_main(const struct verb *verb, int argc, char **argv)
+{
+    static struct inventory inventory;
+    static struct device devices[INVENTORY_MOST];
+    bool as_json;
+    struct error error;
+    if (!parse_report_arguments(verb, argc, argv, &as_json, NULL) || !surroundings_are_sound())
+        return EXIT_USAGE;
+    if (!inventory_read(&inventory, &error) || !collect(devices, &inventory, &error)) {
+        say("%s", error.text);
+        return EXIT_TROUBLE;
+    }
+    (as_json ? print_json : print_text)(devices, inventory.count);
+    return 0;
+}
+
+VERB(.name = "devices", .usage = "[--json]",
+     .summary = "List the GPUs under their CUDA, NVML and device numbers, with limit and use.",
+     .options = "  --json   print JSON\n", .main = devices_main, .place = 6);

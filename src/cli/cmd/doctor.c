@@ -1,0 +1,226 @@
+/* gpuquota doctor: would a limit hold here? This file watches over the checks, and prints what they find. */
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/doctor/checks.h"
+#include "cli/output/json.h"
+#include "cli/run/preload_link.h"
+#include "node/quotas.h"
+#include "quota/paths.h"
+#include "util/clock.h"
+
+enum {
+    DEFAULT_TIMEOUT = 60,
+    FINDINGS_MOST = 512
+};
+
+struct doctor {
+    bool as_json;
+    double timeout;
+    size_t count, failures;
+    struct finding findings[FINDINGS_MOST];
+    struct finding awaited;
+};
+
+static const char *const outcome_words[] = {"ok", "warning", "failed"};
+static volatile sig_atomic_t interruption;
+
+static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct doctor *doctor)
+{
+    static const struct option options[] = {
+        {"json", no_argument, NULL, 'j'}, {"timeout", required_argument, NULL, 't'}, {0}};
+    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
+        if (option == OPTION_BAD || (option == 't' && !parse_seconds("--timeout", optarg, &doctor->timeout)))
+            return false;
+        doctor->as_json |= option == 'j';
+    }
+    return no_word_is_left(verb, argc, argv);
+}
+
+/* Hidden, so that top and metrics pass it by. */
+static bool make_scratch_in(struct scratch *scratch, const char *directory)
+{
+    if (!link_can_lie_in(directory, &scratch->trouble))
+        return false;
+    if (!text_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
+        fail(&scratch->trouble, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
+    else if (!mkdtemp(scratch->path))
+        fail(&scratch->trouble, "cannot write to %s: %s; set GPUQUOTA_DIR to a writable directory", directory,
+             strerror(errno));
+    else
+        return true;
+    scratch->path[0] = '\0';
+    return false;
+}
+
+/* Outside a quota it goes where `run` would put one, as that is under test. Inside, anywhere will do. */
+static void make_scratch(struct scratch *scratch)
+{
+    const struct settings *settings = &surroundings.told.environment;
+    char directory[LEDGER_PATH];
+    if (!surroundings.is_preloaded) {
+        quota_directory(settings, directory);
+        if (quota_make_directory(settings, &scratch->trouble))
+            make_scratch_in(scratch, directory);
+    } else if (!(*settings->dir && make_scratch_in(scratch, settings->dir)) &&
+               !make_scratch_in(scratch, quota_root()) && !make_scratch_in(scratch, "/tmp") &&
+               own_ledger(directory)) {
+        *strrchr(directory, '/') = '\0';
+        make_scratch_in(scratch, directory);
+    }
+}
+
+static void remove_file(const char *path, void *context)
+{
+    (void)context;
+    unlink(path);
+}
+
+static void remove_scratch(const struct scratch *scratch)
+{
+    if (!*scratch->path)
+        return;
+    visit_files(scratch->path, "", remove_file, NULL);
+    rmdir(scratch->path);
+}
+
+static void take_finding(struct doctor *doctor, struct finding finding)
+{
+    if (finding.outcome == OUTCOME_STARTED) {
+        doctor->awaited = finding;
+        return;
+    }
+    text_defuse(finding.message.text);
+    doctor->failures += finding.outcome == OUTCOME_FAILED;
+    if (doctor->count < FINDINGS_MOST)
+        doctor->findings[doctor->count++] = finding;
+    if (!doctor->as_json) {
+        printf("%-8s %-12s %s\n", outcome_words[finding.outcome], finding.check, finding.message.text);
+        fflush(stdout);
+    }
+}
+
+/* The child keeps none of our descriptors, so that one stuck in the driver holds up no reader of ours. */
+static pid_t start_checks(const struct scratch *scratch, int *findings)
+{
+    int ends[2];
+    pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
+    if (child < 0)
+        return -1;
+    if (child > 0) {
+        close(ends[1]);
+        *findings = ends[0];
+        return child;
+    }
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    int pipe = fcntl(ends[1], F_DUPFD_CLOEXEC, STDERR_FILENO + 1), nothing = open("/", O_PATH);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        dup2(nothing, fd);
+    run_checks(pipe, scratch);
+    _exit(0);
+}
+
+/* False if the time ran out, or a signal came. */
+static bool gather_findings(struct doctor *doctor, int pipe)
+{
+    int64_t deadline = clock_ns(CLOCK_MONOTONIC) + (int64_t)(doctor->timeout * SECOND);
+    while (!interruption && clock_ns(CLOCK_MONOTONIC) < deadline) {
+        struct finding finding;
+        if (poll(&(struct pollfd){pipe, POLLIN, 0}, 1, 50) <= 0)
+            continue;
+        if (read(pipe, &finding, sizeof finding) != sizeof finding)
+            return true;
+        take_finding(doctor, finding);
+    }
+    return false;
+}
+
+static void examine(struct doctor *doctor, const struct scratch *scratch)
+{
+    int pipe, status = 0;
+    pid_t child = start_checks(scratch, &pipe);
+    bool has_ended = child > 0 && gather_findings(doctor, pipe);
+    struct finding failure = doctor->awaited;
+    failure.outcome = OUTCOME_FAILED;
+    if (child < 0) {
+        fail(&failure.message, "cannot start a process: %s", strerror(errno));
+    } else if (!has_ended) {
+        kill(child, SIGKILL); /* and no waiting: it may be stuck in the driver for good */
+        fail(&failure.message, "%s gave no answer within %g s; the driver may be hung (see --timeout)",
+             failure.message.text, doctor->timeout);
+    } else if (waitpid(child, &status, 0) != child || status != 0) {
+        fail(&failure.message, "the check crashed in %s (%s)", failure.message.text,
+             WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited");
+    } else {
+        return;
+    }
+    if (!interruption)
+        take_finding(doctor, failure);
+}
+
+static void print_json(const struct doctor *doctor)
+{
+    struct json json = {.out = stdout};
+    json_begin(&json, NULL, '{');
+    json_bool(&json, "ok", doctor->failures == 0);
+    json_bool(&json, "in_quota", surroundings.is_preloaded);
+    json_begin(&json, "checks", '[');
+    for (const struct finding *finding = doctor->findings; finding < doctor->findings + doctor->count;
+         finding++) {
+        json_begin(&json, NULL, '{');
+        json_text(&json, "name", finding->check);
+        json_text(&json, "status", outcome_words[finding->outcome]);
+        json_text(&json, "message", finding->message.text);
+        json_end(&json, '}');
+    }
+    json_end(&json, ']');
+    json_end(&json, '}');
+}
+
+static void note_interruption(int number)
+{
+    interruption = number;
+}
+
+static int doctor_main(const struct verb *verb, int argc, char **argv)
+{
+    static const int interruptions[] = {SIGHUP, SIGINT, SIGTERM, SIGPIPE};
+    static struct doctor doctor = {.timeout = DEFAULT_TIMEOUT,
+                                   .awaited = {"settings", OUTCOME_STARTED, {"the first check"}}};
+    static struct scratch scratch;
+    if (!parse_arguments(verb, argc, argv, &doctor))
+        return EXIT_USAGE;
+    signal(SIGCHLD, SIG_DFL);
+    for (size_t i = 0; i < COUNT_OF(interruptions); i++)
+        if (signal(interruptions[i], note_interruption) == SIG_IGN)
+            signal(interruptions[i], SIG_IGN);
+    make_scratch(&scratch);
+    examine(&doctor, &scratch);
+    remove_scratch(&scratch);
+    if (interruption)
+        return 128 + interruption;
+    if (doctor.as_json)
+        print_json(&doctor);
+    else if (doctor.failures)
+        printf("A limit cannot be relied on here.\n");
+    else
+        printf(surroundings.is_preloaded
+                   ? "This process's quota is in working order.\n"
+                   : "This process is in no quota; one made by gpuquota run would hold.\n");
+    return doctor.failures ? EXIT_TROUBLE : 0;
+}
+
+VERB(.name = "doctor", .usage = "[--json] [--timeout SECONDS]",
+     .summary = "Check the set-up, and prove with a real allocation that a limit holds.",
+     .options =
+         "  --json              print JSON\n"
+         "  --timeout SECONDS   give up on the driver after this long (default: 60)\n"
+         "\nInside a quota it tests that quota; outside, a temporary one. Exits with 1 if a check fails.\n",
+     .main = doctor_main, .place = 7);

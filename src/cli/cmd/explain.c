@@ -1,0 +1,239 @@
+/* gpuquota explain: who held the memory, and why it ran out. */
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <sys/wait.h>
+
+#include "cli/explain/advice.h"
+#include "cli/explain/select.h"
+#include "cli/output/quota_json.h"
+#include "quota/paths.h"
+#include "util/clock.h"
+#include "util/math.h"
+
+enum {
+    LINE_WIDTH = 100
+};
+
+static void print_paragraph(const char *label, const char *text)
+{
+    if (!*text)
+        return;
+    int indent = printf("\n%s", label) - 1, column = indent;
+    while (*text) {
+        int length = (int)strcspn(text, " ");
+        if (column > indent && column + 1 + length > LINE_WIDTH)
+            column = printf("\n%*s", indent, "") - 1;
+        column += printf("%s%.*s", column > indent ? " " : "", length, text);
+        text += length + strspn(text + length, " ");
+    }
+    printf("\n");
+}
+
+static void print_heading(const struct quota_view *quota)
+{
+    printf("Quota %s (%s", quota_name(quota->path).text, quota->active ? "active" : "ended");
+    if (quota->run_ended_at && WIFSIGNALED(quota->wait_status))
+        printf(", signal %d", WTERMSIG(quota->wait_status));
+    else if (quota->run_ended_at)
+        printf(", exit code %d", WEXITSTATUS(quota->wait_status));
+    printf(")%s%s\n", *quota->command ? ": " : "", quota->command);
+}
+
+static void print_outcome(const struct diagnosis *diagnosis)
+{
+    char when[40] = "";
+    struct tm local;
+    time_t at = diagnosis->failure ? diagnosis->failure->facts.at / SECOND : 0;
+    if (localtime_r(&at, &local))
+        strftime(when, sizeof when, "%F %T", &local);
+    if (diagnosis->outcome == OUTCOME_HEALTHY)
+        printf("\nNo request for GPU memory has failed.\n");
+    else if (diagnosis->outcome == OUTCOME_RECOVERED)
+        printf("\nNothing to fix: the program recovered from its last refusal, at %s.", when);
+    else if (diagnosis->outcome == OUTCOME_OVER_LIMIT)
+        printf("\nOver the limit, last at %s. The quota only warns, so it refused nothing.", when);
+    else if (diagnosis->failure)
+        printf("\nOut of memory at %s.", when);
+}
+
+static void print_holder(const struct holder *holder)
+{
+    char pid[16] = "-", rank[16] = "-", remark[80] = "";
+    if (holder->pid)
+        text_format(pid, sizeof pid, "%d", holder->pid);
+    if (rank_of(holder->rank, holder->local_rank) >= 0)
+        text_format(rank, sizeof rank, "%d", rank_of(holder->rank, holder->local_rank));
+    text_format(remark, sizeof remark, "%s%s%s%s", holder->asked ? "  <- asked" : "",
+                holder->home ? "  <- stray from " : "", holder->home ? gpu_label(&holder->home->id).text : "",
+                holder->pid ? "" : "(an exported descriptor)");
+    printf("  %8s %4s %9s %9s %9s %9s %9s  %s%s\n", pid, rank, size_text(holder->used).text,
+           size_text(holder->bytes[KIND_CONTEXT]).text, size_text(holder->bytes[KIND_DATA]).text,
+           size_text(holder->bytes[KIND_SHARED]).text, size_text(holder->bytes[KIND_MANAGED]).text,
+           holder->command, remark);
+}
+
+/* Of a failure, only the GPU where it happened; the JSON has the others. */
+static void print_holders(const struct diagnosis *diagnosis)
+{
+    const struct holders *holders = &diagnosis->holders;
+    const struct gpu_view *last = NULL;
+    for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
+        if (diagnosis->failure && holder->gpu != diagnosis->gpu)
+            continue;
+        if (holder->gpu != last)
+            printf("\nHeld on %s %s:\n  %8s %4s %9s %9s %9s %9s %9s  COMMAND\n",
+                   gpu_label(&holder->gpu->id).text, diagnosis->failure ? "at that moment" : "now", "PID",
+                   "RANK", "USED", "CONTEXT", "DATA", "SHARED", "MANAGED");
+        last = holder->gpu;
+        print_holder(holder);
+    }
+    if (holders->left_out)
+        printf("  The record had no room for %zu more holders, on this GPU or others.\n", holders->left_out);
+}
+
+static void print_peaks(const struct diagnosis *diagnosis)
+{
+    const struct quota_view *quota = diagnosis->quota;
+    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+        uint64_t excess = excess_on(quota, gpu);
+        if (excess)
+            printf("  %s: the limit would have been exceeded by %s (peak %s)\n", gpu_label(&gpu->id).text,
+                   size_text(excess).text, size_text(gpu->peak).text);
+        else if (gpu->peak && diagnosis->outcome == OUTCOME_HEALTHY)
+            printf("  %s: peak %s of %s\n", gpu_label(&gpu->id).text, size_text(gpu->peak).text,
+                   size_text(min_u64(lineage_limit(diagnosis->lineage, 0, &gpu->id), gpu->id.size)).text);
+    }
+}
+
+static void print_text(const struct diagnosis *diagnosis, const struct advice *advice)
+{
+    print_heading(diagnosis->quota);
+    print_outcome(diagnosis);
+    print_paragraph("", advice->event);
+    print_peaks(diagnosis);
+    print_holders(diagnosis);
+    print_paragraph("Cause: ", advice->cause);
+    print_paragraph("Fix:   ", advice->fix);
+    print_paragraph("Note:  ", advice->note);
+}
+
+static void json_holders(struct json *json, const struct holders *holders)
+{
+    json_begin(json, "holders", '[');
+    for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
+        json_begin(json, NULL, '{');
+        json_gpu_id(json, &holder->gpu->id);
+        json_index(json, "pid", holder->pid ? holder->pid : -1);
+        json_text(json, "command", holder->command);
+        json_index(json, "rank", holder->rank);
+        json_index(json, "local_rank", holder->local_rank);
+        json_count(json, "used_bytes", holder->used);
+        json_kinds(json, holder->bytes);
+        json_bool(json, "asked", holder->asked);
+        json_bool(json, "stray", holder->home != NULL);
+        json_end(json, '}');
+    }
+    json_end(json, ']');
+    json_count(json, "holders_left_out", holders->left_out);
+}
+
+static void json_failure(struct json *json, const struct diagnosis *diagnosis)
+{
+    if (!diagnosis->failure) {
+        json_null(json, "failure");
+        return;
+    }
+    const struct failure_facts *facts = &diagnosis->failure->facts;
+    json_begin(json, "failure", '{');
+    json_real(json, "time", (double)facts->at / SECOND);
+    json_text(json, "quota", quota_name(diagnosis->refuser->path).text);
+    json_gpu_id(json, &diagnosis->gpu->id);
+    json_count(json, "asked_bytes", facts->asked ? facts->asked : facts->requested);
+    json_count(json, "requested_bytes", facts->requested);
+    json_count(json, "limit_bytes", facts->limit);
+    json_count(json, "used_bytes", facts->used);
+    json_count(json, "card_free_bytes", facts->card_free);
+    json_end(json, '}');
+}
+
+static void json_excess(struct json *json, const struct quota_view *quota)
+{
+    json_begin(json, "exceeded", '[');
+    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+        if (!excess_on(quota, gpu))
+            continue;
+        json_begin(json, NULL, '{');
+        json_gpu_id(json, &gpu->id);
+        json_count(json, "by_bytes", excess_on(quota, gpu));
+        json_end(json, '}');
+    }
+    json_end(json, ']');
+}
+
+static void print_json(const struct diagnosis *diagnosis, const struct advice *advice)
+{
+    static const char *const outcomes[] = {[OUTCOME_HEALTHY] = "healthy",
+                                           [OUTCOME_RECOVERED] = "recovered",
+                                           [OUTCOME_OVER_LIMIT] = "over_limit",
+                                           [OUTCOME_OUT_OF_MEMORY] = "out_of_memory"};
+    static const char *const reasons[] = {
+        [REASON_QUOTA_FULL] = "quota_full",
+        [REASON_CARD_FULL] = "card_full",
+        [REASON_CARD_TOO_SMALL] = "card_too_small",
+        [REASON_DRIVER_LIMIT] = "driver_limit",
+        [REASON_QUOTA_BELOW_CONTEXT] = "quota_below_context",
+        [REASON_MANY_CONTEXTS] = "many_contexts",
+        [REASON_STRAY_RANKS] = "stray_ranks",
+        [REASON_FREE_FRACTION] = "free_fraction",
+    };
+    struct json json = {.out = stdout};
+    json_begin(&json, NULL, '{');
+    json_text(&json, "outcome", outcomes[diagnosis->outcome]);
+    json_text(&json, "cause", reasons[diagnosis->reason]);
+    json_text_or_null(&json, "explanation", advice->cause);
+    json_text_or_null(&json, "fix", advice->fix);
+    json_text_or_null(&json, "note", advice->note);
+    json_real(&json, "largest_fraction",
+              diagnosis->free_hundredths < 0 ? NAN : diagnosis->free_hundredths / 100.0);
+    json_excess(&json, diagnosis->quota);
+    json_failure(&json, diagnosis);
+    json_holders(&json, &diagnosis->holders);
+    json_begin(&json, "quota", '{');
+    json_quota(&json, diagnosis->quota, true);
+    json_end(&json, '}');
+    json_end(&json, '}');
+}
+
+static int explain_main(const struct verb *verb, int argc, char **argv)
+{
+    bool as_json;
+    const char *name;
+    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !surroundings_are_sound())
+        return EXIT_USAGE;
+    char path[LEDGER_PATH];
+    struct error error;
+    struct quota_list lineage = {0};
+    struct diagnosis diagnosis = {0};
+    bool done = find_suspect(name, path, &error) && lineage_read(&lineage, path, &error);
+    if (done && !(done = diagnose(&diagnosis, &lineage, ending_of(lineage.views))))
+        fail(&error, "no memory to explain %s", path);
+    if (done) {
+        struct advice advice;
+        advise(&advice, &diagnosis);
+        (as_json ? print_json : print_text)(&diagnosis, &advice);
+    } else {
+        say("%s", error.text);
+    }
+    diagnosis_free(&diagnosis);
+    quotas_free(&lineage);
+    return done ? 0 : EXIT_TROUBLE;
+}
+
+VERB(.name = "explain", .usage = "[NAME] [--json]",
+     .summary = "Say who held the memory when it ran out, why, and what to do.",
+     .options =
+         "  NAME     a quota's name, the path of a ledger or a cache, or a directory that holds one; the\n"
+         "           default is the quota that this shell is in, or else the most relevant recent one\n"
+         "  --json   print JSON\n",
+     .main = explain_main, .place = 3);

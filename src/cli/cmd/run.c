@@ -1,0 +1,167 @@
+/* gpuquota run: a command inside a quota. */
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "cli/run/exit_report.h"
+#include "cli/run/gc.h"
+#include "cli/run/preflight.h"
+#include "cli/run/setup.h"
+#include "cli/run/supervise.h"
+#include "cli/run/unmetered_scan.h"
+#include "quota/paths.h"
+#include "util/clock.h"
+#include "util/file.h"
+
+struct run {
+    struct settings settings;
+    const char *name; /* NULL if none was given */
+    char **command;
+    struct ledger ledger;
+    struct link link;
+    struct epilogue epilogue;
+    struct lookout lookout;
+};
+
+static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct run *run)
+{
+    enum {
+        NAME = 'n',
+        REPORT = 'r',
+        PROFILE = 'p',
+        MEMORY = 0,
+        COMPUTE,
+        POLICY
+    };
+    static const struct option options[] = {
+        [MEMORY] = {"memory", required_argument, NULL, MEMORY},
+        [COMPUTE] = {"compute", required_argument, NULL, COMPUTE},
+        [POLICY] = {"compute-policy", required_argument, NULL, POLICY},
+        {"name", required_argument, NULL, NAME},
+        {"report", optional_argument, NULL, REPORT},
+        {"profile", required_argument, NULL, PROFILE},
+        {0},
+    };
+    for (int option; (option = next_option(verb, argc, argv, options, true)) != OPTION_END;) {
+        if (option == NAME)
+            run->name = optarg;
+        else if (option == REPORT && optarg)
+            run->epilogue.report.path = optarg;
+        else if (option == REPORT)
+            run->epilogue.prints_report = true;
+        else if (option == PROFILE)
+            run->epilogue.profile.path = optarg;
+        else if (option == OPTION_BAD || !apply_flag(options[option].name, optarg, &run->settings))
+            return false;
+    }
+    run->command = argv + optind;
+    if (run->name && *run->name == '/') {
+        say("a quota's name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
+        return false;
+    }
+    if (!*run->command)
+        say("no command was given; usage: gpuquota run %s", verb->usage);
+    return *run->command != NULL;
+}
+
+static void note_start(const struct run *run)
+{
+    struct ledger_run *note = &run->ledger.file->header.run;
+    char command[sizeof note->command] = "";
+    for (char **word = run->command; *word; word++) {
+        size_t length = strlen(command);
+        text_format(command + length, sizeof command - length, "%s%s", length ? " " : "", *word);
+    }
+    memcpy(note->command, command, sizeof command);
+    note->ended_at = 0;
+    note->started_at = clock_ns(CLOCK_REALTIME);
+}
+
+static void watch(void *context)
+{
+    struct run *run = context;
+    link_keep(&run->link, &run->settings);
+    lookout_look(&run->lookout);
+}
+
+static void note_end(const struct run *run, int wait_status)
+{
+    run->ledger.file->header.run.wait_status = wait_status;
+    run->ledger.file->header.run.ended_at = clock_ns(CLOCK_REALTIME);
+    utimensat(AT_FDCWD, run->ledger.path, NULL, AT_SYMLINK_NOFOLLOW); /* the clean-up goes by this */
+}
+
+static void warn_if_idle(const struct run *run, int wait_status)
+{
+    int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
+    if (terms_limit_anything(&run->settings.terms) && !run->ledger.file->gpus[0].key &&
+        !run->lookout.warnings && (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) &&
+        !run->ledger.file->header.had_trouble && !child_has_survivors())
+        say("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
+            "client, run its server under gpuquota",
+            run->command[0]);
+}
+
+static void tidy(struct run *run)
+{
+    bool saw_a_gpu = run->ledger.file->gpus[0].key != 0;
+    ledger_close(&run->ledger);
+    remove_profile_log(run->ledger.path);
+    if (!run->name && !saw_a_gpu && !child_has_survivors())
+        remove_quota(run->ledger.path);
+    remove_old_quotas(&run->settings);
+}
+
+static int run_main(const struct verb *verb, int argc, char **argv)
+{
+    static struct run run;
+    if (!parse_arguments(verb, argc, argv, &run) || !surroundings_are_sound())
+        return EXIT_NOT_RUN;
+    char own_name[LONGEST_NAME];
+    text_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
+
+    struct error error;
+    pid_t child = -1;
+    if (epilogue_open(&run.epilogue, &error) &&
+        enter_quota(&run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
+        epilogue_prepare(&run.epilogue, &run.ledger, &error)) {
+        warn_if_unlimitable(run.command[0]);
+        note_start(&run);
+        child = child_start(run.command, &error);
+    }
+    if (child < 0) {
+        say("%s", error.text);
+        return EXIT_NOT_RUN;
+    }
+    if (run.epilogue.profile.file)
+        recorder_start(&run.epilogue.recorder);
+    bool has_driver = lookout_start(&run.lookout, run.link.library);
+    int wait_status = child_wait(child, has_driver ? watch : NULL, &run);
+    note_end(&run, wait_status);
+    bool is_written = epilogue_write(&run.epilogue, &run.ledger, wait_status);
+    if (has_driver && ledger_guard(&run.ledger) && ledger_is_whole(&run.ledger))
+        warn_if_idle(&run, wait_status);
+    tidy(&run);
+    return is_written || wait_status != 0 ? child_imitate(wait_status) : EXIT_NOT_RUN;
+}
+
+VERB(.name = "run",
+     .usage = "[--memory [GPU=]SIZE]... [--compute PERCENT] [--name NAME] [--report[=FILE]] [--profile=FILE] "
+              "-- COMMAND...",
+     .summary = "Run a command, and all that it starts, inside a quota.",
+     .options =
+         "  --memory [GPU=]SIZE    the limit on each GPU, or on one: 4G, 512M, 1.5GiB, 25%\n"
+         "                         GPU is an NVML index, a UUID or the start of one\n"
+         "  --compute PERCENT      the share of each GPU's time, from 1 to 100\n"
+         "  --compute-policy WORD  cap (the default) always holds the share; burst may use an idle GPU in "
+         "full\n"
+         "  --name NAME            runs with the same name share one quota\n"
+         "  --report[=FILE]        at the end, print peaks, refusals and GPU time, or write them as JSON\n"
+         "  --profile=FILE         record memory over time by library: for Perfetto, or a page if FILE.html\n"
+         "\n"
+         "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed),\n"
+         "126 (the command cannot be executed) or 127 (it was not found).\n",
+     .main = run_main, .place = 1);

@@ -1,0 +1,187 @@
+/* gpuquota set: changes a running quota. */
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/output/quota_json.h"
+#include "config/parse.h"
+#include "ledger/charge.h"
+#include "ledger/reap.h"
+#include "node/ancestors.h"
+#include "nvidia/nvml.h"
+#include "quota/paths.h"
+#include "util/file.h"
+
+struct change {
+    struct settings settings;
+    const char *name;
+    bool changes_terms, resets_peak, as_json;
+};
+
+static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct change *change)
+{
+    enum {
+        MEMORY,
+        COMPUTE,
+        POLICY,
+        RESET_PEAK,
+        JSON
+    };
+    static const struct option options[] = {
+        [MEMORY] = {"memory", required_argument, NULL, MEMORY},
+        [COMPUTE] = {"compute", required_argument, NULL, COMPUTE},
+        [POLICY] = {"compute-policy", required_argument, NULL, POLICY},
+        [RESET_PEAK] = {"reset-peak", no_argument, NULL, RESET_PEAK},
+        [JSON] = {"json", no_argument, NULL, JSON},
+        {0},
+    };
+    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
+        if (option == OPTION_BAD ||
+            (option <= POLICY && !apply_flag(options[option].name, optarg, &change->settings)))
+            return false;
+        change->changes_terms |= option <= POLICY;
+        change->resets_peak |= option == RESET_PEAK;
+        change->as_json |= option == JSON;
+    }
+    change->name = optind < argc ? argv[optind++] : NULL;
+    if (!no_word_is_left(verb, argc, argv))
+        return false;
+    if (!change->changes_terms && !change->resets_peak)
+        say("nothing to change; usage: gpuquota set %s", verb->usage);
+    return change->changes_terms || change->resets_peak;
+}
+
+static bool is_same_file(const char *one, const char *other)
+{
+    uint64_t identity = path_identity(one);
+    return identity && identity == path_identity(other);
+}
+
+static bool may_change(const char *path, struct error *error)
+{
+    char own[LEDGER_PATH];
+    if (geteuid() != 0 && instructions_conf_ledger(&surroundings.told, own) && is_same_file(own, path))
+        return fail(error, "the quota %s comes from the config file; only root may change its limits",
+                    quota_name(path).text);
+    struct quota_list lineage = {0};
+    struct error ignored;
+    bool encloses = false;
+    if (own_ledger(own) && lineage_read(&lineage, own, &ignored))
+        for (size_t level = 1; level < lineage.count; level++)
+            encloses |= is_same_file(lineage.views[level].path, path);
+    quotas_free(&lineage);
+    return !encloses ||
+           fail(error, "the quota %s encloses the one that this command is in; change it from outside",
+                quota_name(path).text);
+}
+
+static bool is_running(const char *path, struct error *error)
+{
+    struct quota_list list = {0};
+    bool running =
+        quotas_add(&list, path, 0, error) &&
+        (list.views->active ||
+         fail(error, "the quota %s has ended; give the limits to gpuquota run", quota_name(path).text));
+    quotas_free(&list);
+    return running;
+}
+
+/* The dead are swept first, or their memory would be in the new peak. */
+static bool reset_peaks(struct ledger *ledger, struct error *error)
+{
+    struct seat seat;
+    if (!ledger_join(ledger, &(struct applicant){.rank = -1, .local_rank = -1}, control_witness(), &seat,
+                     error))
+        return false;
+    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
+        if (!ledger->file->gpus[gpu].has_rows)
+            continue;
+        ledger_sweep(ledger, gpu, &seat, control_witness());
+        ledger_reset_peak(ledger, gpu, &seat);
+    }
+    ledger_leave(&seat);
+    return true;
+}
+
+static bool apply(struct change *change, const char *path, struct error *error)
+{
+    struct terms *terms = &change->settings.terms;
+    struct ledger ledger;
+    if (!is_running(path, error) || (change->changes_terms && !may_change(path, error)) ||
+        !resolve_rules(terms, false, error) || !ledger_open(&ledger, path, NULL, error))
+        return false;
+    bool done = (!change->changes_terms || ledger_change_terms(&ledger, terms, TERMS_UPDATE) ||
+                 fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
+                      TERMS_RULES)) &&
+                (!change->resets_peak || reset_peaks(&ledger, error));
+    ledger_close(&ledger);
+    return done;
+}
+
+static void warn_of_limits(const struct quota_list *lineage)
+{
+    const struct quota_view *quota = lineage->views;
+    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+        uint64_t outer = lineage_limit(lineage, 1, &gpu->id);
+        if (gpu->limit != NO_LIMIT && outer < gpu->limit)
+            say("warning: an enclosing quota still limits %s to %s", gpu_label(&gpu->id).text,
+                size_text(outer).text);
+        if (gpu->used > gpu->limit)
+            say("warning: %s is in use on %s, above the new limit of %s; nothing is taken away%s",
+                size_text(gpu->used).text, gpu_label(&gpu->id).text, size_text(gpu->limit).text,
+                quota->terms.choices[CHOICE_MODE] == MODE_WARN ? "" : ", and new requests are refused");
+    }
+}
+
+static void print_result(const struct change *change, const struct quota_view *quota)
+{
+    if (change->as_json) {
+        struct json json = {.out = stdout};
+        json_begin(&json, NULL, '{');
+        json_quota(&json, quota, false);
+        json_end(&json, '}');
+    } else if (change->changes_terms) {
+        const struct terms *terms = &quota->terms;
+        printf("%s: memory %s", quota_name(quota->path).text,
+               terms->memory ? amount_text(terms->memory).text : "unlimited");
+        for (uint32_t i = 0; i < terms->rule_count; i++)
+            printf(" %.12s=%s", selector_text(&terms->rules[i].gpu).text,
+                   amount_text(terms->rules[i].amount).text);
+        if (terms->compute)
+            printf(", compute %s (%s)", share_text(terms->compute).text,
+                   choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
+        printf("\n");
+    }
+}
+
+static int set_main(const struct verb *verb, int argc, char **argv)
+{
+    static struct change change;
+    if (!parse_arguments(verb, argc, argv, &change) || !surroundings_are_sound())
+        return EXIT_USAGE;
+    char path[LEDGER_PATH];
+    struct error error;
+    struct quota_list lineage = {0};
+    bool done = find_quota(change.name, path, &error) && apply(&change, path, &error) &&
+                lineage_read(&lineage, path, &error);
+    if (done && terms_limit_memory(&change.settings.terms))
+        warn_of_limits(&lineage);
+    if (done)
+        print_result(&change, lineage.views);
+    else
+        say("%s", error.text);
+    quotas_free(&lineage);
+    return done ? 0 : EXIT_TROUBLE;
+}
+
+VERB(.name = "set", .usage = "[NAME] [--memory [GPU=]SIZE]... [--compute PERCENT] [--reset-peak] [--json]",
+     .summary = "Change the limits of a running quota, or reset its peak.",
+     .options =
+         "  NAME                   a quota's name, or the path of a ledger; inside a quota, the default is "
+         "that quota\n"
+         "  --memory [GPU=]SIZE    the new limit on every GPU, or on one; below the current use, it takes\n"
+         "                         nothing away and refuses new requests\n"
+         "  --compute PERCENT      the new share of each GPU's time, from 1 to 100\n"
+         "  --compute-policy WORD  cap or burst\n"
+         "  --reset-peak           lower the peaks to the current use, to start a new phase\n"
+         "  --json                 print the quota as it is afterwards\n",
+     .main = set_main, .place = 5);

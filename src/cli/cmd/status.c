@@ -1,0 +1,123 @@
+/* gpuquota status: limits and use, now. */
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "cli/output/quota_json.h"
+#include "config/parse.h"
+#include "node/quotas.h"
+#include "quota/paths.h"
+#include "util/clock.h"
+
+static void print_heading(const struct quota_view *quota)
+{
+    const struct terms *terms = &quota->terms;
+    printf("%s (%s)", quota_name(quota->path).text, quota->active ? "active" : "ended");
+    printf(terms_limit_memory(terms) ? ": memory" : ": no memory limit");
+    if (terms->memory)
+        printf(" %s", amount_text(terms->memory).text);
+    for (uint32_t i = 0; i < terms->rule_count; i++)
+        printf(" %.12s=%s", selector_text(&terms->rules[i].gpu).text,
+               amount_text(terms->rules[i].amount).text);
+    if (terms->headroom)
+        printf(" + %s headroom", size_text(terms->headroom).text);
+    if (terms->compute)
+        printf(", compute %s (%s)", share_text(terms->compute).text,
+               choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
+    if (terms->choices[CHOICE_MODE] == MODE_WARN)
+        printf(", only warns");
+    if (*quota->parent)
+        printf(", inside %s", quota_name(quota->parent).text);
+    printf("\n");
+}
+
+static void print_processes(const struct gpu_view *gpu)
+{
+    static const char row[] = "    %8s %10s %10s %10s %10s %10s  %s\n";
+    bool has_heading = false;
+    for (const struct process_view *process = gpu->processes; process < gpu->processes + gpu->process_count;
+         process++) {
+        if (!process->alive)
+            continue;
+        if (!has_heading)
+            printf(row, "PID", "USED", "CONTEXT", "DATA", "SHARED", "MANAGED", "COMMAND");
+        has_heading = true;
+        char pid[16];
+        text_format(pid, sizeof pid, process->pid ? "%d" : "(%d)",
+                    process->pid ? process->pid : process->id.pid);
+        printf(row, pid, size_text(process->used).text, size_text(process->bytes[KIND_CONTEXT]).text,
+               size_text(process->bytes[KIND_DATA]).text, size_text(process->bytes[KIND_SHARED]).text,
+               size_text(process->bytes[KIND_MANAGED]).text, process->command);
+    }
+}
+
+static void print_gpu(const struct gpu_view *gpu)
+{
+    printf("  %s: %s used", gpu_label(&gpu->id).text, size_text(gpu->used).text);
+    if (gpu->limit != NO_LIMIT)
+        printf(" of %s", size_text(gpu->limit).text);
+    printf(", peak %s, %" PRIu64 " refused", size_text(gpu->peak).text, gpu->refusals);
+    if (gpu->overruns)
+        printf(", %" PRIu64 " let past the limit", gpu->overruns);
+    if (gpu->gpu_ns || gpu->wait_ns)
+        printf(", GPU time %.2f s, waited %.2f s", (double)gpu->gpu_ns / SECOND,
+               (double)gpu->wait_ns / SECOND);
+    printf("\n");
+    print_processes(gpu);
+}
+
+static void print_text(const struct quota_list *list)
+{
+    if (list->count == 0)
+        printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n");
+    for (const struct quota_view *quota = list->views; quota < list->views + list->count; quota++) {
+        print_heading(quota);
+        for (size_t i = 0; i < quota->gpu_count; i++)
+            if (quota->active || quota->gpus[i].peak || quota->gpus[i].refusals)
+                print_gpu(&quota->gpus[i]);
+    }
+}
+
+static void print_json(const struct quota_list *list)
+{
+    struct json json = {.out = stdout};
+    json_begin(&json, NULL, '{');
+    json_begin(&json, "quotas", '[');
+    for (size_t i = 0; i < list->count; i++) {
+        json_begin(&json, NULL, '{');
+        json_quota(&json, &list->views[i], false);
+        json_end(&json, '}');
+    }
+    json_end(&json, ']');
+    json_end(&json, '}');
+}
+
+static int status_main(const struct verb *verb, int argc, char **argv)
+{
+    bool as_json;
+    const char *name;
+    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !surroundings_are_sound())
+        return EXIT_USAGE;
+    struct quota_list list = {0};
+    struct error error;
+    char path[LEDGER_PATH];
+    bool found = true;
+    if (name || (own_ledger(path) && access(path, F_OK) == 0))
+        found = find_quota(name, path, &error) && quotas_add(&list, path, 0, &error);
+    else
+        quotas_add_all(&list, 0);
+    if (!found)
+        say("%s", error.text);
+    else if (as_json)
+        print_json(&list);
+    else
+        print_text(&list);
+    quotas_free(&list);
+    return found ? 0 : EXIT_TROUBLE;
+}
+
+VERB(.name = "status", .usage = "[NAME] [--json]",
+     .summary = "Show the limits and use of a quota, or of all of yours.",
+     .options = "  NAME     a quota's name, a ledger's or cache's path, or a container's directory;\n"
+                "           inside a quota, the default is that quota\n"
+                "  --json   print JSON\n",
+     .main = status_main, .place = 2);

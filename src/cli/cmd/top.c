@@ -1,0 +1,228 @@
+/* gpuquota top: every GPU, quota and process, live. */
+#include <langinfo.h>
+#include <locale.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "cli/output/quota_json.h"
+#include "cli/top/screen.h"
+#include "config/env.h"
+#include "node/proc.h"
+#include "util/clock.h"
+#include "util/math.h"
+
+struct top {
+    struct places places;
+    bool once, as_json, with_ended;
+    double interval; /* in seconds; 0 if none was given */
+    struct screen screen;
+    struct overview overview;
+    struct rows rows;
+};
+
+static bool parse_sort(const char *text, struct order *order)
+{
+    for (order->key = 0; order->key < SORT_KEYS; order->key++)
+        if (strcmp(text, sort_names[order->key]) == 0)
+            return true;
+    say("--sort \"%.100s\": it must be memory, fullness, gpu, refusals or name", text);
+    return false;
+}
+
+static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct top *top)
+{
+    static const struct option options[] = {
+        {"once", no_argument, NULL, '1'},
+        {"json", no_argument, NULL, 'j'},
+        {"interval", required_argument, NULL, 'i'},
+        {"sort", required_argument, NULL, 's'},
+        {"all", no_argument, NULL, 'a'},
+        {"dir", required_argument, NULL, 'd'},
+        {"pod-logs", required_argument, NULL, 'p'},
+        {0},
+    };
+    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
+        top->once |= option == '1';
+        top->as_json |= option == 'j';
+        top->with_ended |= option == 'a';
+        if (option == OPTION_BAD || (option == 'i' && !parse_seconds("--interval", optarg, &top->interval)) ||
+            (option == 's' && !parse_sort(optarg, &top->screen.order)) ||
+            (option == 'd' && !places_add(&top->places, optarg)) ||
+            (option == 'p' && !places_set_pod_logs(&top->places, optarg)))
+            return false;
+    }
+    return no_word_is_left(verb, argc, argv);
+}
+
+static void json_card(struct json *json, const struct card_state *card)
+{
+    json_begin(json, NULL, '{');
+    json_gpu_id(json, &card->card.id);
+    json_text_or_null(json, "name", card->card.name);
+    json_count(json, "size_bytes", card->card.id.size);
+    json_count(json, "used_bytes", card_used(card));
+    json_index(json, "utilization_percent", card->utilization);
+    json_count(json, "committed_bytes", card->is_listed ? card->committed : UINT64_MAX);
+    json_bool(json, "overcommitted", card->committed > card->card.id.size);
+    json_begin(json, "unmetered", '[');
+    for (size_t i = 0; i < card->unmetered_count; i++) {
+        const struct gpu_process *process = &card->unmetered[i];
+        json_begin(json, NULL, '{');
+        json_index(json, "pid", process->pid);
+        json_text(json, "user", process->user == UNKNOWN_USER ? NULL : user_text(process->user).text);
+        json_text_or_null(json, "command", process->command);
+        json_count(json, "used_bytes", process->bytes);
+        json_bool(json, "certain", process->is_certain);
+        json_end(json, '}');
+    }
+    json_end(json, ']');
+    json_end(json, '}');
+}
+
+static void json_found_quota(struct json *json, const struct found_quota *quota)
+{
+    json_begin(json, NULL, '{');
+    json_text(json, "owner", user_text(quota->view.owner).text);
+    json_count(json, "owner_uid", quota->view.owner);
+    json_text_or_null(json, "namespace", quota->container.namespace);
+    json_text_or_null(json, "pod", quota->container.pod);
+    json_text_or_null(json, "container", quota->container.name);
+    json_text(json, "parent_ledger", quota->parent ? quota->parent->view.path : NULL);
+    json_quota(json, &quota->view, false);
+    json_end(json, '}');
+}
+
+static void print_json(const struct overview *overview, bool with_ended)
+{
+    const struct findings *findings = &overview->findings;
+    struct json json = {.out = stdout};
+    struct error message;
+    json_begin(&json, NULL, '{');
+    json_real(&json, "time", (double)clock_ns(CLOCK_REALTIME) / SECOND);
+    json_begin(&json, "gpus", '[');
+    for (size_t i = 0; i < overview->card_count; i++)
+        json_card(&json, &overview->cards[i]);
+    json_end(&json, ']');
+    json_begin(&json, "quotas", '[');
+    for (size_t i = 0; i < findings->count; i++)
+        if (with_ended || findings->quotas[i]->view.active)
+            json_found_quota(&json, findings->quotas[i]);
+    json_end(&json, ']');
+    json_begin(&json, "warnings", '[');
+    for (size_t i = 0; i < overview->card_count; i++)
+        if (card_is_overcommitted(&overview->cards[i], &message))
+            json_text(&json, NULL, message.text);
+    if (*overview->driver_trouble.text)
+        json_text(&json, NULL, overview->driver_trouble.text);
+    if (*findings->trouble.text)
+        json_text(&json, NULL, findings->trouble.text);
+    json_end(&json, ']');
+    json_end(&json, '}');
+}
+
+static bool take_reading(struct top *top)
+{
+    rows_free(&top->rows);
+    overview_free(&top->overview);
+    overview_read(&top->overview, &top->places);
+    return top->as_json || rows_build(&top->rows, &top->overview, top->with_ended);
+}
+
+static bool show(struct top *top)
+{
+    if (top->as_json)
+        print_json(&top->overview, top->with_ended);
+    else if (rows_sort(&top->rows, top->screen.order))
+        screen_draw(stdout, &top->screen, &top->overview, &top->rows);
+    else
+        return false;
+    return fflush(stdout) == 0;
+}
+
+static bool print_readings(struct top *top)
+{
+    while (take_reading(top) && show(top)) {
+        if (top->once || !top->interval)
+            return true;
+        sleep_ns((int64_t)(top->interval * SECOND));
+        if (!top->as_json)
+            putchar('\n');
+    }
+    return false;
+}
+
+static void obey(struct screen *screen, int key)
+{
+    size_t page = max_u64(subtract_to_zero(screen->size.rows, 4), 1);
+    if (key == 's')
+        screen->order.key = (screen->order.key + 1) % SORT_KEYS;
+    else if (key == 'r')
+        screen->order.is_reversed = !screen->order.is_reversed;
+    else if (key == KEY_UP || key == 'k' || key == KEY_PAGE_UP)
+        screen->first_row = subtract_to_zero(screen->first_row, key == KEY_PAGE_UP ? page : 1);
+    else if (key == KEY_DOWN || key == 'j' || key == KEY_PAGE_DOWN)
+        screen->first_row += key == KEY_PAGE_DOWN ? page : 1;
+    else if (key == KEY_HOME || key == KEY_END)
+        screen->first_row = key == KEY_HOME ? 0 : SIZE_MAX;
+}
+
+static bool run_live(struct top *top)
+{
+    static char frame[1 << 17]; /* written at once, so that nothing flickers */
+    setvbuf(stdout, frame, _IOFBF, sizeof frame);
+    terminal_take();
+    int64_t due = 0;
+    for (int key = KEY_TIMEOUT; key != 'q' && key != KEY_HANGUP; key = terminal_wait_for_key(due)) {
+        top->with_ended ^= key == 'a';
+        if (key == 'a' || clock_ns(CLOCK_MONOTONIC) >= due) {
+            if (!take_reading(top))
+                return false;
+            due = clock_ns(CLOCK_MONOTONIC) + (top->interval ? (int64_t)(top->interval * SECOND) : SECOND);
+        }
+        top->screen.size = terminal_size();
+        obey(&top->screen, key);
+        if (!show(top))
+            return false;
+    }
+    return true;
+}
+
+static void size_up_output(struct top *top)
+{
+    const char *kind = environment_get("TERM"), *no_colour = environment_get("NO_COLOR");
+    setlocale(LC_CTYPE, "");
+    if (!isatty(STDOUT_FILENO) || !kind || !*kind || strcmp(kind, "dumb") == 0)
+        return;
+    top->screen.size = terminal_size();
+    top->screen.is_live = !top->once && !top->as_json;
+    top->screen.has_colour = !no_colour || !*no_colour;
+    top->screen.has_unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
+}
+
+static int top_main(const struct verb *verb, int argc, char **argv)
+{
+    static struct top top;
+    if (!parse_arguments(verb, argc, argv, &top) || !surroundings_are_sound())
+        return EXIT_USAGE;
+    size_up_output(&top);
+    bool went_well = top.screen.is_live ? run_live(&top) : print_readings(&top);
+    terminal_give_back();
+    if (!went_well && !ferror(stdout))
+        say("no memory for the list of quotas");
+    rows_free(&top.rows);
+    overview_free(&top.overview);
+    return went_well ? 0 : EXIT_TROUBLE;
+}
+
+VERB(.name = "top", .usage = "[--once] [--json] [--interval SECONDS] [--sort KEY] [--all] [--dir DIR]...",
+     .summary = "Watch every GPU, quota and process, and those that no quota counts.",
+     .options = "  --once               print one reading, as it does when the output is not a terminal\n"
+                "  --json               print JSON\n"
+                "  --interval SECONDS   between readings (default: 1); off a terminal, keep printing\n"
+                "  --sort KEY           memory (the default), fullness, gpu, refusals or name\n"
+                "  --all                show ended quotas too\n" PLACES_HELP
+                "\nKeys: q quits, s changes the sort key, r reverses, a shows ended quotas, arrows scroll.\n",
+     .main = top_main, .place = 4);

@@ -1,0 +1,258 @@
+/* A spec's mounts are the same for every container, so a hook makes the three files that are a container's
+ * own, in a folder on the host, and mounts each by itself: the ledger, /etc/gpuquota.conf and
+ * /etc/ld.so.preload. The container can thus reach no folder of the host's, and needs no variable. */
+#include "cli/oci/hook.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cli/oci/state.h"
+#include "cli/run/gc.h"
+#include "config/file.h"
+#include "ledger/ledger.h"
+#include "node/quotas.h"
+#include "util/clock.h"
+#include "util/file.h"
+
+#define RUN_FOLDER "/run/gpuquota"
+#define QUOTAS RUN_FOLDER "/containers"
+#define CONF "gpuquota.conf"
+#define PRELOAD "ld.so.preload"
+#define ENDED "ended" /* an empty file, from the container's end until its next start */
+
+enum {
+    LARGEST_PRELOAD = 16384
+};
+
+struct path {
+    char text[PATH_MAX];
+};
+
+static struct path path_in(const char *folder, const char *name)
+{
+    struct path path;
+    if (!text_format(path.text, sizeof path.text, "%s/%s", folder, name))
+        path.text[0] = '\0'; /* leads nowhere */
+    return path;
+}
+
+static bool write_text(const char *path, int how, const char *text, struct error *error)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW | how, 0644);
+    bool written = fd >= 0 && write(fd, text, strlen(text)) == (ssize_t)strlen(text);
+    if (!written)
+        fail(error, "cannot write %s: %s", path, strerror(errno));
+    if (fd >= 0)
+        close(fd);
+    return written;
+}
+
+/* Keeps the clean-up from a container that is starting again. Held until the hook exits. */
+static bool lock_quotas(void)
+{
+    int fd = open(RUN_FOLDER "/containers.lock", O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    return fd >= 0 && flock(fd, LOCK_EX) == 0;
+}
+
+static void remove_folder(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return;
+    for (struct dirent *entry; (entry = readdir(listing));)
+        unlinkat(dirfd(listing), entry->d_name, 0);
+    closedir(listing);
+    rmdir(folder);
+}
+
+static int64_t ended_at(const char *id)
+{
+    struct stat status;
+    if (*id == '.' || stat(path_in(path_in(QUOTAS, id).text, ENDED).text, &status) != 0)
+        return 0;
+    return status.st_mtim.tv_sec * SECOND + status.st_mtim.tv_nsec;
+}
+
+static int has_ended(const struct dirent *entry)
+{
+    return ended_at(entry->d_name) != 0;
+}
+
+static int newest_first(const struct dirent **left, const struct dirent **right)
+{
+    int64_t a = ended_at((*left)->d_name), b = ended_at((*right)->d_name);
+    return (a < b) - (a > b);
+}
+
+static void remove_old_folders(void)
+{
+    struct dirent **ended = NULL;
+    int count = scandir(QUOTAS, &ended, has_ended, newest_first);
+    for (int i = 0; i < count; i++) {
+        if (i >= KEPT_MOST || time(NULL) - ended_at(ended[i]->d_name) / SECOND >= KEPT_HOURS * 3600)
+            remove_folder(path_in(QUOTAS, ended[i]->d_name).text);
+        free(ended[i]);
+    }
+    free(ended);
+}
+
+/* Any user in the container may write the ledger, so its folder keeps the host's users out. A rootless engine
+ * cannot write under /run, and gets a folder in the bundle, which goes with the container. */
+static bool make_folder(const struct oci_container *container, struct path *folder, struct error *error)
+{
+    mkdir(RUN_FOLDER, 0755);
+    mkdir(QUOTAS, 0755);
+    if (access(QUOTAS, W_OK) == 0 && lock_quotas()) {
+        *folder = path_in(QUOTAS, container->id);
+        unlink(path_in(folder->text, ENDED).text);
+        remove_old_folders();
+    } else {
+        *folder = path_in(container->bundle, "gpuquota");
+    }
+    return mkdir(folder->text, 0700) == 0 || errno == EEXIST ||
+           fail(error, "cannot create %s: %s", folder->text, strerror(errno));
+}
+
+/* The runtime has not changed the root yet, so the host's paths are still good afterwards. */
+static bool enter_mounts(const struct oci_container *container, struct error *error)
+{
+    char path[64];
+    text_format(path, sizeof path, "/proc/%d/ns/mnt", container->pid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    struct stat theirs, ours;
+    if (fd < 0 || fstat(fd, &theirs) != 0 || stat("/proc/self/ns/mnt", &ours) != 0)
+        return fail(error, "cannot find the container's mounts at %s: %s", path, strerror(errno));
+    bool entered = theirs.st_ino == ours.st_ino
+                       ? fail(error, "the container has no mount namespace of its own")
+                       : setns(fd, CLONE_NEWNS) == 0 ||
+                             fail(error, "cannot enter the container's mounts: %s", strerror(errno));
+    close(fd);
+    return entered;
+}
+
+/* Changes to a folder at the top of the image, and makes sure of a plain file there. An image's links would
+ * be followed on the host, so they are refused. */
+static bool go_to_mount_point(const char *root, const char *folder, const char *name, struct error *error)
+{
+    struct path path = path_in(root, folder);
+    mkdir(path.text, 0755);
+    int fd = open(path.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    bool is_there = fd >= 0 && fchdir(fd) == 0;
+    if (!is_there)
+        fail(error, "the image's /%s must be a directory, and no link: %s", folder, strerror(errno));
+    if (fd >= 0)
+        close(fd);
+    struct stat status;
+    if (is_there && lstat(name, &status) == 0)
+        return S_ISREG(status.st_mode) ||
+               fail(error, "the image's /%s/%s must be a plain file, and no link", folder, name);
+    return is_there && write_text(name, O_EXCL, "", error);
+}
+
+static bool mount_here(const char *folder, const char *name, unsigned long flags, struct error *error)
+{
+    flags |= MS_BIND | MS_REMOUNT | MS_NOSUID | MS_NODEV | MS_NOEXEC;
+    return (mount(path_in(folder, name).text, name, NULL, MS_BIND, NULL) == 0 &&
+            mount(NULL, name, NULL, flags, NULL) == 0) ||
+           fail(error, "cannot mount %s/%s in the container: %s", folder, name, strerror(errno));
+}
+
+/* The image's own preloads stay, after ours. */
+static bool mount_preload(const char *root, const char *folder, struct error *error)
+{
+    static char list[sizeof CONTAINER_LIBRARY + LARGEST_PRELOAD + 2] = CONTAINER_LIBRARY "\n";
+    if (!go_to_mount_point(root, "etc", PRELOAD, error))
+        return false;
+    ssize_t length = file_read(PRELOAD, list + sizeof CONTAINER_LIBRARY, LARGEST_PRELOAD + 2);
+    if (length < 0)
+        return fail(error, "cannot read the image's /etc/" PRELOAD ": %s", strerror(errno));
+    if (length > LARGEST_PRELOAD)
+        return fail(error, "the image's /etc/" PRELOAD " is larger than %d bytes", LARGEST_PRELOAD);
+    return write_text(path_in(folder, PRELOAD).text, O_TRUNC, list, error) &&
+           mount_here(folder, PRELOAD, MS_RDONLY, error);
+}
+
+/* A container that starts again keeps its history, and gets its presets' limits back. */
+static bool write_ledger(const char *folder, struct error *error)
+{
+    static struct settings settings;
+    struct ledger ledger;
+    struct ledger_plan plan = {&settings.terms, "", 0666, false};
+    struct path path = path_in(folder, CDI_LEDGER);
+    if (!settings_from_conf(path_in(folder, CONF).text, &settings, error))
+        return fail(error, "the presets do not go together: %s", error->text);
+    if (!ledger_open(&ledger, path.text, &plan, error) &&
+        (unlink(path.text) != 0 || !ledger_open(&ledger, path.text, &plan, error)))
+        return false;
+    ledger.file->header.replaced_by = 0;
+    ledger_change_terms(&ledger, &settings.terms, TERMS_REPLACE);
+    ledger_close(&ledger);
+    return true;
+}
+
+static bool is_mounted_here(const char *folder, const char *name)
+{
+    struct stat source, here;
+    return stat(path_in(folder, name).text, &source) == 0 && lstat(name, &here) == 0 &&
+           source.st_dev == here.st_dev && source.st_ino == here.st_ino;
+}
+
+bool container_on_create(const char *setting, struct error *error)
+{
+    static struct oci_container container;
+    struct path folder;
+    umask(022);
+    if (!oci_read_state(&container, error) || !oci_find_root(&container, error) ||
+        !enter_mounts(&container, error) || !make_folder(&container, &folder, error) ||
+        !go_to_mount_point(container.root, "etc", CONF, error))
+        return false;
+    struct path conf = path_in(folder.text, CONF);
+    bool is_first = !is_mounted_here(folder.text, CONF);
+    if (is_first &&
+        !write_text(conf.text, O_TRUNC, "GPUQUOTA_LEDGER=/" CONTAINER_FOLDER "/" CDI_LEDGER "\n", error))
+        return false;
+    if (!write_text(conf.text, O_APPEND, setting, error) || !write_text(conf.text, O_APPEND, "\n", error) ||
+        !write_ledger(folder.text, error))
+        return false;
+    return !is_first || (mount_here(folder.text, CONF, MS_RDONLY, error) &&
+                         mount_preload(container.root, folder.text, error) &&
+                         go_to_mount_point(container.root, CONTAINER_FOLDER, CDI_LEDGER, error) &&
+                         mount_here(folder.text, CDI_LEDGER, 0, error));
+}
+
+static bool saw_a_gpu(const char *folder)
+{
+    uint64_t key = 0;
+    int fd = open(path_in(folder, CDI_LEDGER).text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    bool is_read = pread(fd, &key, sizeof key, offsetof(struct ledger_file, gpus[0].key)) == sizeof key;
+    close(fd);
+    return is_read && key;
+}
+
+bool container_on_stop(struct error *error)
+{
+    static struct oci_container container;
+    if (!oci_read_state(&container, error))
+        return false;
+    struct path folder = path_in(QUOTAS, container.id);
+    if (!lock_quotas())
+        return true; /* its folder is in the bundle */
+    bool good = true;
+    if (saw_a_gpu(folder.text))
+        good = write_text(path_in(folder.text, ENDED).text, O_TRUNC, "", error);
+    else
+        remove_folder(folder.text);
+    remove_old_folders();
+    return good;
+}

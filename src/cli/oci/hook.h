@@ -1,0 +1,13 @@
+/* The two hooks of the CDI spec. The runtime calls them on the host, with the container's state on stdin. */
+#pragma once
+#include "util/error.h"
+
+/* Inside the container. The folder is at the top, so that no link in the image lies on the way to it. */
+#define CONTAINER_FOLDER ".gpuquota"
+#define CONTAINER_LIBRARY "/" CONTAINER_FOLDER "/lib/libgpuquota.so"
+#define CONTAINER_PROGRAM "/" CONTAINER_FOLDER "/bin/gpuquota"
+
+/* Called once for each preset chosen, with its line for the container's config file. */
+bool container_on_create(const char *setting, struct error *error);
+
+bool container_on_stop(struct error *error);

@@ -1,0 +1,318 @@
+#include "cli/output/metric_defs.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/output/prometheus.h"
+#include "cli/top/history.h"
+#include "config/env.h"
+#include "node/proc.h"
+#include "node/quotas.h"
+#include "node/tree.h"
+#include "util/clock.h"
+#include "util/math.h"
+
+/* What a series is about. */
+enum scope {
+    MACHINE,
+    CARD,
+    QUOTA,
+    QUOTA_GPU,
+    HAMI_CARD,
+    HAMI_CONTAINER_GPU,
+};
+
+struct subject {
+    enum scope scope;
+    struct labels labels;
+    const struct overview *overview;
+    const struct card_state *card;
+    const struct quota_view *quota;
+    const struct gpu_view *gpu;
+    double busy_percent;
+    int64_t last_launch;
+};
+
+static double known(uint64_t figure)
+{
+    return figure == UINT64_MAX ? NAN : (double)figure;
+}
+
+static bool only_warns(const struct subject *s)
+{
+    return s->quota->terms.choices[CHOICE_MODE] == MODE_WARN;
+}
+
+static double excess(const struct subject *s)
+{
+    return only_warns(s) && s->gpu->limit != NO_LIMIT ? (double)subtract_to_zero(s->gpu->peak, s->gpu->limit)
+                                                      : NAN;
+}
+
+static double live_processes(const struct subject *s)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < s->gpu->process_count; i++)
+        count += s->gpu->processes[i].alive;
+    return (double)count;
+}
+
+static double utilization(const struct subject *s)
+{
+    return s->card->utilization < 0 ? NAN : (double)s->card->utilization;
+}
+
+static double since_last_launch(const struct subject *s)
+{
+    return s->last_launch ? (double)subtract_to_zero(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
+}
+
+/* Scope, name, the figure for a subject s, help. */
+/* clang-format off */
+#define METRICS(M) \
+    M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
+    M(QUOTA, gpuquota_warn_mode, only_warns(s), "1 if the quota only warns, and refuses nothing.") \
+    M(QUOTA_GPU, gpuquota_memory_limit_bytes, known(s->gpu->limit), "The quota's memory limit on the GPU.") \
+    M(QUOTA_GPU, gpuquota_memory_used_bytes, s->gpu->used, "Memory that the quota holds on the GPU.") \
+    M(QUOTA_GPU, gpuquota_memory_peak_bytes, s->gpu->peak, "The most that it has held.") \
+    M(QUOTA_GPU, gpuquota_memory_context_bytes, s->gpu->bytes[KIND_CONTEXT], \
+      "The part in use for contexts and the runtime.") \
+    M(QUOTA_GPU, gpuquota_memory_data_bytes, s->gpu->bytes[KIND_DATA], "The part in use for data.") \
+    M(QUOTA_GPU, gpuquota_memory_shared_bytes, s->gpu->bytes[KIND_SHARED], \
+      "The part that is shared between processes.") \
+    M(QUOTA_GPU, gpuquota_memory_managed_bytes, s->gpu->bytes[KIND_MANAGED], \
+      "The part that is managed memory.") \
+    M(QUOTA_GPU, gpuquota_memory_excess_bytes, excess(s), "In warn mode, how far the peak is over the limit.") \
+    M(QUOTA_GPU, gpuquota_refusals_total, s->gpu->refusals, "Requests to the driver that a limit refused.") \
+    M(QUOTA_GPU, gpuquota_overruns_total, s->gpu->overruns, "Requests that warn mode let past the limit.") \
+    M(QUOTA_GPU, gpuquota_driver_failures_total, s->gpu->driver_failures, \
+      "Requests within the limit for which the driver had no memory.") \
+    M(QUOTA_GPU, gpuquota_compute_limit_ratio, share_on_gpu(s->gpu), \
+      "The quota's share of the GPU's time, from 0 to 1.") \
+    M(QUOTA_GPU, gpuquota_gpu_seconds_total, (double)s->gpu->gpu_ns / SECOND, \
+      "GPU time used, where it is measured.") \
+    M(QUOTA_GPU, gpuquota_wait_seconds_total, (double)s->gpu->wait_ns / SECOND, \
+      "Time for which launches waited for the compute share.") \
+    M(QUOTA_GPU, gpuquota_processes, live_processes(s), "The quota's processes on the GPU.") \
+    M(CARD, gpuquota_card_memory_size_bytes, s->card->card.id.size, "Memory that the card can hand out.") \
+    M(CARD, gpuquota_card_memory_used_bytes, known(card_used(s->card)), "Memory in use on the card.") \
+    M(CARD, gpuquota_card_memory_committed_bytes, s->card->committed, \
+      "The sum of the limits of the active quotas that use the card, with nested ones counted once.") \
+    M(CARD, gpuquota_card_memory_unmetered_bytes, card_unmetered_bytes(s->card), \
+      "Memory of the processes that no quota counts.") \
+    M(CARD, gpuquota_card_unmetered_processes, s->card->unmetered_count, \
+      "Processes that the driver lists and no quota counts.") \
+    M(CARD, gpuquota_card_utilization_ratio, utilization(s) / 100, "How busy the card is, from 0 to 1.") \
+    M(MACHINE, gpuquota_driver_up, !*s->overview->driver_trouble.text, "1 if NVML lists the GPUs.") \
+    M(MACHINE, gpuquota_unreadable_ledgers, s->overview->findings.unreadable, \
+      "Files that are named like ledgers and cannot be read as such.") \
+    M(MACHINE, gpuquota_truncated_tenants, s->overview->findings.cut_short, \
+      "Users and containers that have more ledgers than one search reads.") \
+    M(HAMI_CARD, hami_host_gpu_memory_used_bytes, known(card_used(s->card)), "Memory in use on the card.") \
+    M(HAMI_CARD, hami_host_gpu_utilization_ratio, utilization(s), "How busy the card is, from 0 to 100.") \
+    M(HAMI_CONTAINER_GPU, hami_vgpu_memory_used_bytes, s->gpu->used, "Memory that the container holds.") \
+    M(HAMI_CONTAINER_GPU, hami_vgpu_memory_limit_bytes, s->gpu->limit == NO_LIMIT ? 0 : s->gpu->limit, \
+      "The container's memory limit; 0 for none.") \
+    M(HAMI_CONTAINER_GPU, hami_vgpu_memory_context_bytes, s->gpu->bytes[KIND_CONTEXT], \
+      "The part in use for contexts and the runtime, kernel code included.") \
+    M(HAMI_CONTAINER_GPU, hami_vgpu_memory_buffer_bytes, s->gpu->used - s->gpu->bytes[KIND_CONTEXT], \
+      "The rest of what is in use.") \
+    M(HAMI_CONTAINER_GPU, hami_container_device_memory_bytes, s->gpu->used, \
+      "Memory that the container holds.") \
+    M(HAMI_CONTAINER_GPU, hami_container_device_utilization_ratio, s->busy_percent, \
+      "The container's GPU time since the last scrape, from 0 to 100.") \
+    M(HAMI_CONTAINER_GPU, hami_container_last_kernel_elapsed_seconds, since_last_launch(s), \
+      "Time since the container last launched a kernel, on any GPU.")
+/* clang-format on */
+
+#define DEFINE_READER(scope, name, figure, help)       \
+    static double read_##name(const struct subject *s) \
+    {                                                  \
+        return (double)(figure);                       \
+    }
+METRICS(DEFINE_READER)
+
+static const struct metric {
+    enum scope scope;
+    const char *name, *help;
+    double (*read)(const struct subject *subject);
+} metrics[] = {
+#define DEFINE_ROW(scope, name, figure, help) {scope, #name, help, read_##name},
+    METRICS(DEFINE_ROW)};
+
+struct subjects {
+    const struct overview *overview;
+    size_t count;
+    struct subject *items;
+};
+
+static struct subject *add_subject(struct subjects *subjects, enum scope scope)
+{
+    struct subject *subject = &subjects->items[subjects->count++];
+    *subject = (struct subject){.scope = scope, .overview = subjects->overview};
+    return subject;
+}
+
+/* Two paths never give one label, whatever bytes they hold: this keeps every series unique. */
+static void label_ledger(struct labels *labels, const char *name, const char *path)
+{
+    char text[3 * LEDGER_PATH], *end = text;
+    for (const unsigned char *at = (const unsigned char *)path; *at; at++) {
+        if (*at > ' ' && *at < 0x7F && *at != '=')
+            *end++ = (char)*at;
+        else
+            end += sprintf(end, "=%02X", *at);
+    }
+    *end = '\0';
+    labels_add(labels, name, text);
+}
+
+static void label_container(struct labels *labels, const struct container *container)
+{
+    labels_add(labels, "namespace", container->namespace);
+    labels_add(labels, "pod", container->pod);
+    labels_add(labels, "container", container->name);
+}
+
+static void label_gpu(struct labels *labels, const struct gpu_id *id, const struct card_state *card)
+{
+    labels_add_number(labels, "gpu", card ? card->card.id.index : -1);
+    labels_add(labels, "uuid", uuid_text(id->uuid, 32).text);
+    labels_add_number(labels, "mig_instance", (int64_t)id->instance - 1);
+}
+
+static void add_quota(struct subjects *subjects, const struct found_quota *quota, const struct gpu_view *gpu)
+{
+    struct subject *subject = add_subject(subjects, gpu ? QUOTA_GPU : QUOTA);
+    struct labels *labels = &subject->labels;
+    subject->quota = &quota->view;
+    subject->gpu = gpu;
+    labels_add(labels, "quota", quota->name.text);
+    labels_add(labels, "owner", user_text(quota->view.owner).text);
+    label_ledger(labels, "ledger", quota->view.path);
+    if (quota->parent)
+        label_ledger(labels, "parent", quota->parent->view.path);
+    label_container(labels, &quota->container);
+    if (gpu)
+        label_gpu(labels, &gpu->id, overview_card(subjects->overview, &gpu->id));
+}
+
+/* HAMi's labels do not name the ledger, so two could clash. */
+static void drop_last_if_twin(struct subjects *subjects)
+{
+    struct subject *last = &subjects->items[subjects->count - 1];
+    for (const struct subject *other = subjects->items; last->labels.text && other < last; other++)
+        if (other->scope == last->scope && other->labels.text &&
+            !strcmp(other->labels.text, last->labels.text)) {
+            labels_free(&last->labels);
+            subjects->count--;
+            return;
+        }
+}
+
+static void add_hami_container(struct subjects *subjects, const struct found_quota *quota,
+                               const struct gpu_view *gpu)
+{
+    struct subject *subject = add_subject(subjects, HAMI_CONTAINER_GPU);
+    subject->quota = &quota->view;
+    subject->gpu = gpu;
+    subject->last_launch = quota->last_launch;
+    subject->busy_percent = trend_busy_percent(trend_of(quota->view.path, &gpu->id, 0), gpu->gpu_ns);
+    label_container(&subject->labels, &quota->container);
+    labels_add_number(&subject->labels, "vdevice_index", gpu->id.index);
+    labels_add(&subject->labels, "device_uuid", uuid_text(gpu->id.uuid, 32).text);
+    drop_last_if_twin(subjects);
+}
+
+static void add_card(struct subjects *subjects, const struct card_state *card, bool with_hami_names)
+{
+    struct subject *subject = add_subject(subjects, CARD);
+    subject->card = card;
+    label_gpu(&subject->labels, &card->card.id, card);
+    labels_add(&subject->labels, "model", card->card.name);
+    if (!with_hami_names || card->card.id.instance)
+        return;
+    char host[256] = "";
+    const char *node = environment_get("NODE_NAME");
+    gethostname(host, sizeof host - 1);
+    subject = add_subject(subjects, HAMI_CARD);
+    subject->card = card;
+    labels_add(&subject->labels, "node", node ? node : host);
+    labels_add_number(&subject->labels, "device_index", card->card.id.index);
+    labels_add(&subject->labels, "device_uuid", card->card.uuid);
+    labels_add(&subject->labels, "device_type", card->card.name);
+}
+
+/* A cache of the container's earlier life may lie beside the one in force. A folder's files
+ * are neighbours. */
+static bool speaks_for_its_pod(const struct findings *findings, size_t place)
+{
+    const struct found_quota *quota = findings->quotas[place];
+    if (!quota->is_containers_own || !*quota->container.pod)
+        return false;
+    while (place > 0 && findings->quotas[place - 1]->container.key == quota->container.key)
+        place--;
+    for (; place < findings->count && findings->quotas[place]->container.key == quota->container.key; place++)
+        if (findings->quotas[place]->is_containers_own &&
+            quota_is_ahead(&findings->quotas[place]->view, &quota->view))
+            return false;
+    return true;
+}
+
+static bool gather(struct subjects *subjects, bool with_hami_names)
+{
+    const struct overview *overview = subjects->overview;
+    const struct findings *findings = &overview->findings;
+    size_t most = 1 + 2 * overview->card_count;
+    for (size_t i = 0; i < findings->count; i++)
+        most += 1 + 2 * findings->quotas[i]->view.gpu_count;
+    if (!(subjects->items = calloc(most, sizeof *subjects->items)))
+        return false;
+    add_subject(subjects, MACHINE);
+    for (size_t i = 0; i < overview->card_count; i++)
+        if (overview->cards[i].is_listed)
+            add_card(subjects, &overview->cards[i], with_hami_names);
+    for (size_t i = 0; i < findings->count; i++) {
+        const struct found_quota *quota = findings->quotas[i];
+        bool has_hami_names = with_hami_names && speaks_for_its_pod(findings, i);
+        add_quota(subjects, quota, NULL);
+        for (size_t j = 0; j < quota->view.gpu_count; j++) {
+            add_quota(subjects, quota, &quota->view.gpus[j]);
+            if (has_hami_names)
+                add_hami_container(subjects, quota, &quota->view.gpus[j]);
+        }
+    }
+    trends_end_round();
+    for (size_t i = 0; i < subjects->count; i++)
+        if (subjects->items[i].labels.is_incomplete)
+            return false;
+    return true;
+}
+
+static void write_all(FILE *out, const struct subjects *subjects, struct sample_style style)
+{
+    struct exposition exposition = exposition_start(out, style.as_json);
+    for (const struct metric *metric = metrics; metric < metrics + COUNT_OF(metrics); metric++) {
+        if (metric->scope >= HAMI_CARD && !style.with_hami_names)
+            continue;
+        exposition_family(&exposition, metric->name, metric->help);
+        for (size_t i = 0; i < subjects->count; i++)
+            if (subjects->items[i].scope == metric->scope)
+                exposition_sample(&exposition, &subjects->items[i].labels, metric->read(&subjects->items[i]));
+    }
+    exposition_end(&exposition);
+}
+
+bool write_samples(FILE *out, const struct overview *overview, struct sample_style style)
+{
+    struct subjects subjects = {.overview = overview};
+    bool gathered = gather(&subjects, style.with_hami_names);
+    if (gathered)
+        write_all(out, &subjects, style);
+    for (size_t i = 0; i < subjects.count; i++)
+        labels_free(&subjects.items[i].labels);
+    free(subjects.items);
+    return gathered;
+}

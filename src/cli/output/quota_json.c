@@ -1,0 +1,120 @@
+#include "cli/output/quota_json.h"
+
+#include <math.h>
+#include <sys/wait.h>
+
+#include "config/parse.h"
+#include "config/settings.h"
+#include "quota/paths.h"
+#include "util/clock.h"
+#include "util/math.h"
+
+void json_gpu_id(struct json *json, const struct gpu_id *id)
+{
+    json_text(json, "uuid", uuid_text(id->uuid, 32).text);
+    json_index(json, "index", id->index);
+    json_index(json, "mig_instance", (int64_t)id->instance - 1);
+}
+
+void json_kinds(struct json *json, const uint64_t bytes[KIND_COUNT])
+{
+    json_count(json, "context_bytes", bytes[KIND_CONTEXT]);
+    json_count(json, "data_bytes", bytes[KIND_DATA]);
+    json_count(json, "shared_bytes", bytes[KIND_SHARED]);
+    json_count(json, "managed_bytes", bytes[KIND_MANAGED]);
+}
+
+static void json_times(struct json *json, uint64_t gpu_ns, uint64_t wait_ns)
+{
+    json_real(json, "gpu_seconds", (double)gpu_ns / SECOND);
+    json_real(json, "wait_seconds", (double)wait_ns / SECOND);
+}
+
+static void json_share(struct json *json, uint32_t share)
+{
+    json_real(json, "compute_percent", share ? share * 100.0 / SHARE_WHOLE : NAN);
+}
+
+static void json_process(struct json *json, const struct process_view *process)
+{
+    json_begin(json, NULL, '{');
+    json_index(json, "pid", process->pid ? process->pid : -1);
+    json_index(json, "own_pid", process->id.pid);
+    json_text(json, "command", process->command);
+    json_index(json, "rank", process->rank);
+    json_index(json, "local_rank", process->local_rank);
+    json_bool(json, "alive", process->alive);
+    json_count(json, "used_bytes", process->used);
+    json_count(json, "peak_bytes", process->peak);
+    json_kinds(json, process->bytes);
+    json_count(json, "refusals", process->refusals);
+    json_times(json, process->gpu_ns, process->wait_ns);
+    json_end(json, '}');
+}
+
+static void json_gpu(struct json *json, const struct gpu_view *gpu, bool with_ended)
+{
+    json_begin(json, NULL, '{');
+    json_gpu_id(json, &gpu->id);
+    json_count(json, "size_bytes", gpu->id.size);
+    json_count(json, "limit_bytes", gpu->limit);
+    json_count(json, "used_bytes", gpu->used);
+    json_count(json, "free_bytes",
+               gpu->limit == NO_LIMIT ? NO_LIMIT : subtract_to_zero(gpu->limit, gpu->used));
+    json_count(json, "peak_bytes", gpu->peak);
+    json_kinds(json, gpu->bytes);
+    json_count(json, "refusals", gpu->refusals);
+    json_count(json, "overruns", gpu->overruns);
+    json_count(json, "driver_failures", gpu->driver_failures);
+    json_share(json, gpu->compute);
+    json_times(json, gpu->gpu_ns, gpu->wait_ns);
+    json_begin(json, "processes", '[');
+    for (size_t i = 0; i < gpu->process_count; i++)
+        if (with_ended || gpu->processes[i].alive)
+            json_process(json, &gpu->processes[i]);
+    json_end(json, ']');
+    json_end(json, '}');
+}
+
+static void json_rule(struct json *json, const char *gpu, uint64_t amount)
+{
+    json_begin(json, NULL, '{');
+    json_text(json, "gpu", gpu);
+    json_count(json, "bytes", amount < AMOUNT_FRACTION ? amount : NO_LIMIT);
+    json_real(json, "percent",
+              amount & AMOUNT_FRACTION ? (double)(amount & ~AMOUNT_FRACTION) * 100 / AMOUNT_WHOLE : NAN);
+    json_end(json, '}');
+}
+
+static void json_terms(struct json *json, const struct terms *terms)
+{
+    json_begin(json, "memory_limits", '[');
+    if (terms->memory)
+        json_rule(json, NULL, terms->memory);
+    for (uint32_t i = 0; i < terms->rule_count; i++)
+        json_rule(json, selector_text(&terms->rules[i].gpu).text, terms->rules[i].amount);
+    json_end(json, ']');
+    json_count(json, "headroom_bytes", terms->headroom);
+    json_share(json, terms->compute);
+    json_text(json, "compute_policy",
+              choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
+    json_text(json, "mode", choice_word(CHOICE_MODE, terms->choices[CHOICE_MODE]));
+    json_text(json, "managed", choice_word(CHOICE_MANAGED, terms->choices[CHOICE_MANAGED]));
+}
+
+void json_quota(struct json *json, const struct quota_view *quota, bool with_ended_processes)
+{
+    int status = quota->wait_status;
+    json_text(json, "name", quota_name(quota->path).text);
+    json_text(json, "ledger", quota->path);
+    json_text(json, "parent", *quota->parent ? quota_name(quota->parent).text : NULL);
+    json_bool(json, "active", quota->active);
+    json_text(json, "command", quota->run_started_at ? quota->command : NULL);
+    json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
+    json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);
+    json_terms(json, &quota->terms);
+    json_begin(json, "gpus", '[');
+    for (size_t i = 0; i < quota->gpu_count; i++)
+        json_gpu(json, &quota->gpus[i], with_ended_processes);
+    json_end(json, ']');
+}

@@ -1,0 +1,9 @@
+/* A quota in JSON, as docs/json.md describes it. Keys may be added, but never removed or changed. */
+#pragma once
+#include "cli/output/json.h"
+#include "ledger/snapshot.h"
+
+/* Each writes keys into the object that is open. */
+void json_gpu_id(struct json *json, const struct gpu_id *id);
+void json_kinds(struct json *json, const uint64_t bytes[KIND_COUNT]);
+void json_quota(struct json *json, const struct quota_view *quota, bool with_ended_processes);

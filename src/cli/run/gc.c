@@ -1,0 +1,126 @@
+#include "cli/run/gc.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "lib/memory/profile.h"
+#include "node/quotas.h"
+#include "quota/paths.h"
+#include "util/file.h"
+
+enum {
+    LARGEST_ENVIRONMENT = 1 << 20,
+    DRAFT_SECONDS = 600
+};
+
+struct ended {
+    char path[LEDGER_PATH];
+    struct timespec at;
+    bool is_named_by_a_process;
+};
+
+struct ended_list {
+    size_t count;
+    struct ended *items;
+};
+
+void remove_quota(const char *path)
+{
+    static const char *const companions[] = {LINK_SUFFIX, PROFILE_SUFFIX};
+    ledger_remove(path, companions, COUNT_OF(companions));
+}
+
+static bool is_in_use(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    bool in_use = fd < 0 || file_range_is_locked(fd, LOCK_PRESENCE, 1);
+    if (fd >= 0)
+        close(fd);
+    return in_use;
+}
+
+void remove_profile_log(const char *path)
+{
+    char log[LEDGER_PATH + sizeof PROFILE_SUFFIX];
+    text_format(log, sizeof log, "%s" PROFILE_SUFFIX, path);
+    if (access(log, F_OK) == 0 && !is_in_use(path))
+        unlink(log);
+}
+
+/* Only quotas that `run` made have a link. */
+static void note_if_ended(const char *link, void *context)
+{
+    struct ended_list *list = context;
+    struct ended ended = {0};
+    struct stat status;
+    text_format(ended.path, sizeof ended.path, "%.*s", (int)(strlen(link) - strlen(LINK_SUFFIX)), link);
+    if (lstat(ended.path, &status) != 0 || status.st_uid != geteuid() || is_in_use(ended.path))
+        return;
+    ended.at = status.st_mtim;
+    struct ended *items = realloc(list->items, (list->count + 1) * sizeof *items);
+    if (items) {
+        list->items = items;
+        items[list->count++] = ended;
+    }
+}
+
+static int newest_first(const void *left, const void *right)
+{
+    const struct timespec *a = &((const struct ended *)left)->at, *b = &((const struct ended *)right)->at;
+    if (a->tv_sec != b->tv_sec)
+        return a->tv_sec < b->tv_sec ? 1 : -1;
+    return (a->tv_nsec < b->tv_nsec) - (a->tv_nsec > b->tv_nsec);
+}
+
+/* A daemon that has not opened a GPU yet holds no lock, but its environment names the ledger. */
+static void mark_named(struct ended *items, size_t count)
+{
+    DIR *proc = opendir("/proc");
+    char *text = malloc(LARGEST_ENVIRONMENT), path[300];
+    for (struct dirent *entry; proc && text && (entry = readdir(proc));) {
+        text_format(path, sizeof path, "/proc/%s/environ", entry->d_name);
+        ssize_t length = entry->d_name[0] <= '9' ? file_read(path, text, LARGEST_ENVIRONMENT) : 0;
+        for (size_t i = 0; length > 0 && i < count; i++)
+            items[i].is_named_by_a_process |=
+                memmem(text, length, items[i].path, strlen(items[i].path)) != NULL;
+    }
+    free(text);
+    if (proc)
+        closedir(proc);
+}
+
+static void remove_stale_draft(const char *path, void *context)
+{
+    (void)context;
+    struct stat status;
+    if (strstr(path, LEDGER_SUFFIX ".") && lstat(path, &status) == 0 && status.st_uid == geteuid() &&
+        time(NULL) - status.st_mtime > DRAFT_SECONDS)
+        ledger_discard_draft(path);
+}
+
+void remove_old_quotas(const struct settings *settings)
+{
+    char directory[LEDGER_PATH];
+    struct ended_list list = {0};
+    quota_directory(settings, directory);
+    visit_files(directory, DRAFT_SUFFIX, remove_stale_draft, NULL);
+    visit_files(directory, LEDGER_SUFFIX LINK_SUFFIX, note_if_ended, &list);
+    if (list.count == 0)
+        return;
+    qsort(list.items, list.count, sizeof *list.items, newest_first);
+    size_t kept = 0;
+    while (kept < list.count && kept < KEPT_MOST &&
+           time(NULL) - list.items[kept].at.tv_sec < KEPT_HOURS * 3600)
+        kept++;
+    if (kept < list.count)
+        mark_named(list.items + kept, list.count - kept);
+    for (size_t i = kept; i < list.count; i++)
+        if (!list.items[i].is_named_by_a_process)
+            remove_quota(list.items[i].path);
+    free(list.items);
+}

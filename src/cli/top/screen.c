@@ -1,0 +1,328 @@
+#include "cli/top/screen.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
+#include <string.h>
+#include <time.h>
+#include <wchar.h>
+
+#include "node/proc.h"
+#include "util/math.h"
+
+#define PLAIN ""
+#define BOLD "\033[1m"
+#define DIM "\033[2m"
+#define INVERSE "\033[7m"
+#define RED "\033[31m"
+#define GREEN "\033[32m"
+#define YELLOW "\033[33m"
+#define CYAN "\033[36m"
+
+enum {
+    WARNINGS_SHOWN = 3, /* on a live screen */
+    ROOM_FOR_COMMAND = 16
+};
+
+enum column {
+    NAME,
+    USER,
+    BAR,
+    USED,
+    LIMIT,
+    PEAK,
+    BUSY,
+    SHARE,
+    REFUSED,
+    HISTORY,
+    COLUMNS
+};
+
+/* A column appears once the terminal is so wide. */
+static const struct {
+    const char *title;
+    int width, appears_at;
+    bool is_number;
+} columns[COLUMNS] = {
+    [NAME] = {"NAME", 12, 0, false},      [USER] = {"USER", 8, 96, false},
+    [BAR] = {"MEMORY", 10, 44, false},    [USED] = {"USED", 8, 0, true},
+    [LIMIT] = {"LIMIT", 8, 0, true},      [PEAK] = {"PEAK", 8, 108, true},
+    [BUSY] = {"GPU%", 4, 56, true},       [SHARE] = {"SHARE", 5, 120, true},
+    [REFUSED] = {"REFUSED", 7, 88, true}, [HISTORY] = {"HISTORY", 10, 68, false},
+};
+
+struct pen {
+    FILE *out;
+    const struct screen *screen;
+    int widths[COLUMNS]; /* 0 for one that is left out */
+    int room;            /* left on this line */
+    int spaces;          /* owed before the next text, so that no line ends in any */
+    int lines;
+};
+
+static int smaller(int a, int b)
+{
+    return a < b ? a : b;
+}
+
+/* The text is valid UTF-8. A locale that cannot decode it is taken to give each character one cell. */
+static int character_width(const char *text, size_t *length)
+{
+    wchar_t wide;
+    for (*length = 1; (text[*length] & 0xC0) == 0x80;)
+        ++*length;
+    int width = mbrtowc(&wide, text, *length, &(mbstate_t){0}) == *length ? wcwidth(wide) : 1;
+    return width < 0 ? 1 : width;
+}
+
+/* How many bytes fit into the cells; sets these to what they take. */
+static size_t fitting_bytes(const char *text, int *cells)
+{
+    size_t bytes = 0, length;
+    int taken = 0;
+    for (int width; text[bytes] && taken + (width = character_width(text + bytes, &length)) <= *cells;
+         bytes += length)
+        taken += width;
+    *cells = taken;
+    return bytes;
+}
+
+static void skip(struct pen *pen, int cells)
+{
+    cells = smaller(cells, pen->room);
+    pen->spaces += cells;
+    pen->room -= cells;
+}
+
+/* Returns the cells taken. */
+static int put_up_to(struct pen *pen, const char *style, const char *text, int most)
+{
+    char safe[1024];
+    text_copy(safe, sizeof safe, text);
+    text_defuse(safe); /* a cut may have split a character */
+    int cells = smaller(most, pen->room);
+    size_t bytes = fitting_bytes(safe, &cells);
+    if (bytes == 0)
+        return 0;
+    bool is_styled = *style && pen->screen->has_colour;
+    fprintf(pen->out, "%*s%s%.*s%s", pen->spaces, "", is_styled ? style : "", (int)bytes, safe,
+            is_styled ? "\033[0m" : "");
+    pen->spaces = 0;
+    pen->room -= cells;
+    return cells;
+}
+
+static void put(struct pen *pen, const char *style, const char *text)
+{
+    put_up_to(pen, style, text, INT_MAX);
+}
+
+static bool start_line(struct pen *pen)
+{
+    const struct screen *screen = pen->screen;
+    if (screen->is_live && pen->lines == screen->size.rows) {
+        pen->room = 0;
+        return false;
+    }
+    pen->lines++;
+    if (screen->is_live)
+        fprintf(pen->out, "\033[%d;1H\033[K", pen->lines);
+    else if (pen->lines > 1)
+        fputc('\n', pen->out);
+    pen->room = screen->size.columns ? screen->size.columns : INT_MAX;
+    pen->spaces = 0;
+    return true;
+}
+
+static void put_cell(struct pen *pen, enum column column, const char *style, const char *text)
+{
+    int width = pen->widths[column], length = (int)strlen(text);
+    if (!width)
+        return;
+    if (columns[column].is_number && length > width) {
+        text = "many"; /* cut short, a number would be another */
+        length = (int)strlen(text);
+    }
+    int indent = columns[column].is_number ? width - length : 0;
+    skip(pen, indent);
+    skip(pen, width - indent - put_up_to(pen, style, text, width) + 1);
+}
+
+static double fullness(uint64_t bytes, uint64_t scale)
+{
+    return bytes == UINT64_MAX || !bytes ? 0 : bytes >= scale ? 1 : (double)bytes / (double)scale;
+}
+
+/* Of so many steps; anything above nothing shows. */
+static int steps(double fraction, int count)
+{
+    int rounded = (int)(fraction * count + 0.5);
+    return rounded == 0 && fraction > 0 ? 1 : rounded;
+}
+
+static const char *colour_of(const struct row *row)
+{
+    double fraction = fullness(row->used, row->scale);
+    if (row->kind == ROW_PROCESS)
+        return CYAN;
+    return fraction >= 0.9 ? RED : fraction >= 0.75 || row->kind == ROW_UNMETERED ? YELLOW : GREEN;
+}
+
+static void put_bar(struct pen *pen, const struct row *row)
+{
+    char full[256] = "", empty[256] = "", *full_end = full, *empty_end = empty;
+    int width = pen->widths[BAR], filled = steps(fullness(row->used, row->scale), width);
+    if (!width)
+        return;
+    for (int cell = 0; cell < width && row->used != UINT64_MAX; cell++) {
+        if (cell < filled)
+            full_end = stpcpy(full_end, pen->screen->has_unicode ? "\u25A0" : "#");
+        else
+            empty_end = stpcpy(empty_end, pen->screen->has_unicode ? "\u00B7" : ".");
+    }
+    width -= put_up_to(pen, colour_of(row), full, width);
+    skip(pen, width - put_up_to(pen, DIM, empty, width) + 1);
+}
+
+static void put_history(struct pen *pen, const struct row *row)
+{
+    static const char *const blocks[] = {" ",      "\u2581", "\u2582", "\u2583", "\u2584",
+                                         "\u2585", "\u2586", "\u2587", "\u2588"};
+    static const char *const signs[] = {" ", "_", ".", ":", "-", "=", "+", "*", "#"};
+    char text[4 * TREND_LENGTH] = "", *end = text;
+    for (int age = pen->widths[HISTORY] - 1; row->trend && age >= 0; age--) {
+        int level =
+            (size_t)age < row->trend->count ? steps(fullness(row->trend->bytes[age], row->scale), 8) : 0;
+        end = stpcpy(end, (pen->screen->has_unicode ? blocks : signs)[level]);
+    }
+    put_cell(pen, HISTORY, colour_of(row), text);
+}
+
+static void put_size(struct pen *pen, enum column column, uint64_t bytes)
+{
+    put_cell(pen, column, PLAIN, bytes == UINT64_MAX ? "" : size_text(bytes).text);
+}
+
+static void put_percent(struct pen *pen, enum column column, double percent)
+{
+    char text[16] = "";
+    if (!isnan(percent))
+        text_format(text, sizeof text, "%.0f%%", percent);
+    put_cell(pen, column, PLAIN, text);
+}
+
+static void put_row(struct pen *pen, const struct row *row)
+{
+    char name[sizeof row->name + 32], refusals[24] = "";
+    text_format(name, sizeof name, "%*s%s", 2 * row->depth, "", row->name);
+    if (row->refusals != UINT64_MAX)
+        text_format(refusals, sizeof refusals, "%" PRIu64, row->refusals);
+    put_cell(pen, NAME, row->kind == ROW_UNMETERED ? YELLOW : row->kind == ROW_PROCESS ? PLAIN : BOLD, name);
+    put_cell(pen, USER, PLAIN, row->user == UNKNOWN_USER ? "" : user_text(row->user).text);
+    put_bar(pen, row);
+    put_size(pen, USED, row->used);
+    put_size(pen, LIMIT, row->limit);
+    put_size(pen, PEAK, row->peak);
+    put_percent(pen, BUSY, row->busy_percent);
+    put_percent(pen, SHARE, row->share_percent);
+    put_cell(pen, REFUSED, row->refusals ? RED : DIM, refusals);
+    put_history(pen, row);
+    put(pen, row->kind == ROW_PROCESS || row->kind == ROW_UNMETERED ? PLAIN : DIM, row->note);
+}
+
+static void widen(int *width, int wanted, int *spare)
+{
+    int more = *width && wanted > *width && *spare > 0 ? smaller(wanted - *width, *spare) : 0;
+    *width += more;
+    *spare -= more;
+}
+
+static void lay_out(struct pen *pen, const struct rows *rows)
+{
+    int total = pen->screen->size.columns ? pen->screen->size.columns : INT_MAX, spare = total, name = 0;
+    for (int column = 0; column < COLUMNS; column++) {
+        bool is_shown = total >= columns[column].appears_at && (column != HISTORY || pen->screen->is_live);
+        pen->widths[column] = is_shown ? columns[column].width : 0;
+        spare -= is_shown ? columns[column].width + 1 : 0;
+    }
+    for (size_t i = 0; i < rows->count; i++)
+        name = (int)max_u64(name, 2 * (size_t)rows->items[i].depth + strlen(rows->items[i].name));
+    widen(&pen->widths[NAME], smaller(name, 20), &spare);
+    spare -= ROOM_FOR_COMMAND;
+    widen(&pen->widths[NAME], pen->screen->size.columns ? smaller(name, 40) : name, &spare);
+    spare /= 2; /* the command keeps the other half */
+    widen(&pen->widths[HISTORY], 20, &spare);
+    widen(&pen->widths[BAR], 20, &spare);
+    widen(&pen->widths[HISTORY], TREND_LENGTH, &spare);
+}
+
+static void put_warning(struct pen *pen, const char *text)
+{
+    if (*text && start_line(pen)) {
+        put(pen, YELLOW, "warning: ");
+        put(pen, YELLOW, text);
+    }
+}
+
+static void put_summary(struct pen *pen, const struct overview *overview, const struct rows *rows)
+{
+    char text[160], clock[16] = "";
+    struct tm now;
+    if (localtime_r(&(time_t){time(NULL)}, &now))
+        strftime(clock, sizeof clock, "%H:%M:%S", &now);
+    text_format(text, sizeof text, "  %s  %zu GPU%s, %zu quota%s, %zu unmetered", clock, rows->cards,
+                rows->cards == 1 ? "" : "s", rows->quotas, rows->quotas == 1 ? "" : "s", rows->unmetered);
+    start_line(pen);
+    put(pen, BOLD, "gpuquota top");
+    put(pen, PLAIN, text);
+
+    struct error message;
+    size_t count = 0;
+    for (size_t i = 0; i < overview->card_count; i++)
+        if (card_is_overcommitted(&overview->cards[i], &message) &&
+            (++count <= WARNINGS_SHOWN || !pen->screen->is_live))
+            put_warning(pen, message.text);
+    if (count > WARNINGS_SHOWN && pen->screen->is_live) {
+        text_format(text, sizeof text, "the same goes for %zu more", count - WARNINGS_SHOWN);
+        put_warning(pen, text);
+    }
+    put_warning(pen, overview->driver_trouble.text);
+    put_warning(pen, overview->findings.trouble.text);
+}
+
+static void put_footer(struct pen *pen, size_t shown, size_t count)
+{
+    const struct screen *screen = pen->screen;
+    char text[160], range[80] = "";
+    while (pen->lines < screen->size.rows - 1)
+        start_line(pen);
+    if (shown < count)
+        text_format(range, sizeof range, " arrows scroll: %zu-%zu of %zu ", screen->first_row + 1,
+                    screen->first_row + shown, count);
+    text_format(text, sizeof text, " q quit  s sort: %s  r reverse%s  a ended %s",
+                sort_names[screen->order.key], screen->order.is_reversed ? ": on" : "", range);
+    if (start_line(pen))
+        put(pen, INVERSE, text);
+}
+
+void screen_draw(FILE *out, struct screen *screen, const struct overview *overview, const struct rows *rows)
+{
+    struct pen pen = {.out = out, .screen = screen};
+    lay_out(&pen, rows);
+    put_summary(&pen, overview, rows);
+    start_line(&pen);
+    for (int column = 0; column < COLUMNS; column++)
+        put_cell(&pen, column, BOLD, columns[column].title);
+    put(&pen, BOLD, "COMMAND");
+
+    size_t shown = rows->count;
+    if (screen->is_live)
+        shown = min_u64(shown, subtract_to_zero(screen->size.rows, pen.lines + 1));
+    screen->first_row = min_u64(screen->first_row, rows->count - shown);
+    for (size_t i = 0; i < shown && start_line(&pen); i++)
+        put_row(&pen, rows->sorted[screen->first_row + i]);
+    if (screen->is_live)
+        put_footer(&pen, shown, rows->count);
+    else
+        fputc('\n', out);
+}

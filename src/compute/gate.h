@@ -1,6 +1,0 @@
-/* Where a launch waits: for its turn, for the GPU to catch up, or for a scheduler's leave. */
-#pragma once
-#include "compute/lane.h"
-
-/* Returns once the lane's launch is paid for. Before any sleep it closes the open batch. */
-void gate_pass(struct lane *lane, bool is_held);

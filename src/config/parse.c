@@ -1,0 +1,234 @@
+#include "config/parse.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "util/math.h"
+
+#define LARGEST_SIZE (16384 * GIB)
+#define BILLION UINT64_C(1000000000)
+
+enum {
+    LONGEST_VALUE = 2048
+};
+
+struct number {
+    uint64_t whole; /* stops growing once it is beyond any use */
+    uint64_t billionths;
+    char unit[16];
+};
+
+static bool is_digit(char c)
+{
+    return c >= '0' && c <= '9';
+}
+
+static bool parse_number(const char *text, const char *example, struct number *number, struct error *error)
+{
+    char copy[128];
+    *number = (struct number){0};
+    if (!text_copy(copy, sizeof copy, text))
+        return fail(error, "it is too long; write it like %s", example);
+    char *at = text_trim(copy);
+    if (!*at)
+        return fail(error, "it is empty; give a value such as %s, or leave the setting out", example);
+    if (*at == '-')
+        return fail(error, "it is negative; give a value such as %s, or leave the setting out", example);
+    if (!is_digit(at[*at == '.']))
+        return fail(error, "it is not a number; write it like %s", example);
+    for (; is_digit(*at); at++)
+        number->whole = min_u64(number->whole * 10 + (*at - '0'), LARGEST_SIZE * 2);
+    if (*at == '.')
+        for (uint64_t place = BILLION / 10; is_digit(*++at); place /= 10)
+            number->billionths += place * (*at - '0');
+    if (*at == ',')
+        return fail(error,
+                    "a comma is ambiguous; write decimals with a point (4.5) and thousands with nothing");
+    at += strspn(at, " \t");
+    text_copy(number->unit, sizeof number->unit, at);
+    return true;
+}
+
+static uint64_t scaled(const struct number *number, uint64_t factor)
+{
+    return number->whole * factor + (uint64_t)((unsigned __int128)number->billionths * factor / BILLION);
+}
+
+/* 0 if it is no unit. */
+static uint64_t unit_bytes(const char *unit)
+{
+    static const char letters[] = "kmgt";
+    static const char *const endings[] = {"", "i", "b", "ib"};
+    if (strcasecmp(unit, "b") == 0)
+        return 1;
+    for (unsigned power = 0; letters[power]; power++)
+        for (size_t i = 0; (*unit | 0x20) == letters[power] && i < COUNT_OF(endings); i++)
+            if (strcasecmp(unit + 1, endings[i]) == 0)
+                return KIB << 10 * power;
+    return 0;
+}
+
+static bool size_of(const struct number *number, uint64_t *bytes, struct error *error)
+{
+    if (!*number->unit)
+        return fail(error, "it has no unit; add one, as in 4096M or 4G");
+    uint64_t unit = unit_bytes(number->unit);
+    if (!unit)
+        return fail(error, "\"%s\" is not a unit; use K, M, G or T, as in 4G", number->unit);
+    if (number->whole > LARGEST_SIZE / unit || scaled(number, unit) > LARGEST_SIZE)
+        return fail(error, "it is too large; the most is 16T");
+    *bytes = scaled(number, unit);
+    return true;
+}
+
+bool parse_size(const char *text, uint64_t *bytes, struct error *error)
+{
+    struct number number;
+    if (!parse_number(text, "512M", &number, error))
+        return false;
+    *bytes = 0;
+    return (!number.whole && !number.billionths && !*number.unit) || size_of(&number, bytes, error);
+}
+
+static bool parse_amount(const char *text, uint64_t *amount, struct error *error)
+{
+    struct number number;
+    if (!parse_number(text, "4G or 25%", &number, error))
+        return false;
+    if (!number.whole && !number.billionths)
+        return fail(
+            error, "zero could mean no memory or no limit; give a size such as 4G, or leave the setting out");
+    if (strcmp(number.unit, "%") == 0) {
+        uint64_t fraction = scaled(&number, AMOUNT_WHOLE / 100);
+        if (fraction < AMOUNT_WHOLE / 10000 || fraction > AMOUNT_WHOLE)
+            return fail(error, "a percentage of the memory must be from 0.01%% to 100%%");
+        *amount = AMOUNT_FRACTION | fraction;
+        return true;
+    }
+    if (!size_of(&number, amount, error))
+        return false;
+    return *amount >= MIB ||
+           fail(error, "it is less than 1 MiB, in which nothing runs; check the unit (4G, 512M)");
+}
+
+static bool parse_selector(const char *text, struct gpu_selector *selector, struct error *error)
+{
+    *selector = (struct gpu_selector){0};
+    size_t length = strlen(text);
+    if (length > 0 && length <= 3 && strspn(text, "0123456789") == length) {
+        selector->index = (int32_t)strtol(text, NULL, 10);
+        return true;
+    }
+    selector->digits = uuid_parse(text, selector->uuid);
+    return selector->digits ||
+           fail(error, "\"%s\" names no GPU; use an index or the start of a UUID, as in 0=4G or GPU-2ef8=4G",
+                text);
+}
+
+static bool add_rule(struct terms *terms, const struct memory_rule *rule, struct error *error)
+{
+    for (uint32_t i = 0; i < terms->rule_count; i++)
+        if (memcmp(&terms->rules[i].gpu, &rule->gpu, sizeof rule->gpu) == 0)
+            return terms->rules[i].amount == rule->amount ||
+                   fail(error, "GPU %s already has the limit %s; give it one", selector_text(&rule->gpu).text,
+                        amount_text(terms->rules[i].amount).text);
+    if (terms->rule_count == TERMS_RULES)
+        return fail(error, "at most %d GPUs can have a limit of their own", TERMS_RULES);
+    terms->rules[terms->rule_count++] = *rule;
+    return true;
+}
+
+static bool parse_memory_item(char *item, struct terms *terms, struct error *error)
+{
+    struct memory_rule rule = {0};
+    char *equals = strchr(item, '=');
+    if (equals) {
+        *equals = '\0';
+        return parse_selector(text_trim(item), &rule.gpu, error) &&
+               parse_amount(equals + 1, &rule.amount, error) && add_rule(terms, &rule, error);
+    }
+    if (!parse_amount(item, &rule.amount, error))
+        return false;
+    if (terms->memory && terms->memory != rule.amount)
+        return fail(error, "the limit for every GPU is already %s; give one, or name the GPU as in 1=4G",
+                    amount_text(terms->memory).text);
+    terms->memory = rule.amount;
+    return true;
+}
+
+/* A comma after a digit belongs to the number, where it is refused. */
+static char *cut_item(char *list)
+{
+    for (char *comma = list; (comma = strchr(comma, ',')); comma++)
+        if (comma == list || !is_digit(comma[-1])) {
+            *comma = '\0';
+            return comma + 1;
+        }
+    return NULL;
+}
+
+bool parse_memory(const char *text, struct terms *terms, struct error *error)
+{
+    char copy[LONGEST_VALUE];
+    if (!text_copy(copy, sizeof copy, text))
+        return fail(error, "it is longer than %d bytes", LONGEST_VALUE - 1);
+    for (char *item = text_trim(copy), *rest; item; item = rest) {
+        rest = cut_item(item);
+        if (!parse_memory_item(item, terms, error))
+            return false;
+    }
+    return true;
+}
+
+bool parse_share(const char *text, uint32_t *share, struct error *error)
+{
+    struct number number;
+    if (!parse_number(text, "25 or 25%", &number, error))
+        return false;
+    if (*number.unit && strcmp(number.unit, "%") != 0)
+        return fail(error, "it is not a number; write it like 25 or 25%%");
+    uint64_t hundredths = scaled(&number, SHARE_WHOLE / 100);
+    if (hundredths < SHARE_WHOLE / 100 || hundredths > SHARE_WHOLE)
+        return fail(error, "a share is a percentage from 1 to 100; for a quarter, write 25");
+    *share = (uint32_t)hundredths;
+    return true;
+}
+
+bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error)
+{
+    char copy[LEDGER_PATH];
+    if (!text_copy(copy, sizeof copy, text))
+        return fail(error, "it is longer than %d bytes", LEDGER_PATH - 1);
+    const char *trimmed = text_trim(copy);
+    if (!*trimmed)
+        return fail(error, "it is empty; give a path, or leave the setting out");
+    if (*trimmed != '/')
+        return fail(error, "it must start with /, so that it means the same to every process");
+    return text_copy(path, LEDGER_PATH, trimmed);
+}
+
+struct short_text share_text(uint32_t share)
+{
+    struct short_text result;
+    text_format(result.text, sizeof result.text, share % 100 ? "%u.%02u%%" : "%u%%", share / 100,
+                share % 100);
+    return result;
+}
+
+struct short_text amount_text(uint64_t amount)
+{
+    if (!amount || amount & AMOUNT_UNLIMITED)
+        return (struct short_text){"none"};
+    if (amount & AMOUNT_FRACTION)
+        return share_text(min_u64(amount & ~AMOUNT_FRACTION, AMOUNT_WHOLE) / (AMOUNT_WHOLE / SHARE_WHOLE));
+    return size_text(amount);
+}
+
+struct short_text selector_text(const struct gpu_selector *selector)
+{
+    struct short_text result = uuid_text(selector->uuid, selector->digits);
+    if (!selector->digits)
+        text_format(result.text, sizeof result.text, "%d", selector->index);
+    return result;
+}

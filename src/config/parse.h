@@ -1,0 +1,22 @@
+/* Sizes and shares as people type them. A refusal names the cause and the fix; the caller adds where the
+ * text came from. */
+#pragma once
+#include "ledger/format.h"
+#include "util/error.h"
+
+/* "4G", "4 GiB", "1.5g", "4096Mi": powers of 1024, up to 16 TiB. */
+bool parse_size(const char *text, uint64_t *bytes, struct error *error);
+
+/* Adds "SIZE", "PERCENT%", "GPU=SIZE", or a comma-separated list with at least one "GPU=". */
+bool parse_memory(const char *text, struct terms *terms, struct error *error);
+
+/* "25" or "25%", from 1 to 100. */
+bool parse_share(const char *text, uint32_t *share, struct error *error);
+
+/* An absolute one. */
+bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);
+
+/* The ways back, in forms that the parsers accept. */
+struct short_text amount_text(uint64_t amount);
+struct short_text selector_text(const struct gpu_selector *selector);
+struct short_text share_text(uint32_t share);

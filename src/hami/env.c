@@ -1,0 +1,182 @@
+#include "hami/env.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "config/env.h"
+#include "config/parse.h"
+
+#define DIGITS "0123456789"
+
+enum {
+    EVERY_GPU = -1
+};
+
+struct alias {
+    const char *name;
+    bool (*parse)(const char *text, int gpu, struct scheduling *to, struct error *error);
+    bool is_per_gpu; /* NAME_0 to NAME_15 exist too */
+    bool marks_a_quota;
+};
+
+/* Unlike our own sizes, a bare number is bytes and 0 is no limit. */
+static bool set_memory(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    char size[64];
+    uint64_t bytes;
+    struct terms *terms = &to->settings.terms;
+    to->gives_limits = true;
+    text_format(size, sizeof size, "%s%s", text, text[strspn(text, DIGITS)] ? "" : "B");
+    if (!parse_size(size, &bytes, error))
+        return false;
+    if (gpu == EVERY_GPU)
+        terms->memory = bytes;
+    else if (bytes)
+        terms->rules[terms->rule_count++] = (struct memory_rule){.gpu.index = gpu, .amount = bytes};
+    return true;
+}
+
+/* 0 is as good as not set, and 100 or more is no limit. */
+static bool set_compute(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    char *end;
+    uint32_t share = 0;
+    unsigned long percent = strtoul(text, &end, 10);
+    bool is_whole_number = end != text && *text != '-' && (!*end || strcmp(end, "%") == 0);
+    to->gives_limits = true;
+    if (is_whole_number && percent >= 100)
+        share = gpu == EVERY_GPU ? 0 : SHARE_WHOLE;
+    else if ((!is_whole_number || percent) && !parse_share(text, &share, error))
+        return false;
+    if (gpu == EVERY_GPU)
+        to->settings.terms.compute = share;
+    else
+        to->settings.terms.compute_by_index[gpu] = share;
+    return true;
+}
+
+static bool set_cache(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu;
+    return parse_path(text, to->cache, error);
+}
+
+static bool set_mount(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu;
+    return parse_path(text, to->mount, error);
+}
+
+/* Other software uses these two names too, so a value that names no directory is passed over. */
+static bool set_pod(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu, (void)error;
+    text_copy(to->pod, sizeof to->pod, strchr(text, '/') ? "" : text);
+    return true;
+}
+
+static bool set_container(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu, (void)error;
+    text_copy(to->container, sizeof to->container, strchr(text, '/') ? "" : text);
+    return true;
+}
+
+static bool set_policy(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu, (void)error;
+    to->policy = strcasecmp(text, "force") == 0     ? CORE_POLICY_FORCE
+                 : strcasecmp(text, "disable") == 0 ? CORE_POLICY_DISABLE
+                                                    : CORE_POLICY_MONITOR;
+    return true;
+}
+
+/* The monitor makes a list as long as the number, so it is kept small. */
+static bool set_priority(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu, (void)error;
+    char *end;
+    long priority = strtol(text, &end, 10);
+    if (*end || priority > INT16_MAX || priority < -INT16_MAX)
+        say("warning: CUDA_TASK_PRIORITY \"%.100s\" is not a number up to %d; using %d", text, INT16_MAX,
+            DEFAULT_PRIORITY);
+    else
+        to->priority = (int32_t)priority;
+    return true;
+}
+
+static bool set_log_level(const char *text, int gpu, struct scheduling *to, struct error *error)
+{
+    (void)gpu, (void)error;
+    to->log_level = (int32_t)strtol(text, NULL, 10);
+    return true;
+}
+
+/* CUDA_OVERSUBSCRIBE, ACTIVE_OOM_KILLER and RECORD_KERNEL_INTERVAL have nothing to set here. */
+static const struct alias aliases[] = {
+    {"CUDA_DEVICE_MEMORY_LIMIT", set_memory, .is_per_gpu = true, .marks_a_quota = true},
+    {"CUDA_DEVICE_SM_LIMIT", set_compute, .is_per_gpu = true, .marks_a_quota = true},
+    {"CUDA_DEVICE_MEMORY_SHARED_CACHE", set_cache, .marks_a_quota = true},
+    {"CONTAINER_VGPU_MOUNT", .parse = set_mount},
+    {"POD_UID", .parse = set_pod},
+    {"CONTAINER_NAME", .parse = set_container},
+    {"GPU_CORE_UTILIZATION_POLICY", .parse = set_policy},
+    {"CUDA_TASK_PRIORITY", .parse = set_priority},
+    {"LIBCUDA_LOG_LEVEL", .parse = set_log_level},
+};
+
+static const struct alias *alias_of_entry(const char *entry)
+{
+    for (const struct alias *alias = aliases; alias < aliases + COUNT_OF(aliases); alias++) {
+        if (*entry != *alias->name || !text_starts_with(entry, alias->name))
+            continue;
+        const char *rest = entry + strlen(alias->name);
+        if (alias->is_per_gpu && *rest == '_')
+            rest += 1 + strspn(rest + 1, DIGITS);
+        if (*rest == '=')
+            return alias;
+    }
+    return NULL;
+}
+
+bool alias_is_entry(const char *entry)
+{
+    return alias_of_entry(entry) != NULL;
+}
+
+bool alias_marks_a_quota(const char *entry)
+{
+    const struct alias *alias = alias_of_entry(entry);
+    return alias && alias->marks_a_quota;
+}
+
+static void read_alias(const struct alias *alias, int gpu, struct scheduling *to)
+{
+    char name[64], copy[LEDGER_PATH + 1];
+    struct error cause;
+    text_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", alias->name, gpu);
+    const char *text = environment_get(name);
+    text_copy(copy, sizeof copy, text ? text : "");
+    text = text_trim(copy);
+    if (*text && !alias->parse(text, gpu, to, &cause) && to->is_good)
+        to->is_good = fail(&to->error, "%s \"%.100s\": %s", name, text, cause.text);
+}
+
+void scheduling_from_environment(struct scheduling *scheduling)
+{
+    memset(scheduling, 0, sizeof *scheduling);
+    scheduling->is_good = true;
+    scheduling->priority = DEFAULT_PRIORITY;
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
+        for (int gpu = EVERY_GPU; gpu < (aliases[i].is_per_gpu ? SCHEDULED_GPUS : 0); gpu++)
+            read_alias(&aliases[i], gpu, scheduling);
+    if (scheduling->policy == CORE_POLICY_DISABLE) {
+        struct terms *terms = &scheduling->settings.terms;
+        terms->compute = 0;
+        memset(terms->compute_by_index, 0, sizeof terms->compute_by_index);
+    }
+}
+
+static_assert((int)SCHEDULED_GPUS <= TERMS_INDEXED_SHARES && (int)SCHEDULED_GPUS <= TERMS_RULES,
+              "every GPU that a scheduler can name needs room in the terms");

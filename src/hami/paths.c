@@ -1,0 +1,135 @@
+#include "hami/paths.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "config/env.h"
+#include "ledger/ledger.h"
+#include "quota/paths.h"
+
+#define FALLBACK_CACHE "/tmp/cudevshr" HOST_SUFFIX
+#define CONTAINERS "/containers"
+
+static void cut_last_name(char *path)
+{
+    *strrchr(path, '/') = '\0';
+}
+
+static bool looks_like_a_containers(const char *directory)
+{
+    const char *slash = strrchr(directory, '/');
+    size_t length = strlen(CONTAINERS);
+    return slash && strchr(slash, '_') && (size_t)(slash - directory) >= length &&
+           strncmp(slash - length, CONTAINERS, length) == 0;
+}
+
+/* Inside the container, only the mount table shows which of the node's directories one is. */
+static bool find_mounted_directory(char point[LEDGER_PATH])
+{
+    FILE *mounts = fopen("/proc/self/mountinfo", "re");
+    if (!mounts)
+        return false;
+    char *line = NULL;
+    size_t room = 0;
+    bool found = false;
+    while (!found && getline(&line, &room, mounts) > 0) {
+        char *rest, *source = strtok_r(line, " ", &rest);
+        for (int field = 1; field < 4 && source; field++)
+            source = strtok_r(NULL, " ", &rest);
+        const char *target = source ? strtok_r(NULL, " ", &rest) : NULL;
+        found = target && looks_like_a_containers(source) && text_ends_with(target, "/vgpu") &&
+                text_copy(point, LEDGER_PATH, target);
+    }
+    free(line);
+    fclose(mounts);
+    return found;
+}
+
+static bool place_ledger(const char *cache, char ledger[LEDGER_PATH])
+{
+    return text_format(ledger, LEDGER_PATH, "%s%s", cache, ledger_start(cache) ? "" : LEDGER_SUFFIX);
+}
+
+static bool kai_cache(const struct scheduling *scheduling, char cache[LEDGER_PATH])
+{
+    return *scheduling->mount && *scheduling->pod && *scheduling->container &&
+           text_format(cache, LEDGER_PATH, "%s" CONTAINERS "/%s_%s/usage" HOST_SUFFIX, scheduling->mount,
+                       scheduling->pod, scheduling->container);
+}
+
+static bool names_a_quota(const struct scheduling *scheduling)
+{
+    char cache[LEDGER_PATH];
+    return scheduling->gives_limits || *scheduling->cache || kai_cache(scheduling, cache);
+}
+
+static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void *context)
+{
+    (void)size, (void)context;
+    return object->dlpi_name && strstr(object->dlpi_name, "/libvgpu.so");
+}
+
+/* The plugins empty the directory before they name a new cache. Should one be left, the newest is
+ * in force. */
+static void adopt_mounted_cache(struct scheduling *scheduling)
+{
+    char point[LEDGER_PATH];
+    DIR *listing = find_mounted_directory(point) ? opendir(point) : NULL;
+    if (!listing)
+        return;
+    struct stat status;
+    time_t newest = 0;
+    for (struct dirent *entry; (entry = readdir(listing));) {
+        if (!text_ends_with(entry->d_name, HOST_SUFFIX) ||
+            fstatat(dirfd(listing), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+            !S_ISREG(status.st_mode) || status.st_mtime < newest)
+            continue;
+        newest = status.st_mtime;
+        text_format(scheduling->cache, LEDGER_PATH, "%s/%s", point, entry->d_name);
+    }
+    closedir(listing);
+}
+
+void pod_read(struct scheduling *scheduling)
+{
+    scheduling_from_environment(scheduling);
+    /* sudo drops the variables, and a setuid program must not trust them. */
+    if (!names_a_quota(scheduling) && dl_iterate_phdr(is_named_as_hami_core, NULL)) {
+        environment_adopt_aliases_of_init();
+        scheduling_from_environment(scheduling);
+        if (!names_a_quota(scheduling))
+            adopt_mounted_cache(scheduling);
+    }
+    if (!names_a_quota(scheduling))
+        return;
+    if (!*scheduling->cache && !kai_cache(scheduling, scheduling->cache))
+        text_copy(scheduling->cache, LEDGER_PATH, FALLBACK_CACHE);
+    if (!place_ledger(scheduling->cache, scheduling->settings.ledger) && scheduling->is_good)
+        scheduling->is_good = fail(&scheduling->error, "the path of the cache file is too long");
+}
+
+/* Open to all, as HAMi makes them: a container's processes may belong to several users. */
+static bool make_open_directory(const char *path)
+{
+    return mkdir(path, 0777) == 0 ? chmod(path, 0777) == 0 : errno == EEXIST || access(path, F_OK) == 0;
+}
+
+bool pod_make_directory(const struct scheduling *scheduling, struct error *error)
+{
+    char directory[LEDGER_PATH], containers[LEDGER_PATH];
+    if (!kai_cache(scheduling, directory) || strcmp(directory, scheduling->cache) != 0)
+        return true;
+    cut_last_name(directory);
+    text_copy(containers, sizeof containers, directory);
+    cut_last_name(containers);
+    return (make_open_directory(containers) && make_open_directory(directory)) ||
+           fail(error, "cannot create %s: %s; the node must let pods write to %s", directory, strerror(errno),
+                containers);
+}

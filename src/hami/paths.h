@@ -1,0 +1,11 @@
+/* Where a scheduler's quota lives. HAMi, Volcano and KAI give each container a directory on the node,
+ * containers/<pod UID>_<name>, for HAMi's cache file. Their monitors want nothing else there, so the ledger
+ * lodges in that file. A cache X whose name has not the usual ending has X.ledger beside it. */
+#pragma once
+#include "hami/env.h"
+
+/* Reads the scheduler's variables, and works out the paths of the cache and the ledger. Creates nothing. */
+void pod_read(struct scheduling *scheduling);
+
+/* KAI leaves it to the library to make the container's directory. */
+bool pod_make_directory(const struct scheduling *scheduling, struct error *error);

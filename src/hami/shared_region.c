@@ -1,0 +1,79 @@
+#include "hami/shared_region.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "ledger/ledger.h"
+
+#define OPEN_FLAGS (O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY)
+
+enum {
+    MAJOR = 1,
+    MINOR = 2,
+};
+
+static int open_or_create(const char *path, mode_t mode)
+{
+    int fd = open(path, OPEN_FLAGS | O_CREAT | O_EXCL, mode);
+    if (fd < 0)
+        return errno == EEXIST ? open(path, OPEN_FLAGS) : -1;
+    fchmod(fd, mode); /* past the umask */
+    return fd;
+}
+
+/* A mistyped variable must not cost anyone a file. */
+static bool is_a_cache_or_blank(int fd)
+{
+    struct stat status;
+    int32_t magic = 0;
+    return fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && pread(fd, &magic, sizeof magic, 0) >= 0 &&
+           (magic == HOST_MAGIC || magic == 0);
+}
+
+/* Allocated in full, so that a full disk is an error and never a SIGBUS. */
+static struct cache *map_whole(int fd)
+{
+    struct rlimit file_size;
+    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < sizeof(struct cache))
+        errno = EFBIG; /* trying would raise SIGXFSZ */
+    else
+        do
+            errno = posix_fallocate(fd, 0, sizeof(struct cache));
+        while (errno == EINTR);
+    if (errno)
+        return NULL;
+    void *mapping = mmap(NULL, sizeof(struct cache), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    return mapping == MAP_FAILED ? NULL : mapping;
+}
+
+/* Processes that start together all write the same, so none has to wait for another. */
+static void initialise(struct cache *cache, int32_t priority)
+{
+    cache->major = MAJOR;
+    cache->minor = MINOR;
+    sem_init(&cache->semaphore, 1, 1); /* so that HAMi-core can take the file over again */
+    cache->utilization_switch = 1;
+    cache->recent_kernel = RECENTLY_LAUNCHED;
+    cache->priority = priority;
+    cache->magic = HOST_MAGIC;
+}
+
+struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct error *error)
+{
+    struct cache *cache = NULL;
+    int fd = open_or_create(path, mode);
+    if (fd >= 0 && !is_a_cache_or_blank(fd))
+        fail(error, "%s is not a HAMi cache file", path);
+    else if (fd < 0 || !(cache = map_whole(fd)))
+        fail(error, "cannot use the cache file %s: %s", path, strerror(errno));
+    else if (cache->magic != HOST_MAGIC || cache->major != MAJOR)
+        initialise(cache, priority);
+    if (fd >= 0)
+        close(fd);
+    return cache;
+}

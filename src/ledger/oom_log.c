@@ -1,0 +1,80 @@
+#include "ledger/oom_log.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "ledger/charge.h"
+#include "util/clock.h"
+
+static void add_holder(const struct ledger *ledger, struct ledger_failure *failure, uint32_t *count, int gpu,
+                       uint32_t member, const uint32_t pages[KIND_COUNT])
+{
+    if ((*count)++ >= LEDGER_FAILURE_HOLDERS)
+        return;
+    struct failure_holder holder = {.rank = -1, .local_rank = -1, .gpu = gpu, .member = member};
+    memcpy(holder.pages, pages, sizeof holder.pages);
+    if (member < LEDGER_MEMBERS) {
+        const struct ledger_member *entry = &ledger->file->members[member];
+        holder.process = entry->process;
+        holder.rank = entry->rank;
+        holder.local_rank = entry->local_rank;
+        memcpy(holder.command, entry->command, sizeof holder.command - 1);
+    }
+    failure->holders[*count - 1] = holder;
+}
+
+static uint32_t add_holders(const struct ledger *ledger, struct ledger_failure *failure,
+                            const struct failure_facts *facts)
+{
+    struct holdings *holdings = malloc(sizeof *holdings);
+    uint32_t count = 0;
+    for (int step = 0; holdings && step < LEDGER_GPUS; step++) {
+        int gpu = (int)(facts->gpu + step) % LEDGER_GPUS;
+        if (!ledger->file->gpus[gpu].has_rows)
+            continue;
+        ledger_holdings(ledger, gpu, holdings);
+        if (step == 0)
+            add_holder(ledger, failure, &count, gpu, facts->member, holdings->pages[facts->member]);
+        for (uint32_t member = 0; member <= LEDGER_MEMBERS; member++)
+            if (holdings_bytes(holdings->pages[member]) && (step > 0 || member != facts->member))
+                add_holder(ledger, failure, &count, gpu, member, holdings->pages[member]);
+    }
+    free(holdings);
+    return count;
+}
+
+static void count_failure(struct ledger *ledger, const struct failure_facts *facts)
+{
+    struct ledger_gpu *gpu = &ledger->file->gpus[facts->gpu];
+    if (facts->cause == CAUSE_OVERRUN) {
+        gpu->overruns++;
+    } else if (facts->cause == CAUSE_CARD_FULL || facts->cause == CAUSE_DRIVER_LIMIT) {
+        gpu->driver_failures++;
+    } else {
+        gpu->refusals++;
+        ledger->file->rows[facts->gpu][facts->member].refusals++;
+    }
+}
+
+uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts)
+{
+    count_failure(ledger, facts);
+    uint64_t number = atomic_fetch_add(&ledger->file->header.failure_count, 1) + 1;
+    struct ledger_failure *failure = &ledger->file->failures[number % LEDGER_FAILURES];
+    failure->number = 0;
+    failure->granted_after = 0;
+    uint32_t count = add_holders(ledger, failure, facts);
+    failure->facts = *facts;
+    failure->facts.at = clock_ns(CLOCK_REALTIME);
+    failure->facts.holder_count = count < LEDGER_FAILURE_HOLDERS ? count : LEDGER_FAILURE_HOLDERS;
+    failure->facts.holders_left_out = count - failure->facts.holder_count;
+    failure->number = number;
+    return number;
+}
+
+void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes)
+{
+    struct ledger_failure *failure = &ledger->file->failures[failure_number % LEDGER_FAILURES];
+    if (failure->number == failure_number && failure->granted_after < bytes)
+        failure->granted_after = bytes;
+}

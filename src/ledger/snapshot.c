@@ -1,0 +1,282 @@
+#include "ledger/snapshot.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "ledger/charge.h"
+#include "ledger/reap.h"
+#include "util/file.h"
+#include "util/math.h"
+
+enum {
+    COPY_ATTEMPTS = 8
+};
+
+static bool copy_part(const struct ledger *copy, int fd, void *part, size_t size)
+{
+    return pread(fd, part, size, ledger_start(copy->path) + ((char *)part - (char *)copy->file)) ==
+           (ssize_t)size;
+}
+
+/* A head that has not moved means that the counts belong together. On a very busy GPU, the last
+ * try stands. */
+static bool copy_gpu(const struct ledger *copy, int fd, int gpu)
+{
+    struct ledger_file *file = copy->file;
+    struct ledger_gpu *entry = &file->gpus[gpu];
+    for (int attempt = 0; attempt < COPY_ATTEMPTS; attempt++) {
+        uint64_t head = entry->head;
+        if (!copy_part(copy, fd, &file->header.member_count, sizeof(uint32_t)) ||
+            !copy_part(copy, fd, file->rows[gpu], ledger_member_count(copy) * sizeof(struct ledger_row)) ||
+            !copy_part(copy, fd, file->shares[gpu],
+                       ledger_share_count(copy, gpu) * sizeof(struct ledger_share)) ||
+            !copy_part(copy, fd, entry, sizeof *entry))
+            return false;
+        if (entry->head == head)
+            break;
+        if (attempt == COPY_ATTEMPTS - 1)
+            entry->head = head;
+    }
+    return true;
+}
+
+static bool copy_file(const struct ledger *copy, int fd, unsigned flags)
+{
+    struct ledger_file *file = copy->file;
+    if (!copy_part(copy, fd, file, offsetof(struct ledger_header, reserved)) ||
+        !copy_part(copy, fd, file->gpus, sizeof file->gpus))
+        return false;
+    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
+        if (file->gpus[gpu].has_rows && !copy_gpu(copy, fd, gpu))
+            return false;
+    return copy_part(copy, fd, file->members, ledger_member_count(copy) * sizeof(struct ledger_member)) &&
+           (!(flags & VIEW_FAILURES) || copy_part(copy, fd, file->failures, sizeof file->failures));
+}
+
+static void take_text(char *to, const char *from, size_t size)
+{
+    memmove(to, from, size);
+    to[size - 1] = '\0';
+    text_defuse(to);
+}
+
+static void view_process(struct process_view *process, const struct ledger_member *entry,
+                         const struct ledger_row *row, const uint32_t pages[KIND_COUNT])
+{
+    process->id = entry->process;
+    process->rank = entry->rank;
+    process->local_rank = entry->local_rank;
+    process->frameworks = entry->frameworks;
+    take_text(process->command, entry->command, sizeof process->command);
+    for (int kind = 0; kind < KIND_COUNT; kind++)
+        process->bytes[kind] = pages[kind] * LEDGER_PAGE;
+    process->used = holdings_bytes(pages);
+    process->peak = max_u64(row->peak * LEDGER_PAGE, process->used);
+    process->refusals = row->refusals;
+    process->gpu_ns = row->gpu_ns;
+    process->wait_ns = row->wait_ns;
+}
+
+/* A process has a seat for each of its clients, and is listed once. Seats peak at unknown moments, so the
+ * largest one stands. */
+static bool merge_with_earlier(struct gpu_view *gpu, const struct process_view *seat)
+{
+    struct process_view *process = gpu->processes;
+    while (process < seat && !same_process(&process->id, &seat->id))
+        process++;
+    if (process == seat)
+        return false;
+    if (seat->used > process->used) { /* after an exec, the program that holds the memory gives the name */
+        process->member = seat->member;
+        memcpy(process->command, seat->command, sizeof process->command);
+    }
+    for (int kind = 0; kind < KIND_COUNT; kind++)
+        process->bytes[kind] += seat->bytes[kind];
+    process->used += seat->used;
+    process->peak = max_u64(max_u64(process->peak, seat->peak), process->used);
+    process->refusals += seat->refusals;
+    process->gpu_ns += seat->gpu_ns;
+    process->wait_ns += seat->wait_ns;
+    process->frameworks |= seat->frameworks;
+    process->alive |= seat->alive;
+    return true;
+}
+
+static void translate_pids(struct gpu_view *gpu)
+{
+    const struct process_id *ids[LEDGER_MEMBERS];
+    int32_t pids[LEDGER_MEMBERS];
+    for (size_t i = 0; i < gpu->process_count; i++)
+        ids[i] = &gpu->processes[i].id;
+    if (gpu->process_count)
+        process_translate(ids, pids, gpu->process_count);
+    for (size_t i = 0; i < gpu->process_count; i++)
+        gpu->processes[i].pid = pids[i];
+}
+
+static bool view_holdings(struct gpu_view *gpu, struct ledger *copy, const struct witness *witness)
+{
+    struct holdings holdings;
+    ledger_sweep(copy, gpu->number, NULL, witness);
+    ledger_holdings(copy, gpu->number, &holdings);
+    for (uint32_t member = 0; member <= LEDGER_MEMBERS; member++) {
+        for (int kind = 0; kind < KIND_COUNT; kind++)
+            gpu->bytes[kind] += holdings.pages[member][kind] * LEDGER_PAGE;
+        gpu->used += holdings_bytes(holdings.pages[member]);
+    }
+
+    gpu->processes = calloc(ledger_member_count(copy) + 1, sizeof *gpu->processes);
+    if (!gpu->processes)
+        return false;
+    struct survey survey = survey_start(copy, witness);
+    for (uint32_t member = 0; member < ledger_member_count(copy); member++) {
+        struct process_view *process = &gpu->processes[gpu->process_count];
+        view_process(process, &copy->file->members[member], &copy->file->rows[gpu->number][member],
+                     holdings.pages[member]);
+        if (!process->peak && !process->refusals)
+            continue;
+        process->member = member;
+        process->alive = process->used || survey_finds_alive(&survey, member);
+        gpu->process_count += !merge_with_earlier(gpu, process);
+    }
+    survey_end(&survey);
+    return true;
+}
+
+static bool view_gpu(struct gpu_view *gpu, struct ledger *copy, int number, const struct witness *witness,
+                     struct error *error)
+{
+    const struct ledger_gpu *entry = &copy->file->gpus[number];
+    *gpu = (struct gpu_view){
+        .id = entry->id,
+        .number = number,
+        .limit = ledger_limit(copy, &entry->id, entry->ceiling ? entry->ceiling : entry->id.size),
+        .compute = ledger_compute_share(copy, &entry->id),
+        .refusals = entry->refusals,
+        .overruns = entry->overruns,
+        .driver_failures = entry->driver_failures,
+        .gpu_ns = entry->gpu_ns,
+        .wait_ns = entry->wait_ns,
+    };
+    if (gpu->limit != NO_LIMIT)
+        gpu->limit = min_u64(gpu->limit, entry->id.size);
+    struct totals totals;
+    if (!ledger_totals(copy, number, &totals))
+        return fail(error, "the counts in the ledger %s are damaged", copy->path);
+    if (entry->has_rows ? !view_holdings(gpu, copy, witness)
+                        : !(gpu->processes = calloc(1, sizeof *gpu->processes)))
+        return fail(error, "no memory to read the ledger %s", copy->path);
+    gpu->peak = max_u64(totals.peak, gpu->used);
+    return true;
+}
+
+static int compare_gpus(const void *left, const void *right)
+{
+    const struct gpu_id *a = &((const struct gpu_view *)left)->id, *b = &((const struct gpu_view *)right)->id;
+    if (a->index != b->index)
+        return a->index < b->index ? -1 : 1;
+    return (a->instance > b->instance) - (a->instance < b->instance);
+}
+
+const struct gpu_view *view_gpu_numbered(const struct quota_view *view, uint32_t number)
+{
+    for (size_t i = 0; i < view->gpu_count; i++)
+        if ((uint32_t)view->gpus[i].number == number)
+            return &view->gpus[i];
+    return NULL;
+}
+
+static bool clean_failure(const struct quota_view *view, struct ledger_failure *failure)
+{
+    const struct failure_facts *facts = &failure->facts;
+    bool sound = view_gpu_numbered(view, facts->gpu) && facts->kind < KIND_COUNT && facts->holder_count > 0 &&
+                 facts->holder_count <= LEDGER_FAILURE_HOLDERS && facts->cause >= CAUSE_QUOTA_FULL &&
+                 facts->cause <= CAUSE_OVERRUN;
+    for (uint32_t i = 0; sound && i < facts->holder_count; i++) {
+        struct failure_holder *holder = &failure->holders[i];
+        take_text(holder->command, holder->command, sizeof holder->command);
+        sound = view_gpu_numbered(view, holder->gpu) != NULL;
+    }
+    return sound;
+}
+
+static void view_failures(struct quota_view *view, const struct ledger *copy, int fd)
+{
+    view->failures = calloc(LEDGER_FAILURES, sizeof *view->failures);
+    for (uint64_t age = 0; view->failures && age < LEDGER_FAILURES; age++) {
+        uint64_t number = copy->file->header.failure_count - age;
+        struct ledger_failure *failure = &copy->file->failures[number % LEDGER_FAILURES];
+        /* The number is read again, in case the record was rewritten while it was copied. */
+        if (number && failure->number == number && copy_part(copy, fd, &failure->number, sizeof(uint64_t)) &&
+            failure->number == number && clean_failure(view, failure))
+            memcpy(&view->failures[view->failure_count++], failure, sizeof *failure);
+    }
+}
+
+static bool fill_view(struct quota_view *view, struct ledger *copy, int fd, const struct witness *witness,
+                      unsigned flags, struct error *error)
+{
+    struct stat status;
+    if (fstat(fd, &status) != 0 || !copy_file(copy, fd, flags))
+        return fail(error, "the ledger %s was cut short while it was read", copy->path);
+    const struct ledger_header *header = &copy->file->header;
+    view->owner = status.st_uid;
+    view->active = file_range_is_locked(fd, LOCK_PRESENCE, 1);
+    view->created_at = header->created_at;
+    view->run_started_at = header->run.started_at;
+    view->run_ended_at = header->run.ended_at;
+    view->wait_status = header->run.wait_status;
+    take_text(view->command, header->run.command, sizeof view->command);
+    take_text(view->parent, header->parent, sizeof view->parent);
+    ledger_read_terms(copy, &view->terms);
+    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
+        if (copy->file->gpus[gpu].is_named &&
+            !view_gpu(&view->gpus[view->gpu_count++], copy, gpu, witness, error))
+            return false;
+    qsort(view->gpus, view->gpu_count, sizeof view->gpus[0], compare_gpus);
+    for (size_t i = 0; !(flags & VIEW_NO_PIDS) && i < view->gpu_count; i++)
+        translate_pids(&view->gpus[i]);
+    if (flags & VIEW_FAILURES)
+        view_failures(view, copy, fd);
+    return true;
+}
+
+bool view_read(struct quota_view *view, const char *path, const struct witness *witness, unsigned flags,
+               struct error *error)
+{
+    memset(view, 0, sizeof *view);
+    text_copy(view->path, sizeof view->path, path);
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return fail(error, "cannot read the ledger %s: %s", path, strerror(errno));
+    struct ledger copy = {.identity = file_identity(fd), .is_copy = true};
+    text_copy(copy.path, sizeof copy.path, path);
+    void *space = mmap(NULL, sizeof *copy.file, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    bool done = false;
+    if (space == MAP_FAILED) {
+        fail(error, "no memory to read the ledger %s", path);
+    } else {
+        madvise(space, sizeof *copy.file, MADV_NOHUGEPAGE); /* only a few pages are ever touched */
+        copy.file = space;
+        done = ledger_check(fd, path, error) && fill_view(view, &copy, fd, witness, flags, error);
+    }
+    ledger_close(&copy);
+    close(fd);
+    if (!done)
+        view_free(view);
+    return done;
+}
+
+void view_free(struct quota_view *view)
+{
+    for (size_t i = 0; i < view->gpu_count; i++)
+        free(view->gpus[i].processes);
+    free(view->failures);
+    view->failures = NULL;
+    view->gpu_count = view->failure_count = 0;
+}

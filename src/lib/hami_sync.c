@@ -1,0 +1,187 @@
+#include "lib/hami_sync.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "config/parse.h"
+#include "hami/region_update.h"
+#include "lib/compute/compute.h"
+#include "lib/memory/observers.h"
+#include "util/clock.h"
+
+enum {
+    INFORMATIVE_LOG_LEVEL = 3
+};
+
+static struct cache *_Atomic cache; /* set last */
+static const struct ledger *ledger;
+static atomic_bool has_share; /* as of the last sweep, since every launch asks */
+
+/* These three need the session lock. */
+static struct holdings *scratch;
+static int driver_fd; /* if the program has closed it, the sweep goes by the ledger's own locks */
+static int64_t swept_at;
+
+static bool any_gpu_has_a_share(void)
+{
+    for (int index = 0; index < CACHE_GPUS; index++) {
+        uint32_t share = ledger_compute_share(ledger, &(struct gpu_id){.index = index});
+        if (share && share < SHARE_WHOLE)
+            return true;
+    }
+    return false;
+}
+
+static void sweep_and_reflect(void)
+{
+    has_share = any_gpu_has_a_share();
+    for (int number = 0; number < LEDGER_GPUS; number++) {
+        const struct ledger_gpu *entry = &ledger->file->gpus[number];
+        struct gpu *gpu = entry->has_rows ? gpu_register(&entry->id) : NULL;
+        if (gpu)
+            gpu_sweep(gpu, driver_fd, SWEEP_IF_CHEAP);
+    }
+    swept_at = clock_ns(CLOCK_MONOTONIC_COARSE);
+    reflect(cache, ledger, scratch);
+}
+
+static bool sweep_is_due(void)
+{
+    return clock_ns(CLOCK_MONOTONIC_COARSE) - swept_at > SECOND / 2;
+}
+
+static void on_change(const struct block *block, bool is_charge)
+{
+    if (is_charge && account_is_ours(block->account))
+        driver_fd = block->account->fd;
+    if (is_charge && sweep_is_due())
+        sweep_and_reflect();
+    else
+        reflect(cache, ledger, scratch);
+}
+
+/* The next of this process's seats from here on, or LEDGER_MEMBERS. It has one for each driver client. */
+static uint32_t next_own_member(uint32_t member, const struct process_id *self)
+{
+    for (; member < ledger_member_count(ledger); member++)
+        if (same_process(&ledger->file->members[member].process, self))
+            return member;
+    return LEDGER_MEMBERS;
+}
+
+static void report(const struct gpu_id *gpu, unsigned percent)
+{
+    if (session_try_lock()) {
+        if (sweep_is_due())
+            sweep_and_reflect();
+        session_unlock();
+    }
+    if ((uint32_t)gpu->index >= CACHE_GPUS)
+        return;
+    struct process_id self = process_self();
+    for (uint32_t member = 0; (member = next_own_member(member, &self)) < LEDGER_MEMBERS; member++) {
+        struct cache_slot *slot = slot_of(cache, member);
+        if (slot->memory[gpu->index].total) {
+            slot->utilization[gpu->index].sm = percent;
+            percent = 0; /* the monitor adds the slots up */
+        }
+    }
+}
+
+static bool is_capping(void)
+{
+    return atomic_load_explicit(&cache->utilization_switch, memory_order_relaxed) != 0 ||
+           session.scheduling.policy != CORE_POLICY_MONITOR;
+}
+
+/* As with HAMi-core, a container without a share neither waits for others nor makes them wait. */
+static bool takes_its_turn(struct cache *shared)
+{
+    if (!has_share)
+        return true;
+    int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
+    if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
+        atomic_compare_exchange_strong(&shared->recent_kernel, &recent, RECENTLY_LAUNCHED);
+    return recent >= 0 || session.scheduling.policy == CORE_POLICY_DISABLE || !is_capping();
+}
+
+static bool may_launch(void)
+{
+    struct cache *shared = cache;
+    if (!takes_its_turn(shared))
+        return false;
+    int64_t now = time(NULL);
+    if (atomic_load_explicit(&shared->last_kernel_time, memory_order_relaxed) != now)
+        atomic_store_explicit(&shared->last_kernel_time, now, memory_order_relaxed);
+    return true;
+}
+
+static void announce(void)
+{
+    struct terms terms;
+    ledger_read_terms(ledger, &terms);
+    uint64_t memory = terms.rule_count ? terms.rules[0].amount : terms.memory;
+    say("in HAMi-core's place, with the ledger %s: memory %s on the first GPU, headroom %s, compute %s, mode "
+        "%s",
+        ledger->path, amount_text(memory).text, amount_text(terms.headroom).text,
+        terms.compute ? share_text(terms.compute).text : "none",
+        choice_word(CHOICE_MODE, terms.choices[CHOICE_MODE]));
+}
+
+static struct cache *open_cache(void)
+{
+    struct error error = {"no memory to keep the cache file"};
+    struct stat status;
+    mode_t mode = stat(ledger->path, &status) == 0 ? status.st_mode & 0666 : 0600;
+    scratch = malloc(sizeof *scratch);
+    struct cache *opened =
+        scratch ? cache_open(session.scheduling.cache, mode, session.scheduling.priority, &error) : NULL;
+    if (!opened)
+        say("warning: %s. The limits hold, but the scheduler's monitor will not see this container",
+            error.text);
+    else if (session.chain.scheduled_was_idle && session.scheduling.gives_limits)
+        opened->priority = session.scheduling.priority;
+    return opened;
+}
+
+void mirror_start(int fd)
+{
+    static const struct overseer overseer = {is_capping, may_launch, report};
+    static atomic_bool has_started;
+    if (!session.chain.scheduled || has_started || atomic_exchange(&has_started, true))
+        return;
+    ledger = session.chain.scheduled;
+    if (session.scheduling.log_level >= INFORMATIVE_LOG_LEVEL)
+        announce();
+    struct cache *opened = open_cache();
+    if (!opened)
+        return;
+    session_lock();
+    cache = opened;
+    driver_fd = fd;
+    reflect_at_start(opened, ledger);
+    sweep_and_reflect();
+    observers_add(on_change);
+    session_unlock();
+    /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
+    if (has_share || ledger_choice(ledger, CHOICE_TIMING) != CHOICE_OFF)
+        compute_set_overseer(&overseer);
+}
+
+/* The lock is only tried: exit may have been called from a signal handler that interrupted its holder. */
+__attribute__((destructor)) static void say_farewell(void)
+{
+    if (!cache)
+        return;
+    int saved_errno = errno;
+    struct process_id self = process_self();
+    for (uint32_t member = 0; (member = next_own_member(member, &self)) < LEDGER_MEMBERS; member++)
+        reflect_farewell(cache, ledger, member);
+    if (session_try_lock()) {
+        sweep_and_reflect();
+        session_unlock();
+    }
+    errno = saved_errno;
+}

@@ -1,0 +1,228 @@
+/* The CUDA hooks of hook_table.h. Each has two doors. The exported one is for programs that link libcuda, and
+ * leads to the next definition, which may be another preload's. The other is handed out in place of libcuda's
+ * own function, and leads to just that, so that such a preload cannot end up calling itself. */
+#include <dlfcn.h>
+
+#include "lib/compute/compute.h"
+#include "lib/hooks/cuda_hooks.h"
+#include "lib/hooks/hooks.h"
+#include "lib/memory/managed.h"
+#include "lib/memory/memory.h"
+#include "util/str.h"
+
+#define LIST(...) __VA_ARGS__
+
+enum {
+#define NUMBER(name, ...) HOOK_##name,
+    CUDA_HOOKS(NUMBER) HOOK_COUNT
+};
+
+enum {
+    MOST_DEVICES = 128
+};
+
+static const char *const names[] = {
+#define NAME(name, ...) #name,
+    CUDA_HOOKS(NAME)};
+
+static void *const exported[HOOK_COUNT], *const handed_out[HOOK_COUNT];
+static void *_Atomic in_libcuda[HOOK_COUNT], *_Atomic next_in_order[HOOK_COUNT];
+static struct {
+    _Atomic CUcontext context;
+    _Atomic unsigned retains_begun, retains_done;
+} primaries[MOST_DEVICES];
+static THREAD_LOCAL bool is_inside; /* a call that passes both doors is handled once */
+
+int hook_named(const char *name)
+{
+    for (int hook = 0; name[0] == 'c' && name[1] == 'u' && hook < HOOK_COUNT; hook++)
+        for (size_t i = 2; name[i] == names[hook][i]; i++)
+            if (!name[i])
+                return hook;
+    return -1;
+}
+
+static void *libcuda_function(int hook)
+{
+    if (!in_libcuda[hook])
+        in_libcuda[hook] = cuda_symbol(names[hook]);
+    return in_libcuda[hook];
+}
+
+static void *next_function(int hook)
+{
+    if (!next_in_order[hook]) {
+        void *next = next_dlsym(RTLD_NEXT, names[hook]);
+        if (!next)
+            dlerror();
+        /* A plugin's libcuda is not in the global lookup order. */
+        next_in_order[hook] = next ? next : libcuda_function(hook);
+    }
+    return next_in_order[hook];
+}
+
+void *hook_instead_of(int hook, void *found)
+{
+    if (found == exported[hook])
+        return next_function(hook) ? found : NULL;
+    return found == libcuda_function(hook) ? handed_out[hook] : found;
+}
+
+/* By address, not by name: that picks the very variant that libcuda chose for the version and flags. */
+static CUresult swap_function(CUresult result, void **function)
+{
+    static atomic_bool has_looked;
+    for (int hook = 0; !has_looked && hook < HOOK_COUNT; hook++)
+        libcuda_function(hook);
+    has_looked = true;
+    for (int hook = 0; result == CUDA_SUCCESS && function && *function && hook < HOOK_COUNT; hook++)
+        if (*function == in_libcuda[hook])
+            *function = handed_out[hook];
+    return result;
+}
+
+/* libcuda keeps the total that it saw at start-up, but a limit can change. */
+static CUresult show_queried_total(CUresult result, size_t *total)
+{
+    if (result == CUDA_SUCCESS && total && intent.total)
+        *total = intent.total;
+    return result;
+}
+
+static CUresult show_device_total(CUresult result, size_t *total, CUdevice device)
+{
+    uint8_t uuid[16];
+    intent.total = result == CUDA_SUCCESS && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS
+                       ? memory_total(uuid)
+                       : 0;
+    return show_queried_total(result, total);
+}
+
+static CUresult retain_primary(CUresult (*real)(CUcontext *, CUdevice), CUcontext *context, CUdevice device)
+{
+    if (device < 0 || device >= MOST_DEVICES)
+        return real(context, device);
+    primaries[device].retains_begun++;
+    CUresult result = real(context, device);
+    if (result == CUDA_SUCCESS && context)
+        primaries[device].context = *context;
+    primaries[device].retains_done++;
+    return result;
+}
+
+static CUresult end_primary(CUresult (*real)(CUdevice), CUdevice device)
+{
+    CUcontext context = device >= 0 && device < MOST_DEVICES ? primaries[device].context : NULL;
+    if (!context)
+        return real(device);
+    unsigned retains = primaries[device].retains_done;
+    compute_pause(context);
+    CUresult result = real(device);
+    unsigned flags;
+    int is_active = 1;
+    if (result == CUDA_SUCCESS &&
+        cuda()->cuDevicePrimaryCtxGetState(device, &flags, &is_active) != CUDA_SUCCESS)
+        is_active = 0;
+    /* Another thread's retain may have started it afresh meanwhile, with none of our events. */
+    compute_resume(context, !is_active || primaries[device].retains_begun != retains);
+    if (!is_active)
+        managed_context_is_gone(context);
+    return result;
+}
+
+static CUresult end_context(CUresult (*real)(CUcontext), CUcontext context)
+{
+    if (!context)
+        return real(context);
+    compute_pause(context);
+    CUresult result = real(context);
+    compute_resume(context, result == CUDA_SUCCESS);
+    if (result == CUDA_SUCCESS)
+        managed_context_is_gone(context);
+    return result;
+}
+
+/* A green context is launched on through a plain one, whose handle differs. */
+static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
+{
+    CUresult (*convert)(CUcontext *, CUcontext) = cuda_symbol("cuCtxFromGreenCtx");
+    CUcontext context = NULL;
+    if (!green || !convert || convert(&context, green) != CUDA_SUCCESS)
+        return real(green);
+    compute_pause(context);
+    CUresult result = real(green);
+    compute_resume(context, result == CUDA_SUCCESS);
+    return result;
+}
+
+#define ALWAYS true
+#define IF_TIMED compute_may_be_on()
+#define IF_MANAGED managed_is_in_use()
+
+/* This only labels memory for the reports; the ioctl hook does the counting. */
+#define AS_DATA(call, size)                                         \
+    __extension__({                                                 \
+        intent = (struct intent){.is_data = true, .bytes = (size)}; \
+        CUresult outcome = (call);                                  \
+        intent = (struct intent){0};                                \
+        outcome;                                                    \
+    })
+
+#define FREEING(call, address)                          \
+    __extension__({                                     \
+        uint64_t ticket = managed_before_free(address); \
+        CUresult outcome = (call);                      \
+        if (ticket && outcome == CUDA_SUCCESS)          \
+            managed_after_free(address, ticket);        \
+        outcome;                                        \
+    })
+
+#define PACED(call, code, shape, stream)                                \
+    __extension__({                                                     \
+        struct lane *lane = compute_before_launch(code, shape, stream); \
+        CUresult outcome = (call);                                      \
+        if (lane)                                                       \
+            compute_after_launch(lane, outcome == CUDA_SUCCESS);        \
+        outcome;                                                        \
+    })
+
+#define PACED_BY_CONFIG(call, code, config, stream_0)                           \
+    (!(config) ? (call)                                                         \
+               : PACED(call, code, work_shape((config)->grid, (config)->block), \
+                       (config)->stream ? (config)->stream : (stream_0)))
+
+#define WAITING(call, stream) (compute_before_wait(stream), call)
+#define QUERYING(call, total_out) (intent.total = 0, show_queried_total(call, total_out))
+#define LEFT_TO(call, function, ...) function(real, __VA_ARGS__)
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the parameter and argument lists bring their own
+#define DEFINE(name, parameters, arguments, when, policy, ...)                                             \
+    __attribute__((noinline)) static CUresult name##_hook(CUresult(*real) parameters, LIST parameters)     \
+    {                                                                                                      \
+        if (!real)                                                                                         \
+            return CUDA_ERROR_NOT_INITIALIZED;                                                             \
+        if (is_inside || atomic_load_explicit(&is_passive, memory_order_relaxed))                          \
+            return real arguments;                                                                         \
+        is_inside = true;                                                                                  \
+        CUresult result = policy(real arguments, __VA_ARGS__);                                             \
+        is_inside = false;                                                                                 \
+        return result;                                                                                     \
+    }                                                                                                      \
+    static CUresult name##_handed_out parameters                                                           \
+    {                                                                                                      \
+        CUresult(*real) parameters = in_libcuda[HOOK_##name];                                              \
+        return (when) ? name##_hook(real, LIST arguments) : real arguments;                                \
+    }                                                                                                      \
+    EXPORT CUresult name parameters;                                                                       \
+    CUresult name parameters                                                                               \
+    {                                                                                                      \
+        CUresult(*real) parameters = next_in_order[HOOK_##name];                                           \
+        return !real || (when) ? name##_hook(next_function(HOOK_##name), LIST arguments) : real arguments; \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+CUDA_HOOKS(DEFINE)
+
+#define EXPORTED(name, ...) name,
+#define HANDED_OUT(name, ...) name##_handed_out,
+static void *const exported[HOOK_COUNT] = {CUDA_HOOKS(EXPORTED)};
+static void *const handed_out[HOOK_COUNT] = {CUDA_HOOKS(HANDED_OUT)};

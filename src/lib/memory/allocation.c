@@ -1,0 +1,152 @@
+#include "lib/memory/allocation.h"
+
+#include <stdlib.h>
+
+#include "ledger/oom_log.h"
+#include "ledger/reap.h"
+#include "lib/memory/observers.h"
+#include "lib/memory/oom.h"
+#include "lib/memory/sharing.h"
+#include "util/clock.h"
+
+#define LONGEST_WAIT (40 * MILLISECOND) /* CUDA asks twice before it gives up */
+
+struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind)
+{
+    struct block *block = malloc(sizeof *block);
+    if (block) {
+        *block = (struct block){.references = 1, .account = account, .gpu = gpu, .kind = kind};
+        account->references++;
+    }
+    return block;
+}
+
+static void settle_levels(const struct block *block, int depth, uint64_t promised, uint64_t taken)
+{
+    for (int level = 0; level < depth; level++)
+        ledger_settle(&session.chain.levels[level], block->gpu->numbers[level], &block->account->seats[level],
+                      promised, block->kind, taken);
+}
+
+/* Sweeps and asks again. If an exiting process holds what is lacking, that is worth a short wait, for which
+ * this unlocks. */
+static enum verdict promise_again(const struct block *block, int level, int fd, uint64_t bytes,
+                                  uint64_t limit, struct totals *totals)
+{
+    struct ledger *ledger = &session.chain.levels[level];
+    const struct seat *seat = &block->account->seats[level];
+    int gpu = block->gpu->numbers[level];
+    bool may_wait = bytes <= limit && ledger_choice(ledger, CHOICE_MODE) != MODE_WARN;
+    for (int64_t deadline = clock_ns(CLOCK_MONOTONIC) + LONGEST_WAIT;;) {
+        uint64_t leaving = may_wait ? ledger_leaving_bytes(ledger, gpu, seat) : 0;
+        gpu_sweep(block->gpu, fd, SWEEP_NOW);
+        enum verdict verdict = ledger_promise(ledger, gpu, seat, bytes, limit, totals);
+        if (verdict != VERDICT_REFUSED || !leaving ||
+            totals->used + totals->pending + bytes > limit + leaving ||
+            clock_ns(CLOCK_MONOTONIC) + MILLISECOND > deadline)
+            return verdict;
+        session_unlock();
+        sleep_ns(MILLISECOND);
+        session_lock();
+    }
+}
+
+/* The dead are swept before anyone is refused, and before their memory could count towards a new peak. */
+static enum verdict promise_level(const struct block *block, int level, int fd, uint64_t bytes,
+                                  uint64_t limit)
+{
+    struct ledger *ledger = &session.chain.levels[level];
+    const struct seat *seat = &block->account->seats[level];
+    int gpu = block->gpu->numbers[level];
+    struct totals totals;
+    enum verdict verdict = ledger_promise(ledger, gpu, seat, bytes, limit, &totals);
+    if (verdict == VERDICT_REFUSED) {
+        verdict = promise_again(block, level, fd, bytes, limit, &totals);
+    } else if (totals.used + totals.pending + bytes > totals.peak && !ledger_has_one_holder(ledger, gpu)) {
+        gpu_sweep(block->gpu, fd, SWEEP_IF_CHEAP);
+    }
+    if (verdict != VERDICT_REFUSED)
+        return verdict;
+    bool only_warns = ledger_choice(ledger, CHOICE_MODE) == MODE_WARN;
+    report_refusal(block, level, only_warns, bytes, limit, totals.used + totals.pending);
+    return only_warns ? ledger_promise(ledger, gpu, seat, bytes, NO_LIMIT, &totals) : verdict;
+}
+
+static enum admission promise_more(struct block *block, int fd, uint64_t bytes)
+{
+    uint64_t limits[CHAIN_LEVELS];
+    gpu_limits(block->gpu, limits);
+    for (int level = 0; level < session.chain.depth; level++) {
+        enum verdict verdict = promise_level(block, level, fd, bytes, limits[level]);
+        if (verdict == VERDICT_GRANTED)
+            continue;
+        settle_levels(block, level, bytes, 0);
+        if (verdict == VERDICT_REFUSED)
+            return REFUSED;
+        struct error error;
+        fail(&error, "the counts in the ledger %s are damaged; stop its jobs and remove it",
+             session.chain.levels[level].path);
+        return admit_uncounted(error.text);
+    }
+    block->promised += bytes;
+    return ADMITTED;
+}
+
+enum admission block_promise(struct block **block, struct account *account, struct gpu *gpu, int fd,
+                             enum kind kind, uint64_t bytes)
+{
+    struct error error;
+    if (!account_prepare(account, gpu, fd, &error))
+        return admit_uncounted(error.text);
+    *block = block_new(account, gpu, kind);
+    if (!*block)
+        return admit_uncounted("no memory for the table of allocations");
+    enum admission admission = promise_more(*block, fd, bytes);
+    if (admission != ADMITTED)
+        block_release(*block, fd);
+    return admission;
+}
+
+bool block_settle(struct block *block, int fd, uint64_t bytes)
+{
+    if (bytes > block->promised && promise_more(block, fd, bytes - block->promised) == REFUSED)
+        return false;
+    settle_levels(block, session.chain.depth, block->promised, bytes);
+    block->promised = 0;
+    block->bytes = bytes;
+    observers_tell(block, true);
+    for (int level = 0; level < session.chain.depth; level++)
+        if (block->account->last_failures[level])
+            ledger_note_grant(&session.chain.levels[level], block->account->last_failures[level], bytes);
+    return true;
+}
+
+static void refund(const struct block *block, int fd)
+{
+    struct account *writer = account_writer(block->account, block->gpu, fd);
+    if (!writer)
+        return;
+    for (int level = 0; level < session.chain.depth; level++) {
+        if (block->shared_levels >> level & 1)
+            sharing_let_go(block, level, writer, fd);
+        else
+            ledger_refund(&session.chain.levels[level], block->gpu->numbers[level], &writer->seats[level],
+                          &block->account->seats[level], block->kind, block->bytes);
+    }
+    observers_tell(block, false);
+    account_release(writer, fd);
+}
+
+void block_release(struct block *block, int fd)
+{
+    if (--block->references > 0)
+        return;
+    if (block->promised)
+        settle_levels(block, session.chain.depth, block->promised, 0);
+    if (block->bytes)
+        refund(block, fd);
+    if (block->tag)
+        sharing_forget(block);
+    account_release(block->account, fd);
+    free(block);
+}

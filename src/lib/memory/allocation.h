@@ -1,0 +1,42 @@
+/* A block is one piece of charged memory, from the promise until the last handle to it goes. */
+#pragma once
+#include "lib/runtime/client.h"
+
+struct block {
+    unsigned references;
+    struct account *account;
+    struct gpu *gpu;
+    enum kind kind;
+    uint64_t promised, bytes;
+
+    /* Only for memory that others can reach; see lib/memory/sharing.h. */
+    uint32_t tag, proposed_tag;
+    uint32_t shared_levels; /* bits; at the other levels it is charged to the account */
+    bool is_imported;
+};
+
+enum admission {
+    ADMITTED,
+    REFUSED,
+    UNCOUNTED, /* it cannot be counted, and the quota's terms let it pass */
+};
+
+/* Reserves the bytes at every level, innermost first. A refusal is recorded and reported.
+ * This and the next may unlock while they wait for an exiting process. */
+enum admission block_promise(struct block **block, struct account *account, struct gpu *gpu, int fd,
+                             enum kind kind, uint64_t bytes);
+
+/* Turns the promise into a charge. False if the driver took more than was promised and that does not fit. */
+bool block_settle(struct block *block, int fd, uint64_t bytes);
+
+/* One that is not charged yet, for an import. */
+struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind);
+
+/* The last reference refunds it, or takes back its promise. */
+void block_release(struct block *block, int fd);
+
+/* What session_cannot_count decides, as an admission. */
+static inline enum admission admit_uncounted(const char *reason)
+{
+    return session_cannot_count(reason) ? REFUSED : UNCOUNTED;
+}

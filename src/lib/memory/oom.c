@@ -1,0 +1,72 @@
+#include "lib/memory/oom.h"
+
+#include "ledger/oom_log.h"
+#include "lib/memory/memory.h"
+#include "quota/paths.h"
+#include "util/clock.h"
+
+static int64_t quiet_until;
+
+static void record(const struct block *block, int level, struct failure_facts facts)
+{
+    facts.kind = block->kind;
+    facts.gpu = block->gpu->numbers[level];
+    facts.member = block->account->seats[level].member;
+    facts.asked = intent.bytes;
+    block->account->last_failures[level] = ledger_record_failure(&session.chain.levels[level], &facts);
+}
+
+static const char *advice(const struct block *block, int level, uint64_t requested, uint64_t limit)
+{
+    const struct ledger_file *file = session.chain.levels[level].file;
+    const struct ledger_row *row =
+        &file->rows[block->gpu->numbers[level]][block->account->seats[level].member];
+    uint64_t context = (uint32_t)row->cells[KIND_CONTEXT] * LEDGER_PAGE;
+    if (block->kind != KIND_CONTEXT)
+        return "";
+    if (context + requested > limit)
+        return ". The quota is too small for this process's CUDA context alone; raise the limit";
+    return " for a CUDA context or kernel code";
+}
+
+void report_refusal(const struct block *block, int level, bool only_warns, uint64_t requested, uint64_t limit,
+                    uint64_t used)
+{
+    struct failure_facts facts = {
+        .requested = requested, .limit = limit, .used = used, .card_free = NO_LIMIT};
+    facts.cause = only_warns ? CAUSE_OVERRUN : CAUSE_QUOTA_FULL;
+    record(block, level, facts);
+    facts.cause = CAUSE_OUTER_QUOTA_FULL;
+    for (int inner = 0; !only_warns && inner < level; inner++)
+        record(block, inner, facts);
+
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    if (now < quiet_until)
+        return;
+    quiet_until = now + 60 * SECOND;
+    say("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
+        only_warns ? "warning: over the limit" : "out of memory", gpu_label(&block->gpu->id).text,
+        quota_name(session.chain.levels[level].path).text, size_text(limit).text, size_text(used).text,
+        size_text(requested).text, advice(block, level, requested, limit));
+}
+
+void report_driver_failure(const struct block *block, enum failure_cause cause, uint64_t card_free)
+{
+    uint64_t limits[CHAIN_LEVELS];
+    gpu_limits(block->gpu, limits);
+    for (int level = 0; level < session.chain.depth; level++) {
+        struct totals totals;
+        ledger_totals(&session.chain.levels[level], block->gpu->numbers[level], &totals);
+        record(block, level,
+               (struct failure_facts){.cause = cause,
+                                      .requested = block->promised,
+                                      .limit = limits[level],
+                                      .used = totals.used,
+                                      .card_free = card_free});
+    }
+}
+
+void refusals_after_fork(void)
+{
+    quiet_until = 0;
+}

@@ -1,0 +1,228 @@
+#include "lib/memory/query.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/memory/memory.h"
+#include "lib/runtime/handles.h"
+#include "nvidia/rm_rewrite.h"
+#include "util/clock.h"
+#include "util/math.h"
+
+struct roll_call {
+    struct holdings holdings;
+    size_t count;
+    struct process_id ids[LEDGER_MEMBERS];
+    const struct process_id *pointers[LEDGER_MEMBERS];
+    int32_t pids[LEDGER_MEMBERS];
+    struct listed_process processes[LEDGER_MEMBERS];
+};
+
+/* The last answer to a thread, and what it rested on. */
+struct answer {
+    uint32_t client, object;
+    unsigned objects_epoch;
+    int depth;
+    int64_t good_until; /* 0 if it is not to be repeated; INT64_MAX if there is nobody else who could die */
+    uint64_t total, free_bytes; /* a free figure of NO_LIMIT leaves the driver's answer alone */
+    struct {
+        const struct ledger_gpu *gpu;
+        uint64_t changes;
+    } levels[CHAIN_LEVELS];
+};
+
+static _Thread_local struct answer last_answer __attribute__((tls_model("initial-exec")));
+
+/* Both words only ever rise. */
+static uint64_t changes_of(const struct ledger_gpu *gpu)
+{
+    return (gpu->head >> 16) + gpu->terms_changes;
+}
+
+/* CUDA programs ask in their inner loops, so theirs is the one query that does not always sweep. Returns for
+ * how long the next need not. */
+static int64_t sweep_for_query(const struct request *request, struct gpu *gpu)
+{
+    const struct object *client = object_find(request->client, request->client);
+    bool is_lazy = client && client->account && client->account->is_seated, is_alone = true;
+    for (int level = 0; level < session.chain.depth; level++) {
+        const struct ledger *ledger = &session.chain.levels[level];
+        is_lazy &= gpu->numbers[level] >= 0 && !ledger_share_count(ledger, gpu->numbers[level]);
+        is_alone &= is_lazy && ledger_has_one_holder(ledger, gpu->numbers[level]);
+    }
+    if (is_alone)
+        return INT64_MAX;
+    gpu_sweep(gpu, request->fd, is_lazy ? SWEEP_IF_DUE : SWEEP_IF_CHEAP);
+    return is_lazy ? gpu_next_sweep(gpu) : 0;
+}
+
+static void give_answer(const struct request *request, const struct answer *answer)
+{
+    intent.total = answer->total;
+    if (answer->free_bytes != NO_LIMIT)
+        answer_memory(request, answer->total, answer->free_bytes);
+}
+
+/* A partitioned GPU holds nothing itself: its use is that of its instances, as its list of processes is. */
+static uint64_t use_of_instances(const struct ledger *ledger, const struct gpu_id *whole)
+{
+    uint64_t used = 0;
+    for (int number = 0; !whole->instance && number < LEDGER_GPUS && ledger->file->gpus[number].key;
+         number++) {
+        const struct ledger_gpu *entry = &ledger->file->gpus[number];
+        struct totals totals;
+        if (entry->id.instance && memcmp(entry->id.uuid, whole->uuid, sizeof whole->uuid) == 0 &&
+            ledger_totals(ledger, number, &totals))
+            used += totals.used;
+    }
+    return used;
+}
+
+static void show_memory(const struct request *request, struct gpu *gpu)
+{
+    struct answer answer = {.client = request->client,
+                            .object = request->object,
+                            .objects_epoch = objects_epoch,
+                            .depth = session.chain.depth,
+                            .free_bytes = NO_LIMIT};
+    /* Noted first, so that a change from here on makes the answer stale. */
+    for (int level = 0; level < answer.depth && gpu->numbers[level] >= 0; level++) {
+        answer.levels[level].gpu = &session.chain.levels[level].file->gpus[gpu->numbers[level]];
+        answer.levels[level].changes = changes_of(answer.levels[level].gpu);
+    }
+    answer.good_until = sweep_for_query(request, gpu);
+    uint64_t limits[CHAIN_LEVELS];
+    answer.total = min_u64(gpu_limits(gpu, limits), gpu->id.size);
+    for (int level = 0; level < answer.depth; level++) {
+        struct totals totals = {0};
+        if (limits[level] == NO_LIMIT)
+            continue;
+        uint64_t limit = min_u64(limits[level], gpu->id.size);
+        bool sound = gpu->numbers[level] < 0 ||
+                     ledger_totals(&session.chain.levels[level], gpu->numbers[level], &totals);
+        uint64_t used =
+            totals.used + totals.pending + use_of_instances(&session.chain.levels[level], &gpu->id);
+        answer.free_bytes = min_u64(answer.free_bytes, sound ? subtract_to_zero(limit, used) : 0);
+    }
+    last_answer = answer;
+    give_answer(request, &answer);
+}
+
+bool memory_can_repeat_answer(const struct request *request)
+{
+    const struct answer *answer = &last_answer;
+    if (!answer->good_until || answer->client != request->client || answer->object != request->object ||
+        answer->objects_epoch != objects_epoch)
+        return false;
+    for (int level = 0; level < answer->depth; level++)
+        if (changes_of(answer->levels[level].gpu) != answer->levels[level].changes)
+            return false;
+    return answer->good_until == INT64_MAX || clock_ns(CLOCK_MONOTONIC) <= answer->good_until;
+}
+
+void memory_repeat_answer(const struct request *request)
+{
+    if (request_succeeded(request))
+        give_answer(request, &last_answer);
+}
+
+/* The innermost quota that limits this GPU, or -1. One inside it that only measures hides nobody. */
+static int limiting_level(const struct gpu *gpu)
+{
+    uint64_t limits[CHAIN_LEVELS];
+    gpu_limits(gpu, limits);
+    for (int level = 0; level < session.chain.depth; level++)
+        if (limits[level] != NO_LIMIT || ledger_compute_share(&session.chain.levels[level], &gpu->id))
+            return level;
+    return -1;
+}
+
+/* A process with several clients has several seats, and is listed once. */
+static void add_member(struct roll_call *call, const struct ledger_member *member, uint64_t bytes)
+{
+    size_t i = 0;
+    while (i < call->count &&
+           (call->ids[i].pid != member->process.pid || call->ids[i].namespace != member->process.namespace))
+        i++;
+    if (i == LEDGER_MEMBERS)
+        return;
+    if (i == call->count) {
+        call->ids[i] = member->process;
+        call->pointers[i] = &call->ids[i];
+        call->processes[call->count++] = (struct listed_process){0};
+    }
+    uint32_t engines = member->engines;
+    call->processes[i].bytes += bytes;
+    call->processes[i].computes |= engines != ENGINE_GRAPHICS;
+    call->processes[i].draws |= (engines & ENGINE_GRAPHICS) != 0;
+}
+
+static void call_the_roll(struct roll_call *call, const struct ledger *ledger, const struct gpu_id *asked,
+                          int fd)
+{
+    call->count = 0;
+    for (int number = 0; number < LEDGER_GPUS; number++) {
+        /* A question about a partitioned GPU as a whole covers its instances. */
+        const struct ledger_gpu *entry = &ledger->file->gpus[number];
+        if (!entry->has_rows || memcmp(entry->id.uuid, asked->uuid, sizeof asked->uuid) != 0 ||
+            (asked->instance && asked->instance != entry->id.instance))
+            continue;
+        struct gpu *gpu = gpu_register(&entry->id);
+        if (gpu)
+            gpu_sweep(gpu, fd, SWEEP_NOW);
+        ledger_holdings(ledger, number, &call->holdings);
+        for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
+            if (holdings_bytes(call->holdings.pages[member]))
+                add_member(call, &ledger->file->members[member],
+                           holdings_bytes(call->holdings.pages[member]));
+    }
+}
+
+static void show_processes(const struct request *request, const struct gpu *gpu)
+{
+    int level = limiting_level(gpu);
+    if (level < 0)
+        return;
+    struct roll_call *call = malloc(sizeof *call);
+    size_t visible = 0;
+    if (call) {
+        call_the_roll(call, &session.chain.levels[level], &gpu->id, request->fd);
+        session_unlock();
+        process_translate(call->pointers, call->pids, call->count);
+        for (size_t i = 0; i < call->count; i++) {
+            call->processes[visible] = call->processes[i];
+            call->processes[visible].pid = call->pids[i];
+            visible += call->pids[i] != 0;
+        }
+    } else {
+        session_unlock();
+    }
+    answer_processes(request, call ? call->processes : NULL, visible);
+    session_lock();
+    free(call);
+}
+
+void picture_serve(struct request *request)
+{
+    if (request_forward(request) != OUTCOME_DONE || !session.is_open)
+        return;
+    session_lock();
+    guard_ledgers();
+    struct gpu *gpu = object_gpu(asker_of(request), request->object);
+    if (gpu && request->kind == REQUEST_MEMORY_INFO)
+        show_memory(request, gpu);
+    else if (gpu)
+        show_processes(request, gpu);
+    session_unlock();
+}
+
+uint64_t memory_total(const uint8_t uuid[16])
+{
+    struct gpu *gpu;
+    uint64_t limits[CHAIN_LEVELS], total = 0;
+    session_lock();
+    if (objects_find_user(uuid, &gpu))
+        total = min_u64(gpu_limits(gpu, limits), gpu->id.size);
+    session_unlock();
+    return total;
+}

@@ -1,0 +1,6 @@
+/* What the request handlers share. */
+#pragma once
+#include "lib/runtime/handles.h"
+
+/* Passes the request to the driver, with the session unlocked meanwhile. */
+enum request_outcome serve_forward(struct request *request);

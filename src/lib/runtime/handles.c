@@ -1,0 +1,161 @@
+#include "lib/runtime/handles.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static struct table objects;
+static struct object root; /* its children are the clients */
+static uint64_t last_serial;
+_Atomic unsigned objects_epoch;
+
+struct object *object_find(uint32_t client, uint32_t handle)
+{
+    return table_find(&objects, (uint64_t)client << 32 | handle);
+}
+
+struct object *object_find_again(uint32_t client, uint32_t handle, uint64_t serial)
+{
+    struct object *object = object_find(client, handle);
+    return object && object->serial == serial ? object : NULL;
+}
+
+struct object *object_device(struct object *object)
+{
+    while (object && object->type != OBJECT_DEVICE)
+        object = object->parent;
+    return object;
+}
+
+static bool is_within(const struct object *object, const struct object *ancestor)
+{
+    while (object && object != ancestor)
+        object = object->parent;
+    return object != NULL;
+}
+
+struct object *object_add(struct asker asker, struct object *parent, uint32_t handle, enum object_type type)
+{
+    struct object *stale = object_find(asker.client, handle);
+    if (stale && is_within(parent, stale))
+        return NULL;
+    if (stale)
+        object_drop(stale, asker.fd);
+    struct object *object = malloc(sizeof *object);
+    if (!object)
+        return NULL;
+    parent = parent ? parent : &root;
+    *object = (struct object){
+        .serial = ++last_serial, .type = type, .parent = parent, .next = parent->first_child, .device = {0}};
+    if (object->next)
+        object->next->previous = object;
+    parent->first_child = object;
+    if (type != OBJECT_MEMORY)
+        objects_epoch++;
+    table_insert(&objects, &object->node, (uint64_t)asker.client << 32 | handle);
+    return object;
+}
+
+void object_add_memory(struct asker asker, struct object *parent, uint32_t handle, struct block *block)
+{
+    struct object *object = object_add(asker, parent, handle, OBJECT_MEMORY);
+    /* Without an entry the block is never released: it stays charged, which is the safe side. */
+    if (object)
+        object->block = block;
+}
+
+static void drop_leaf(struct object *object, int fd)
+{
+    struct object *device = object_device(object);
+    if (object->type == OBJECT_MEMORY)
+        block_release(object->block, fd);
+    if (object->type == OBJECT_CLIENT && object->account)
+        account_release(object->account, fd);
+    if (object->type == OBJECT_SUBDEVICE && device)
+        device->device.subdevice = 0;
+    if (object->type == OBJECT_PARTITION && device) {
+        device->device.partition = 0;
+        device->device.gpu = NULL;
+    }
+    *(object->previous ? &object->previous->next : &object->parent->first_child) = object->next;
+    if (object->next)
+        object->next->previous = object->previous;
+    if (object->type != OBJECT_MEMORY)
+        objects_epoch++;
+    table_remove(&objects, &object->node);
+    free(object);
+}
+
+void object_drop(struct object *object, int fd)
+{
+    for (const struct object *above = object->parent; object != above;) {
+        while (object->first_child)
+            object = object->first_child;
+        struct object *leaf = object;
+        object = leaf->parent;
+        drop_leaf(leaf, fd); // NOLINT(clang-analyzer-unix.Malloc): it unlinks the leaf from its parent
+    }
+}
+
+void objects_drop_orphans(int fd)
+{
+    struct witness witness = witness_of(fd);
+    for (struct object *client = root.first_child, *next; client; client = next) {
+        next = client->next;
+        if (client->account && account_is_orphaned(client->account, &witness))
+            object_drop(client, fd);
+    }
+}
+
+struct account *client_account(struct asker asker)
+{
+    struct object *client = object_find(asker.client, asker.client);
+    if (!client || client->type != OBJECT_CLIENT)
+        return NULL;
+    if (client->account && account_is_ours(client->account))
+        return client->account;
+    if (client->account)
+        account_release(client->account, asker.fd);
+    return client->account = account_open(asker.fd);
+}
+
+struct gpu *object_gpu(struct asker asker, uint32_t handle)
+{
+    struct object *device = object_device(object_find(asker.client, handle));
+    if (!device || device->device.gpu)
+        return device ? device->device.gpu : NULL;
+
+    struct object seen = *device;
+    struct inquiry inquiry;
+    struct gpu_id id;
+    session_unlock();
+    bool answered = identity_find(&inquiry, asker, (uint32_t)seen.node.key, &seen.device, &id);
+    session_lock();
+    device = object_find_again(asker.client, (uint32_t)seen.node.key, seen.serial);
+    struct gpu *gpu =
+        answered && device && device->device.partition == id.instance ? gpu_register(&id) : NULL;
+    identity_end_inquiry(&inquiry, gpu);
+    if (!gpu)
+        return NULL;
+    if (!id.size && chain_is_strict(&session.chain))
+        say("warning: %s has no memory of its own, so the limit does not hold on it", gpu_label(&id).text);
+    return device->device.gpu = gpu;
+}
+
+struct account *objects_find_user(const uint8_t uuid[16], struct gpu **gpu)
+{
+    struct account *found = NULL;
+    for (const struct object *client = root.first_child; client; client = client->next) {
+        struct account *account = client->account;
+        for (const struct object *child = client->first_child; account && child; child = child->next) {
+            struct gpu *used = child->type == OBJECT_DEVICE ? child->device.gpu : NULL;
+            if (!used || memcmp(used->id.uuid, uuid, sizeof used->id.uuid) != 0)
+                continue;
+            /* A graphics client on the same GPU is second best. */
+            if (!found || (account->is_seated && (!found->is_seated || found->engines & ENGINE_GRAPHICS))) {
+                found = account;
+                *gpu = used;
+            }
+        }
+    }
+    return found && account_is_ours(found) ? found : NULL;
+}

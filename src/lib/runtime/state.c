@@ -1,0 +1,89 @@
+#include "lib/runtime/state.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "config/env.h"
+#include "util/clock.h"
+
+struct session session;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int64_t quiet_until;
+
+void session_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+bool session_try_lock(void)
+{
+    return pthread_mutex_trylock(&lock) == 0;
+}
+
+void session_unlock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+bool session_start(void)
+{
+    if (session.has_started)
+        return session.is_open;
+    session.has_started = true;
+    struct instructions *told = malloc(sizeof *told); /* too large for a host's small stacks */
+    if (told) {
+        instructions_read(told);
+        if (!*told->linked_ledger) /* else `run` has said it */
+            environment_warn_of_unknown();
+        session.scheduling = told->scheduling;
+        session.is_lenient = instructions_are_lenient(told);
+        session.is_open = chain_open(&session.chain, told, &session.trouble);
+    } else {
+        fail(&session.trouble, "no memory to read the settings");
+    }
+    free(told);
+    if (!session.is_open)
+        session_cannot_count(session.trouble.text);
+    return session.is_open;
+}
+
+/* The terms in a ledger that has been overwritten mean nothing. */
+static bool has_terms(void)
+{
+    bool are_whole = session.is_open;
+    for (int level = 0; level < session.chain.depth; level++)
+        are_whole &= ledger_is_whole(&session.chain.levels[level]);
+    return are_whole;
+}
+
+bool session_cannot_count(const char *reason)
+{
+    bool refuse = has_terms() ? chain_is_strict(&session.chain) : !session.is_lenient;
+    for (int level = 0; level < session.chain.depth; level++)
+        session.chain.levels[level].file->header.had_trouble = 1;
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    if (now < quiet_until)
+        return refuse;
+    quiet_until = refuse ? now + 60 * SECOND : INT64_MAX;
+    const char *stop = text_ends_with(reason, "?") ? "" : ".";
+    if (refuse)
+        say("%s%s GPU memory is refused until this is fixed (GPUQUOTA_ON_ERROR=allow lets it through "
+            "unlimited)",
+            reason, stop);
+    else
+        say("warning: %s%s GPU memory goes uncounted and unlimited", reason, stop);
+    return refuse;
+}
+
+void session_describe_process(struct applicant *applicant)
+{
+    *applicant = (struct applicant){
+        .process = process_self(), .rank = environment_rank(), .local_rank = environment_local_rank()};
+    process_command(0, applicant->command, sizeof applicant->command);
+}
+
+void session_after_fork(void)
+{
+    quiet_until = 0;
+}

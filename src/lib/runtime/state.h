@@ -1,0 +1,30 @@
+/* This process's part in its quota: the chain, opened at the first use of a GPU, and the one lock that guards
+ * the library's own tables. The lock is never held across a call to the driver. */
+#pragma once
+#include "ledger/slot.h"
+#include "quota/hierarchy.h"
+
+struct session {
+    struct chain chain; /* depth 0 until it is open; then it never changes */
+    _Atomic bool is_open;
+    bool has_started, is_lenient;
+    struct scheduling scheduling; /* as read at the start */
+    struct error trouble;         /* why it is not open */
+};
+
+extern struct session session;
+
+void session_lock(void);
+bool session_try_lock(void);
+void session_unlock(void);
+
+/* The rest need the lock. This one tries once, and says so if it fails. */
+bool session_start(void);
+
+/* Reports that memory cannot be counted, at most once a minute. True if it must be refused. */
+bool session_cannot_count(const char *reason);
+
+void session_describe_process(struct applicant *applicant);
+
+/* In a forked child: the first trouble is its own to report. */
+void session_after_fork(void);

@@ -1,6 +1,0 @@
-/* What the request handlers share. */
-#pragma once
-#include "memory/objects.h"
-
-/* Passes the request to the driver, with the session unlocked meanwhile. */
-enum request_outcome serve_forward(struct request *request);

@@ -1,0 +1,66 @@
+#include "node/proc.h"
+
+#include <inttypes.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "util/file.h"
+#include "util/proc.h"
+
+uint32_t neighbour_user(int32_t pid)
+{
+    char path[64], text[2048];
+    text_format(path, sizeof path, "/proc/%d/status", pid);
+    char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, "\nUid:\t") : NULL;
+    field = field ? strchr(field + strlen("\nUid:\t"), '\t') : NULL;
+    return field ? (uint32_t)strtoul(field, NULL, 10) : UNKNOWN_USER;
+}
+
+void neighbour_command(int32_t pid, char *text, size_t size)
+{
+    process_command(pid, text, size);
+    text_defuse(text);
+}
+
+/* By inode and file name: the folder differs in a container, and the device on layered file systems. */
+bool neighbour_maps_ledger(int32_t pid, uint64_t inode, const char *path)
+{
+    char maps_path[64], number[32], *line = NULL;
+    text_format(maps_path, sizeof maps_path, "/proc/%d/maps", pid);
+    text_format(number, sizeof number, " %" PRIu64 " ", inode);
+    FILE *maps = fopen(maps_path, "re");
+    if (!maps)
+        return false;
+    bool found = false;
+    for (size_t size = 0; !found && getline(&line, &size, maps) > 0;) {
+        const char *match = strstr(line, number), *file = strchr(line, '/');
+        found = match && file && match < file && strstr(file, strrchr(path, '/'));
+    }
+    free(line);
+    fclose(maps);
+    return found;
+}
+
+/* Remembered, since a lookup may go over the network. */
+struct short_text user_text(uint32_t uid)
+{
+    static struct {
+        uint32_t uid;
+        struct short_text name;
+    } known[256];
+    if (uid == UNKNOWN_USER)
+        return (struct short_text){"?"};
+    struct short_text *name = &known[uid % COUNT_OF(known)].name;
+    if (known[uid % COUNT_OF(known)].uid == uid && *name->text)
+        return *name;
+    known[uid % COUNT_OF(known)].uid = uid;
+    const struct passwd *entry = getpwuid(uid);
+    if (entry)
+        text_copy(name->text, sizeof name->text, entry->pw_name);
+    else
+        text_format(name->text, sizeof name->text, "%" PRIu32, uid);
+    text_defuse(name->text);
+    return *name;
+}

@@ -1,0 +1,21 @@
+/* What the kernel says of another process, as opposed to what a ledger claims. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "util/str.h"
+
+#define UNKNOWN_USER UINT32_MAX
+
+/* The effective user; UNKNOWN_USER if the process is gone or out of sight. */
+uint32_t neighbour_user(int32_t pid);
+
+/* Defused; "" if unknown. */
+void neighbour_command(int32_t pid, char *text, size_t size);
+
+/* Whether it has mapped the ledger, as every member does. False if the caller may not look. */
+bool neighbour_maps_ledger(int32_t pid, uint64_t inode, const char *path);
+
+/* The user's name, or else number. Defused. */
+struct short_text user_text(uint32_t uid);

@@ -1,0 +1,173 @@
+#include "node/quotas.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "hami/read.h"
+#include "nvidia/rm_ioctl.h"
+#include "quota/paths.h"
+
+const struct witness *control_witness(void)
+{
+    static struct witness witness;
+    static bool has_tried;
+    if (!has_tried)
+        witness = witness_of(open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC));
+    has_tried = true;
+    return &witness;
+}
+
+static bool exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}
+
+bool names_a_containers_quota(const char *file)
+{
+    return is_named_as_a_cache(file) || strcmp(file, CDI_LEDGER) == 0;
+}
+
+bool quota_is_ahead(const struct quota_view *quota, const struct quota_view *other)
+{
+    return quota->active != other->active ? quota->active : quota->created_at > other->created_at;
+}
+
+static int compare_quotas(const void *left, const void *right)
+{
+    return quota_is_ahead(right, left) - quota_is_ahead(left, right);
+}
+
+struct candidates {
+    struct quota_list list;
+    struct error *error;
+};
+
+static void consider(const char *path, void *context)
+{
+    struct candidates *candidates = context;
+    if (names_a_containers_quota(strrchr(path, '/') + 1))
+        quotas_add(&candidates->list, path, VIEW_NO_PIDS, candidates->error);
+}
+
+static bool find_in_directory(const char *directory, char path[LEDGER_PATH], struct error *error)
+{
+    struct candidates candidates = {.error = error};
+    struct quota_list *list = &candidates.list;
+    fail(error, "%s is no container's directory: it shows neither a cache file nor " CDI_LEDGER, directory);
+    visit_files(directory, "", consider, &candidates);
+    if (list->count == 0) {
+        quotas_free(list);
+        return false;
+    }
+    qsort(list->views, list->count, sizeof *list->views, compare_quotas);
+    bool found = list->count > 1 && list->views[1].active
+                     ? fail(error, "%s holds several active quotas; name one of the files", directory)
+                     : text_copy(path, LEDGER_PATH, list->views[0].path);
+    quotas_free(list);
+    return found;
+}
+
+static bool find_by_path(const char *whole, char path[LEDGER_PATH], struct error *error)
+{
+    struct stat status;
+    if (stat(whole, &status) == 0 && S_ISDIR(status.st_mode))
+        return find_in_directory(whole, path, error);
+    return text_copy(path, LEDGER_PATH, whole) || fail(error, "the ledger's path is too long");
+}
+
+static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error *error)
+{
+    if (!quota_path(&surroundings.told.environment, name, path, error))
+        return false;
+    /* These two may live elsewhere. */
+    return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
+           (instructions_conf_ledger(&surroundings.told, path) && strcmp(quota_name(path).text, name) == 0) ||
+           fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
+}
+
+bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
+{
+    char whole[PATH_MAX];
+    if (!name)
+        return own_ledger(path) ||
+               fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
+    if (*name == '/')
+        return find_by_path(name, path, error);
+    return find_by_name(name, path, error) || (realpath(name, whole) && find_by_path(whole, path, error));
+}
+
+bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)
+{
+    if (is_named_as_a_cache(path) && access(path, R_OK) == 0 && !cache_holds_ledger(AT_FDCWD, path))
+        return fail(error, "%s holds no ledger: nothing has used a GPU under gpuquota with this cache file",
+                    path);
+    if (list->count == list->room) {
+        size_t room = 2 * list->room + 1;
+        struct quota_view *views = realloc(list->views, room * sizeof *views);
+        if (!views)
+            return fail(error, "no memory to read %s", path);
+        list->views = views;
+        list->room = room;
+    }
+    bool added = view_read(&list->views[list->count], path, control_witness(), flags, error);
+    list->count += added;
+    return added;
+}
+
+void visit_files(const char *directory, const char *suffix, void (*visit)(const char *path, void *context),
+                 void *context)
+{
+    DIR *listing = opendir(directory);
+    if (!listing)
+        return;
+    char path[LEDGER_PATH];
+    for (struct dirent *entry; (entry = readdir(listing));)
+        if (text_ends_with(entry->d_name, suffix) &&
+            text_format(path, sizeof path, "%s/%s", directory, entry->d_name))
+            visit(path, context);
+    closedir(listing);
+}
+
+struct collection {
+    struct quota_list *list;
+    unsigned flags;
+};
+
+static void collect(const char *path, void *context)
+{
+    struct collection *collection = context;
+    struct error error;
+    /* One that was cleaned up meanwhile is no trouble. */
+    if (!quotas_add(collection->list, path, collection->flags, &error) && exists(path)) {
+        say("warning: %s", error.text);
+        collection->list->unreadable++;
+    }
+}
+
+void quotas_add_all(struct quota_list *list, unsigned flags)
+{
+    struct collection collection = {list, flags};
+    char path[LEDGER_PATH];
+    quota_directory(&surroundings.told.environment, path);
+    visit_files(path, LEDGER_SUFFIX, collect, &collection);
+    bool has_conf = instructions_conf_ledger(&surroundings.told, path);
+    for (size_t i = 0; i < list->count; i++)
+        has_conf &= strcmp(list->views[i].path, path) != 0;
+    if (has_conf)
+        collect(path, &collection);
+    if (list->count)
+        qsort(list->views, list->count, sizeof *list->views, compare_quotas);
+}
+
+void quotas_free(struct quota_list *list)
+{
+    for (size_t i = 0; i < list->count; i++)
+        view_free(&list->views[i]);
+    free(list->views);
+    *list = (struct quota_list){0};
+}

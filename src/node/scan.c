@@ -1,0 +1,400 @@
+#include "node/scan.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "hami/read.h"
+#include "node/pids.h"
+#include "node/quotas.h"
+#include "node/tree.h"
+#include "util/clock.h"
+#include "util/file.h"
+#include "util/hashtable.h"
+
+#define DIRECTORY_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+#define TENANT_CPU_TIME SECOND
+
+enum {
+    TENANT_LEDGERS = 2048,
+    TENANT_PROCESSES = 65536,
+    LEVELS_DOWN = 2,
+    ENTRIES_PER_CLOCK_READING = 256,
+};
+
+/* A user or a container. Each has an allowance of its own, so that none can crowd out another. */
+struct tenant {
+    struct table_node node;
+    int64_t cpu_time;
+    size_t ledgers, processes;
+    bool is_cut_short;
+};
+
+struct search {
+    struct findings *findings;
+    struct table tenants, files;
+    int64_t clock;
+};
+
+struct folder {
+    int fd;
+    char path[LEDGER_PATH];
+    int levels_left;
+    struct tenant *tenant; /* NULL if it is root's, and so may hold anyone's files */
+    struct container container;
+    bool is_containers_top;
+};
+
+static bool resolve_directory(const char *flag, const char *directory, char path[PATH_MAX])
+{
+    int fd = realpath(directory, path) ? open(path, DIRECTORY_FLAGS) : -1;
+    if (fd < 0)
+        say("%s %s: %s", flag, directory, strerror(errno));
+    else
+        close(fd);
+    return fd >= 0;
+}
+
+bool places_add(struct places *places, const char *directory)
+{
+    char path[PATH_MAX];
+    if (!resolve_directory("--dir", directory, path))
+        return false;
+    if (places->count < PLACES_MOST && text_copy(places->directories[places->count++], LEDGER_PATH, path))
+        return true;
+    say("--dir takes up to %d directories, with paths of up to %d bytes", PLACES_MOST, LEDGER_PATH - 1);
+    return false;
+}
+
+bool places_set_pod_logs(struct places *places, const char *directory)
+{
+    char path[PATH_MAX];
+    places->pod_logs = directory;
+    return resolve_directory("--pod-logs", directory, path);
+}
+
+static struct tenant *tenant_for(struct search *search, uint64_t key)
+{
+    struct tenant *tenant = table_find(&search->tenants, key);
+    if (!tenant && (tenant = calloc(1, sizeof *tenant)))
+        table_insert(&search->tenants, &tenant->node, key);
+    return tenant;
+}
+
+/* The time since the last call goes to this tenant, or to nobody. */
+static void charge_time(struct search *search, struct tenant *tenant)
+{
+    int64_t now = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    if (tenant)
+        tenant->cpu_time += now - search->clock;
+    search->clock = now;
+}
+
+static bool has_allowance(struct search *search, struct tenant *tenant, const char *path)
+{
+    struct findings *findings = search->findings;
+    if (tenant->cpu_time < TENANT_CPU_TIME && tenant->ledgers < TENANT_LEDGERS &&
+        tenant->processes < TENANT_PROCESSES)
+        return true;
+    if (!*findings->trouble.text)
+        fail(&findings->trouble,
+             "%s was not read to its end: one user or container gets %d ledgers and a second", path,
+             TENANT_LEDGERS);
+    findings->cut_short += !tenant->is_cut_short;
+    tenant->is_cut_short = true;
+    return false;
+}
+
+/* By folder and name. By inode, a tenant's hard link could take the place of another's ledger. */
+static bool is_new(struct search *search, const struct folder *folder, const char *name)
+{
+    uint64_t parts[] = {file_identity(folder->fd), hash_bytes(name, strlen(name))};
+    uint64_t key = hash_bytes(parts, sizeof parts);
+    struct table_node *node = table_find(&search->files, key) ? NULL : malloc(sizeof *node);
+    if (node)
+        table_insert(&search->files, node, key);
+    return node != NULL;
+}
+
+/* The library never lists a GPU twice. */
+static bool check_gpus(const struct quota_view *view, struct error *error)
+{
+    for (size_t i = 0; i < view->gpu_count; i++)
+        for (size_t j = 0; j < i; j++)
+            if (gpu_id_equal(&view->gpus[i].id, &view->gpus[j].id))
+                return fail(error, "the ledger %s is damaged: it lists a GPU twice", view->path);
+    return true;
+}
+
+static bool keep(struct findings *findings, struct found_quota *quota, struct error *error)
+{
+    size_t count = findings->count;
+    if ((count & (count - 1)) == 0) { /* 0 or a power of two: full */
+        struct found_quota **quotas = realloc(findings->quotas, (count ? 2 * count : 1) * sizeof(void *));
+        if (!quotas)
+            return fail(error, "no memory to read %s", quota->view.path);
+        findings->quotas = quotas;
+    }
+    findings->quotas[findings->count++] = quota;
+    return true;
+}
+
+/* Read from within the open folder, so that swapping the folder for a link leads nowhere. */
+static struct found_quota *read_quota(struct findings *findings, const struct folder *folder,
+                                      const char *name, struct error *error)
+{
+    struct found_quota *quota = calloc(1, sizeof *quota);
+    if (!quota || fchdir(folder->fd) != 0 || strlen(folder->path) + 1 + strlen(name) >= LEDGER_PATH) {
+        fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
+    } else if (view_read(&quota->view, name, control_witness(), VIEW_NO_PIDS, error)) {
+        if (check_gpus(&quota->view, error) && keep(findings, quota, error))
+            return quota;
+        view_free(&quota->view);
+    }
+    free(quota);
+    return NULL;
+}
+
+static void visit_ledger(struct search *search, const struct folder *folder, const char *name)
+{
+    struct stat status;
+    struct error error;
+    struct findings *findings = search->findings;
+    if (fstatat(folder->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+        (is_named_as_a_cache(name) && !cache_holds_ledger(folder->fd, name)))
+        return;
+    struct tenant *tenant = folder->tenant ? folder->tenant : tenant_for(search, status.st_uid);
+    if (!tenant || !has_allowance(search, tenant, folder->path) || !is_new(search, folder, name))
+        return;
+    charge_time(search, folder->tenant);
+    tenant->ledgers++;
+    struct found_quota *quota = read_quota(findings, folder, name, &error);
+    charge_time(search, tenant);
+    if (quota) {
+        text_format(quota->view.path, LEDGER_PATH, "%s/%s", folder->path, name);
+        quota->name = quota_name(name);
+        quota->inode = status.st_ino;
+        quota->container = folder->container;
+        quota->is_containers_own = folder->is_containers_top && names_a_containers_quota(name);
+        quota->last_launch = cache_last_launch(folder->fd, name);
+        for (size_t i = 0; i < quota->view.gpu_count; i++)
+            tenant->processes += quota->view.gpus[i].process_count;
+    } else if (!S_ISREG(status.st_mode) || faccessat(folder->fd, name, R_OK, 0) == 0) {
+        /* Another user's private ledger is no trouble, nor is one that was cleaned up meanwhile. */
+        findings->unreadable++;
+        if (!*findings->trouble.text)
+            fail(&findings->trouble, "in %s: %s", folder->path, error.text);
+    }
+}
+
+static bool is_a_containers(const struct folder *folder, const char *name)
+{
+    static const char parent[] = "/containers/";
+    size_t start = (size_t)(name - folder->path), length = strlen(parent);
+    struct stat status;
+    return (start >= length && text_starts_with(name - length, parent)) || names_a_pod(name) ||
+           fstatat(folder->fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
+}
+
+/* The outermost claim stands: what a tenant calls its own subfolders means nothing. */
+static void find_tenant(struct search *search, struct folder *folder, bool may_be_a_containers)
+{
+    struct stat status;
+    const char *name = strrchr(folder->path, '/') + 1;
+    folder->is_containers_top =
+        may_be_a_containers && !folder->container.key && is_a_containers(folder, name);
+    if (folder->is_containers_top) {
+        container_from_folder(&folder->container, name, file_identity(folder->fd));
+        folder->tenant = tenant_for(search, folder->container.key);
+    } else if (!folder->tenant && fstat(folder->fd, &status) == 0 && status.st_uid != 0) {
+        folder->tenant = tenant_for(search, status.st_uid);
+    }
+}
+
+static void visit_folder(struct search *search, const struct folder *folder,
+                         void (*visit)(struct search *, const struct folder *, const struct dirent *))
+{
+    DIR *listing = fdopendir(folder->fd);
+    if (!listing) {
+        close(folder->fd);
+        return;
+    }
+    size_t entries = 0;
+    for (struct dirent *entry; (entry = readdir(listing));) {
+        if (++entries % ENTRIES_PER_CLOCK_READING == 0)
+            charge_time(search, folder->tenant);
+        if (folder->tenant && !has_allowance(search, folder->tenant, folder->path))
+            break;
+        visit(search, folder, entry);
+    }
+    closedir(listing);
+    charge_time(search, folder->tenant);
+}
+
+static void visit_entry(struct search *search, const struct folder *folder, const struct dirent *entry);
+
+static void descend(struct search *search, const struct folder *parent, const char *name, bool is_a_users)
+{
+    struct folder folder = *parent;
+    folder.levels_left = is_a_users ? 0 : parent->levels_left - 1;
+    if (!text_format(folder.path, sizeof folder.path, "%s/%s", parent->path, name) ||
+        (folder.fd = openat(parent->fd, name, DIRECTORY_FLAGS | O_NOFOLLOW)) < 0)
+        return;
+    find_tenant(search, &folder, !is_a_users);
+    visit_folder(search, &folder, visit_entry);
+}
+
+static void visit_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
+{
+    bool may_be_folder = entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN;
+    if (text_ends_with(entry->d_name, LEDGER_SUFFIX) ||
+        (is_named_as_a_cache(entry->d_name) && entry->d_type != DT_DIR))
+        visit_ledger(search, folder, entry->d_name);
+    else if (may_be_folder && folder->levels_left > 0 && entry->d_name[0] != '.')
+        descend(search, folder, entry->d_name, false);
+}
+
+/* Of all that lies in /dev/shm: the users' directories, and the config file's quotas. */
+static void visit_root_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
+{
+    if (!text_starts_with(entry->d_name, USER_DIRECTORY_PREFIX))
+        return;
+    const char *rest = entry->d_name + strlen(USER_DIRECTORY_PREFIX);
+    if (text_ends_with(rest, LEDGER_SUFFIX))
+        visit_ledger(search, folder, entry->d_name);
+    else if (!rest[strspn(rest, "0123456789")])
+        descend(search, folder, entry->d_name, true);
+}
+
+static bool open_place(struct search *search, struct folder *folder, const char *path, int levels)
+{
+    *folder = (struct folder){.fd = open(path, DIRECTORY_FLAGS), .levels_left = levels};
+    text_copy(folder->path, sizeof folder->path, path);
+    if (folder->fd >= 0)
+        find_tenant(search, folder, levels > 0);
+    return folder->fd >= 0;
+}
+
+static void visit_place(struct search *search, const char *path, int levels)
+{
+    struct folder folder;
+    if (open_place(search, &folder, path, levels))
+        visit_folder(search, &folder, visit_entry);
+}
+
+static void visit_file(struct search *search, const char *path)
+{
+    char directory[LEDGER_PATH];
+    struct folder folder;
+    const char *slash = strrchr(path, '/');
+    if (!slash)
+        return;
+    text_format(directory, sizeof directory, "%.*s", slash == path ? 1 : (int)(slash - path), path);
+    if (open_place(search, &folder, directory, 0)) {
+        visit_ledger(search, &folder, slash + 1);
+        close(folder.fd);
+    }
+}
+
+/* Anyone could make /tmp/vgpu and fill it with pods that do not exist. */
+static bool is_trusted(const char *path)
+{
+    struct stat status;
+    return lstat(path, &status) == 0 && (status.st_uid == 0 || status.st_uid == geteuid());
+}
+
+static void visit_all(struct search *search, const struct places *places)
+{
+    static const char *const runtimes[] = {"/run/gpuquota", "/usr/local/vgpu", "/usr/local/vgpu/vgpu",
+                                           "/tmp/vgpu"};
+    char path[LEDGER_PATH];
+    struct folder root;
+    if (open_place(search, &root, quota_root(), 0))
+        visit_folder(search, &root, visit_root_entry);
+    for (size_t i = 0; i < COUNT_OF(runtimes); i++) {
+        text_format(path, sizeof path, "%s/containers", runtimes[i]);
+        if (is_trusted(runtimes[i]) && is_trusted(path))
+            visit_place(search, path, LEVELS_DOWN);
+    }
+    for (size_t i = 0; i < places->count; i++)
+        visit_place(search, places->directories[i], LEVELS_DOWN);
+    if (*surroundings.told.environment.dir)
+        visit_place(search, surroundings.told.environment.dir, 0);
+    if (instructions_conf_ledger(&surroundings.told, path))
+        visit_file(search, path);
+    if (own_ledger(path))
+        visit_file(search, path);
+}
+
+static void drop_node(void *node, void *table)
+{
+    table_remove(table, node);
+    free(node);
+}
+
+static void drop_table(struct table *table)
+{
+    table_visit(table, drop_node, table);
+    table_release(table);
+}
+
+static int compare_paths(const void *left, const void *right)
+{
+    const struct found_quota *const *a = left, *const *b = right;
+    return strcmp((*a)->view.path, (*b)->view.path);
+}
+
+/* A folder that is replaced during the search can yield one path twice. */
+static void sort_and_drop_twins(struct findings *findings)
+{
+    if (findings->count)
+        qsort(findings->quotas, findings->count, sizeof(void *), compare_paths);
+    size_t kept = 0;
+    for (size_t i = 0; i < findings->count; i++) {
+        struct found_quota *quota = findings->quotas[i];
+        if (kept == 0 || compare_paths(&findings->quotas[kept - 1], &quota) != 0) {
+            findings->quotas[kept++] = quota;
+        } else {
+            view_free(&quota->view);
+            free(quota);
+        }
+    }
+    findings->count = kept;
+}
+
+void search_quotas(struct findings *findings, const struct places *places)
+{
+    *findings = (struct findings){0};
+    struct search search = {.findings = findings, .clock = clock_ns(CLOCK_THREAD_CPUTIME_ID)};
+    int start = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    visit_all(&search, places);
+    if ((start < 0 || fchdir(start) != 0) && chdir("/") != 0)
+        fail(&findings->trouble, "cannot leave a ledger's directory: %s", strerror(errno));
+    if (start >= 0)
+        close(start);
+    drop_table(&search.tenants);
+    drop_table(&search.files);
+
+    sort_and_drop_twins(findings);
+    find_pids(findings);
+    link_nested_quotas(findings);
+    struct pod_names pods = {.folder = places->pod_logs ? places->pod_logs : POD_LOGS};
+    for (size_t i = 0; i < findings->count; i++)
+        container_find_pod(&findings->quotas[i]->container, &pods);
+    pod_names_free(&pods);
+}
+
+void findings_free(struct findings *findings)
+{
+    for (size_t i = 0; i < findings->count; i++) {
+        view_free(&findings->quotas[i]->view);
+        free(findings->quotas[i]);
+    }
+    free(findings->quotas);
+    *findings = (struct findings){0};
+}

@@ -1,0 +1,119 @@
+#include "node/tree.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "node/quotas.h"
+
+static int compare_with_path(const void *path, const void *item)
+{
+    return strcmp(path, (*(const struct found_quota *const *)item)->view.path);
+}
+
+static const struct found_quota *at_path(const struct findings *findings, const char *path)
+{
+    struct found_quota **found =
+        bsearch(path, findings->quotas, findings->count, sizeof(void *), compare_with_path);
+    return found ? *found : NULL;
+}
+
+/* The parent's path is the container's own, so here it is looked for beside the child. A container's files
+ * are neighbours in the list. */
+static const struct found_quota *parent_in_container(const struct findings *findings, size_t place)
+{
+    const struct found_quota *quota = findings->quotas[place], *own = NULL;
+    const char *file = strrchr(quota->view.parent, '/');
+    if (quota->is_containers_own)
+        return NULL;
+    while (place > 0 && findings->quotas[place - 1]->container.key == quota->container.key)
+        place--;
+    for (; place < findings->count && findings->quotas[place]->container.key == quota->container.key;
+         place++) {
+        const struct found_quota *other = findings->quotas[place];
+        if (file && other != quota && text_ends_with(other->view.path, file))
+            return other;
+        if (other->is_containers_own && (!own || quota_is_ahead(&other->view, &own->view)))
+            own = other;
+    }
+    return own;
+}
+
+/* A link is the child's word. It stands if the parent is the same user's, or has seen that
+ * user's processes. */
+static bool admits(const struct quota_view *parent, uint32_t user)
+{
+    for (const struct gpu_view *gpu = parent->gpus; gpu < parent->gpus + parent->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++)
+            if (gpu->processes[i].id.uid == user)
+                return true;
+    return parent->owner == user;
+}
+
+/* The config file's quotas take in a process without a link. A user's holds only that user's quotas, and the
+ * shared one counts only if the config file really names it. */
+static const struct found_quota *parent_on_host(const struct findings *findings,
+                                                const struct found_quota *quota,
+                                                const struct found_quota *shared)
+{
+    if (quota == shared)
+        return NULL;
+    const struct found_quota *linked = *quota->view.parent ? at_path(findings, quota->view.parent) : NULL;
+    if (linked && linked != quota && !linked->container.key && admits(&linked->view, quota->view.owner))
+        return linked;
+    char path[LEDGER_PATH];
+    text_format(path, sizeof path, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
+                quota->view.owner);
+    const struct found_quota *users = at_path(findings, path);
+    return users && users != quota && users->view.owner == quota->view.owner ? users : shared;
+}
+
+static const struct found_quota *shared_quota(const struct findings *findings)
+{
+    char path[LEDGER_PATH];
+    bool is_shared = instructions_conf_ledger(&surroundings.told, path) &&
+                     !text_starts_with(quota_name(path).text, USER_LEDGER_PREFIX);
+    return is_shared ? at_path(findings, path) : NULL;
+}
+
+static bool is_too_deep(const struct found_quota *quota)
+{
+    for (int level = 0; quota && level <= CHAIN_LEVELS; level++)
+        quota = quota->parent;
+    return quota != NULL;
+}
+
+void link_nested_quotas(struct findings *findings)
+{
+    if (findings->count == 0)
+        return;
+    const struct found_quota *shared = shared_quota(findings);
+    for (size_t i = 0; i < findings->count; i++) {
+        struct found_quota *quota = findings->quotas[i];
+        const struct found_quota *parent =
+            quota->container.key ? parent_in_container(findings, i) : parent_on_host(findings, quota, shared);
+        /* A live process keeps every level open, so an ended quota encloses no active one. */
+        quota->parent = parent && (parent->view.active || !quota->view.active) ? parent : NULL;
+    }
+    for (size_t i = 0; i < findings->count; i++)
+        if (is_too_deep(findings->quotas[i]))
+            findings->quotas[i]->parent = NULL;
+}
+
+const struct gpu_view *quota_on_gpu(const struct found_quota *quota, const struct gpu_id *id)
+{
+    for (size_t i = 0; i < quota->view.gpu_count; i++)
+        if (gpu_id_equal(&quota->view.gpus[i].id, id))
+            return &quota->view.gpus[i];
+    return NULL;
+}
+
+bool gpu_was_used(const struct gpu_view *gpu)
+{
+    return gpu->peak || gpu->refusals || gpu->driver_failures;
+}
+
+double share_on_gpu(const struct gpu_view *gpu)
+{
+    return gpu->compute ? (double)gpu->compute / SHARE_WHOLE : NAN;
+}

@@ -1,0 +1,25 @@
+/* The name of a GPU, or of one instance of a partitioned GPU, as every part passes it around. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "util/str.h"
+
+/* Stored in ledgers. Only uuid and instance identify; the rest describes. */
+struct gpu_id {
+    uint8_t uuid[16];
+    uint32_t instance; /* 0 for a whole GPU, else the MIG instance's number + 1 */
+    int32_t index;     /* NVML's, where the GPU was first seen; -1 if unknown */
+    uint64_t size;
+};
+
+bool gpu_id_equal(const struct gpu_id *a, const struct gpu_id *b);
+
+/* "GPU-2ef8d4a2-a4bf-...", cut after so many of its 32 hex digits. */
+struct short_text uuid_text(const uint8_t uuid[16], unsigned digits);
+
+/* Takes a whole UUID or a prefix, with or without "GPU-". Returns the number of hex digits, or 0. */
+unsigned uuid_parse(const char *text, uint8_t uuid[16]);
+
+/* For messages: "GPU 0", "GPU 0 instance 2", or the start of the UUID if the index is unknown. */
+struct short_text gpu_label(const struct gpu_id *id);
