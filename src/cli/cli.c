@@ -4,24 +4,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct surroundings surroundings;
+struct cli_context ctx;
 
-bool surroundings_are_sound(void)
+bool config_is_valid(void)
 {
-    const struct instructions *told = &surroundings.told;
-    if (!told->conf_is_good)
-        say("%s", told->conf_error.text);
-    else if (!told->environment_is_good)
-        say("%s", told->environment_error.text);
-    return told->conf_is_good && told->environment_is_good;
+    const struct effective_config *config = &ctx.config;
+    if (!config->conf_is_good)
+        log_msg("%s", config->conf_error.text);
+    else if (!config->environment_is_good)
+        log_msg("%s", config->environment_error.text);
+    return config->conf_is_good && config->environment_is_good;
 }
 
 bool own_ledger(char path[LEDGER_PATH])
 {
-    const struct instructions *told = &surroundings.told;
+    const struct effective_config *config = &ctx.config;
     struct error ignored;
-    if (surroundings.is_preloaded || *told->linked_ledger || *told->environment.ledger)
-        return instructions_own_ledger(told, path, &ignored);
+    if (ctx.is_preloaded || *config->linked_ledger || *config->environment.ledger)
+        return config_own_ledger(config, path, &ignored);
     return false;
 }
 
@@ -35,18 +35,18 @@ int next_option(const struct verb *verb, int argc, char **argv, const struct opt
         exit(0);
     }
     if (option == ':')
-        say("%s needs a value; see gpuquota %s --help", argv[optind - 1], verb->name);
-    else if (option == '?' && text_starts_with(argv[optind - 1], "--"))
-        say("%s has no option %s; see gpuquota %s --help", verb->name, argv[optind - 1], verb->name);
+        log_msg("%s needs a value; see gpuquota %s --help", argv[optind - 1], verb->name);
+    else if (option == '?' && str_starts_with(argv[optind - 1], "--"))
+        log_msg("%s has no option %s; see gpuquota %s --help", verb->name, argv[optind - 1], verb->name);
     else if (option == '?')
-        say("%s has no option -%c; see gpuquota %s --help", verb->name, optopt, verb->name);
+        log_msg("%s has no option -%c; see gpuquota %s --help", verb->name, optopt, verb->name);
     return option == ':' ? OPTION_BAD : option;
 }
 
 bool no_word_is_left(const struct verb *verb, int argc, char **argv)
 {
     if (optind < argc)
-        say("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
+        log_msg("\"%s\" is one word too many; usage: gpuquota %s %s", argv[optind], verb->name, verb->usage);
     return optind == argc;
 }
 
@@ -56,7 +56,7 @@ bool parse_seconds(const char *flag, const char *text, double *seconds)
     *seconds = strtod(text, &end);
     bool is_good = (!*end || strcmp(end, "s") == 0) && *seconds >= 0.1 && *seconds <= 3600;
     if (!is_good)
-        say("%s \"%.100s\": give seconds from 0.1 to 3600", flag, text);
+        log_msg("%s \"%.100s\": give seconds from 0.1 to 3600", flag, text);
     return is_good;
 }
 
@@ -76,12 +76,12 @@ bool apply_flag(const char *flag, const char *text, struct settings *settings)
 {
     char origin[40];
     struct error error;
-    text_format(origin, sizeof origin, "--%s", flag);
+    str_format(origin, sizeof origin, "--%s", flag);
     fail(&error, "%s is not a setting", origin);
     for (size_t i = 0; i < setting_count; i++)
         if (setting_table[i].flag && strcmp(setting_table[i].flag, flag) == 0 &&
             setting_apply(&setting_table[i], origin, text, settings, &error))
             return true;
-    say("%s", error.text);
+    log_msg("%s", error.text);
     return false;
 }

@@ -25,15 +25,15 @@ struct verb {
     static const struct verb this_verb = {__VA_ARGS__}; \
     static const struct verb *const verb_entry __attribute__((section("verbs"), used)) = &this_verb
 
-struct surroundings {
-    struct instructions told;
+struct cli_context {
+    struct effective_config config;
     bool is_preloaded; /* a copy of the library is in this process; it has been told to stand down */
 };
 
-extern struct surroundings surroundings;
+extern struct cli_context ctx;
 
 /* Says what is wrong with the variables or the config file. */
-bool surroundings_are_sound(void);
+bool config_is_valid(void);
 
 /* The ledger of the quota that this process itself is in, if it is in one. */
 bool own_ledger(char path[LEDGER_PATH]);

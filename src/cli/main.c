@@ -31,17 +31,17 @@ static int run_verb(int argc, char **argv)
 {
     const struct verb *nearest = __start_verbs[0];
     for (const struct verb *const *verb = __start_verbs; verb != __stop_verbs; verb++)
-        if (text_distance(argv[0], (*verb)->name) < text_distance(argv[0], nearest->name))
+        if (str_distance(argv[0], (*verb)->name) < str_distance(argv[0], nearest->name))
             nearest = *verb;
     if (strcmp(argv[0], nearest->name) != 0) {
-        say("\"%s\" is not a verb; did you mean %s? See gpuquota --help", argv[0],
-            argv[0][0] == '-' ? "to put a verb such as run first" : nearest->name);
+        log_msg("\"%s\" is not a verb; did you mean %s? See gpuquota --help", argv[0],
+                argv[0][0] == '-' ? "to put a verb such as run first" : nearest->name);
         return EXIT_USAGE;
     }
     /* Inside a quota, the CLI still needs the driver's real answers. */
-    surroundings.is_preloaded = ioctl(-1, STAND_DOWN, NULL) == 0;
+    ctx.is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
     survive_short_files();
-    instructions_read(&surroundings.told);
+    config_read(&ctx.config);
     environment_warn_of_unknown();
     return nearest->main(nearest, argc, argv);
 }
@@ -62,7 +62,7 @@ int main(int argc, char **argv)
     else
         status = run_verb(argc - 1, argv + 1);
     if (fflush(stdout) != 0 || ferror(stdout)) {
-        say("cannot write the output: %s", strerror(errno));
+        log_msg("cannot write the output: %s", strerror(errno));
         return EXIT_TROUBLE;
     }
     return status;

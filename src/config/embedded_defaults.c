@@ -16,10 +16,10 @@ bool settings_from_baked_text(const char *origin, const char *text, struct setti
                               struct error *error)
 {
     char copy[BAKED_ROOM];
-    text_copy(copy, sizeof copy, text);
+    str_copy(copy, sizeof copy, text);
     if (!settings_from_conf_text(origin, copy, strlen(copy), settings, error))
         return false;
-    if (terms_limit_anything(&settings->terms) || terms_limit_anything(&settings->user) || *settings->dir ||
+    if (limits_have_any(&settings->limits) || limits_have_any(&settings->user) || *settings->dir ||
         *settings->ledger)
         return fail(error,
                     "%s: a limit or a path cannot be baked; they come from the scheduler, the variables"
@@ -50,7 +50,7 @@ static int take_first_text(struct dl_phdr_info *object, size_t size, void *text)
         const struct baked_note *note = find_note((const char *)(object->dlpi_addr + segment->p_vaddr),
                                                   segment->p_memsz, segment->p_align == 8 ? 8 : 4);
         if (note && *note->text) {
-            text_copy(text, BAKED_ROOM, note->text);
+            str_copy(text, BAKED_ROOM, note->text);
             return 1;
         }
     }

@@ -24,12 +24,12 @@ static struct list overrides, remembered, adopted;
 
 static bool is_ours(const char *entry)
 {
-    return entry[0] == SETTING_PREFIX[0] && text_starts_with(entry, SETTING_PREFIX);
+    return entry[0] == SETTING_PREFIX[0] && str_starts_with(entry, SETTING_PREFIX);
 }
 
 static void list_add(struct list *list, const char *entry)
 {
-    char *copy = list->count < LIST_MOST ? text_keep(entry) : NULL;
+    char *copy = list->count < LIST_MOST ? str_keep(entry) : NULL;
     if (copy)
         list->entries[list->count++] = copy;
 }
@@ -47,7 +47,7 @@ void environment_remember(void)
     if (getauxval(AT_SECURE))
         return;
     for (char **entry = environ; entry && *entry; entry++)
-        if (is_ours(*entry) || alias_is_entry(*entry))
+        if (is_ours(*entry) || hami_is_variable(*entry))
             list_add(&remembered, *entry);
 }
 
@@ -63,8 +63,8 @@ static void list_from_file(struct list *list, const char *path, char separator)
     for (ssize_t at = text ? file_read(path, text, LARGEST_FILE) : -1; at >= 0; at--) {
         if (at > 0 && text[at - 1] != separator)
             continue;
-        char *entry = text_trim(text + at);
-        if (alias_is_entry(entry) || (separator && is_ours(entry)))
+        char *entry = str_trim(text + at);
+        if (hami_is_variable(entry) || (separator && is_ours(entry)))
             list_add(list, entry);
         if (at > 0)
             text[at - 1] = '\0';
@@ -115,10 +115,10 @@ void environment_warn_of_unknown(void)
         char name[64];
         if (!is_ours(*entry))
             continue;
-        text_format(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+        str_format(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
         if (!setting_named(name))
-            say("warning: %s is not a setting and has no effect; did you mean %s?", name,
-                setting_nearest(name)->name);
+            log_msg("warning: %s is not a setting and has no effect; did you mean %s?", name,
+                    setting_nearest(name)->name);
     }
 }
 

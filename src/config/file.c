@@ -36,7 +36,7 @@ static void cut_comment(char *line)
 static void full_name(const char *written, char *name, size_t size)
 {
     bool has_prefix = strncasecmp(written, SETTING_PREFIX, strlen(SETTING_PREFIX)) == 0;
-    text_format(name, size, "%s%s", has_prefix ? "" : SETTING_PREFIX, written);
+    str_format(name, size, "%s%s", has_prefix ? "" : SETTING_PREFIX, written);
     for (; *name; name++)
         if (*name >= 'a' && *name <= 'z')
             *name += 'A' - 'a';
@@ -55,10 +55,10 @@ static bool parse_heading(char *line, struct reading *reading, struct error *err
     /* Whatever is wrong with the heading, its lines must not land in the section before. */
     reading->another_user = (struct settings){0};
     reading->current = &reading->another_user;
-    if (!text_ends_with(line, "]"))
+    if (!str_ends_with(line, "]"))
         return fail(error, "\"%.100s\" lacks its ]; write [users] or [user NAME] on a line of its own", line);
     line[strlen(line) - 1] = '\0';
-    line = text_trim(line + 1);
+    line = str_trim(line + 1);
     if (strcasecmp(line, "users") == 0) {
         reading->current = &reading->every_user;
         return true;
@@ -68,7 +68,7 @@ static bool parse_heading(char *line, struct reading *reading, struct error *err
     char *rest, *names = line + strcspn(line, " \t");
     for (char *name = strtok_r(names, ", \t", &rest); name; name = strtok_r(NULL, ", \t", &rest)) {
         bool matches;
-        if (!user_is_called(&reading->user, text_trim(name), &matches, error))
+        if (!user_is_called(&reading->user, str_trim(name), &matches, error))
             return false;
         if (matches)
             reading->current = &reading->this_user;
@@ -81,9 +81,9 @@ static bool apply_in_section(const struct setting *setting, const char *value, s
 {
     bool is_none = strcasecmp(value, "none") == 0 || strcasecmp(value, "unlimited") == 0;
     if (is_none && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
-        section->terms.memory = AMOUNT_UNLIMITED;
+        section->limits.memory = LIMIT_NONE;
     else if (is_none && strcmp(setting->name, "GPUQUOTA_COMPUTE") == 0)
-        section->terms.compute = SHARE_WHOLE;
+        section->limits.compute = SHARE_WHOLE;
     else if (!setting_apply(setting, setting->name, value, section, error))
         return false;
     bool has_path = *section->ledger || *section->dir;
@@ -95,7 +95,7 @@ static bool apply_in_section(const struct setting *setting, const char *value, s
 static bool parse_line(char *line, struct reading *reading, struct error *error)
 {
     cut_comment(line);
-    line = text_trim(line);
+    line = str_trim(line);
     if (!*line)
         return true;
     if (*line == '[')
@@ -107,26 +107,26 @@ static bool parse_line(char *line, struct reading *reading, struct error *error)
         return fail(error, "\"%.100s\" is not a setting; write NAME=value, as in GPUQUOTA_MEMORY=4G", line);
     *equals = '\0';
     char name[64];
-    full_name(text_trim(line), name, sizeof name);
+    full_name(str_trim(line), name, sizeof name);
     const struct setting *setting = setting_named(name);
     if (!setting)
         return fail(error, "%s is not a setting; did you mean %s?", name, setting_nearest(name)->name);
-    const char *value = text_trim(equals + 1);
+    const char *value = str_trim(equals + 1);
     return reading->current == reading->file ? setting_apply(setting, name, value, reading->file, error)
                                              : apply_in_section(setting, value, reading->current, error);
 }
 
 static void settle_user_terms(struct reading *reading)
 {
-    struct terms *terms = &reading->this_user.terms;
+    struct limits *limits = &reading->this_user.limits;
     settings_default_to(&reading->this_user, &reading->every_user);
     settings_default_modes_to(&reading->this_user, reading->file);
-    if (terms->memory == AMOUNT_UNLIMITED)
-        terms->memory = 0;
-    if (terms->compute == SHARE_WHOLE)
-        terms->compute = 0;
-    if (terms_limit_anything(terms))
-        reading->file->user = *terms;
+    if (limits->memory == LIMIT_NONE)
+        limits->memory = 0;
+    if (limits->compute == SHARE_WHOLE)
+        limits->compute = 0;
+    if (limits_have_any(limits))
+        reading->file->user = *limits;
 }
 
 /* Editors and web pages leave byte-order marks, no-break spaces and curly quotes behind. */
@@ -139,7 +139,7 @@ static void straighten(char *text)
     char *to = text;
     while (*text) {
         size_t i = 0;
-        while (i < COUNT_OF(swaps) && !text_starts_with(text, swaps[i].fancy))
+        while (i < COUNT_OF(swaps) && !str_starts_with(text, swaps[i].fancy))
             i++;
         if (i == COUNT_OF(swaps)) {
             *to++ = *text++;

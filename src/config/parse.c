@@ -28,9 +28,9 @@ static bool parse_number(const char *text, const char *example, struct number *n
 {
     char copy[128];
     *number = (struct number){0};
-    if (!text_copy(copy, sizeof copy, text))
+    if (!str_copy(copy, sizeof copy, text))
         return fail(error, "it is too long; write it like %s", example);
-    char *at = text_trim(copy);
+    char *at = str_trim(copy);
     if (!*at)
         return fail(error, "it is empty; give a value such as %s, or leave the setting out", example);
     if (*at == '-')
@@ -46,7 +46,7 @@ static bool parse_number(const char *text, const char *example, struct number *n
         return fail(error,
                     "a comma is ambiguous; write decimals with a point (4.5) and thousands with nothing");
     at += strspn(at, " \t");
-    text_copy(number->unit, sizeof number->unit, at);
+    str_copy(number->unit, sizeof number->unit, at);
     return true;
 }
 
@@ -100,10 +100,10 @@ static bool parse_amount(const char *text, uint64_t *amount, struct error *error
         return fail(
             error, "zero could mean no memory or no limit; give a size such as 4G, or leave the setting out");
     if (strcmp(number.unit, "%") == 0) {
-        uint64_t fraction = scaled(&number, AMOUNT_WHOLE / 100);
-        if (fraction < AMOUNT_WHOLE / 10000 || fraction > AMOUNT_WHOLE)
+        uint64_t fraction = scaled(&number, LIMIT_WHOLE / 100);
+        if (fraction < LIMIT_WHOLE / 10000 || fraction > LIMIT_WHOLE)
             return fail(error, "a percentage of the memory must be from 0.01%% to 100%%");
-        *amount = AMOUNT_FRACTION | fraction;
+        *amount = LIMIT_FRACTION | fraction;
         return true;
     }
     if (!size_of(&number, amount, error))
@@ -126,34 +126,34 @@ static bool parse_selector(const char *text, struct gpu_selector *selector, stru
                 text);
 }
 
-static bool add_rule(struct terms *terms, const struct memory_rule *rule, struct error *error)
+static bool add_rule(struct limits *limits, const struct gpu_limit *rule, struct error *error)
 {
-    for (uint32_t i = 0; i < terms->rule_count; i++)
-        if (memcmp(&terms->rules[i].gpu, &rule->gpu, sizeof rule->gpu) == 0)
-            return terms->rules[i].amount == rule->amount ||
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        if (memcmp(&limits->gpu_limits[i].gpu, &rule->gpu, sizeof rule->gpu) == 0)
+            return limits->gpu_limits[i].amount == rule->amount ||
                    fail(error, "GPU %s already has the limit %s; give it one", selector_text(&rule->gpu).text,
-                        amount_text(terms->rules[i].amount).text);
-    if (terms->rule_count == TERMS_RULES)
-        return fail(error, "at most %d GPUs can have a limit of their own", TERMS_RULES);
-    terms->rules[terms->rule_count++] = *rule;
+                        limit_value_text(limits->gpu_limits[i].amount).text);
+    if (limits->gpu_limit_count == GPU_LIMITS_MAX)
+        return fail(error, "at most %d GPUs can have a limit of their own", GPU_LIMITS_MAX);
+    limits->gpu_limits[limits->gpu_limit_count++] = *rule;
     return true;
 }
 
-static bool parse_memory_item(char *item, struct terms *terms, struct error *error)
+static bool parse_memory_item(char *item, struct limits *limits, struct error *error)
 {
-    struct memory_rule rule = {0};
+    struct gpu_limit rule = {0};
     char *equals = strchr(item, '=');
     if (equals) {
         *equals = '\0';
-        return parse_selector(text_trim(item), &rule.gpu, error) &&
-               parse_amount(equals + 1, &rule.amount, error) && add_rule(terms, &rule, error);
+        return parse_selector(str_trim(item), &rule.gpu, error) &&
+               parse_amount(equals + 1, &rule.amount, error) && add_rule(limits, &rule, error);
     }
     if (!parse_amount(item, &rule.amount, error))
         return false;
-    if (terms->memory && terms->memory != rule.amount)
+    if (limits->memory && limits->memory != rule.amount)
         return fail(error, "the limit for every GPU is already %s; give one, or name the GPU as in 1=4G",
-                    amount_text(terms->memory).text);
-    terms->memory = rule.amount;
+                    limit_value_text(limits->memory).text);
+    limits->memory = rule.amount;
     return true;
 }
 
@@ -168,14 +168,14 @@ static char *cut_item(char *list)
     return NULL;
 }
 
-bool parse_memory(const char *text, struct terms *terms, struct error *error)
+bool parse_memory(const char *text, struct limits *limits, struct error *error)
 {
     char copy[LONGEST_VALUE];
-    if (!text_copy(copy, sizeof copy, text))
+    if (!str_copy(copy, sizeof copy, text))
         return fail(error, "it is longer than %d bytes", LONGEST_VALUE - 1);
-    for (char *item = text_trim(copy), *rest; item; item = rest) {
+    for (char *item = str_trim(copy), *rest; item; item = rest) {
         rest = cut_item(item);
-        if (!parse_memory_item(item, terms, error))
+        if (!parse_memory_item(item, limits, error))
             return false;
     }
     return true;
@@ -198,30 +198,29 @@ bool parse_share(const char *text, uint32_t *share, struct error *error)
 bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error)
 {
     char copy[LEDGER_PATH];
-    if (!text_copy(copy, sizeof copy, text))
+    if (!str_copy(copy, sizeof copy, text))
         return fail(error, "it is longer than %d bytes", LEDGER_PATH - 1);
-    const char *trimmed = text_trim(copy);
+    const char *trimmed = str_trim(copy);
     if (!*trimmed)
         return fail(error, "it is empty; give a path, or leave the setting out");
     if (*trimmed != '/')
         return fail(error, "it must start with /, so that it means the same to every process");
-    return text_copy(path, LEDGER_PATH, trimmed);
+    return str_copy(path, LEDGER_PATH, trimmed);
 }
 
 struct short_text share_text(uint32_t share)
 {
     struct short_text result;
-    text_format(result.text, sizeof result.text, share % 100 ? "%u.%02u%%" : "%u%%", share / 100,
-                share % 100);
+    str_format(result.text, sizeof result.text, share % 100 ? "%u.%02u%%" : "%u%%", share / 100, share % 100);
     return result;
 }
 
-struct short_text amount_text(uint64_t amount)
+struct short_text limit_value_text(uint64_t amount)
 {
-    if (!amount || amount & AMOUNT_UNLIMITED)
+    if (!amount || amount & LIMIT_NONE)
         return (struct short_text){"none"};
-    if (amount & AMOUNT_FRACTION)
-        return share_text(min_u64(amount & ~AMOUNT_FRACTION, AMOUNT_WHOLE) / (AMOUNT_WHOLE / SHARE_WHOLE));
+    if (amount & LIMIT_FRACTION)
+        return share_text(min_u64(amount & ~LIMIT_FRACTION, LIMIT_WHOLE) / (LIMIT_WHOLE / SHARE_WHOLE));
     return size_text(amount);
 }
 
@@ -229,6 +228,6 @@ struct short_text selector_text(const struct gpu_selector *selector)
 {
     struct short_text result = uuid_text(selector->uuid, selector->digits);
     if (!selector->digits)
-        text_format(result.text, sizeof result.text, "%d", selector->index);
+        str_format(result.text, sizeof result.text, "%d", selector->index);
     return result;
 }

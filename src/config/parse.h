@@ -8,7 +8,7 @@
 bool parse_size(const char *text, uint64_t *bytes, struct error *error);
 
 /* Adds "SIZE", "PERCENT%", "GPU=SIZE", or a comma-separated list with at least one "GPU=". */
-bool parse_memory(const char *text, struct terms *terms, struct error *error);
+bool parse_memory(const char *text, struct limits *limits, struct error *error);
 
 /* "25" or "25%", from 1 to 100. */
 bool parse_share(const char *text, uint32_t *share, struct error *error);
@@ -17,6 +17,6 @@ bool parse_share(const char *text, uint32_t *share, struct error *error);
 bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);
 
 /* The ways back, in forms that the parsers accept. */
-struct short_text amount_text(uint64_t amount);
+struct short_text limit_value_text(uint64_t amount);
 struct short_text selector_text(const struct gpu_selector *selector);
 struct short_text share_text(uint32_t share);

@@ -9,17 +9,17 @@ static bool set_memory(const struct setting *setting, const char *text, struct s
                        struct error *error)
 {
     (void)setting;
-    return parse_memory(text, &to->terms, error);
+    return parse_memory(text, &to->limits, error);
 }
 
 static bool set_compute(const struct setting *setting, const char *text, struct settings *to,
                         struct error *error)
 {
     (void)setting;
-    uint32_t earlier = to->terms.compute;
-    if (!parse_share(text, &to->terms.compute, error))
+    uint32_t earlier = to->limits.compute;
+    if (!parse_share(text, &to->limits.compute, error))
         return false;
-    return !earlier || earlier == to->terms.compute ||
+    return !earlier || earlier == to->limits.compute ||
            fail(error, "the share is already %s; give one", share_text(earlier).text);
 }
 
@@ -28,18 +28,18 @@ static bool set_headroom(const struct setting *setting, const char *text, struct
 {
     (void)setting;
     to->has_headroom = true;
-    return parse_size(text, &to->terms.headroom, error);
+    return parse_size(text, &to->limits.headroom, error);
 }
 
 static bool set_choice(const struct setting *setting, const char *text, struct settings *to,
                        struct error *error)
 {
     char copy[32];
-    text_copy(copy, sizeof copy, text);
-    const char *word = text_trim(copy);
+    str_copy(copy, sizeof copy, text);
+    const char *word = str_trim(copy);
     for (uint32_t i = 0; i < COUNT_OF(setting->words); i++)
         if (strcasecmp(word, setting->words[i]) == 0) {
-            to->terms.choices[setting->choice] = i + 1;
+            to->limits.options[setting->choice] = i + 1;
             return true;
         }
     return fail(error, "it must be %s or %s", setting->words[0], setting->words[1]);
@@ -61,12 +61,12 @@ static bool set_dir(const struct setting *setting, const char *text, struct sett
 const struct setting setting_table[] = {
     {"GPUQUOTA_MEMORY", "memory", .parse = set_memory},
     {"GPUQUOTA_COMPUTE", "compute", .parse = set_compute},
-    {"GPUQUOTA_COMPUTE_POLICY", "compute-policy", set_choice, CHOICE_COMPUTE_POLICY, {"cap", "burst"}},
-    {"GPUQUOTA_MANAGED", NULL, set_choice, CHOICE_MANAGED, {"charge", "ignore"}},
-    {"GPUQUOTA_MODE", NULL, set_choice, CHOICE_MODE, {"enforce", "warn"}},
+    {"GPUQUOTA_COMPUTE_POLICY", "compute-policy", set_choice, OPTION_COMPUTE_POLICY, {"cap", "burst"}},
+    {"GPUQUOTA_MANAGED", NULL, set_choice, OPTION_MANAGED, {"charge", "ignore"}},
+    {"GPUQUOTA_MODE", NULL, set_choice, OPTION_MODE, {"enforce", "warn"}},
     {"GPUQUOTA_HEADROOM", NULL, .parse = set_headroom},
-    {"GPUQUOTA_ON_ERROR", NULL, set_choice, CHOICE_ON_ERROR, {"fail", "allow"}},
-    {"GPUQUOTA_TIMING", NULL, set_choice, CHOICE_TIMING, {"off", "on"}},
+    {"GPUQUOTA_ON_ERROR", NULL, set_choice, OPTION_ON_ERROR, {"fail", "allow"}},
+    {"GPUQUOTA_TIMING", NULL, set_choice, OPTION_TIMING, {"off", "on"}},
     {"GPUQUOTA_LEDGER", NULL, .parse = set_ledger},
     {"GPUQUOTA_DIR", NULL, .parse = set_dir},
 };
@@ -86,7 +86,7 @@ static int unlikeness(const char *name, const char *real)
     int common = 0;
     while (name[common] && name[common] == real[common])
         common++;
-    return (int)text_distance(name, real) - 2 * common;
+    return (int)str_distance(name, real) - 2 * common;
 }
 
 const struct setting *setting_nearest(const char *name)
@@ -98,12 +98,12 @@ const struct setting *setting_nearest(const char *name)
     return nearest;
 }
 
-const char *choice_word(enum choice choice, uint32_t value)
+const char *option_word(enum quota_option choice, uint32_t value)
 {
     for (size_t i = 0; i < setting_count; i++)
         if (setting_table[i].parse == set_choice && setting_table[i].choice == choice)
             return setting_table[i].words[value == 2];
-    return value == CHOICE_ON ? "on" : "off";
+    return value == OPTION_ON ? "on" : "off";
 }
 
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,
@@ -115,26 +115,26 @@ bool setting_apply(const struct setting *setting, const char *origin, const char
 
 void settings_default_modes_to(struct settings *settings, const struct settings *defaults)
 {
-    if (!settings->has_headroom && !settings->terms.headroom) {
-        settings->terms.headroom = defaults->terms.headroom;
+    if (!settings->has_headroom && !settings->limits.headroom) {
+        settings->limits.headroom = defaults->limits.headroom;
         settings->has_headroom = defaults->has_headroom;
     }
-    for (int i = 0; i < CHOICE_ROOM; i++)
-        if (!settings->terms.choices[i])
-            settings->terms.choices[i] = defaults->terms.choices[i];
+    for (int i = 0; i < OPTIONS_MAX; i++)
+        if (!settings->limits.options[i])
+            settings->limits.options[i] = defaults->limits.options[i];
 }
 
 void settings_default_to(struct settings *settings, const struct settings *defaults)
 {
-    struct terms *terms = &settings->terms;
-    if (!terms_limit_memory(terms)) {
-        terms->memory = defaults->terms.memory;
-        terms->rule_count = defaults->terms.rule_count;
-        memcpy(terms->rules, defaults->terms.rules, sizeof terms->rules);
+    struct limits *limits = &settings->limits;
+    if (!limits_have_memory(limits)) {
+        limits->memory = defaults->limits.memory;
+        limits->gpu_limit_count = defaults->limits.gpu_limit_count;
+        memcpy(limits->gpu_limits, defaults->limits.gpu_limits, sizeof limits->gpu_limits);
     }
-    if (!terms->compute)
-        terms->compute = defaults->terms.compute;
+    if (!limits->compute)
+        limits->compute = defaults->limits.compute;
     settings_default_modes_to(settings, defaults);
     if (!*settings->dir)
-        text_copy(settings->dir, sizeof settings->dir, defaults->dir);
+        str_copy(settings->dir, sizeof settings->dir, defaults->dir);
 }

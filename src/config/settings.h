@@ -8,9 +8,9 @@
 #define SETTING_PREFIX "GPUQUOTA_"
 
 struct settings {
-    struct terms terms;
-    struct terms user; /* what the config file's sections allow the user of this process */
-    bool has_headroom; /* so that a headroom of 0 can beat a default */
+    struct limits limits;
+    struct limits user; /* what the config file's sections allow the user of this process */
+    bool has_headroom;  /* so that a headroom of 0 can beat a default */
     char ledger[LEDGER_PATH], dir[LEDGER_PATH];
 };
 
@@ -19,7 +19,7 @@ struct setting {
     const char *flag; /* of `run` and `set`; NULL if it has none */
     bool (*parse)(const struct setting *setting, const char *text, struct settings *settings,
                   struct error *error);
-    enum choice choice;
+    enum quota_option choice;
     const char *words[2]; /* a choice's values 1 and 2; the first is the default */
 };
 
@@ -30,7 +30,7 @@ const struct setting *setting_named(const char *name);
 const struct setting *setting_nearest(const char *name);
 
 /* The word for a choice's value, the default included. */
-const char *choice_word(enum choice choice, uint32_t value);
+const char *option_word(enum quota_option choice, uint32_t value);
 
 /* The origin, such as "--memory", opens the message. */
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,

@@ -20,11 +20,11 @@ static bool find_in_passwd_file(struct user *user, char *buffer)
     if (!file)
         return false;
     char number[16];
-    text_format(number, sizeof number, ":%u:", (unsigned)geteuid());
+    str_format(number, sizeof number, ":%u:", (unsigned)geteuid());
     while (!*user->name && fgets(buffer, LARGEST_ENTRY, file)) {
         const char *password = strchr(buffer, ':'), *uid = password ? strchr(password + 1, ':') : NULL;
-        if (uid && *buffer != '#' && text_starts_with(uid, number))
-            text_format(user->name, sizeof user->name, "%.*s", (int)(password - buffer), buffer);
+        if (uid && *buffer != '#' && str_starts_with(uid, number))
+            str_format(user->name, sizeof user->name, "%.*s", (int)(password - buffer), buffer);
     }
     fclose(file);
     return *user->name;
@@ -36,7 +36,7 @@ static int ask_name_service(struct user *user, char *buffer)
     struct passwd entry, *found = NULL;
     int reason = getpwuid_r(geteuid(), &entry, buffer, LARGEST_ENTRY, &found);
     if (found)
-        text_copy(user->name, sizeof user->name, entry.pw_name);
+        str_copy(user->name, sizeof user->name, entry.pw_name);
     return reason == ENOENT || reason == ESRCH ? 0 : reason;
 }
 

@@ -15,30 +15,30 @@ enum {
 
 struct alias {
     const char *name;
-    bool (*parse)(const char *text, int gpu, struct scheduling *to, struct error *error);
+    bool (*parse)(const char *text, int gpu, struct hami_env *to, struct error *error);
     bool is_per_gpu; /* NAME_0 to NAME_15 exist too */
     bool marks_a_quota;
 };
 
 /* Unlike our own sizes, a bare number is bytes and 0 is no limit. */
-static bool set_memory(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_memory(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     char size[64];
     uint64_t bytes;
-    struct terms *terms = &to->settings.terms;
+    struct limits *limits = &to->settings.limits;
     to->gives_limits = true;
-    text_format(size, sizeof size, "%s%s", text, text[strspn(text, DIGITS)] ? "" : "B");
+    str_format(size, sizeof size, "%s%s", text, text[strspn(text, DIGITS)] ? "" : "B");
     if (!parse_size(size, &bytes, error))
         return false;
     if (gpu == EVERY_GPU)
-        terms->memory = bytes;
+        limits->memory = bytes;
     else if (bytes)
-        terms->rules[terms->rule_count++] = (struct memory_rule){.gpu.index = gpu, .amount = bytes};
+        limits->gpu_limits[limits->gpu_limit_count++] = (struct gpu_limit){.gpu.index = gpu, .amount = bytes};
     return true;
 }
 
 /* 0 is as good as not set, and 100 or more is no limit. */
-static bool set_compute(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_compute(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     char *end;
     uint32_t share = 0;
@@ -50,40 +50,40 @@ static bool set_compute(const char *text, int gpu, struct scheduling *to, struct
     else if ((!is_whole_number || percent) && !parse_share(text, &share, error))
         return false;
     if (gpu == EVERY_GPU)
-        to->settings.terms.compute = share;
+        to->settings.limits.compute = share;
     else
-        to->settings.terms.compute_by_index[gpu] = share;
+        to->settings.limits.compute_by_index[gpu] = share;
     return true;
 }
 
-static bool set_cache(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_cache(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu;
     return parse_path(text, to->cache, error);
 }
 
-static bool set_mount(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_mount(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu;
     return parse_path(text, to->mount, error);
 }
 
 /* Other software uses these two names too, so a value that names no directory is passed over. */
-static bool set_pod(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_pod(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
-    text_copy(to->pod, sizeof to->pod, strchr(text, '/') ? "" : text);
+    str_copy(to->pod, sizeof to->pod, strchr(text, '/') ? "" : text);
     return true;
 }
 
-static bool set_container(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_container(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
-    text_copy(to->container, sizeof to->container, strchr(text, '/') ? "" : text);
+    str_copy(to->container, sizeof to->container, strchr(text, '/') ? "" : text);
     return true;
 }
 
-static bool set_policy(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_policy(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
     to->policy = strcasecmp(text, "force") == 0     ? CORE_POLICY_FORCE
@@ -93,20 +93,20 @@ static bool set_policy(const char *text, int gpu, struct scheduling *to, struct 
 }
 
 /* The monitor makes a list as long as the number, so it is kept small. */
-static bool set_priority(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_priority(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
     char *end;
     long priority = strtol(text, &end, 10);
     if (*end || priority > INT16_MAX || priority < -INT16_MAX)
-        say("warning: CUDA_TASK_PRIORITY \"%.100s\" is not a number up to %d; using %d", text, INT16_MAX,
-            DEFAULT_PRIORITY);
+        log_msg("warning: CUDA_TASK_PRIORITY \"%.100s\" is not a number up to %d; using %d", text, INT16_MAX,
+                HAMI_DEFAULT_PRIORITY);
     else
         to->priority = (int32_t)priority;
     return true;
 }
 
-static bool set_log_level(const char *text, int gpu, struct scheduling *to, struct error *error)
+static bool set_log_level(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
     to->log_level = (int32_t)strtol(text, NULL, 10);
@@ -129,7 +129,7 @@ static const struct alias aliases[] = {
 static const struct alias *alias_of_entry(const char *entry)
 {
     for (const struct alias *alias = aliases; alias < aliases + COUNT_OF(aliases); alias++) {
-        if (*entry != *alias->name || !text_starts_with(entry, alias->name))
+        if (*entry != *alias->name || !str_starts_with(entry, alias->name))
             continue;
         const char *rest = entry + strlen(alias->name);
         if (alias->is_per_gpu && *rest == '_')
@@ -140,43 +140,43 @@ static const struct alias *alias_of_entry(const char *entry)
     return NULL;
 }
 
-bool alias_is_entry(const char *entry)
+bool hami_is_variable(const char *entry)
 {
     return alias_of_entry(entry) != NULL;
 }
 
-bool alias_marks_a_quota(const char *entry)
+bool hami_variable_names_a_quota(const char *entry)
 {
     const struct alias *alias = alias_of_entry(entry);
     return alias && alias->marks_a_quota;
 }
 
-static void read_alias(const struct alias *alias, int gpu, struct scheduling *to)
+static void read_alias(const struct alias *alias, int gpu, struct hami_env *to)
 {
     char name[64], copy[LEDGER_PATH + 1];
     struct error cause;
-    text_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", alias->name, gpu);
+    str_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", alias->name, gpu);
     const char *text = environment_get(name);
-    text_copy(copy, sizeof copy, text ? text : "");
-    text = text_trim(copy);
+    str_copy(copy, sizeof copy, text ? text : "");
+    text = str_trim(copy);
     if (*text && !alias->parse(text, gpu, to, &cause) && to->is_good)
         to->is_good = fail(&to->error, "%s \"%.100s\": %s", name, text, cause.text);
 }
 
-void scheduling_from_environment(struct scheduling *scheduling)
+void hami_env_read(struct hami_env *hami)
 {
-    memset(scheduling, 0, sizeof *scheduling);
-    scheduling->is_good = true;
-    scheduling->priority = DEFAULT_PRIORITY;
+    memset(hami, 0, sizeof *hami);
+    hami->is_good = true;
+    hami->priority = HAMI_DEFAULT_PRIORITY;
     for (size_t i = 0; i < COUNT_OF(aliases); i++)
-        for (int gpu = EVERY_GPU; gpu < (aliases[i].is_per_gpu ? SCHEDULED_GPUS : 0); gpu++)
-            read_alias(&aliases[i], gpu, scheduling);
-    if (scheduling->policy == CORE_POLICY_DISABLE) {
-        struct terms *terms = &scheduling->settings.terms;
-        terms->compute = 0;
-        memset(terms->compute_by_index, 0, sizeof terms->compute_by_index);
+        for (int gpu = EVERY_GPU; gpu < (aliases[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
+            read_alias(&aliases[i], gpu, hami);
+    if (hami->policy == CORE_POLICY_DISABLE) {
+        struct limits *limits = &hami->settings.limits;
+        limits->compute = 0;
+        memset(limits->compute_by_index, 0, sizeof limits->compute_by_index);
     }
 }
 
-static_assert((int)SCHEDULED_GPUS <= TERMS_INDEXED_SHARES && (int)SCHEDULED_GPUS <= TERMS_RULES,
+static_assert((int)HAMI_GPUS_MAX <= INDEXED_SHARES_MAX && (int)HAMI_GPUS_MAX <= GPU_LIMITS_MAX,
               "every GPU that a scheduler can name needs room in the terms");

@@ -9,11 +9,11 @@ enum core_policy {
 };
 
 enum {
-    SCHEDULED_GPUS = 16,
-    DEFAULT_PRIORITY = 1,
+    HAMI_GPUS_MAX = 16,
+    HAMI_DEFAULT_PRIORITY = 1,
 };
 
-struct scheduling {
+struct hami_env {
     struct settings settings; /* its ledger is "" where there is no scheduler; hami/paths.h places it */
     char cache[LEDGER_PATH];
     char mount[LEDGER_PATH], pod[256], container[256]; /* KAI gives these instead of the cache */
@@ -25,10 +25,10 @@ struct scheduling {
 };
 
 /* Reads on after a bad value; the error is the first. */
-void scheduling_from_environment(struct scheduling *scheduling);
+void hami_env_read(struct hami_env *hami);
 
 /* Whether NAME=value sets one of these variables. Safe in a signal handler. */
-bool alias_is_entry(const char *entry);
+bool hami_is_variable(const char *entry);
 
 /* Whether it sets a limit or the cache, and so shows that a scheduler is at work. Likewise safe. */
-bool alias_marks_a_quota(const char *entry);
+bool hami_variable_names_a_quota(const char *entry);

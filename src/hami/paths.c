@@ -14,7 +14,7 @@
 #include "ledger/ledger.h"
 #include "quota/paths.h"
 
-#define FALLBACK_CACHE "/tmp/cudevshr" HOST_SUFFIX
+#define FALLBACK_CACHE "/tmp/cudevshr" HAMI_CACHE_SUFFIX
 #define CONTAINERS "/containers"
 
 static void cut_last_name(char *path)
@@ -44,8 +44,8 @@ static bool find_mounted_directory(char point[LEDGER_PATH])
         for (int field = 1; field < 4 && source; field++)
             source = strtok_r(NULL, " ", &rest);
         const char *target = source ? strtok_r(NULL, " ", &rest) : NULL;
-        found = target && looks_like_a_containers(source) && text_ends_with(target, "/vgpu") &&
-                text_copy(point, LEDGER_PATH, target);
+        found = target && looks_like_a_containers(source) && str_ends_with(target, "/vgpu") &&
+                str_copy(point, LEDGER_PATH, target);
     }
     free(line);
     fclose(mounts);
@@ -54,20 +54,20 @@ static bool find_mounted_directory(char point[LEDGER_PATH])
 
 static bool place_ledger(const char *cache, char ledger[LEDGER_PATH])
 {
-    return text_format(ledger, LEDGER_PATH, "%s%s", cache, ledger_start(cache) ? "" : LEDGER_SUFFIX);
+    return str_format(ledger, LEDGER_PATH, "%s%s", cache, ledger_start(cache) ? "" : LEDGER_SUFFIX);
 }
 
-static bool kai_cache(const struct scheduling *scheduling, char cache[LEDGER_PATH])
+static bool kai_cache(const struct hami_env *hami, char cache[LEDGER_PATH])
 {
-    return *scheduling->mount && *scheduling->pod && *scheduling->container &&
-           text_format(cache, LEDGER_PATH, "%s" CONTAINERS "/%s_%s/usage" HOST_SUFFIX, scheduling->mount,
-                       scheduling->pod, scheduling->container);
+    return *hami->mount && *hami->pod && *hami->container &&
+           str_format(cache, LEDGER_PATH, "%s" CONTAINERS "/%s_%s/usage" HAMI_CACHE_SUFFIX, hami->mount,
+                      hami->pod, hami->container);
 }
 
-static bool names_a_quota(const struct scheduling *scheduling)
+static bool names_a_quota(const struct hami_env *hami)
 {
     char cache[LEDGER_PATH];
-    return scheduling->gives_limits || *scheduling->cache || kai_cache(scheduling, cache);
+    return hami->gives_limits || *hami->cache || kai_cache(hami, cache);
 }
 
 static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void *context)
@@ -78,7 +78,7 @@ static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void 
 
 /* The plugins empty the directory before they name a new cache. Should one be left, the newest is
  * in force. */
-static void adopt_mounted_cache(struct scheduling *scheduling)
+static void adopt_mounted_cache(struct hami_env *hami)
 {
     char point[LEDGER_PATH];
     DIR *listing = find_mounted_directory(point) ? opendir(point) : NULL;
@@ -87,32 +87,32 @@ static void adopt_mounted_cache(struct scheduling *scheduling)
     struct stat status;
     time_t newest = 0;
     for (struct dirent *entry; (entry = readdir(listing));) {
-        if (!text_ends_with(entry->d_name, HOST_SUFFIX) ||
+        if (!str_ends_with(entry->d_name, HAMI_CACHE_SUFFIX) ||
             fstatat(dirfd(listing), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
             !S_ISREG(status.st_mode) || status.st_mtime < newest)
             continue;
         newest = status.st_mtime;
-        text_format(scheduling->cache, LEDGER_PATH, "%s/%s", point, entry->d_name);
+        str_format(hami->cache, LEDGER_PATH, "%s/%s", point, entry->d_name);
     }
     closedir(listing);
 }
 
-void pod_read(struct scheduling *scheduling)
+void hami_read(struct hami_env *hami)
 {
-    scheduling_from_environment(scheduling);
+    hami_env_read(hami);
     /* sudo drops the variables, and a setuid program must not trust them. */
-    if (!names_a_quota(scheduling) && dl_iterate_phdr(is_named_as_hami_core, NULL)) {
+    if (!names_a_quota(hami) && dl_iterate_phdr(is_named_as_hami_core, NULL)) {
         environment_adopt_aliases_of_init();
-        scheduling_from_environment(scheduling);
-        if (!names_a_quota(scheduling))
-            adopt_mounted_cache(scheduling);
+        hami_env_read(hami);
+        if (!names_a_quota(hami))
+            adopt_mounted_cache(hami);
     }
-    if (!names_a_quota(scheduling))
+    if (!names_a_quota(hami))
         return;
-    if (!*scheduling->cache && !kai_cache(scheduling, scheduling->cache))
-        text_copy(scheduling->cache, LEDGER_PATH, FALLBACK_CACHE);
-    if (!place_ledger(scheduling->cache, scheduling->settings.ledger) && scheduling->is_good)
-        scheduling->is_good = fail(&scheduling->error, "the path of the cache file is too long");
+    if (!*hami->cache && !kai_cache(hami, hami->cache))
+        str_copy(hami->cache, LEDGER_PATH, FALLBACK_CACHE);
+    if (!place_ledger(hami->cache, hami->settings.ledger) && hami->is_good)
+        hami->is_good = fail(&hami->error, "the path of the cache file is too long");
 }
 
 /* Open to all, as HAMi makes them: a container's processes may belong to several users. */
@@ -121,13 +121,13 @@ static bool make_open_directory(const char *path)
     return mkdir(path, 0777) == 0 ? chmod(path, 0777) == 0 : errno == EEXIST || access(path, F_OK) == 0;
 }
 
-bool pod_make_directory(const struct scheduling *scheduling, struct error *error)
+bool hami_make_directory(const struct hami_env *hami, struct error *error)
 {
     char directory[LEDGER_PATH], containers[LEDGER_PATH];
-    if (!kai_cache(scheduling, directory) || strcmp(directory, scheduling->cache) != 0)
+    if (!kai_cache(hami, directory) || strcmp(directory, hami->cache) != 0)
         return true;
     cut_last_name(directory);
-    text_copy(containers, sizeof containers, directory);
+    str_copy(containers, sizeof containers, directory);
     cut_last_name(containers);
     return (make_open_directory(containers) && make_open_directory(directory)) ||
            fail(error, "cannot create %s: %s; the node must let pods write to %s", directory, strerror(errno),

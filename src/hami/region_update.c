@@ -15,14 +15,14 @@ enum {
             atomic_store_explicit(&(word), value, memory_order_release); \
     } while (0)
 
-static uint64_t farewell_of(const struct ledger *ledger, uint32_t member)
+static uint64_t farewell_of(const struct ledger *ledger, uint32_t slot_index)
 {
-    return ledger->file->header.id + ledger->file->members[member].generation;
+    return ledger->file->header.id + ledger->file->slots[slot_index].generation;
 }
 
-void reflect_farewell(struct cache *cache, const struct ledger *ledger, uint32_t member)
+void reflect_farewell(struct cache *cache, const struct ledger *ledger, uint32_t slot_index)
 {
-    cache->farewells[member] = farewell_of(ledger, member);
+    cache->farewells[slot_index] = farewell_of(ledger, slot_index);
 }
 
 static void show_limits(struct cache *cache, const struct ledger *ledger, const struct gpu_id *id)
@@ -57,14 +57,14 @@ static void show_memory(struct cache *cache, const struct ledger *ledger, int in
 {
     for (uint32_t slot = 0; slot < slot_count; slot++) {
         uint64_t context = 0, total = 0;
-        for (uint32_t member = slot; member <= LEDGER_MEMBERS; member += CACHE_SLOTS) {
-            uint64_t bytes = holdings_bytes(holdings->pages[member]);
-            if (!bytes ||
-                (member < LEDGER_MEMBERS && cache->farewells[member] == farewell_of(ledger, member)))
+        for (uint32_t slot_index = slot; slot_index <= LEDGER_SLOTS; slot_index += CACHE_SLOTS) {
+            uint64_t bytes = holdings_bytes(holdings->pages[slot_index]);
+            if (!bytes || (slot_index < LEDGER_SLOTS &&
+                           cache->farewells[slot_index] == farewell_of(ledger, slot_index)))
                 continue;
-            context += holdings->pages[member][KIND_CONTEXT] * LEDGER_PAGE;
+            context += holdings->pages[slot_index][KIND_CONTEXT] * LEDGER_PAGE;
             total += bytes;
-            found[slot] = found[slot] ? found[slot] : member + 1;
+            found[slot] = found[slot] ? found[slot] : slot_index + 1;
         }
         struct cache_memory *memory = &cache->slots[slot].memory[index];
         if (memory->total == total && memory->context == context && memory->data == total - context)
@@ -81,7 +81,7 @@ static void show_tenant(struct cache_slot *slot, const struct ledger *ledger, ui
 {
     static const struct process_id nobody;
     const struct process_id *process =
-        tenant && tenant <= LEDGER_MEMBERS ? &ledger->file->members[tenant - 1].process : &nobody;
+        tenant && tenant <= LEDGER_SLOTS ? &ledger->file->slots[tenant - 1].process : &nobody;
     int32_t pid = process->pid, is_live = tenant != 0;
     if (slot->pid != pid) {
         for (int index = 0; index < CACHE_GPUS; index++)
@@ -96,7 +96,7 @@ static void reflect_once(struct cache *cache, const struct ledger *ledger, struc
 {
     tenants found = {0};
     uint32_t shown_indexes = 0;
-    atomic_raise(&cache->slot_count, min_u64(ledger_member_count(ledger), CACHE_SLOTS));
+    atomic_raise(&cache->slot_count, min_u64(ledger_slot_count(ledger), CACHE_SLOTS));
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
         struct gpu_id id = ledger->file->gpus[gpu].id;
         if (!ledger->file->gpus[gpu].is_named || (uint32_t)id.index >= CACHE_GPUS ||
@@ -107,8 +107,8 @@ static void reflect_once(struct cache *cache, const struct ledger *ledger, struc
         if (!ledger->file->gpus[gpu].has_rows)
             continue;
         ledger_holdings(ledger, gpu, scratch);
-        if (holdings_bytes(scratch->pages[LEDGER_MEMBERS])) /* shared memory that only a descriptor holds */
-            atomic_raise(&cache->slot_count, LEDGER_MEMBERS % CACHE_SLOTS + 1);
+        if (holdings_bytes(scratch->pages[LEDGER_SLOTS])) /* shared memory that only a descriptor holds */
+            atomic_raise(&cache->slot_count, LEDGER_SLOTS % CACHE_SLOTS + 1);
         show_memory(cache, ledger, id.index, scratch, min_u64(cache->slot_count, CACHE_SLOTS), found);
     }
     for (uint32_t slot = 0; slot < min_u64(cache->slot_count, CACHE_SLOTS); slot++)
@@ -121,8 +121,8 @@ static uint64_t version_of(const struct cache *cache, const struct ledger *ledge
     uint64_t version = 0;
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
         version += ledger->file->gpus[gpu].head;
-    for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
-        version += cache->farewells[member];
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
+        version += cache->farewells[slot_index];
     return version;
 }
 
@@ -168,6 +168,6 @@ void reflect_at_start(struct cache *cache, const struct ledger *ledger)
             show_limits(cache, ledger, &(struct gpu_id){.index = index});
     }
     for (uint32_t slot = 0; slot < min_u64(cache->slot_count, CACHE_SLOTS); slot++)
-        if (slot >= ledger_member_count(ledger) && cache->slots[slot].is_live)
+        if (slot >= ledger_slot_count(ledger) && cache->slots[slot].is_live)
             memset(&cache->slots[slot], 0, sizeof cache->slots[slot]);
 }

@@ -5,9 +5,9 @@
 #include "ledger/charge.h"
 
 /* A ledger has a few more seats than the cache has slots; the last ones share with the first. */
-static inline struct cache_slot *slot_of(struct cache *cache, uint32_t member)
+static inline struct cache_slot *slot_of(struct cache *cache, uint32_t slot_index)
 {
-    return &cache->slots[member % CACHE_SLOTS];
+    return &cache->slots[slot_index % CACHE_SLOTS];
 }
 
 /* The GPUs' names and limits, and every slot. */
@@ -19,4 +19,4 @@ void reflect_at_start(struct cache *cache, const struct ledger *ledger);
 
 /* Leaves an exiting member out from now on: the ledger counts it until someone sweeps, and it may be the
  * last. */
-void reflect_farewell(struct cache *cache, const struct ledger *ledger, uint32_t member);
+void reflect_farewell(struct cache *cache, const struct ledger *ledger, uint32_t slot_index);

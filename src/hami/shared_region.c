@@ -32,7 +32,7 @@ static bool is_a_cache_or_blank(int fd)
     struct stat status;
     int32_t magic = 0;
     return fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && pread(fd, &magic, sizeof magic, 0) >= 0 &&
-           (magic == HOST_MAGIC || magic == 0);
+           (magic == HAMI_CACHE_MAGIC || magic == 0);
 }
 
 /* Allocated in full, so that a full disk is an error and never a SIGBUS. */
@@ -60,7 +60,7 @@ static void initialise(struct cache *cache, int32_t priority)
     cache->utilization_switch = 1;
     cache->recent_kernel = RECENTLY_LAUNCHED;
     cache->priority = priority;
-    cache->magic = HOST_MAGIC;
+    cache->magic = HAMI_CACHE_MAGIC;
 }
 
 struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct error *error)
@@ -71,7 +71,7 @@ struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct
         fail(error, "%s is not a HAMi cache file", path);
     else if (fd < 0 || !(cache = map_whole(fd)))
         fail(error, "cannot use the cache file %s: %s", path, strerror(errno));
-    else if (cache->magic != HOST_MAGIC || cache->major != MAJOR)
+    else if (cache->magic != HAMI_CACHE_MAGIC || cache->major != MAJOR)
         initialise(cache, priority);
     if (fd >= 0)
         close(fd);

@@ -47,7 +47,7 @@ struct cache {
     uint64_t unused[4];
 
     /* Ours alone, past what HAMi reads: which of the ledger's members have said that they are exiting. */
-    _Atomic uint64_t farewells[LEDGER_MEMBERS];
+    _Atomic uint64_t farewells[LEDGER_SLOTS];
 };
 
 ASSERT_SIZE(cache_slot, 1960);

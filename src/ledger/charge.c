@@ -20,20 +20,20 @@ bool ledger_totals(const struct ledger *ledger, int gpu, struct totals *totals)
     return sound;
 }
 
-enum verdict ledger_promise(struct ledger *ledger, int gpu, const struct seat *seat, uint64_t bytes,
-                            uint64_t limit, struct totals *totals)
+enum charge_result ledger_try_charge(struct ledger *ledger, int gpu, const struct ledger_slot *slot,
+                                     uint64_t bytes, uint64_t limit, struct totals *totals)
 {
-    uint16_t cell = member_cell(seat->member, CELL_PENDING);
+    uint16_t cell = slot_cell(slot->slot_index, CELL_PENDING);
     struct count count;
     do {
         if (!count_begin(&count, ledger, gpu))
-            return VERDICT_DAMAGED;
+            return CHARGE_DAMAGED;
         *totals = totals_of(&count);
         if (limit != NO_LIMIT && count.used + count.pending + ledger_pages(bytes) > limit / LEDGER_PAGE)
-            return VERDICT_REFUSED;
+            return CHARGE_REFUSED;
         count_set(&count, cell, count_get(&count, cell) + ledger_pages(bytes));
-    } while (!count_commit(&count, seat->member));
-    return VERDICT_GRANTED;
+    } while (!count_commit(&count, slot->slot_index));
+    return CHARGE_GRANTED;
 }
 
 static uint32_t own_pages(const struct ledger_row *row)
@@ -44,48 +44,48 @@ static uint32_t own_pages(const struct ledger_row *row)
     return pages;
 }
 
-void ledger_settle(struct ledger *ledger, int gpu, const struct seat *seat, uint64_t promised, enum kind kind,
-                   uint64_t taken)
+void ledger_commit(struct ledger *ledger, int gpu, const struct ledger_slot *slot, uint64_t promised,
+                   enum kind kind, uint64_t taken)
 {
-    uint16_t pending = member_cell(seat->member, CELL_PENDING), held = member_cell(seat->member, kind);
-    struct ledger_row *row = &ledger->file->rows[gpu][seat->member];
+    uint16_t pending = slot_cell(slot->slot_index, CELL_PENDING), held = slot_cell(slot->slot_index, kind);
+    struct ledger_row *row = &ledger->file->rows[gpu][slot->slot_index];
     struct count count;
     uint32_t before;
     do {
         if (!count_begin(&count, ledger, gpu))
             return;
         before = own_pages(row);
-        count_set(&count, pending, subtract_to_zero(count_get(&count, pending), ledger_pages(promised)));
+        count_set(&count, pending, saturating_sub(count_get(&count, pending), ledger_pages(promised)));
         count_set(&count, held, count_get(&count, held) + ledger_pages(taken));
-    } while (!count_commit(&count, seat->member));
+    } while (!count_commit(&count, slot->slot_index));
     atomic_raise(&row->peak, before + ledger_pages(taken));
 }
 
-void ledger_refund(struct ledger *ledger, int gpu, const struct seat *writer, const struct seat *holder,
-                   enum kind kind, uint64_t bytes)
+void ledger_refund(struct ledger *ledger, int gpu, const struct ledger_slot *writer,
+                   const struct ledger_slot *holder, enum kind kind, uint64_t bytes)
 {
-    uint16_t cell = member_cell(holder->member, kind);
+    uint16_t cell = slot_cell(holder->slot_index, kind);
     struct count count;
     do {
         if (!count_begin(&count, ledger, gpu) ||
-            ledger->file->members[holder->member].generation != holder->generation)
+            ledger->file->slots[holder->slot_index].generation != holder->generation)
             return;
-        count_set(&count, cell, subtract_to_zero(count_get(&count, cell), ledger_pages(bytes)));
-    } while (!count_commit(&count, writer->member));
+        count_set(&count, cell, saturating_sub(count_get(&count, cell), ledger_pages(bytes)));
+    } while (!count_commit(&count, writer->slot_index));
 }
 
-void ledger_reset_peak(struct ledger *ledger, int gpu, const struct seat *writer)
+void ledger_reset_peak(struct ledger *ledger, int gpu, const struct ledger_slot *writer)
 {
     struct count count;
     do {
         if (!count_begin(&count, ledger, gpu))
             return;
         count.peak = 0;
-    } while (!count_commit(&count, writer->member));
-    for (uint32_t member = 0; member < ledger_member_count(ledger); member++) {
-        struct ledger_row *row = &ledger->file->rows[gpu][member];
+    } while (!count_commit(&count, writer->slot_index));
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++) {
+        struct ledger_row *row = &ledger->file->rows[gpu][slot_index];
         row->peak = 0;
-        if (ledger_member_holds(ledger, gpu, member))
+        if (ledger_slot_holds(ledger, gpu, slot_index))
             atomic_raise(&row->peak, own_pages(row));
     }
 }
@@ -96,11 +96,11 @@ void ledger_holdings(const struct ledger *ledger, int gpu, struct holdings *hold
     struct count count;
     if (!ledger->file->gpus[gpu].has_rows || !count_begin(&count, ledger, gpu))
         return;
-    for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
         for (int kind = 0; kind < CELL_PENDING; kind++)
-            holdings->pages[member][kind] = count_get(&count, member_cell(member, kind));
-    for (uint32_t share = 0; share < ledger_share_count(ledger, gpu); share++)
-        holdings->pages[share_first_holder(ledger, gpu, share)][KIND_SHARED] +=
+            holdings->pages[slot_index][kind] = count_get(&count, slot_cell(slot_index, kind));
+    for (uint32_t share = 0; share < ledger_shared_mem_count(ledger, gpu); share++)
+        holdings->pages[shared_mem_first_holder(ledger, gpu, share)][KIND_SHARED] +=
             count_get(&count, share_cell(share));
 }
 

@@ -18,8 +18,8 @@
 enum {
     LEDGER_VERSION = 1,
     LEDGER_GPUS = 32,
-    LEDGER_MEMBERS = 1088,
-    LEDGER_SHARES = 4096, /* per GPU */
+    LEDGER_SLOTS = 1088,
+    LEDGER_SHARED_MEM_MAX = 4096, /* per GPU */
     LEDGER_SHARE_HOLDERS = 10,
     LEDGER_FAILURES = 4,
     LEDGER_FAILURE_HOLDERS = 128,
@@ -30,7 +30,7 @@ enum {
 /* Lock offsets in the file. Everyone who has it open holds a read lock on the first. */
 enum {
     LOCK_PRESENCE = 0,
-    LOCK_FIRST_MEMBER = 1
+    LOCK_FIRST_SLOT = 1
 };
 
 /* A member has cells for the first three kinds. Its fourth cell holds what it has been promised but not yet
@@ -68,7 +68,7 @@ struct ledger_layout {
     uint64_t gpus_offset, members_offset, failures_offset, rows_offset, shares_offset;
 };
 
-struct ledger_rule {
+struct ledger_gpu_limit {
     _Atomic uint64_t key;    /* hash of the selector; claims the rule */
     _Atomic uint64_t amount; /* written last */
     struct gpu_selector gpu;
@@ -88,15 +88,15 @@ struct ledger_header {
     int64_t created_at;
     _Atomic uint64_t replaced_by; /* hash of the terms that last replaced the others */
     _Atomic uint64_t memory, headroom;
-    _Atomic uint32_t memory_is_settled, compute, rule_count;
-    _Atomic uint32_t choices[CHOICE_ROOM];
-    _Atomic uint32_t next_member, member_count; /* a cursor, and one past the highest seat ever taken */
-    _Atomic uint32_t is_timed; /* set for good once there is a share, or timing is asked for */
+    _Atomic uint32_t memory_is_settled, compute, gpu_limit_count;
+    _Atomic uint32_t options[OPTIONS_MAX];
+    _Atomic uint32_t next_slot, slot_count; /* a cursor, and one past the highest seat ever taken */
+    _Atomic uint32_t is_timed;              /* set for good once there is a share, or timing is asked for */
     _Atomic uint64_t failure_count;
-    struct ledger_rule rules[TERMS_RULES];
+    struct ledger_gpu_limit gpu_limits[GPU_LIMITS_MAX];
     struct ledger_run run;
     char parent[LEDGER_PATH];
-    _Atomic uint16_t compute_by_index[TERMS_INDEXED_SHARES];
+    _Atomic uint16_t compute_by_index[INDEXED_SHARES_MAX];
     _Atomic uint64_t tenure;      /* see ledger/lifecycle.h */
     _Atomic uint32_t had_trouble; /* a process used a GPU that could not be counted */
     _Atomic uint32_t
@@ -114,7 +114,7 @@ struct ledger_gpu {
 
     _Atomic uint64_t head; /* sequence << 16 | 1 + the number of the newest record */
     _Atomic uint64_t refusals, overruns, driver_failures;
-    _Atomic uint64_t terms_changes; /* beside the head, so that one cache line tells whether anything moved */
+    _Atomic uint64_t limit_changes; /* beside the head, so that one cache line tells whether anything moved */
     _Atomic int64_t crowded_until;  /* sweeps that can wait are skipped until this monotonic instant */
     _Atomic uint64_t identified;    /* the answer to the last inquiry that led to this GPU */
     uint64_t reserved;
@@ -123,13 +123,13 @@ struct ledger_gpu {
     _Atomic int64_t paid_until, capped_until;
     _Atomic uint64_t gpu_ns, wait_ns;
     _Atomic int64_t longest_turn, longest_until; /* the longest launch booked of late, and whose it was */
-    _Atomic uint64_t longest_member;
+    _Atomic uint64_t longest_slot;
     uint64_t reserved_for_compute[9];
 };
 
-struct ledger_member {
+struct slot_record {
     _Atomic uint64_t generation;
-    _Atomic uint64_t anchor, node; /* see struct witness */
+    _Atomic uint64_t liveness_lock, node; /* see struct witness */
     struct process_id process;
     int32_t rank, local_rank; /* -1 if it has none */
     int64_t joined_at;
@@ -166,7 +166,7 @@ struct ledger_share {
 struct failure_holder {
     struct process_id process; /* zeros for shared memory that no process is known to hold */
     int32_t rank, local_rank;
-    uint16_t gpu, member;
+    uint16_t gpu, slot_index;
     uint32_t pages[KIND_COUNT];
     char command[76];
 };
@@ -175,7 +175,7 @@ struct failure_holder {
 struct failure_facts {
     int64_t at;
     uint32_t cause, kind;
-    uint32_t gpu, member;
+    uint32_t gpu, slot_index;
     uint64_t requested; /* of the driver */
     uint64_t asked;     /* of CUDA by the program, if known: pools ask the driver in blocks */
     uint64_t limit, used;
@@ -194,11 +194,11 @@ struct ledger_failure {
 struct ledger_file {
     struct ledger_header header;
     struct ledger_gpu gpus[LEDGER_GPUS];
-    struct ledger_member members[LEDGER_MEMBERS];
+    struct slot_record slots[LEDGER_SLOTS];
     struct ledger_failure failures[LEDGER_FAILURES];
     char padding[3584];
-    struct ledger_row rows[LEDGER_GPUS][LEDGER_MEMBERS];
-    struct ledger_share shares[LEDGER_GPUS][LEDGER_SHARES];
+    struct ledger_row rows[LEDGER_GPUS][LEDGER_SLOTS];
+    struct ledger_share shares[LEDGER_GPUS][LEDGER_SHARED_MEM_MAX];
 };
 
 #define ASSERT_SIZE(type, size) static_assert(sizeof(struct type) == (size), #type " changed size")
@@ -208,27 +208,27 @@ ASSERT_SIZE(gpu_id, 32);
 ASSERT_SIZE(gpu_selector, 24);
 ASSERT_SIZE(process_id, 24);
 ASSERT_SIZE(ledger_layout, 72);
-ASSERT_SIZE(ledger_rule, 40);
+ASSERT_SIZE(ledger_gpu_limit, 40);
 ASSERT_SIZE(ledger_run, 256);
 ASSERT_SIZE(ledger_header, 8192);
 ASSERT_OFFSET(ledger_header, memory, 96);
-ASSERT_OFFSET(ledger_header, choices, 124);
-ASSERT_OFFSET(ledger_header, rules, 208);
+ASSERT_OFFSET(ledger_header, options, 124);
+ASSERT_OFFSET(ledger_header, gpu_limits, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, tenure, 2800);
 ASSERT_OFFSET(ledger_header, inquiries, 2812);
 ASSERT_SIZE(ledger_gpu, 256);
 ASSERT_OFFSET(ledger_gpu, head, 64);
 ASSERT_OFFSET(ledger_gpu, paid_until, 128);
-ASSERT_SIZE(ledger_member, 192);
-ASSERT_OFFSET(ledger_member, command, 96);
+ASSERT_SIZE(slot_record, 192);
+ASSERT_OFFSET(slot_record, command, 96);
 ASSERT_SIZE(ledger_row, 128);
 ASSERT_OFFSET(ledger_row, exported, 96);
 ASSERT_SIZE(ledger_share, 64);
 ASSERT_SIZE(failure_holder, 128);
 ASSERT_SIZE(failure_facts, 112);
 ASSERT_SIZE(ledger_failure, 16512);
-ASSERT_OFFSET(ledger_file, members, 16384);
+ASSERT_OFFSET(ledger_file, slots, 16384);
 ASSERT_OFFSET(ledger_file, failures, 225280);
 ASSERT_OFFSET(ledger_file, rows, 294912);
 ASSERT_OFFSET(ledger_file, shares, 4751360);

@@ -21,7 +21,7 @@ const struct ledger_layout ledger_layout = {
     .version = LEDGER_VERSION,
     .file_size = sizeof(struct ledger_file),
     .gpus_offset = offsetof(struct ledger_file, gpus),
-    .members_offset = offsetof(struct ledger_file, members),
+    .members_offset = offsetof(struct ledger_file, slots),
     .failures_offset = offsetof(struct ledger_file, failures),
     .rows_offset = offsetof(struct ledger_file, rows),
     .shares_offset = offsetof(struct ledger_file, shares),
@@ -31,7 +31,7 @@ const struct ledger_layout ledger_layout = {
 
 off_t ledger_start(const char *path)
 {
-    return text_ends_with(path, HOST_SUFFIX) ? HOST_ROOM : 0;
+    return str_ends_with(path, HAMI_CACHE_SUFFIX) ? HOST_ROOM : 0;
 }
 
 bool ledger_check(int fd, const char *path, struct error *error)
@@ -75,7 +75,7 @@ bool ledger_allocate(int fd, size_t offset, size_t size)
     return errno == 0;
 }
 
-static int open_or_create(const char *path, const struct ledger_plan *plan, struct error *error)
+static int open_or_create(const char *path, const struct ledger_params *plan, struct error *error)
 {
     int fd = open(path, LEDGER_OPEN_FLAGS);
     /* A clean-up can remove the new file before it is opened. */
@@ -104,7 +104,7 @@ static bool check_owner(int fd, const char *path, struct error *error)
 }
 
 /* The presence lock keeps the file from being replaced or removed. */
-static bool map_and_lock(struct ledger *ledger, int fd, const struct ledger_plan *plan, struct error *error)
+static bool map_and_lock(struct ledger *ledger, int fd, const struct ledger_params *plan, struct error *error)
 {
     const char *path = ledger->path;
     if ((plan && !draft_lodge_in_host(fd, path, plan, error)) || !ledger_check(fd, path, error) ||
@@ -119,10 +119,11 @@ static bool map_and_lock(struct ledger *ledger, int fd, const struct ledger_plan
     return ledger->file || fail(error, "cannot map the ledger %s: %s", path, strerror(errno));
 }
 
-bool ledger_open(struct ledger *ledger, const char *path, const struct ledger_plan *plan, struct error *error)
+bool ledger_open(struct ledger *ledger, const char *path, const struct ledger_params *plan,
+                 struct error *error)
 {
     *ledger = (struct ledger){0};
-    if (!text_copy(ledger->path, sizeof ledger->path, path)) {
+    if (!str_copy(ledger->path, sizeof ledger->path, path)) {
         errno = ENAMETOOLONG;
         return fail(error, "a ledger's path may have %d bytes; this one is longer: %s", LEDGER_PATH - 1,
                     path);
@@ -225,7 +226,7 @@ bool ledger_prepare_rows(struct ledger *ledger, int gpu, struct error *error)
     return prepare(ledger, &file->gpus[gpu].has_rows, file->rows[gpu], sizeof file->rows[gpu], error);
 }
 
-bool ledger_prepare_shares(struct ledger *ledger, int gpu, struct error *error)
+bool ledger_prepare_shared_mem(struct ledger *ledger, int gpu, struct error *error)
 {
     struct ledger_file *file = ledger->file;
     return prepare(ledger, &file->gpus[gpu].has_shares, file->shares[gpu], sizeof file->shares[gpu], error);

@@ -21,12 +21,12 @@ struct draft_path {
 static struct draft_path draft_path(const char *path, uint64_t token, const char *inside)
 {
     struct draft_path draft;
-    text_format(draft.text, sizeof draft.text, "%s.%016" PRIx64 DRAFT_SUFFIX "%s", path, token, inside);
+    str_format(draft.text, sizeof draft.text, "%s.%016" PRIx64 TMP_SUFFIX "%s", path, token, inside);
     return draft;
 }
 
 /* Processes that do this at once, in a file that is already there, write the same. The magic comes last. */
-static bool write_ledger(int fd, off_t start, const struct ledger_plan *plan, enum terms_change change,
+static bool write_ledger(int fd, off_t start, const struct ledger_params *plan, enum limits_change change,
                          uint64_t id)
 {
     const struct ledger_layout *layout = &ledger_layout;
@@ -44,8 +44,8 @@ static bool write_ledger(int fd, off_t start, const struct ledger_plan *plan, en
     struct ledger_header *header = &fresh.file->header;
     __sync_bool_compare_and_swap(&header->id, 0, id);
     header->created_at = clock_ns(CLOCK_REALTIME);
-    text_copy(header->parent, sizeof header->parent, plan->parent);
-    ledger_change_terms(&fresh, plan->terms, change);
+    str_copy(header->parent, sizeof header->parent, plan->parent);
+    ledger_change_limits(&fresh, plan->limits, change);
     memcpy((char *)header + sizeof layout->magic, (const char *)layout + sizeof layout->magic,
            sizeof *layout - sizeof layout->magic);
     uint64_t magic;
@@ -55,7 +55,7 @@ static bool write_ledger(int fd, off_t start, const struct ledger_plan *plan, en
     return true;
 }
 
-bool draft_lodge_in_host(int fd, const char *path, const struct ledger_plan *plan, struct error *error)
+bool draft_lodge_in_host(int fd, const char *path, const struct ledger_params *plan, struct error *error)
 {
     off_t start = ledger_start(path);
     struct stat status;
@@ -64,26 +64,26 @@ bool draft_lodge_in_host(int fd, const char *path, const struct ledger_plan *pla
     bool has_room = start && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
                     (status.st_size <= start || status.st_size == start + (off_t)ledger_layout.file_size) &&
                     pread(fd, &host_magic, sizeof host_magic, 0) >= 0 &&
-                    (!host_magic || host_magic == HOST_MAGIC) &&
+                    (!host_magic || host_magic == HAMI_CACHE_MAGIC) &&
                     pread(fd, &own_magic, sizeof own_magic, start) >= 0 && !own_magic;
-    return !has_room || write_ledger(fd, start, plan, TERMS_FILL, random_u64()) ||
+    return !has_room || write_ledger(fd, start, plan, LIMITS_FILL, random_u64()) ||
            fail(error, "cannot add the ledger to %s: %s", path, strerror(errno));
 }
 
-static bool write_draft(const char *draft, const char *path, const struct ledger_plan *plan, uint64_t id)
+static bool write_draft(const char *draft, const char *path, const struct ledger_params *plan, uint64_t id)
 {
     int fd = open(draft, LEDGER_OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
     if (fd < 0)
         return false;
     bool written =
-        fchmod(fd, plan->mode) == 0 && write_ledger(fd, ledger_start(path), plan, TERMS_REPLACE, id);
+        fchmod(fd, plan->mode) == 0 && write_ledger(fd, ledger_start(path), plan, LIMITS_REPLACE, id);
     int saved_errno = errno;
     close(fd);
     errno = saved_errno;
     return written;
 }
 
-bool draft_publish(const char *path, const struct ledger_plan *plan)
+bool draft_publish(const char *path, const struct ledger_params *plan)
 {
     struct draft_path draft = draft_path(path, random_u64(), "");
     bool published = write_draft(draft.text, path, plan, random_u64()) && link(draft.text, path) == 0;
@@ -96,10 +96,10 @@ bool draft_publish(const char *path, const struct ledger_plan *plan)
 /* A removal's draft is a directory, into which each file is moved under this one name. */
 #define REMOVED "/removed"
 
-bool ledger_discard_draft(const char *draft)
+bool ledger_remove_tmp(const char *draft)
 {
     struct draft_path inside;
-    text_format(inside.text, sizeof inside.text, "%s" REMOVED, draft);
+    str_format(inside.text, sizeof inside.text, "%s" REMOVED, draft);
     while (rmdir(draft) != 0) {
         bool is_directory = errno == ENOTEMPTY || errno == EEXIST;
         if (!is_directory)
@@ -119,7 +119,7 @@ static bool has_its_path(const struct ledger *ledger)
 static void conclude(const struct ledger *ledger, uint64_t tenure)
 {
     struct draft_path draft = draft_path(ledger->path, tenure, "");
-    bool is_over = tenure & TENURE_REMOVED ? ledger_discard_draft(draft.text)
+    bool is_over = tenure & TENURE_REMOVED ? ledger_remove_tmp(draft.text)
                                            : rename(draft.text, ledger->path) == 0 || errno == ENOENT;
     if (is_over && has_its_path(ledger))
         atomic_compare_exchange_strong(&ledger->file->header.tenure, &tenure, random_u64() & TENURE_NUMBER);
@@ -145,7 +145,7 @@ static bool open_idle(struct ledger *ledger, const char *path, uint64_t *tenure)
     struct error ignored;
     struct stat status;
     *ledger = (struct ledger){0};
-    int fd = text_copy(ledger->path, sizeof ledger->path, path) ? open(path, LEDGER_OPEN_FLAGS) : -1;
+    int fd = str_copy(ledger->path, sizeof ledger->path, path) ? open(path, LEDGER_OPEN_FLAGS) : -1;
     if (fd < 0)
         return false;
     ledger->identity = file_identity(fd);
@@ -170,7 +170,7 @@ static bool open_to_retire(struct ledger *ledger, const char *path, uint64_t *te
     return false;
 }
 
-bool ledger_replace(const char *path, const struct ledger_plan *plan)
+bool ledger_replace(const char *path, const struct ledger_params *plan)
 {
     struct ledger old;
     uint64_t tenure, token = TENURE_REPLACED | (random_u64() & TENURE_NUMBER);
@@ -199,7 +199,7 @@ bool ledger_remove(const char *path, const char *const *suffixes, size_t suffix_
     bool is_ours = mkdir(draft.text, 0700) == 0 &&
                    atomic_compare_exchange_strong(&old.file->header.tenure, &tenure, token);
     for (size_t i = 0; is_ours && i < suffix_count; i++)
-        if (text_format(companion.text, sizeof companion.text, "%s%s", path, suffixes[i]))
+        if (str_format(companion.text, sizeof companion.text, "%s%s", path, suffixes[i]))
             rename(companion.text, grave.text);
     bool removed = is_ours && rename(path, grave.text) == 0;
     conclude(&old, token);

@@ -19,11 +19,11 @@ struct ledger_file *ledger_map(int fd, off_t start);
 bool ledger_allocate(int fd, size_t offset, size_t size);
 
 /* Fails with EEXIST if another process was quicker. */
-bool draft_publish(const char *path, const struct ledger_plan *plan);
+bool draft_publish(const char *path, const struct ledger_params *plan);
 
 /* A cache that another library left behind may be mapped by the monitor, so it cannot be replaced. This adds
  * a ledger to it, if it has none. */
-bool draft_lodge_in_host(int fd, const char *path, const struct ledger_plan *plan, struct error *error);
+bool draft_lodge_in_host(int fd, const char *path, const struct ledger_params *plan, struct error *error);
 
 /* For the holder of a presence lock. False if the path leads to another file by now, or is about to. */
 bool draft_begin_tenure(const struct ledger *ledger);

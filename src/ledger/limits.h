@@ -7,17 +7,17 @@
 
 #define NO_LIMIT UINT64_MAX
 
-/* An amount is bytes, or this flag with millionths of what encloses the quota, or AMOUNT_UNLIMITED. */
-#define AMOUNT_FRACTION (UINT64_C(1) << 62)
-#define AMOUNT_UNLIMITED (UINT64_C(1) << 63)
-#define AMOUNT_WHOLE UINT64_C(1000000)
+/* An amount is bytes, or this flag with millionths of what encloses the quota, or LIMIT_NONE. */
+#define LIMIT_FRACTION (UINT64_C(1) << 62)
+#define LIMIT_NONE (UINT64_C(1) << 63)
+#define LIMIT_WHOLE UINT64_C(1000000)
 
 /* A compute share is in hundredths of a percent. */
 #define SHARE_WHOLE 10000
 
 enum {
-    TERMS_RULES = 32,
-    TERMS_INDEXED_SHARES = 16,
+    GPU_LIMITS_MAX = 32,
+    INDEXED_SHARES_MAX = 16,
 };
 
 /* Stored in ledgers. */
@@ -28,14 +28,14 @@ struct gpu_selector {
 };
 
 /* Stored in ledgers, as are the values below: add to the ends. */
-enum choice {
-    CHOICE_ON_ERROR,
-    CHOICE_MANAGED,
-    CHOICE_COMPUTE_POLICY,
-    CHOICE_MODE,
-    CHOICE_TIMING,  /* measure GPU time even without a share */
-    CHOICE_PROFILE, /* log every change beside the ledger */
-    CHOICE_ROOM = 16,
+enum quota_option {
+    OPTION_ON_ERROR,
+    OPTION_MANAGED,
+    OPTION_COMPUTE_POLICY,
+    OPTION_MODE,
+    OPTION_TIMING,  /* measure GPU time even without a share */
+    OPTION_PROFILE, /* log every change beside the ledger */
+    OPTIONS_MAX = 16,
 };
 enum {
     ON_ERROR_FAIL = 1,
@@ -54,40 +54,40 @@ enum {
     MODE_WARN
 };
 enum {
-    CHOICE_OFF = 1,
-    CHOICE_ON
+    OPTION_OFF = 1,
+    OPTION_ON
 };
 
-struct memory_rule {
+struct gpu_limit {
     struct gpu_selector gpu;
     uint64_t amount;
 };
 
-struct terms {
+struct limits {
     uint64_t memory; /* the amount for every GPU that has no rule */
     uint64_t headroom;
     uint32_t compute;
-    uint16_t compute_by_index[TERMS_INDEXED_SHARES]; /* exceptions to it, by NVML index */
-    uint32_t choices[CHOICE_ROOM];
-    uint32_t rule_count;
-    struct memory_rule rules[TERMS_RULES];
+    uint16_t compute_by_index[INDEXED_SHARES_MAX]; /* exceptions to it, by NVML index */
+    uint32_t options[OPTIONS_MAX];
+    uint32_t gpu_limit_count;
+    struct gpu_limit gpu_limits[GPU_LIMITS_MAX];
 };
 
-enum terms_change {
-    TERMS_FILL,    /* only what was never set, and nothing that could lift a limit already there */
-    TERMS_REPLACE, /* all of it, unless these very terms were the last to replace it */
-    TERMS_UPDATE,  /* what is given; an amount for every GPU also ends the rules for single ones */
+enum limits_change {
+    LIMITS_FILL,    /* only what was never set, and nothing that could lift a limit already there */
+    LIMITS_REPLACE, /* all of it, unless these very terms were the last to replace it */
+    LIMITS_UPDATE,  /* what is given; an amount for every GPU also ends the rules for single ones */
 };
 
 struct ledger;
 
-bool terms_limit_memory(const struct terms *terms);
-bool terms_limit_anything(const struct terms *terms);
+bool limits_have_memory(const struct limits *limits);
+bool limits_have_any(const struct limits *limits);
 bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_id *gpu);
 
 /* False if the ledger has no room for another rule. */
-bool ledger_change_terms(struct ledger *ledger, const struct terms *terms, enum terms_change change);
-void ledger_read_terms(const struct ledger *ledger, struct terms *terms);
+bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, enum limits_change change);
+void ledger_read_limits(const struct ledger *ledger, struct limits *limits);
 
 /* The compute share on this GPU; 0 if there is none. */
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu);

@@ -7,14 +7,14 @@
 #include "util/clock.h"
 
 static void add_holder(const struct ledger *ledger, struct ledger_failure *failure, uint32_t *count, int gpu,
-                       uint32_t member, const uint32_t pages[KIND_COUNT])
+                       uint32_t slot_index, const uint32_t pages[KIND_COUNT])
 {
     if ((*count)++ >= LEDGER_FAILURE_HOLDERS)
         return;
-    struct failure_holder holder = {.rank = -1, .local_rank = -1, .gpu = gpu, .member = member};
+    struct failure_holder holder = {.rank = -1, .local_rank = -1, .gpu = gpu, .slot_index = slot_index};
     memcpy(holder.pages, pages, sizeof holder.pages);
-    if (member < LEDGER_MEMBERS) {
-        const struct ledger_member *entry = &ledger->file->members[member];
+    if (slot_index < LEDGER_SLOTS) {
+        const struct slot_record *entry = &ledger->file->slots[slot_index];
         holder.process = entry->process;
         holder.rank = entry->rank;
         holder.local_rank = entry->local_rank;
@@ -34,10 +34,10 @@ static uint32_t add_holders(const struct ledger *ledger, struct ledger_failure *
             continue;
         ledger_holdings(ledger, gpu, holdings);
         if (step == 0)
-            add_holder(ledger, failure, &count, gpu, facts->member, holdings->pages[facts->member]);
-        for (uint32_t member = 0; member <= LEDGER_MEMBERS; member++)
-            if (holdings_bytes(holdings->pages[member]) && (step > 0 || member != facts->member))
-                add_holder(ledger, failure, &count, gpu, member, holdings->pages[member]);
+            add_holder(ledger, failure, &count, gpu, facts->slot_index, holdings->pages[facts->slot_index]);
+        for (uint32_t slot_index = 0; slot_index <= LEDGER_SLOTS; slot_index++)
+            if (holdings_bytes(holdings->pages[slot_index]) && (step > 0 || slot_index != facts->slot_index))
+                add_holder(ledger, failure, &count, gpu, slot_index, holdings->pages[slot_index]);
     }
     free(holdings);
     return count;
@@ -52,7 +52,7 @@ static void count_failure(struct ledger *ledger, const struct failure_facts *fac
         gpu->driver_failures++;
     } else {
         gpu->refusals++;
-        ledger->file->rows[facts->gpu][facts->member].refusals++;
+        ledger->file->rows[facts->gpu][facts->slot_index].refusals++;
     }
 }
 

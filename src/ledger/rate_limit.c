@@ -18,11 +18,11 @@ int64_t pace_turn_length(struct pace pace, int64_t now, int64_t cost, bool is_co
                        : clamp(PACE_PERIOD * pace.share / SHARE_WHOLE, PACE_SHORTEST_TURN, PACE_PERIOD);
     /* Turns go round, so they must be equally long: beside one with long kernels, short ones would starve. */
     int64_t longest = gpu->longest_until > now ? clamp(gpu->longest_turn, 0, SECOND) : 0;
-    if (cost > turn && (cost >= longest || gpu->longest_member == pace.member)) {
+    if (cost > turn && (cost >= longest || gpu->longest_slot == pace.slot_index)) {
         gpu->longest_turn = cost;
-        gpu->longest_member = pace.member;
+        gpu->longest_slot = pace.slot_index;
         gpu->longest_until = clamp(gpu->paid_until, now, now + PACE_LONGEST_WAIT) + 2 * price(pace, cost);
-    } else if (gpu->longest_member != pace.member && longest > turn) {
+    } else if (gpu->longest_slot != pace.slot_index && longest > turn) {
         turn = longest;
     }
     return cost > turn ? cost : turn;

@@ -19,7 +19,7 @@
 struct pace {
     struct ledger_gpu *gpu;
     uint32_t share;
-    uint32_t member;
+    uint32_t slot_index;
 };
 
 /* How much GPU time to book at once, for a launch of this cost. */

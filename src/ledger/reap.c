@@ -13,47 +13,46 @@ enum {
 struct sweep {
     struct ledger *ledger;
     int gpu;
-    struct survey survey;
-    const struct seat *writer;
-    struct seat borrowed;
+    struct liveness_check check;
+    const struct ledger_slot *writer;
+    struct ledger_slot borrowed;
     uint32_t alive_count;
-    uint8_t known_alive[LEDGER_MEMBERS]; /* the dead are asked again: their seats can be retaken */
+    uint8_t known_alive[LEDGER_SLOTS]; /* the dead are asked again: their seats can be retaken */
 };
 
-static bool is_alive(struct sweep *sweep, uint32_t member)
+static bool is_alive(struct sweep *sweep, uint32_t slot_index)
 {
-    if (!sweep->known_alive[member] && survey_finds_alive(&sweep->survey, member)) {
-        sweep->known_alive[member] = true;
+    if (!sweep->known_alive[slot_index] && slot_is_alive(&sweep->check, slot_index)) {
+        sweep->known_alive[slot_index] = true;
         sweep->alive_count++;
     }
-    return sweep->known_alive[member];
+    return sweep->known_alive[slot_index];
 }
 
 static bool has_writer(struct sweep *sweep)
 {
     struct error ignored;
-    static const struct applicant nobody = {.rank = -1, .local_rank = -1};
-    if (!sweep->writer &&
-        (sweep->ledger->is_copy ||
-         ledger_join(sweep->ledger, &nobody, sweep->survey.witness, &sweep->borrowed, &ignored)))
+    static const struct slot_params nobody = {.rank = -1, .local_rank = -1};
+    if (!sweep->writer && (sweep->ledger->is_copy ||
+                           ledger_join(sweep->ledger, &nobody, sweep->check.ctl, &sweep->borrowed, &ignored)))
         sweep->writer = &sweep->borrowed;
     return sweep->writer != NULL;
 }
 
-static void sweep_member(struct sweep *sweep, uint32_t member)
+static void sweep_member(struct sweep *sweep, uint32_t slot_index)
 {
-    uint64_t generation = sweep->ledger->file->members[member].generation;
-    if (ledger_member_holds(sweep->ledger, sweep->gpu, member) && !is_alive(sweep, member) &&
+    uint64_t generation = sweep->ledger->file->slots[slot_index].generation;
+    if (ledger_slot_holds(sweep->ledger, sweep->gpu, slot_index) && !is_alive(sweep, slot_index) &&
         has_writer(sweep))
-        ledger_clear_member(sweep->ledger, sweep->gpu, sweep->writer->member, member, generation);
+        ledger_clear_slot(sweep->ledger, sweep->gpu, sweep->writer->slot_index, slot_index, generation);
 }
 
 /* Strikes the dead off the list up to the first live holder, who is the one that the share is shown under. */
 static bool has_live_holder(struct sweep *sweep, struct ledger_share *entry)
 {
     for (int i = 0; i < LEDGER_SHARE_HOLDERS; i++) {
-        uint32_t holder = entry->holders[i], member = share_holder_member(sweep->ledger, holder);
-        if (member < LEDGER_MEMBERS && is_alive(sweep, member))
+        uint32_t holder = entry->holders[i], slot_index = share_holder_member(sweep->ledger, holder);
+        if (slot_index < LEDGER_SLOTS && is_alive(sweep, slot_index))
             return true;
         if (holder)
             atomic_compare_exchange_strong(&entry->holders[i], &holder, 0);
@@ -64,8 +63,8 @@ static bool has_live_holder(struct sweep *sweep, struct ledger_share *entry)
 /* Anchors on another container's device node cannot be seen. They count for as long as it has a member. */
 static bool node_has_live_member(struct sweep *sweep, uint64_t node)
 {
-    for (uint32_t member = 0; member < ledger_member_count(sweep->ledger); member++)
-        if (sweep->ledger->file->members[member].node == node && is_alive(sweep, member))
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(sweep->ledger); slot_index++)
+        if (sweep->ledger->file->slots[slot_index].node == node && is_alive(sweep, slot_index))
             return true;
     return false;
 }
@@ -73,37 +72,37 @@ static bool node_has_live_member(struct sweep *sweep, uint64_t node)
 static void sweep_share(struct sweep *sweep, uint32_t share)
 {
     struct ledger_share *entry = &sweep->ledger->file->shares[sweep->gpu][share];
-    const struct witness *witness = sweep->survey.witness;
+    const struct ctl_file *ctl = sweep->check.ctl;
     uint64_t state = entry->state;
     if (!(state >> 32) || has_live_holder(sweep, entry))
         return;
     uint64_t node = entry->node;
-    bool held = node && node == witness->node ? share_is_anchored(sweep->ledger, witness, state)
-                                              : node_has_live_member(sweep, node);
+    bool held = node && node == ctl->node ? share_is_anchored(sweep->ledger, ctl, state)
+                                          : node_has_live_member(sweep, node);
     if (!held && has_writer(sweep))
-        share_end(sweep->ledger, sweep->gpu, sweep->writer->member, share, state);
+        share_end(sweep->ledger, sweep->gpu, sweep->writer->slot_index, share, state);
 }
 
-void ledger_sweep(struct ledger *ledger, int gpu, const struct seat *writer, const struct witness *witness)
+void ledger_reap(struct ledger *ledger, int gpu, const struct ledger_slot *writer, const struct ctl_file *ctl)
 {
     /* The newest record may be a dead member's, and not yet in its cells. */
     struct count count;
     if (!ledger->file->gpus[gpu].has_rows || !count_begin(&count, ledger, gpu))
         return;
     struct sweep sweep = {
-        .ledger = ledger, .gpu = gpu, .survey = survey_start(ledger, witness), .writer = writer};
-    for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
-        sweep_member(&sweep, member);
-    for (uint32_t share = 0; share < ledger_share_count(ledger, gpu); share++)
+        .ledger = ledger, .gpu = gpu, .check = liveness_check_start(ledger, ctl), .writer = writer};
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
+        sweep_member(&sweep, slot_index);
+    for (uint32_t share = 0; share < ledger_shared_mem_count(ledger, gpu); share++)
         sweep_share(&sweep, share);
     ledger_leave(&sweep.borrowed);
-    survey_end(&sweep.survey);
+    liveness_check_end(&sweep.check);
     _Atomic int64_t *crowded_until = &ledger->file->gpus[gpu].crowded_until;
     if (sweep.alive_count > CROWD || *crowded_until)
         *crowded_until = sweep.alive_count > CROWD ? clock_ns(CLOCK_MONOTONIC) + CROWDED_REST : 0;
 }
 
-bool ledger_take_turn_to_sweep(struct ledger *ledger, int gpu)
+bool ledger_reap_is_due(struct ledger *ledger, int gpu)
 {
     _Atomic int64_t *crowded_until = &ledger->file->gpus[gpu].crowded_until;
     int64_t until = *crowded_until;
@@ -115,17 +114,18 @@ bool ledger_take_turn_to_sweep(struct ledger *ledger, int gpu)
            atomic_compare_exchange_strong(crowded_until, &until, now + CROWDED_REST);
 }
 
-uint64_t ledger_leaving_bytes(const struct ledger *ledger, int gpu, const struct seat *asker)
+uint64_t ledger_exiting_bytes(const struct ledger *ledger, int gpu, const struct ledger_slot *rm)
 {
     uint64_t pages = 0;
-    for (uint32_t member = 0, asked = 0; member < ledger_member_count(ledger) && asked < CROWD; member++) {
-        if (member == asker->member || !ledger_member_holds(ledger, gpu, member))
+    for (uint32_t slot_index = 0, asked = 0; slot_index < ledger_slot_count(ledger) && asked < CROWD;
+         slot_index++) {
+        if (slot_index == rm->slot_index || !ledger_slot_holds(ledger, gpu, slot_index))
             continue;
         asked++;
-        if (!process_is_exiting(&ledger->file->members[member].process))
+        if (!process_is_exiting(&ledger->file->slots[slot_index].process))
             continue;
         for (int kind = 0; kind < KIND_COUNT; kind++)
-            pages += (uint32_t)ledger->file->rows[gpu][member].cells[kind];
+            pages += (uint32_t)ledger->file->rows[gpu][slot_index].cells[kind];
     }
     return pages * LEDGER_PAGE;
 }

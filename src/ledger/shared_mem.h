@@ -5,17 +5,17 @@
 #include "ledger/slot.h"
 
 /* Each way of holding a tag has a lock of its own: a member's number, or a slot of an exported descriptor. */
-static inline uint32_t share_way_of_slot(uint32_t slot)
+static inline uint32_t shared_mem_export_lock_index(uint32_t slot)
 {
-    return LEDGER_MEMBERS + slot;
+    return LEDGER_SLOTS + slot;
 }
 
-void share_anchor(const struct ledger *ledger, int fd, uint32_t tag, uint32_t way, bool held);
+void shared_mem_lock(const struct ledger *ledger, int fd, uint32_t tag, uint32_t way, bool held);
 
 /* The GPU on which a tag is charged, or -1. */
-int share_find_gpu(const struct ledger *ledger, uint32_t tag);
+int shared_mem_find_gpu(const struct ledger *ledger, uint32_t tag);
 
-struct share_claim {
+struct shared_mem_claim {
     uint32_t tag;
     uint64_t bytes;
     int from_kind; /* the member's cell that has paid for it so far, or -1 */
@@ -23,17 +23,17 @@ struct share_claim {
 
 /* Makes the member a holder, and charges the share if nobody has. Never refuses for the limit.
  * False if the table is full. */
-bool share_hold(struct ledger *ledger, int gpu, const struct seat *seat, const struct witness *witness,
-                const struct share_claim *claim);
+bool shared_mem_hold(struct ledger *ledger, int gpu, const struct ledger_slot *slot,
+                     const struct ctl_file *ctl, const struct shared_mem_claim *claim);
 
 /* The holder lets go; the share is refunded at once if that was its last anchor. */
-void share_release(struct ledger *ledger, int gpu, const struct seat *writer, const struct seat *holder,
-                   const struct witness *witness, uint32_t tag);
+void shared_mem_release(struct ledger *ledger, int gpu, const struct ledger_slot *writer,
+                        const struct ledger_slot *holder, const struct ctl_file *ctl, uint32_t tag);
 
-/* LEDGER_MEMBERS if none is listed. */
-uint32_t share_first_holder(const struct ledger *ledger, int gpu, uint32_t share);
+/* LEDGER_SLOTS if none is listed. */
+uint32_t shared_mem_first_holder(const struct ledger *ledger, int gpu, uint32_t share);
 
 /* For the sweep. */
-uint32_t share_holder_member(const struct ledger *ledger, uint32_t holder); /* LEDGER_MEMBERS if stale */
-bool share_is_anchored(const struct ledger *ledger, const struct witness *witness, uint64_t state);
+uint32_t share_holder_member(const struct ledger *ledger, uint32_t holder); /* LEDGER_SLOTS if stale */
+bool share_is_anchored(const struct ledger *ledger, const struct ctl_file *ctl, uint64_t state);
 void share_end(struct ledger *ledger, int gpu, uint32_t writer, uint32_t share, uint64_t state);

@@ -18,92 +18,92 @@ enum {
     NOT_OPENED = -2
 };
 
-struct witness witness_of(int fd)
+struct ctl_file ctl_file_of(int fd)
 {
-    return (struct witness){fd, file_identity(fd)};
+    return (struct ctl_file){fd, file_identity(fd)};
 }
 
-uint64_t anchor_place(const struct witness *witness)
+uint64_t liveness_lock_take(const struct ctl_file *ctl)
 {
-    uint64_t anchor = MEMBER_ANCHORS + random_u64() % MEMBER_ANCHORS;
-    return witness->node && file_lock_byte(witness->fd, F_RDLCK, anchor) ? anchor : 0;
+    uint64_t liveness_lock = MEMBER_ANCHORS + random_u64() % MEMBER_ANCHORS;
+    return ctl->node && file_lock_byte(ctl->fd, F_RDLCK, liveness_lock) ? liveness_lock : 0;
 }
 
-void anchor_lift(int fd, uint64_t anchor)
+void liveness_lock_drop(int fd, uint64_t liveness_lock)
 {
-    if (anchor)
-        file_lock_byte(fd, F_UNLCK, anchor);
+    if (liveness_lock)
+        file_lock_byte(fd, F_UNLCK, liveness_lock);
 }
 
-bool ledger_claim_path(const struct ledger *ledger, const struct witness *witness, struct error *error)
+bool ledger_claim_path(const struct ledger *ledger, const struct ctl_file *ctl, struct error *error)
 {
     uint64_t name[] = {path_identity("/proc/self/ns/mnt"), path_identity("/"),
                        hash_bytes(ledger->path, strlen(ledger->path))};
     uint64_t first =
         PATH_CLAIMS + hash_bytes(name, sizeof name) % PATH_CLAIMS / LEDGER_LINEAGES * LEDGER_LINEAGES;
     uint64_t own = ledger->file->header.id % LEDGER_LINEAGES, above = LEDGER_LINEAGES - 1 - own;
-    if (!name[0] || !witness->node)
+    if (!name[0] || !ctl->node)
         return true;
     /* A lock that is there is found at once, but each that is not costs a walk past all the crowd's. */
-    bool is_taken = !file_range_is_locked(witness->fd, first + own, 1) &&
-                    ((own && file_range_is_locked(witness->fd, first, own)) ||
-                     (above && file_range_is_locked(witness->fd, first + own + 1, above)));
+    bool is_taken = !file_range_is_locked(ctl->fd, first + own, 1) &&
+                    ((own && file_range_is_locked(ctl->fd, first, own)) ||
+                     (above && file_range_is_locked(ctl->fd, first + own + 1, above)));
     if (is_taken)
         return fail(error, "the ledger %s was deleted while in use, and its processes still run; stop them",
                     ledger->path);
-    file_lock_byte(witness->fd, F_RDLCK, first + own);
+    file_lock_byte(ctl->fd, F_RDLCK, first + own);
     return true;
 }
 
-static bool witness_sees(const struct witness *witness, const struct ledger_member *member)
+static bool witness_sees(const struct ctl_file *ctl, const struct slot_record *slot_index)
 {
-    return witness->node && member->anchor && member->node == witness->node;
+    return ctl->node && slot_index->liveness_lock && slot_index->node == ctl->node;
 }
 
-struct survey survey_start(const struct ledger *ledger, const struct witness *witness)
+struct liveness_check liveness_check_start(const struct ledger *ledger, const struct ctl_file *ctl)
 {
-    return (struct survey){.ledger = ledger, .witness = witness, .fd = NOT_OPENED};
+    return (struct liveness_check){.ledger = ledger, .ctl = ctl, .fd = NOT_OPENED};
 }
 
-static bool seat_is_locked(struct survey *survey, uint32_t member)
+static bool seat_is_locked(struct liveness_check *check, uint32_t slot_index)
 {
-    if (survey->fd == NOT_OPENED)
-        survey->fd = ledger_reopen(survey->ledger);
-    return survey->fd < 0 || file_range_is_locked(survey->fd, LOCK_FIRST_MEMBER + member, 1);
+    if (check->fd == NOT_OPENED)
+        check->fd = ledger_reopen(check->ledger);
+    return check->fd < 0 || file_range_is_locked(check->fd, LOCK_FIRST_SLOT + slot_index, 1);
 }
 
-bool survey_finds_alive(struct survey *survey, uint32_t member)
+bool slot_is_alive(struct liveness_check *check, uint32_t slot_index)
 {
-    const struct ledger_member *entry = &survey->ledger->file->members[member];
-    bool locked = witness_sees(survey->witness, entry)
-                      ? file_range_is_locked(survey->witness->fd, entry->anchor, 1)
-                      : seat_is_locked(survey, member);
+    const struct slot_record *entry = &check->ledger->file->slots[slot_index];
+    bool locked = witness_sees(check->ctl, entry)
+                      ? file_range_is_locked(check->ctl->fd, entry->liveness_lock, 1)
+                      : seat_is_locked(check, slot_index);
     /* The kernel drops a dying process's locks first; the driver then needs a while to free its memory. */
     return locked || process_is_exiting(&entry->process);
 }
 
-void survey_end(struct survey *survey)
+void liveness_check_end(struct liveness_check *check)
 {
-    if (survey->fd >= 0)
-        close(survey->fd);
+    if (check->fd >= 0)
+        close(check->fd);
 }
 
-bool ledger_member_holds(const struct ledger *ledger, int gpu, uint32_t member)
+bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index)
 {
     uint32_t any = 0;
     for (int kind = 0; kind < KIND_COUNT; kind++)
-        any |= (uint32_t)ledger->file->rows[gpu][member].cells[kind];
+        any |= (uint32_t)ledger->file->rows[gpu][slot_index].cells[kind];
     return any != 0;
 }
 
-void ledger_clear_member(struct ledger *ledger, int gpu, uint32_t writer, uint32_t member,
-                         uint64_t generation)
+void ledger_clear_slot(struct ledger *ledger, int gpu, uint32_t writer, uint32_t slot_index,
+                       uint64_t generation)
 {
     struct count count;
-    while (count_begin(&count, ledger, gpu) && ledger->file->members[member].generation == generation) {
+    while (count_begin(&count, ledger, gpu) && ledger->file->slots[slot_index].generation == generation) {
         for (int kind = 0; kind < KIND_COUNT && count.changes < 2; kind++)
-            if (count_get(&count, member_cell(member, kind)))
-                count_set(&count, member_cell(member, kind), 0);
+            if (count_get(&count, slot_cell(slot_index, kind)))
+                count_set(&count, slot_cell(slot_index, kind), 0);
         if (count.changes == 0)
             return;
         count_commit(&count, writer);
@@ -111,85 +111,85 @@ void ledger_clear_member(struct ledger *ledger, int gpu, uint32_t writer, uint32
 }
 
 /* A process can exec or die while its memory lives on through a descriptor that it handed over. */
-static bool is_still_anchored(const struct ledger_member *entry, const struct witness *witness)
+static bool is_still_anchored(const struct slot_record *entry, const struct ctl_file *ctl)
 {
-    return (witness_sees(witness, entry) && file_range_is_locked(witness->fd, entry->anchor, 1)) ||
-           (entry->anchor && process_is_exiting(&entry->process));
+    return (witness_sees(ctl, entry) && file_range_is_locked(ctl->fd, entry->liveness_lock, 1)) ||
+           (entry->liveness_lock && process_is_exiting(&entry->process));
 }
 
 /* Seats are taken in turn, so that an ended process's figures stay for as long as possible. */
-static bool lock_a_seat(struct ledger *ledger, int fd, const struct witness *witness, uint32_t *member)
+static bool lock_a_seat(struct ledger *ledger, int fd, const struct ctl_file *ctl, uint32_t *slot_index)
 {
-    uint32_t first = atomic_fetch_add(&ledger->file->header.next_member, 1);
-    for (uint32_t step = 0; step < LEDGER_MEMBERS; step++) {
-        *member = (first % LEDGER_MEMBERS + step) % LEDGER_MEMBERS;
-        if (!file_lock_byte(fd, F_WRLCK, LOCK_FIRST_MEMBER + *member))
+    uint32_t first = atomic_fetch_add(&ledger->file->header.next_slot, 1);
+    for (uint32_t step = 0; step < LEDGER_SLOTS; step++) {
+        *slot_index = (first % LEDGER_SLOTS + step) % LEDGER_SLOTS;
+        if (!file_lock_byte(fd, F_WRLCK, LOCK_FIRST_SLOT + *slot_index))
             continue;
-        if (!is_still_anchored(&ledger->file->members[*member], witness)) {
-            atomic_fetch_add(&ledger->file->header.next_member, step);
+        if (!is_still_anchored(&ledger->file->slots[*slot_index], ctl)) {
+            atomic_fetch_add(&ledger->file->header.next_slot, step);
             return true;
         }
-        file_lock_byte(fd, F_UNLCK, LOCK_FIRST_MEMBER + *member);
+        file_lock_byte(fd, F_UNLCK, LOCK_FIRST_SLOT + *slot_index);
     }
     return false;
 }
 
-static void take_over(struct ledger *ledger, const struct applicant *applicant, struct seat *seat)
+static void take_over(struct ledger *ledger, const struct slot_params *params, struct ledger_slot *slot)
 {
-    struct ledger_member *entry = &ledger->file->members[seat->member];
-    atomic_raise(&ledger->file->header.member_count, seat->member + 1);
+    struct slot_record *entry = &ledger->file->slots[slot->slot_index];
+    atomic_raise(&ledger->file->header.slot_count, slot->slot_index + 1);
     /* The anchor first: whoever sees the new generation must not judge it by the old anchor. */
-    entry->anchor = applicant->anchor;
-    entry->node = applicant->node;
-    seat->generation = atomic_fetch_add(&entry->generation, 1) + 1;
+    entry->liveness_lock = params->liveness_lock;
+    entry->node = params->node;
+    slot->generation = atomic_fetch_add(&entry->generation, 1) + 1;
 
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
         if (!ledger->file->gpus[gpu].has_rows)
             continue;
-        ledger_clear_member(ledger, gpu, seat->member, seat->member, seat->generation);
-        struct ledger_row *row = &ledger->file->rows[gpu][seat->member];
+        ledger_clear_slot(ledger, gpu, slot->slot_index, slot->slot_index, slot->generation);
+        struct ledger_row *row = &ledger->file->rows[gpu][slot->slot_index];
         row->exported = row->peak = row->refusals = 0;
         row->gpu_ns = row->wait_ns = 0;
     }
-    entry->process = applicant->process;
-    entry->rank = applicant->rank;
-    entry->local_rank = applicant->local_rank;
+    entry->process = params->process;
+    entry->rank = params->rank;
+    entry->local_rank = params->local_rank;
     entry->joined_at = clock_ns(CLOCK_REALTIME);
     entry->frameworks = entry->engines = 0;
-    memcpy(entry->command, applicant->command, sizeof entry->command);
+    memcpy(entry->command, params->command, sizeof entry->command);
 }
 
-bool ledger_join(struct ledger *ledger, const struct applicant *applicant, const struct witness *witness,
-                 struct seat *seat, struct error *error)
+bool ledger_join(struct ledger *ledger, const struct slot_params *params, const struct ctl_file *ctl,
+                 struct ledger_slot *slot, struct error *error)
 {
-    *seat = (struct seat){0};
+    *slot = (struct ledger_slot){0};
     int fd = ledger_reopen(ledger);
     if (fd < 0)
         return fail(error, "cannot join the ledger %s: %s", ledger->path, ledger_errno_text());
-    if (lock_a_seat(ledger, fd, witness, &seat->member)) {
+    if (lock_a_seat(ledger, fd, ctl, &slot->slot_index)) {
         void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
         if (pin != MAP_FAILED)
-            seat->pin = pin;
+            slot->pin = pin;
         else
             fail(error, "cannot map the ledger %s: %s", ledger->path, strerror(errno));
     } else {
         fail(error, "all %d seats of the ledger %s are taken; a quota serves no more processes at once",
-             LEDGER_MEMBERS, ledger->path);
+             LEDGER_SLOTS, ledger->path);
     }
-    if (!seat->pin) {
+    if (!slot->pin) {
         close(fd);
         return false;
     }
-    seat->kept_fd = file_keep_locks(fd, seat->pin);
-    take_over(ledger, applicant, seat);
+    slot->kept_fd = file_keep_locks(fd, slot->pin);
+    take_over(ledger, params, slot);
     return true;
 }
 
-void ledger_leave(struct seat *seat)
+void ledger_leave(struct ledger_slot *slot)
 {
-    if (seat->pin) {
-        file_drop_locks(seat->kept_fd, seat->pin);
-        munmap(seat->pin, 1);
+    if (slot->pin) {
+        file_drop_locks(slot->kept_fd, slot->pin);
+        munmap(slot->pin, 1);
     }
-    seat->pin = NULL;
+    slot->pin = NULL;
 }

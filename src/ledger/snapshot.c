@@ -31,10 +31,10 @@ static bool copy_gpu(const struct ledger *copy, int fd, int gpu)
     struct ledger_gpu *entry = &file->gpus[gpu];
     for (int attempt = 0; attempt < COPY_ATTEMPTS; attempt++) {
         uint64_t head = entry->head;
-        if (!copy_part(copy, fd, &file->header.member_count, sizeof(uint32_t)) ||
-            !copy_part(copy, fd, file->rows[gpu], ledger_member_count(copy) * sizeof(struct ledger_row)) ||
+        if (!copy_part(copy, fd, &file->header.slot_count, sizeof(uint32_t)) ||
+            !copy_part(copy, fd, file->rows[gpu], ledger_slot_count(copy) * sizeof(struct ledger_row)) ||
             !copy_part(copy, fd, file->shares[gpu],
-                       ledger_share_count(copy, gpu) * sizeof(struct ledger_share)) ||
+                       ledger_shared_mem_count(copy, gpu) * sizeof(struct ledger_share)) ||
             !copy_part(copy, fd, entry, sizeof *entry))
             return false;
         if (entry->head == head)
@@ -54,18 +54,18 @@ static bool copy_file(const struct ledger *copy, int fd, unsigned flags)
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
         if (file->gpus[gpu].has_rows && !copy_gpu(copy, fd, gpu))
             return false;
-    return copy_part(copy, fd, file->members, ledger_member_count(copy) * sizeof(struct ledger_member)) &&
-           (!(flags & VIEW_FAILURES) || copy_part(copy, fd, file->failures, sizeof file->failures));
+    return copy_part(copy, fd, file->slots, ledger_slot_count(copy) * sizeof(struct slot_record)) &&
+           (!(flags & SNAPSHOT_FAILURES) || copy_part(copy, fd, file->failures, sizeof file->failures));
 }
 
 static void take_text(char *to, const char *from, size_t size)
 {
     memmove(to, from, size);
     to[size - 1] = '\0';
-    text_defuse(to);
+    str_sanitize(to);
 }
 
-static void view_process(struct process_view *process, const struct ledger_member *entry,
+static void view_process(struct process_snapshot *process, const struct slot_record *entry,
                          const struct ledger_row *row, const uint32_t pages[KIND_COUNT])
 {
     process->id = entry->process;
@@ -84,33 +84,33 @@ static void view_process(struct process_view *process, const struct ledger_membe
 
 /* A process has a seat for each of its clients, and is listed once. Seats peak at unknown moments, so the
  * largest one stands. */
-static bool merge_with_earlier(struct gpu_view *gpu, const struct process_view *seat)
+static bool merge_with_earlier(struct gpu_snapshot *gpu, const struct process_snapshot *slot)
 {
-    struct process_view *process = gpu->processes;
-    while (process < seat && !same_process(&process->id, &seat->id))
+    struct process_snapshot *process = gpu->processes;
+    while (process < slot && !same_process(&process->id, &slot->id))
         process++;
-    if (process == seat)
+    if (process == slot)
         return false;
-    if (seat->used > process->used) { /* after an exec, the program that holds the memory gives the name */
-        process->member = seat->member;
-        memcpy(process->command, seat->command, sizeof process->command);
+    if (slot->used > process->used) { /* after an exec, the program that holds the memory gives the name */
+        process->slot_index = slot->slot_index;
+        memcpy(process->command, slot->command, sizeof process->command);
     }
     for (int kind = 0; kind < KIND_COUNT; kind++)
-        process->bytes[kind] += seat->bytes[kind];
-    process->used += seat->used;
-    process->peak = max_u64(max_u64(process->peak, seat->peak), process->used);
-    process->refusals += seat->refusals;
-    process->gpu_ns += seat->gpu_ns;
-    process->wait_ns += seat->wait_ns;
-    process->frameworks |= seat->frameworks;
-    process->alive |= seat->alive;
+        process->bytes[kind] += slot->bytes[kind];
+    process->used += slot->used;
+    process->peak = max_u64(max_u64(process->peak, slot->peak), process->used);
+    process->refusals += slot->refusals;
+    process->gpu_ns += slot->gpu_ns;
+    process->wait_ns += slot->wait_ns;
+    process->frameworks |= slot->frameworks;
+    process->alive |= slot->alive;
     return true;
 }
 
-static void translate_pids(struct gpu_view *gpu)
+static void translate_pids(struct gpu_snapshot *gpu)
 {
-    const struct process_id *ids[LEDGER_MEMBERS];
-    int32_t pids[LEDGER_MEMBERS];
+    const struct process_id *ids[LEDGER_SLOTS];
+    int32_t pids[LEDGER_SLOTS];
     for (size_t i = 0; i < gpu->process_count; i++)
         ids[i] = &gpu->processes[i].id;
     if (gpu->process_count)
@@ -119,40 +119,40 @@ static void translate_pids(struct gpu_view *gpu)
         gpu->processes[i].pid = pids[i];
 }
 
-static bool view_holdings(struct gpu_view *gpu, struct ledger *copy, const struct witness *witness)
+static bool view_holdings(struct gpu_snapshot *gpu, struct ledger *copy, const struct ctl_file *ctl)
 {
     struct holdings holdings;
-    ledger_sweep(copy, gpu->number, NULL, witness);
+    ledger_reap(copy, gpu->number, NULL, ctl);
     ledger_holdings(copy, gpu->number, &holdings);
-    for (uint32_t member = 0; member <= LEDGER_MEMBERS; member++) {
+    for (uint32_t slot_index = 0; slot_index <= LEDGER_SLOTS; slot_index++) {
         for (int kind = 0; kind < KIND_COUNT; kind++)
-            gpu->bytes[kind] += holdings.pages[member][kind] * LEDGER_PAGE;
-        gpu->used += holdings_bytes(holdings.pages[member]);
+            gpu->bytes[kind] += holdings.pages[slot_index][kind] * LEDGER_PAGE;
+        gpu->used += holdings_bytes(holdings.pages[slot_index]);
     }
 
-    gpu->processes = calloc(ledger_member_count(copy) + 1, sizeof *gpu->processes);
+    gpu->processes = calloc(ledger_slot_count(copy) + 1, sizeof *gpu->processes);
     if (!gpu->processes)
         return false;
-    struct survey survey = survey_start(copy, witness);
-    for (uint32_t member = 0; member < ledger_member_count(copy); member++) {
-        struct process_view *process = &gpu->processes[gpu->process_count];
-        view_process(process, &copy->file->members[member], &copy->file->rows[gpu->number][member],
-                     holdings.pages[member]);
+    struct liveness_check check = liveness_check_start(copy, ctl);
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(copy); slot_index++) {
+        struct process_snapshot *process = &gpu->processes[gpu->process_count];
+        view_process(process, &copy->file->slots[slot_index], &copy->file->rows[gpu->number][slot_index],
+                     holdings.pages[slot_index]);
         if (!process->peak && !process->refusals)
             continue;
-        process->member = member;
-        process->alive = process->used || survey_finds_alive(&survey, member);
+        process->slot_index = slot_index;
+        process->alive = process->used || slot_is_alive(&check, slot_index);
         gpu->process_count += !merge_with_earlier(gpu, process);
     }
-    survey_end(&survey);
+    liveness_check_end(&check);
     return true;
 }
 
-static bool view_gpu(struct gpu_view *gpu, struct ledger *copy, int number, const struct witness *witness,
+static bool view_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, const struct ctl_file *ctl,
                      struct error *error)
 {
     const struct ledger_gpu *entry = &copy->file->gpus[number];
-    *gpu = (struct gpu_view){
+    *gpu = (struct gpu_snapshot){
         .id = entry->id,
         .number = number,
         .limit = ledger_limit(copy, &entry->id, entry->ceiling ? entry->ceiling : entry->id.size),
@@ -168,7 +168,7 @@ static bool view_gpu(struct gpu_view *gpu, struct ledger *copy, int number, cons
     struct totals totals;
     if (!ledger_totals(copy, number, &totals))
         return fail(error, "the counts in the ledger %s are damaged", copy->path);
-    if (entry->has_rows ? !view_holdings(gpu, copy, witness)
+    if (entry->has_rows ? !view_holdings(gpu, copy, ctl)
                         : !(gpu->processes = calloc(1, sizeof *gpu->processes)))
         return fail(error, "no memory to read the ledger %s", copy->path);
     gpu->peak = max_u64(totals.peak, gpu->used);
@@ -177,13 +177,14 @@ static bool view_gpu(struct gpu_view *gpu, struct ledger *copy, int number, cons
 
 static int compare_gpus(const void *left, const void *right)
 {
-    const struct gpu_id *a = &((const struct gpu_view *)left)->id, *b = &((const struct gpu_view *)right)->id;
+    const struct gpu_id *a = &((const struct gpu_snapshot *)left)->id,
+                        *b = &((const struct gpu_snapshot *)right)->id;
     if (a->index != b->index)
         return a->index < b->index ? -1 : 1;
     return (a->instance > b->instance) - (a->instance < b->instance);
 }
 
-const struct gpu_view *view_gpu_numbered(const struct quota_view *view, uint32_t number)
+const struct gpu_snapshot *snapshot_gpu_numbered(const struct quota_snapshot *view, uint32_t number)
 {
     for (size_t i = 0; i < view->gpu_count; i++)
         if ((uint32_t)view->gpus[i].number == number)
@@ -191,21 +192,21 @@ const struct gpu_view *view_gpu_numbered(const struct quota_view *view, uint32_t
     return NULL;
 }
 
-static bool clean_failure(const struct quota_view *view, struct ledger_failure *failure)
+static bool clean_failure(const struct quota_snapshot *view, struct ledger_failure *failure)
 {
     const struct failure_facts *facts = &failure->facts;
-    bool sound = view_gpu_numbered(view, facts->gpu) && facts->kind < KIND_COUNT && facts->holder_count > 0 &&
-                 facts->holder_count <= LEDGER_FAILURE_HOLDERS && facts->cause >= CAUSE_QUOTA_FULL &&
-                 facts->cause <= CAUSE_OVERRUN;
+    bool sound = snapshot_gpu_numbered(view, facts->gpu) && facts->kind < KIND_COUNT &&
+                 facts->holder_count > 0 && facts->holder_count <= LEDGER_FAILURE_HOLDERS &&
+                 facts->cause >= CAUSE_QUOTA_FULL && facts->cause <= CAUSE_OVERRUN;
     for (uint32_t i = 0; sound && i < facts->holder_count; i++) {
         struct failure_holder *holder = &failure->holders[i];
         take_text(holder->command, holder->command, sizeof holder->command);
-        sound = view_gpu_numbered(view, holder->gpu) != NULL;
+        sound = snapshot_gpu_numbered(view, holder->gpu) != NULL;
     }
     return sound;
 }
 
-static void view_failures(struct quota_view *view, const struct ledger *copy, int fd)
+static void view_failures(struct quota_snapshot *view, const struct ledger *copy, int fd)
 {
     view->failures = calloc(LEDGER_FAILURES, sizeof *view->failures);
     for (uint64_t age = 0; view->failures && age < LEDGER_FAILURES; age++) {
@@ -218,7 +219,7 @@ static void view_failures(struct quota_view *view, const struct ledger *copy, in
     }
 }
 
-static bool fill_view(struct quota_view *view, struct ledger *copy, int fd, const struct witness *witness,
+static bool fill_view(struct quota_snapshot *view, struct ledger *copy, int fd, const struct ctl_file *ctl,
                       unsigned flags, struct error *error)
 {
     struct stat status;
@@ -233,29 +234,29 @@ static bool fill_view(struct quota_view *view, struct ledger *copy, int fd, cons
     view->wait_status = header->run.wait_status;
     take_text(view->command, header->run.command, sizeof view->command);
     take_text(view->parent, header->parent, sizeof view->parent);
-    ledger_read_terms(copy, &view->terms);
+    ledger_read_limits(copy, &view->limits);
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
         if (copy->file->gpus[gpu].is_named &&
-            !view_gpu(&view->gpus[view->gpu_count++], copy, gpu, witness, error))
+            !view_gpu(&view->gpus[view->gpu_count++], copy, gpu, ctl, error))
             return false;
     qsort(view->gpus, view->gpu_count, sizeof view->gpus[0], compare_gpus);
-    for (size_t i = 0; !(flags & VIEW_NO_PIDS) && i < view->gpu_count; i++)
+    for (size_t i = 0; !(flags & SNAPSHOT_NO_PIDS) && i < view->gpu_count; i++)
         translate_pids(&view->gpus[i]);
-    if (flags & VIEW_FAILURES)
+    if (flags & SNAPSHOT_FAILURES)
         view_failures(view, copy, fd);
     return true;
 }
 
-bool view_read(struct quota_view *view, const char *path, const struct witness *witness, unsigned flags,
-               struct error *error)
+bool snapshot_read(struct quota_snapshot *view, const char *path, const struct ctl_file *ctl, unsigned flags,
+                   struct error *error)
 {
     memset(view, 0, sizeof *view);
-    text_copy(view->path, sizeof view->path, path);
+    str_copy(view->path, sizeof view->path, path);
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return fail(error, "cannot read the ledger %s: %s", path, strerror(errno));
     struct ledger copy = {.identity = file_identity(fd), .is_copy = true};
-    text_copy(copy.path, sizeof copy.path, path);
+    str_copy(copy.path, sizeof copy.path, path);
     void *space = mmap(NULL, sizeof *copy.file, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     bool done = false;
     if (space == MAP_FAILED) {
@@ -263,16 +264,16 @@ bool view_read(struct quota_view *view, const char *path, const struct witness *
     } else {
         madvise(space, sizeof *copy.file, MADV_NOHUGEPAGE); /* only a few pages are ever touched */
         copy.file = space;
-        done = ledger_check(fd, path, error) && fill_view(view, &copy, fd, witness, flags, error);
+        done = ledger_check(fd, path, error) && fill_view(view, &copy, fd, ctl, flags, error);
     }
     ledger_close(&copy);
     close(fd);
     if (!done)
-        view_free(view);
+        snapshot_free(view);
     return done;
 }
 
-void view_free(struct quota_view *view)
+void snapshot_free(struct quota_snapshot *view)
 {
     for (size_t i = 0; i < view->gpu_count; i++)
         free(view->gpus[i].processes);

@@ -4,7 +4,7 @@
 
 #define NO_CELL UINT16_MAX
 
-static_assert(LEDGER_MEMBERS * KIND_COUNT + LEDGER_SHARES < NO_CELL, "cell numbers have 16 bits");
+static_assert(LEDGER_SLOTS * KIND_COUNT + LEDGER_SHARED_MEM_MAX < NO_CELL, "cell numbers have 16 bits");
 
 static _Atomic uint64_t *cell_word(const struct count *count, uint16_t cell)
 {
@@ -23,7 +23,7 @@ static bool finish(const struct count *count, uint16_t cell, uint64_t word)
 {
     if (cell == NO_CELL)
         return true;
-    if (cell >= share_cell(LEDGER_SHARES))
+    if (cell >= share_cell(LEDGER_SHARED_MEM_MAX))
         return false;
     uint64_t seen = atomic_load(cell_word(count, cell));
     if ((uint32_t)((seen >> 32) + 1) == word >> 32)
@@ -37,7 +37,7 @@ bool count_begin(struct count *count, const struct ledger *ledger, int gpu)
     for (;;) {
         *count = (struct count){.file = ledger->file, .gpu = gpu, .head = *head, .cells = {NO_CELL, NO_CELL}};
         uint16_t named = (uint16_t)count->head;
-        if (named == 0 || named > 2 * LEDGER_MEMBERS)
+        if (named == 0 || named > 2 * LEDGER_SLOTS)
             return count->head == 0;
         const struct ledger_record *record = record_numbered(count, named - 1);
         uint64_t totals = record->totals, targets = record->targets;
@@ -63,7 +63,7 @@ void count_set(struct count *count, uint16_t cell, uint64_t pages)
     uint64_t old = atomic_load(cell_word(count, cell));
     bool is_pending = cell < share_cell(0) && cell % KIND_COUNT == CELL_PENDING;
     uint64_t *total = is_pending ? &count->pending : &count->used;
-    uint64_t others = subtract_to_zero(*total, (uint32_t)old);
+    uint64_t others = saturating_sub(*total, (uint32_t)old);
     pages = min_u64(pages, UINT32_MAX - others);
     *total = others + pages;
     count->cells[count->changes] = cell;

@@ -24,14 +24,14 @@ struct count {
     uint64_t words[2];
 };
 
-static inline uint16_t member_cell(uint32_t member, int kind)
+static inline uint16_t slot_cell(uint32_t slot_index, int kind)
 {
-    return member * KIND_COUNT + kind;
+    return slot_index * KIND_COUNT + kind;
 }
 
 static inline uint16_t share_cell(uint32_t share)
 {
-    return LEDGER_MEMBERS * KIND_COUNT + share;
+    return LEDGER_SLOTS * KIND_COUNT + share;
 }
 
 /* False if the head or its record makes no sense. */

@@ -62,13 +62,13 @@ static void on_change(const struct block *block, bool is_charge)
         reflect(cache, ledger, scratch);
 }
 
-/* The next of this process's seats from here on, or LEDGER_MEMBERS. It has one for each driver client. */
-static uint32_t next_own_member(uint32_t member, const struct process_id *self)
+/* The next of this process's seats from here on, or LEDGER_SLOTS. It has one for each driver client. */
+static uint32_t next_own_member(uint32_t slot_index, const struct process_id *self)
 {
-    for (; member < ledger_member_count(ledger); member++)
-        if (same_process(&ledger->file->members[member].process, self))
-            return member;
-    return LEDGER_MEMBERS;
+    for (; slot_index < ledger_slot_count(ledger); slot_index++)
+        if (same_process(&ledger->file->slots[slot_index].process, self))
+            return slot_index;
+    return LEDGER_SLOTS;
 }
 
 static void report(const struct gpu_id *gpu, unsigned percent)
@@ -81,8 +81,9 @@ static void report(const struct gpu_id *gpu, unsigned percent)
     if ((uint32_t)gpu->index >= CACHE_GPUS)
         return;
     struct process_id self = process_self();
-    for (uint32_t member = 0; (member = next_own_member(member, &self)) < LEDGER_MEMBERS; member++) {
-        struct cache_slot *slot = slot_of(cache, member);
+    for (uint32_t slot_index = 0; (slot_index = next_own_member(slot_index, &self)) < LEDGER_SLOTS;
+         slot_index++) {
+        struct cache_slot *slot = slot_of(cache, slot_index);
         if (slot->memory[gpu->index].total) {
             slot->utilization[gpu->index].sm = percent;
             percent = 0; /* the monitor adds the slots up */
@@ -93,7 +94,7 @@ static void report(const struct gpu_id *gpu, unsigned percent)
 static bool is_capping(void)
 {
     return atomic_load_explicit(&cache->utilization_switch, memory_order_relaxed) != 0 ||
-           session.scheduling.policy != CORE_POLICY_MONITOR;
+           session.hami.policy != CORE_POLICY_MONITOR;
 }
 
 /* As with HAMi-core, a container without a share neither waits for others nor makes them wait. */
@@ -104,7 +105,7 @@ static bool takes_its_turn(struct cache *shared)
     int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
     if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
         atomic_compare_exchange_strong(&shared->recent_kernel, &recent, RECENTLY_LAUNCHED);
-    return recent >= 0 || session.scheduling.policy == CORE_POLICY_DISABLE || !is_capping();
+    return recent >= 0 || session.hami.policy == CORE_POLICY_DISABLE || !is_capping();
 }
 
 static bool may_launch(void)
@@ -120,14 +121,15 @@ static bool may_launch(void)
 
 static void announce(void)
 {
-    struct terms terms;
-    ledger_read_terms(ledger, &terms);
-    uint64_t memory = terms.rule_count ? terms.rules[0].amount : terms.memory;
-    say("in HAMi-core's place, with the ledger %s: memory %s on the first GPU, headroom %s, compute %s, mode "
+    struct limits limits;
+    ledger_read_limits(ledger, &limits);
+    uint64_t memory = limits.gpu_limit_count ? limits.gpu_limits[0].amount : limits.memory;
+    log_msg(
+        "in HAMi-core's place, with the ledger %s: memory %s on the first GPU, headroom %s, compute %s, mode "
         "%s",
-        ledger->path, amount_text(memory).text, amount_text(terms.headroom).text,
-        terms.compute ? share_text(terms.compute).text : "none",
-        choice_word(CHOICE_MODE, terms.choices[CHOICE_MODE]));
+        ledger->path, limit_value_text(memory).text, limit_value_text(limits.headroom).text,
+        limits.compute ? share_text(limits.compute).text : "none",
+        option_word(OPTION_MODE, limits.options[OPTION_MODE]));
 }
 
 static struct cache *open_cache(void)
@@ -137,12 +139,12 @@ static struct cache *open_cache(void)
     mode_t mode = stat(ledger->path, &status) == 0 ? status.st_mode & 0666 : 0600;
     scratch = malloc(sizeof *scratch);
     struct cache *opened =
-        scratch ? cache_open(session.scheduling.cache, mode, session.scheduling.priority, &error) : NULL;
+        scratch ? cache_open(session.hami.cache, mode, session.hami.priority, &error) : NULL;
     if (!opened)
-        say("warning: %s. The limits hold, but the scheduler's monitor will not see this container",
-            error.text);
-    else if (session.chain.scheduled_was_idle && session.scheduling.gives_limits)
-        opened->priority = session.scheduling.priority;
+        log_msg("warning: %s. The limits hold, but the scheduler's monitor will not see this container",
+                error.text);
+    else if (session.hierarchy.hami_was_idle && session.hami.gives_limits)
+        opened->priority = session.hami.priority;
     return opened;
 }
 
@@ -150,10 +152,10 @@ void mirror_start(int fd)
 {
     static const struct overseer overseer = {is_capping, may_launch, report};
     static atomic_bool has_started;
-    if (!session.chain.scheduled || has_started || atomic_exchange(&has_started, true))
+    if (!session.hierarchy.hami || has_started || atomic_exchange(&has_started, true))
         return;
-    ledger = session.chain.scheduled;
-    if (session.scheduling.log_level >= INFORMATIVE_LOG_LEVEL)
+    ledger = session.hierarchy.hami;
+    if (session.hami.log_level >= INFORMATIVE_LOG_LEVEL)
         announce();
     struct cache *opened = open_cache();
     if (!opened)
@@ -166,7 +168,7 @@ void mirror_start(int fd)
     observers_add(on_change);
     session_unlock();
     /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
-    if (has_share || ledger_choice(ledger, CHOICE_TIMING) != CHOICE_OFF)
+    if (has_share || ledger_option(ledger, OPTION_TIMING) != OPTION_OFF)
         compute_set_overseer(&overseer);
 }
 
@@ -177,8 +179,9 @@ __attribute__((destructor)) static void say_farewell(void)
         return;
     int saved_errno = errno;
     struct process_id self = process_self();
-    for (uint32_t member = 0; (member = next_own_member(member, &self)) < LEDGER_MEMBERS; member++)
-        reflect_farewell(cache, ledger, member);
+    for (uint32_t slot_index = 0; (slot_index = next_own_member(slot_index, &self)) < LEDGER_SLOTS;
+         slot_index++)
+        reflect_farewell(cache, ledger, slot_index);
     if (session_try_lock()) {
         sweep_and_reflect();
         session_unlock();

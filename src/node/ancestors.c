@@ -5,13 +5,14 @@
 bool lineage_read(struct quota_list *lineage, const char *path, struct error *error)
 {
     *lineage = (struct quota_list){0};
-    if (!quotas_add(lineage, path, VIEW_FAILURES, error))
+    if (!quotas_add(lineage, path, SNAPSHOT_FAILURES, error))
         return false;
     char parent[LEDGER_PATH];
     struct error ignored;
     do
-        text_copy(parent, sizeof parent, lineage->views[lineage->count - 1].parent);
-    while (*parent && lineage->count < CHAIN_LEVELS && quotas_add(lineage, parent, VIEW_FAILURES, &ignored));
+        str_copy(parent, sizeof parent, lineage->views[lineage->count - 1].parent);
+    while (*parent && lineage->count < LEVELS_MAX &&
+           quotas_add(lineage, parent, SNAPSHOT_FAILURES, &ignored));
     return true;
 }
 

@@ -18,8 +18,8 @@ bool names_a_pod(const char *folder)
 
 static void take(char *to, size_t size, const char *from, size_t length)
 {
-    text_format(to, size, "%.*s", (int)length, from);
-    text_defuse(to);
+    str_format(to, size, "%.*s", (int)length, from);
+    str_sanitize(to);
 }
 
 void container_from_folder(struct container *container, const char *folder, uint64_t key)
@@ -29,7 +29,7 @@ void container_from_folder(struct container *container, const char *folder, uint
     take(container->name, sizeof container->name, name, strlen(name));
     if (gap)
         take(container->pod_uid, sizeof container->pod_uid, folder, (size_t)(gap - folder));
-    text_copy(container->pod, sizeof container->pod, container->pod_uid);
+    str_copy(container->pod, sizeof container->pod, container->pod_uid);
 }
 
 void container_find_pod(struct container *container, struct pod_names *names)

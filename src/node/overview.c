@@ -91,7 +91,7 @@ static struct card_state *find_or_add_card(struct overview *overview, const stru
 }
 
 /* A ledger can name any PID. It is believed about its owner's processes, and about those that map it. */
-static bool vouches_for(const struct found_quota *quota, const struct process_view *process)
+static bool vouches_for(const struct found_quota *quota, const struct process_snapshot *process)
 {
     uint32_t user = neighbour_user(process->pid);
     if (user == UNKNOWN_USER)
@@ -103,12 +103,12 @@ static bool vouches_for(const struct found_quota *quota, const struct process_vi
 }
 
 static void strike_metered(struct card_state *card, const struct found_quota *quota,
-                           const struct gpu_view *gpu)
+                           const struct gpu_snapshot *gpu)
 {
     bool was_asked[LISTED_MOST] = {0}; /* once each, however often the ledger names it */
     for (int alive = 1; alive >= 0; alive--)
         for (size_t i = 0; i < gpu->process_count; i++) {
-            const struct process_view *process = &gpu->processes[i];
+            const struct process_snapshot *process = &gpu->processes[i];
             struct gpu_process *listed = process->pid && process->alive == alive
                                              ? with_pid(card->unmetered, card->unmetered_count, process->pid)
                                              : NULL;
@@ -123,7 +123,7 @@ static void strike_metered(struct card_state *card, const struct found_quota *qu
 static bool is_inside_a_limit(const struct found_quota *quota, const struct gpu_id *id)
 {
     while ((quota = quota->parent)) {
-        const struct gpu_view *gpu = quota_on_gpu(quota, id);
+        const struct gpu_snapshot *gpu = quota_on_gpu(quota, id);
         if (gpu && gpu->limit != NO_LIMIT && gpu_was_used(gpu))
             return true;
     }
@@ -132,8 +132,8 @@ static bool is_inside_a_limit(const struct found_quota *quota, const struct gpu_
 
 static void add_quota(struct overview *overview, const struct found_quota *quota)
 {
-    const struct quota_view *view = &quota->view;
-    for (const struct gpu_view *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
+    const struct quota_snapshot *view = &quota->view;
+    for (const struct gpu_snapshot *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
         struct card_state *card = gpu_was_used(gpu) ? find_or_add_card(overview, &gpu->id) : NULL;
         if (!card)
             continue;
@@ -182,7 +182,7 @@ void overview_free(struct overview *overview)
 uint64_t card_used(const struct card_state *card)
 {
     bool is_known = card->is_listed && card->card.id.size;
-    return is_known ? subtract_to_zero(card->card.id.size, card->card.free_bytes) : UINT64_MAX;
+    return is_known ? saturating_sub(card->card.id.size, card->card.free_bytes) : UINT64_MAX;
 }
 
 uint64_t card_unmetered_bytes(const struct card_state *card)

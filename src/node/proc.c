@@ -12,7 +12,7 @@
 uint32_t neighbour_user(int32_t pid)
 {
     char path[64], text[2048];
-    text_format(path, sizeof path, "/proc/%d/status", pid);
+    str_format(path, sizeof path, "/proc/%d/status", pid);
     char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, "\nUid:\t") : NULL;
     field = field ? strchr(field + strlen("\nUid:\t"), '\t') : NULL;
     return field ? (uint32_t)strtoul(field, NULL, 10) : UNKNOWN_USER;
@@ -21,15 +21,15 @@ uint32_t neighbour_user(int32_t pid)
 void neighbour_command(int32_t pid, char *text, size_t size)
 {
     process_command(pid, text, size);
-    text_defuse(text);
+    str_sanitize(text);
 }
 
 /* By inode and file name: the folder differs in a container, and the device on layered file systems. */
 bool neighbour_maps_ledger(int32_t pid, uint64_t inode, const char *path)
 {
     char maps_path[64], number[32], *line = NULL;
-    text_format(maps_path, sizeof maps_path, "/proc/%d/maps", pid);
-    text_format(number, sizeof number, " %" PRIu64 " ", inode);
+    str_format(maps_path, sizeof maps_path, "/proc/%d/maps", pid);
+    str_format(number, sizeof number, " %" PRIu64 " ", inode);
     FILE *maps = fopen(maps_path, "re");
     if (!maps)
         return false;
@@ -58,9 +58,9 @@ struct short_text user_text(uint32_t uid)
     known[uid % COUNT_OF(known)].uid = uid;
     const struct passwd *entry = getpwuid(uid);
     if (entry)
-        text_copy(name->text, sizeof name->text, entry->pw_name);
+        str_copy(name->text, sizeof name->text, entry->pw_name);
     else
-        text_format(name->text, sizeof name->text, "%" PRIu32, uid);
-    text_defuse(name->text);
+        str_format(name->text, sizeof name->text, "%" PRIu32, uid);
+    str_sanitize(name->text);
     return *name;
 }

@@ -12,14 +12,14 @@
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
 
-const struct witness *control_witness(void)
+const struct ctl_file *control_file(void)
 {
-    static struct witness witness;
+    static struct ctl_file ctl;
     static bool has_tried;
     if (!has_tried)
-        witness = witness_of(open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC));
+        ctl = ctl_file_of(open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC));
     has_tried = true;
-    return &witness;
+    return &ctl;
 }
 
 static bool exists(const char *path)
@@ -32,7 +32,7 @@ bool names_a_containers_quota(const char *file)
     return is_named_as_a_cache(file) || strcmp(file, CDI_LEDGER) == 0;
 }
 
-bool quota_is_ahead(const struct quota_view *quota, const struct quota_view *other)
+bool quota_is_ahead(const struct quota_snapshot *quota, const struct quota_snapshot *other)
 {
     return quota->active != other->active ? quota->active : quota->created_at > other->created_at;
 }
@@ -51,7 +51,7 @@ static void consider(const char *path, void *context)
 {
     struct candidates *candidates = context;
     if (names_a_containers_quota(strrchr(path, '/') + 1))
-        quotas_add(&candidates->list, path, VIEW_NO_PIDS, candidates->error);
+        quotas_add(&candidates->list, path, SNAPSHOT_NO_PIDS, candidates->error);
 }
 
 static bool find_in_directory(const char *directory, char path[LEDGER_PATH], struct error *error)
@@ -67,7 +67,7 @@ static bool find_in_directory(const char *directory, char path[LEDGER_PATH], str
     qsort(list->views, list->count, sizeof *list->views, compare_quotas);
     bool found = list->count > 1 && list->views[1].active
                      ? fail(error, "%s holds several active quotas; name one of the files", directory)
-                     : text_copy(path, LEDGER_PATH, list->views[0].path);
+                     : str_copy(path, LEDGER_PATH, list->views[0].path);
     quotas_free(list);
     return found;
 }
@@ -77,16 +77,16 @@ static bool find_by_path(const char *whole, char path[LEDGER_PATH], struct error
     struct stat status;
     if (stat(whole, &status) == 0 && S_ISDIR(status.st_mode))
         return find_in_directory(whole, path, error);
-    return text_copy(path, LEDGER_PATH, whole) || fail(error, "the ledger's path is too long");
+    return str_copy(path, LEDGER_PATH, whole) || fail(error, "the ledger's path is too long");
 }
 
 static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error *error)
 {
-    if (!quota_path(&surroundings.told.environment, name, path, error))
+    if (!quota_path(&ctx.config.environment, name, path, error))
         return false;
     /* These two may live elsewhere. */
     return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
-           (instructions_conf_ledger(&surroundings.told, path) && strcmp(quota_name(path).text, name) == 0) ||
+           (config_file_ledger(&ctx.config, path) && strcmp(quota_name(path).text, name) == 0) ||
            fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
 }
 
@@ -108,13 +108,13 @@ bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struc
                     path);
     if (list->count == list->room) {
         size_t room = 2 * list->room + 1;
-        struct quota_view *views = realloc(list->views, room * sizeof *views);
+        struct quota_snapshot *views = realloc(list->views, room * sizeof *views);
         if (!views)
             return fail(error, "no memory to read %s", path);
         list->views = views;
         list->room = room;
     }
-    bool added = view_read(&list->views[list->count], path, control_witness(), flags, error);
+    bool added = snapshot_read(&list->views[list->count], path, control_file(), flags, error);
     list->count += added;
     return added;
 }
@@ -127,8 +127,8 @@ void visit_files(const char *directory, const char *suffix, void (*visit)(const 
         return;
     char path[LEDGER_PATH];
     for (struct dirent *entry; (entry = readdir(listing));)
-        if (text_ends_with(entry->d_name, suffix) &&
-            text_format(path, sizeof path, "%s/%s", directory, entry->d_name))
+        if (str_ends_with(entry->d_name, suffix) &&
+            str_format(path, sizeof path, "%s/%s", directory, entry->d_name))
             visit(path, context);
     closedir(listing);
 }
@@ -144,7 +144,7 @@ static void collect(const char *path, void *context)
     struct error error;
     /* One that was cleaned up meanwhile is no trouble. */
     if (!quotas_add(collection->list, path, collection->flags, &error) && exists(path)) {
-        say("warning: %s", error.text);
+        log_msg("warning: %s", error.text);
         collection->list->unreadable++;
     }
 }
@@ -153,9 +153,9 @@ void quotas_add_all(struct quota_list *list, unsigned flags)
 {
     struct collection collection = {list, flags};
     char path[LEDGER_PATH];
-    quota_directory(&surroundings.told.environment, path);
+    quota_directory(&ctx.config.environment, path);
     visit_files(path, LEDGER_SUFFIX, collect, &collection);
-    bool has_conf = instructions_conf_ledger(&surroundings.told, path);
+    bool has_conf = config_file_ledger(&ctx.config, path);
     for (size_t i = 0; i < list->count; i++)
         has_conf &= strcmp(list->views[i].path, path) != 0;
     if (has_conf)
@@ -167,7 +167,7 @@ void quotas_add_all(struct quota_list *list, unsigned flags)
 void quotas_free(struct quota_list *list)
 {
     for (size_t i = 0; i < list->count; i++)
-        view_free(&list->views[i]);
+        snapshot_free(&list->views[i]);
     free(list->views);
     *list = (struct quota_list){0};
 }

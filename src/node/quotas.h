@@ -7,18 +7,18 @@
 
 struct quota_list {
     size_t count, room;
-    struct quota_view *views;
+    struct quota_snapshot *views;
     size_t unreadable; /* each has been reported */
 };
 
 /* Opens the control device once, if there is one. */
-const struct witness *control_witness(void);
+const struct ctl_file *control_file(void);
 
 /* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
 bool names_a_containers_quota(const char *file);
 
 /* Active before ended, then newer before older. */
-bool quota_is_ahead(const struct quota_view *quota, const struct quota_view *other);
+bool quota_is_ahead(const struct quota_snapshot *quota, const struct quota_snapshot *other);
 
 /* A name that starts with / or is no quota's is the path of a ledger, a cache or a container's directory.
  * Without a name it is the caller's own quota. */

@@ -29,7 +29,7 @@ enum {
 
 /* A user or a container. Each has an allowance of its own, so that none can crowd out another. */
 struct tenant {
-    struct table_node node;
+    struct hashtable_node node;
     int64_t cpu_time;
     size_t ledgers, processes;
     bool is_cut_short;
@@ -37,7 +37,7 @@ struct tenant {
 
 struct search {
     struct findings *findings;
-    struct table tenants, files;
+    struct hashtable tenants, files;
     int64_t clock;
 };
 
@@ -54,7 +54,7 @@ static bool resolve_directory(const char *flag, const char *directory, char path
 {
     int fd = realpath(directory, path) ? open(path, DIRECTORY_FLAGS) : -1;
     if (fd < 0)
-        say("%s %s: %s", flag, directory, strerror(errno));
+        log_msg("%s %s: %s", flag, directory, strerror(errno));
     else
         close(fd);
     return fd >= 0;
@@ -65,9 +65,9 @@ bool places_add(struct places *places, const char *directory)
     char path[PATH_MAX];
     if (!resolve_directory("--dir", directory, path))
         return false;
-    if (places->count < PLACES_MOST && text_copy(places->directories[places->count++], LEDGER_PATH, path))
+    if (places->count < PLACES_MOST && str_copy(places->directories[places->count++], LEDGER_PATH, path))
         return true;
-    say("--dir takes up to %d directories, with paths of up to %d bytes", PLACES_MOST, LEDGER_PATH - 1);
+    log_msg("--dir takes up to %d directories, with paths of up to %d bytes", PLACES_MOST, LEDGER_PATH - 1);
     return false;
 }
 
@@ -80,9 +80,9 @@ bool places_set_pod_logs(struct places *places, const char *directory)
 
 static struct tenant *tenant_for(struct search *search, uint64_t key)
 {
-    struct tenant *tenant = table_find(&search->tenants, key);
+    struct tenant *tenant = hashtable_find(&search->tenants, key);
     if (!tenant && (tenant = calloc(1, sizeof *tenant)))
-        table_insert(&search->tenants, &tenant->node, key);
+        hashtable_insert(&search->tenants, &tenant->node, key);
     return tenant;
 }
 
@@ -115,14 +115,14 @@ static bool is_new(struct search *search, const struct folder *folder, const cha
 {
     uint64_t parts[] = {file_identity(folder->fd), hash_bytes(name, strlen(name))};
     uint64_t key = hash_bytes(parts, sizeof parts);
-    struct table_node *node = table_find(&search->files, key) ? NULL : malloc(sizeof *node);
+    struct hashtable_node *node = hashtable_find(&search->files, key) ? NULL : malloc(sizeof *node);
     if (node)
-        table_insert(&search->files, node, key);
+        hashtable_insert(&search->files, node, key);
     return node != NULL;
 }
 
 /* The library never lists a GPU twice. */
-static bool check_gpus(const struct quota_view *view, struct error *error)
+static bool check_gpus(const struct quota_snapshot *view, struct error *error)
 {
     for (size_t i = 0; i < view->gpu_count; i++)
         for (size_t j = 0; j < i; j++)
@@ -151,10 +151,10 @@ static struct found_quota *read_quota(struct findings *findings, const struct fo
     struct found_quota *quota = calloc(1, sizeof *quota);
     if (!quota || fchdir(folder->fd) != 0 || strlen(folder->path) + 1 + strlen(name) >= LEDGER_PATH) {
         fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
-    } else if (view_read(&quota->view, name, control_witness(), VIEW_NO_PIDS, error)) {
+    } else if (snapshot_read(&quota->view, name, control_file(), SNAPSHOT_NO_PIDS, error)) {
         if (check_gpus(&quota->view, error) && keep(findings, quota, error))
             return quota;
-        view_free(&quota->view);
+        snapshot_free(&quota->view);
     }
     free(quota);
     return NULL;
@@ -176,7 +176,7 @@ static void visit_ledger(struct search *search, const struct folder *folder, con
     struct found_quota *quota = read_quota(findings, folder, name, &error);
     charge_time(search, tenant);
     if (quota) {
-        text_format(quota->view.path, LEDGER_PATH, "%s/%s", folder->path, name);
+        str_format(quota->view.path, LEDGER_PATH, "%s/%s", folder->path, name);
         quota->name = quota_name(name);
         quota->inode = status.st_ino;
         quota->container = folder->container;
@@ -197,7 +197,7 @@ static bool is_a_containers(const struct folder *folder, const char *name)
     static const char parent[] = "/containers/";
     size_t start = (size_t)(name - folder->path), length = strlen(parent);
     struct stat status;
-    return (start >= length && text_starts_with(name - length, parent)) || names_a_pod(name) ||
+    return (start >= length && str_starts_with(name - length, parent)) || names_a_pod(name) ||
            fstatat(folder->fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
@@ -242,7 +242,7 @@ static void descend(struct search *search, const struct folder *parent, const ch
 {
     struct folder folder = *parent;
     folder.levels_left = is_a_users ? 0 : parent->levels_left - 1;
-    if (!text_format(folder.path, sizeof folder.path, "%s/%s", parent->path, name) ||
+    if (!str_format(folder.path, sizeof folder.path, "%s/%s", parent->path, name) ||
         (folder.fd = openat(parent->fd, name, DIRECTORY_FLAGS | O_NOFOLLOW)) < 0)
         return;
     find_tenant(search, &folder, !is_a_users);
@@ -252,7 +252,7 @@ static void descend(struct search *search, const struct folder *parent, const ch
 static void visit_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
 {
     bool may_be_folder = entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN;
-    if (text_ends_with(entry->d_name, LEDGER_SUFFIX) ||
+    if (str_ends_with(entry->d_name, LEDGER_SUFFIX) ||
         (is_named_as_a_cache(entry->d_name) && entry->d_type != DT_DIR))
         visit_ledger(search, folder, entry->d_name);
     else if (may_be_folder && folder->levels_left > 0 && entry->d_name[0] != '.')
@@ -262,10 +262,10 @@ static void visit_entry(struct search *search, const struct folder *folder, cons
 /* Of all that lies in /dev/shm: the users' directories, and the config file's quotas. */
 static void visit_root_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
 {
-    if (!text_starts_with(entry->d_name, USER_DIRECTORY_PREFIX))
+    if (!str_starts_with(entry->d_name, USER_DIRECTORY_PREFIX))
         return;
     const char *rest = entry->d_name + strlen(USER_DIRECTORY_PREFIX);
-    if (text_ends_with(rest, LEDGER_SUFFIX))
+    if (str_ends_with(rest, LEDGER_SUFFIX))
         visit_ledger(search, folder, entry->d_name);
     else if (!rest[strspn(rest, "0123456789")])
         descend(search, folder, entry->d_name, true);
@@ -274,7 +274,7 @@ static void visit_root_entry(struct search *search, const struct folder *folder,
 static bool open_place(struct search *search, struct folder *folder, const char *path, int levels)
 {
     *folder = (struct folder){.fd = open(path, DIRECTORY_FLAGS), .levels_left = levels};
-    text_copy(folder->path, sizeof folder->path, path);
+    str_copy(folder->path, sizeof folder->path, path);
     if (folder->fd >= 0)
         find_tenant(search, folder, levels > 0);
     return folder->fd >= 0;
@@ -294,7 +294,7 @@ static void visit_file(struct search *search, const char *path)
     const char *slash = strrchr(path, '/');
     if (!slash)
         return;
-    text_format(directory, sizeof directory, "%.*s", slash == path ? 1 : (int)(slash - path), path);
+    str_format(directory, sizeof directory, "%.*s", slash == path ? 1 : (int)(slash - path), path);
     if (open_place(search, &folder, directory, 0)) {
         visit_ledger(search, &folder, slash + 1);
         close(folder.fd);
@@ -317,15 +317,15 @@ static void visit_all(struct search *search, const struct places *places)
     if (open_place(search, &root, quota_root(), 0))
         visit_folder(search, &root, visit_root_entry);
     for (size_t i = 0; i < COUNT_OF(runtimes); i++) {
-        text_format(path, sizeof path, "%s/containers", runtimes[i]);
+        str_format(path, sizeof path, "%s/containers", runtimes[i]);
         if (is_trusted(runtimes[i]) && is_trusted(path))
             visit_place(search, path, LEVELS_DOWN);
     }
     for (size_t i = 0; i < places->count; i++)
         visit_place(search, places->directories[i], LEVELS_DOWN);
-    if (*surroundings.told.environment.dir)
-        visit_place(search, surroundings.told.environment.dir, 0);
-    if (instructions_conf_ledger(&surroundings.told, path))
+    if (*ctx.config.environment.dir)
+        visit_place(search, ctx.config.environment.dir, 0);
+    if (config_file_ledger(&ctx.config, path))
         visit_file(search, path);
     if (own_ledger(path))
         visit_file(search, path);
@@ -333,14 +333,14 @@ static void visit_all(struct search *search, const struct places *places)
 
 static void drop_node(void *node, void *table)
 {
-    table_remove(table, node);
+    hashtable_remove(table, node);
     free(node);
 }
 
-static void drop_table(struct table *table)
+static void drop_table(struct hashtable *table)
 {
-    table_visit(table, drop_node, table);
-    table_release(table);
+    hashtable_visit(table, drop_node, table);
+    hashtable_release(table);
 }
 
 static int compare_paths(const void *left, const void *right)
@@ -360,7 +360,7 @@ static void sort_and_drop_twins(struct findings *findings)
         if (kept == 0 || compare_paths(&findings->quotas[kept - 1], &quota) != 0) {
             findings->quotas[kept++] = quota;
         } else {
-            view_free(&quota->view);
+            snapshot_free(&quota->view);
             free(quota);
         }
     }
@@ -392,7 +392,7 @@ void search_quotas(struct findings *findings, const struct places *places)
 void findings_free(struct findings *findings)
 {
     for (size_t i = 0; i < findings->count; i++) {
-        view_free(&findings->quotas[i]->view);
+        snapshot_free(&findings->quotas[i]->view);
         free(findings->quotas[i]);
     }
     free(findings->quotas);

@@ -16,7 +16,7 @@ struct places {
 };
 
 struct found_quota {
-    struct quota_view view;
+    struct quota_snapshot view;
     struct quota_name name;
     struct container container;
     uint64_t inode;

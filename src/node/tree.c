@@ -31,7 +31,7 @@ static const struct found_quota *parent_in_container(const struct findings *find
     for (; place < findings->count && findings->quotas[place]->container.key == quota->container.key;
          place++) {
         const struct found_quota *other = findings->quotas[place];
-        if (file && other != quota && text_ends_with(other->view.path, file))
+        if (file && other != quota && str_ends_with(other->view.path, file))
             return other;
         if (other->is_containers_own && (!own || quota_is_ahead(&other->view, &own->view)))
             own = other;
@@ -41,9 +41,9 @@ static const struct found_quota *parent_in_container(const struct findings *find
 
 /* A link is the child's word. It stands if the parent is the same user's, or has seen that
  * user's processes. */
-static bool admits(const struct quota_view *parent, uint32_t user)
+static bool admits(const struct quota_snapshot *parent, uint32_t user)
 {
-    for (const struct gpu_view *gpu = parent->gpus; gpu < parent->gpus + parent->gpu_count; gpu++)
+    for (const struct gpu_snapshot *gpu = parent->gpus; gpu < parent->gpus + parent->gpu_count; gpu++)
         for (size_t i = 0; i < gpu->process_count; i++)
             if (gpu->processes[i].id.uid == user)
                 return true;
@@ -62,8 +62,8 @@ static const struct found_quota *parent_on_host(const struct findings *findings,
     if (linked && linked != quota && !linked->container.key && admits(&linked->view, quota->view.owner))
         return linked;
     char path[LEDGER_PATH];
-    text_format(path, sizeof path, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
-                quota->view.owner);
+    str_format(path, sizeof path, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
+               quota->view.owner);
     const struct found_quota *users = at_path(findings, path);
     return users && users != quota && users->view.owner == quota->view.owner ? users : shared;
 }
@@ -71,14 +71,14 @@ static const struct found_quota *parent_on_host(const struct findings *findings,
 static const struct found_quota *shared_quota(const struct findings *findings)
 {
     char path[LEDGER_PATH];
-    bool is_shared = instructions_conf_ledger(&surroundings.told, path) &&
-                     !text_starts_with(quota_name(path).text, USER_LEDGER_PREFIX);
+    bool is_shared =
+        config_file_ledger(&ctx.config, path) && !str_starts_with(quota_name(path).text, USER_LEDGER_PREFIX);
     return is_shared ? at_path(findings, path) : NULL;
 }
 
 static bool is_too_deep(const struct found_quota *quota)
 {
-    for (int level = 0; quota && level <= CHAIN_LEVELS; level++)
+    for (int level = 0; quota && level <= LEVELS_MAX; level++)
         quota = quota->parent;
     return quota != NULL;
 }
@@ -100,7 +100,7 @@ void link_nested_quotas(struct findings *findings)
             findings->quotas[i]->parent = NULL;
 }
 
-const struct gpu_view *quota_on_gpu(const struct found_quota *quota, const struct gpu_id *id)
+const struct gpu_snapshot *quota_on_gpu(const struct found_quota *quota, const struct gpu_id *id)
 {
     for (size_t i = 0; i < quota->view.gpu_count; i++)
         if (gpu_id_equal(&quota->view.gpus[i].id, id))
@@ -108,12 +108,12 @@ const struct gpu_view *quota_on_gpu(const struct found_quota *quota, const struc
     return NULL;
 }
 
-bool gpu_was_used(const struct gpu_view *gpu)
+bool gpu_was_used(const struct gpu_snapshot *gpu)
 {
     return gpu->peak || gpu->refusals || gpu->driver_failures;
 }
 
-double share_on_gpu(const struct gpu_view *gpu)
+double share_on_gpu(const struct gpu_snapshot *gpu)
 {
     return gpu->compute ? (double)gpu->compute / SHARE_WHOLE : NAN;
 }

@@ -65,7 +65,7 @@ static void add_gpu(struct inventory *inventory, unsigned index)
     uuid_parse(card->uuid, card->id.uuid);
     NVML("nvmlDeviceGetMinorNumber", (void *, int *), card->handle, &card->minor);
     NVML("nvmlDeviceGetPciInfo_v3", (void *, struct nvml_pci *), card->handle, &pci);
-    text_copy(card->pci, sizeof card->pci, pci.address);
+    str_copy(card->pci, sizeof card->pci, pci.address);
     inventory->count++;
     add_instances(inventory, card);
 }
@@ -113,35 +113,38 @@ static bool resolve_selector(struct gpu_selector *selector, const struct invento
     return true;
 }
 
-static bool check_rules_on(const struct card *card, const struct terms *terms, bool warn, struct error *error)
+static bool check_rules_on(const struct card *card, const struct limits *limits, bool warn,
+                           struct error *error)
 {
     uint64_t amount = 0;
-    for (const struct memory_rule *rule = terms->rules; rule < terms->rules + terms->rule_count; rule++) {
+    for (const struct gpu_limit *rule = limits->gpu_limits;
+         rule < limits->gpu_limits + limits->gpu_limit_count; rule++) {
         if (!gpu_selector_matches(&rule->gpu, &card->id))
             continue;
         if (amount && amount != rule->amount)
             return fail(error, "%s is given two limits, %s and %s; give it one", gpu_label(&card->id).text,
-                        amount_text(amount).text, amount_text(rule->amount).text);
+                        limit_value_text(amount).text, limit_value_text(rule->amount).text);
         amount = rule->amount;
     }
-    if (warn && !amount && !terms->memory && !card->id.instance)
-        say("warning: %s has no limit; add a size without a GPU, as in --memory 4G, to cover the rest",
-            gpu_label(&card->id).text);
+    if (warn && !amount && !limits->memory && !card->id.instance)
+        log_msg("warning: %s has no limit; add a size without a GPU, as in --memory 4G, to cover the rest",
+                gpu_label(&card->id).text);
     return true;
 }
 
-bool resolve_rules(struct terms *terms, bool warn, struct error *error)
+bool resolve_gpu_limits(struct limits *limits, bool warn, struct error *error)
 {
     static struct inventory inventory;
-    if (terms->rule_count == 0)
+    if (limits->gpu_limit_count == 0)
         return true;
     if (!inventory_read(&inventory, error))
-        return fail(error, "cannot find GPU %s: %s", selector_text(&terms->rules[0].gpu).text, error->text);
-    for (uint32_t i = 0; i < terms->rule_count; i++)
-        if (!resolve_selector(&terms->rules[i].gpu, &inventory, error))
+        return fail(error, "cannot find GPU %s: %s", selector_text(&limits->gpu_limits[0].gpu).text,
+                    error->text);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        if (!resolve_selector(&limits->gpu_limits[i].gpu, &inventory, error))
             return false;
     for (size_t i = 0; i < inventory.count; i++)
-        if (!check_rules_on(&inventory.cards[i], terms, warn, error))
+        if (!check_rules_on(&inventory.cards[i], limits, warn, error))
             return false;
     return true;
 }

@@ -29,4 +29,4 @@ void *nvml_function(const char *name);
 
 /* Turns each rule's index or prefix into the whole UUID, so that it means the same in every container.
  * With warn set, says which GPUs the terms leave without a limit. */
-bool resolve_rules(struct terms *terms, bool warn, struct error *error);
+bool resolve_gpu_limits(struct limits *limits, bool warn, struct error *error);

@@ -19,26 +19,25 @@ enum {
     APERTURE_VIDEO = 2,
 };
 
-static bool control(struct asker asker, uint32_t object, uint32_t command, void *params, uint32_t size)
+static bool control(struct rm_client rm, uint32_t object, uint32_t command, void *params, uint32_t size)
 {
     unsigned char body[CONTROL_SIZE] = {0};
-    put_u32(body, 0, asker.client);
+    put_u32(body, 0, rm.client);
     put_u32(body, CONTROL_OBJECT, object);
     put_u32(body, CONTROL_COMMAND, command);
     put_u64(body, CONTROL_PARAMS, (uintptr_t)params);
     put_u32(body, CONTROL_PARAMS_SIZE, size);
-    return driver_send(asker.fd, ESCAPE_CONTROL, body, sizeof body) &&
-           get_u32(body, CONTROL_STATUS) == STATUS_OK;
+    return rm_ioctl(rm.fd, ESCAPE_CONTROL, body, sizeof body) && get_u32(body, CONTROL_STATUS) == STATUS_OK;
 }
 
-static bool find_gpu_id(struct asker asker, uint32_t device_instance, uint32_t *gpu_id)
+static bool find_gpu_id(struct rm_client rm, uint32_t device_instance, uint32_t *gpu_id)
 {
-    uint32_t attached[MOST_GPUS] = {0};
-    if (!control(asker, asker.client, CONTROL_ATTACHED_IDS, attached, sizeof attached))
+    uint32_t attached[NV_MAX_DEVICES] = {0};
+    if (!control(rm, rm.client, CONTROL_ATTACHED_IDS, attached, sizeof attached))
         return false;
-    for (int i = 0; i < MOST_GPUS && attached[i] != UINT32_MAX; i++) {
+    for (int i = 0; i < NV_MAX_DEVICES && attached[i] != UINT32_MAX; i++) {
         uint32_t info[8] = { *gpu_id = attached[i]};
-        if (control(asker, asker.client, CONTROL_ID_INFO, info, sizeof info) && info[2] == device_instance)
+        if (control(rm, rm.client, CONTROL_ID_INFO, info, sizeof info) && info[2] == device_instance)
             return true;
     }
     return false;
@@ -52,54 +51,54 @@ static uint64_t pci_address(const unsigned char *card)
 static bool may_open(const unsigned char *card)
 {
     char node[32];
-    return card[0] && text_format(node, sizeof node, "/dev/nvidia%u", get_u32(card, CARD_MINOR)) &&
+    return card[0] && str_format(node, sizeof node, "/dev/nvidia%u", get_u32(card, CARD_MINOR)) &&
            access(node, R_OK) == 0;
 }
 
-int32_t ask_nvml_index(int fd, uint32_t gpu_id)
+int32_t rm_nvml_index(int fd, uint32_t gpu_id)
 {
-    unsigned char cards[MOST_GPUS][CARD_SIZE] = {{0}};
+    unsigned char cards[NV_MAX_DEVICES][CARD_SIZE] = {{0}};
     const unsigned char *own = NULL;
-    if (!driver_send(fd, ESCAPE_CARD_INFO, cards, sizeof cards))
+    if (!rm_ioctl(fd, ESCAPE_CARD_INFO, cards, sizeof cards))
         return -1;
-    for (int i = 0; i < MOST_GPUS; i++)
+    for (int i = 0; i < NV_MAX_DEVICES; i++)
         if (cards[i][0] && get_u32(cards[i], CARD_GPU_ID) == gpu_id)
             own = cards[i];
     if (!own)
         return -1;
     int32_t index = 0;
-    for (int i = 0; i < MOST_GPUS; i++)
+    for (int i = 0; i < NV_MAX_DEVICES; i++)
         index += pci_address(cards[i]) < pci_address(own) && may_open(cards[i]);
     return index;
 }
 
-static bool find_uuid(struct asker asker, uint32_t gpu_id, uint8_t uuid[16])
+static bool find_uuid(struct rm_client rm, uint32_t gpu_id, uint8_t uuid[16])
 {
     uint32_t answer[67] = {gpu_id, UUID_AS_BYTES};
-    if (!control(asker, asker.client, CONTROL_UUID_OF_ID, answer, sizeof answer))
+    if (!control(rm, rm.client, CONTROL_UUID_OF_ID, answer, sizeof answer))
         return false;
     memcpy(uuid, &answer[2], 16);
     return true;
 }
 
-bool ask_identity(struct asker asker, uint32_t device_instance, uint32_t *driver_id, uint8_t uuid[16])
+bool rm_gpu_identity(struct rm_client rm, uint32_t device_instance, uint32_t *driver_id, uint8_t uuid[16])
 {
-    return find_gpu_id(asker, device_instance, driver_id) && find_uuid(asker, *driver_id, uuid);
+    return find_gpu_id(rm, device_instance, driver_id) && find_uuid(rm, *driver_id, uuid);
 }
 
-size_t ask_gpus(struct asker asker, struct gpu_id ids[MOST_GPUS])
+size_t rm_list_gpus(struct rm_client rm, struct gpu_id ids[NV_MAX_DEVICES])
 {
-    unsigned char cards[MOST_GPUS][CARD_SIZE] = {{0}};
+    unsigned char cards[NV_MAX_DEVICES][CARD_SIZE] = {{0}};
     size_t count = 0;
-    if (!driver_send(asker.fd, ESCAPE_CARD_INFO, cards, sizeof cards))
+    if (!rm_ioctl(rm.fd, ESCAPE_CARD_INFO, cards, sizeof cards))
         return 0;
-    for (int i = 0; i < MOST_GPUS; i++) {
+    for (int i = 0; i < NV_MAX_DEVICES; i++) {
         if (!may_open(cards[i]))
             continue;
         struct gpu_id *id = &ids[count++];
         uint32_t gpu_id = get_u32(cards[i], CARD_GPU_ID);
-        *id = (struct gpu_id){.index = ask_nvml_index(asker.fd, gpu_id)};
-        find_uuid(asker, gpu_id, id->uuid); /* one that nobody has started tells none */
+        *id = (struct gpu_id){.index = rm_nvml_index(rm.fd, gpu_id)};
+        find_uuid(rm, gpu_id, id->uuid); /* one that nobody has started tells none */
     }
     return count;
 }
@@ -109,49 +108,49 @@ static uint32_t memory_info_size(unsigned release)
     return release >= 580 ? 1028 : release >= 560 ? 460 : release >= 545 ? 444 : 436;
 }
 
-bool ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
-                     uint64_t *free_bytes)
+bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uint64_t *size,
+                   uint64_t *free_bytes)
 {
-    unsigned release = driver_release(asker.fd);
+    unsigned release = driver_release(rm.fd);
     uint32_t list[257] = {2, MEMORY_HEAP, 0, MEMORY_FREE, 0};
     if (subdevice && release &&
-        control(asker, subdevice, CONTROL_MEMORY_INFO_INLINE, list, memory_info_size(release))) {
+        control(rm, subdevice, CONTROL_MEMORY_INFO_INLINE, list, memory_info_size(release))) {
         *size = list[2] * KIB;
         *free_bytes = list[4] * KIB;
         return true;
     }
     unsigned char body[HEAP_SIZE] = {0};
-    put_u32(body, 0, asker.client);
+    put_u32(body, 0, rm.client);
     put_u32(body, HEAP_PARENT, device);
     put_u32(body, HEAP_FUNCTION, HEAP_FUNCTION_INFO);
-    if (!driver_send(asker.fd, ESCAPE_HEAP, body, sizeof body) || get_u32(body, HEAP_STATUS) != STATUS_OK)
+    if (!rm_ioctl(rm.fd, ESCAPE_HEAP, body, sizeof body) || get_u32(body, HEAP_STATUS) != STATUS_OK)
         return false;
     *size = get_u64(body, HEAP_TOTAL);
     *free_bytes = get_u64(body, HEAP_FREE);
     return true;
 }
 
-uint64_t ask_video_bytes(struct asker asker, uint32_t handle)
+uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle)
 {
     uint32_t list[] = {SURFACE_PAGES, 0, SURFACE_APERTURE, 0};
     uint64_t params[] = {2, (uintptr_t)list};
     bool is_video =
-        control(asker, handle, CONTROL_SURFACE_INFO, params, sizeof params) && list[3] == APERTURE_VIDEO;
+        control(rm, handle, CONTROL_SURFACE_INFO, params, sizeof params) && list[3] == APERTURE_VIDEO;
     return is_video ? list[1] * (4 * KIB) : 0;
 }
 
-uint32_t ask_tag(struct asker asker, uint32_t handle, uint32_t proposal)
+uint32_t rm_get_or_set_tag(struct rm_client rm, uint32_t handle, uint32_t proposal)
 {
     uint32_t tag = 0;
-    if (!control(asker, handle, CONTROL_GET_TAG, &tag, sizeof tag))
+    if (!control(rm, handle, CONTROL_GET_TAG, &tag, sizeof tag))
         return 0;
-    return tag ? tag : control(asker, handle, CONTROL_SET_TAG, &proposal, sizeof proposal) ? proposal : 0;
+    return tag ? tag : control(rm, handle, CONTROL_SET_TAG, &proposal, sizeof proposal) ? proposal : 0;
 }
 
-void ask_to_free(struct asker asker, uint32_t handle)
+void rm_free(struct rm_client rm, uint32_t handle)
 {
     unsigned char body[FREE_SIZE] = {0};
-    put_u32(body, 0, asker.client);
+    put_u32(body, 0, rm.client);
     put_u32(body, FREE_OBJECT, handle);
-    driver_send(asker.fd, ESCAPE_FREE, body, sizeof body);
+    rm_ioctl(rm.fd, ESCAPE_FREE, body, sizeof body);
 }

@@ -3,32 +3,32 @@
 #pragma once
 #include "util/gpu_id.h"
 
-struct asker {
+struct rm_client {
     int fd;
     uint32_t client;
 };
 
 /* The driver's own number for the GPU of a device instance, and its UUID. */
-bool ask_identity(struct asker asker, uint32_t device_instance, uint32_t *driver_id, uint8_t uuid[16]);
+bool rm_gpu_identity(struct rm_client rm, uint32_t device_instance, uint32_t *driver_id, uint8_t uuid[16]);
 
 /* NVML numbers the GPUs that this container may open, in PCI order. -1 if unknown. */
-int32_t ask_nvml_index(int fd, uint32_t gpu_id);
+int32_t rm_nvml_index(int fd, uint32_t gpu_id);
 
 /* The real size and free bytes. The subdevice may be 0. */
-bool ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
-                     uint64_t *free_bytes);
+bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uint64_t *size,
+                   uint64_t *free_bytes);
 
 /* The size behind a handle if it is video memory, else 0. */
-uint64_t ask_video_bytes(struct asker asker, uint32_t handle);
+uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle);
 
 /* Gives memory the proposed tag unless it has one. Returns the tag that it now has, or 0. */
-uint32_t ask_tag(struct asker asker, uint32_t handle, uint32_t proposal);
+uint32_t rm_get_or_set_tag(struct rm_client rm, uint32_t handle, uint32_t proposal);
 
-void ask_to_free(struct asker asker, uint32_t handle);
+void rm_free(struct rm_client rm, uint32_t handle);
 
 enum {
-    MOST_GPUS = 32
+    NV_MAX_DEVICES = 32
 };
 
 /* The UUID and index of each GPU that this process may open. Returns how many there are. */
-size_t ask_gpus(struct asker asker, struct gpu_id ids[MOST_GPUS]);
+size_t rm_list_gpus(struct rm_client rm, struct gpu_id ids[NV_MAX_DEVICES]);

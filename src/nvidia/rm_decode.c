@@ -342,24 +342,24 @@ bool request_decode_plain_query(struct request *request, int fd, unsigned long n
     return request->kind == REQUEST_MEMORY_INFO;
 }
 
-enum request_outcome request_forward(struct request *request)
+enum request_result request_forward(struct request *request)
 {
-    request->result = driver_ioctl(request->fd, request->number, request->argument);
+    request->result = next_ioctl(request->fd, request->number, request->argument);
     if (request->result < 0) {
         request->error_number = errno;
-        return OUTCOME_FAILED;
+        return REQUEST_FAILED;
     }
     switch (request->status ? get_u32(request->status, 0) : STATUS_OK) {
     case STATUS_OK:
         if (request->has_odd_size)
             release_has_surprised = true;
-        return OUTCOME_DONE;
+        return REQUEST_DONE;
     case STATUS_NO_MEMORY:
-        return OUTCOME_CARD_FULL;
+        return REQUEST_CARD_FULL;
     case STATUS_CGROUP_LIMIT:
-        return OUTCOME_CGROUP_FULL;
+        return REQUEST_CGROUP_FULL;
     default:
-        return OUTCOME_FAILED;
+        return REQUEST_FAILED;
     }
 }
 

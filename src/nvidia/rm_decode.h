@@ -30,11 +30,11 @@ enum object_type {
     OBJECT_GRAPHICS_ENGINE,
 };
 
-enum request_outcome {
-    OUTCOME_DONE,
-    OUTCOME_CARD_FULL,
-    OUTCOME_CGROUP_FULL,
-    OUTCOME_FAILED
+enum request_result {
+    REQUEST_DONE,
+    REQUEST_CARD_FULL,
+    REQUEST_CGROUP_FULL,
+    REQUEST_FAILED
 };
 
 struct request {
@@ -68,7 +68,7 @@ void request_decode(struct request *request, int fd, unsigned long number, void 
 bool request_decode_plain_query(struct request *request, int fd, unsigned long number, void *argument);
 
 /* Passes it to the driver. */
-enum request_outcome request_forward(struct request *request);
+enum request_result request_forward(struct request *request);
 
 bool request_succeeded(const struct request *request);
 

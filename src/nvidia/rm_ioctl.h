@@ -12,10 +12,10 @@ enum {
 };
 
 /* The next ioctl in the lookup order. The preload sets it before anything else here is called. */
-extern int (*driver_ioctl)(int fd, unsigned long number, ...);
+extern int (*next_ioctl)(int fd, unsigned long number, ...);
 
 /* Sends a request of our own. False if the call itself failed. */
-bool driver_send(int fd, unsigned escape, void *body, size_t size);
+bool rm_ioctl(int fd, unsigned escape, void *body, size_t size);
 
 /* The release's major number, or 0 if it cannot be found out. */
 unsigned driver_release(int fd);

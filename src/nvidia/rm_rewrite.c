@@ -53,7 +53,7 @@ static void lower(unsigned char *body, size_t offset, uint64_t most)
     put_u64(body, offset, min_u64(get_u64(body, offset), most));
 }
 
-void answer_memory(const struct request *request, uint64_t total, uint64_t free_bytes)
+void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes)
 {
     if (!request->command) {
         lower(request->body, HEAP_TOTAL, total);
@@ -155,7 +155,7 @@ static void answer_samples(const struct request *request, const struct sample_fo
     }
 }
 
-void answer_processes(const struct request *request, const struct listed_process *processes, size_t count)
+void rm_rewrite_processes(const struct request *request, const struct listed_process *processes, size_t count)
 {
     if (request->kind == REQUEST_PROCESS_LIST && request->params_size == PIDS_SIZE)
         answer_list(request, processes, count);

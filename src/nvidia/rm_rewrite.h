@@ -5,7 +5,7 @@
 #include "nvidia/rm_decode.h"
 
 /* Every total becomes this one, and no free figure exceeds this one. */
-void answer_memory(const struct request *request, uint64_t total, uint64_t free_bytes);
+void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes);
 
 struct listed_process {
     int32_t pid; /* as the caller would use it */
@@ -14,4 +14,5 @@ struct listed_process {
 };
 
 /* For the three kinds of question about processes: the answer shows these and no others. */
-void answer_processes(const struct request *request, const struct listed_process *processes, size_t count);
+void rm_rewrite_processes(const struct request *request, const struct listed_process *processes,
+                          size_t count);

@@ -10,98 +10,97 @@
 
 static bool sets_up_a_quota(const struct settings *settings)
 {
-    return terms_limit_anything(&settings->terms) || *settings->ledger;
+    return limits_have_any(&settings->limits) || *settings->ledger;
 }
 
 static void take_baked_modes(struct settings *conf, const struct settings *baked)
 {
     settings_default_modes_to(conf, baked);
-    struct settings user = {.terms = conf->user};
+    struct settings user = {.limits = conf->user};
     settings_default_modes_to(&user, conf);
-    conf->user = user.terms;
+    conf->user = user.limits;
 }
 
-void instructions_read(struct instructions *told)
+void config_read(struct effective_config *config)
 {
     struct settings baked;
     struct error baked_error;
-    told->conf_is_good = settings_from_conf(CONF_PATH, &told->conf, &told->conf_error);
-    if (!settings_from_loaded_library(&baked, &baked_error) && told->conf_is_good)
-        told->conf_is_good = fail(&told->conf_error, "%s", baked_error.text);
-    take_baked_modes(&told->conf, &baked);
+    config->conf_is_good = settings_from_conf(CONF_PATH, &config->conf, &config->conf_error);
+    if (!settings_from_loaded_library(&baked, &baked_error) && config->conf_is_good)
+        config->conf_is_good = fail(&config->conf_error, "%s", baked_error.text);
+    take_baked_modes(&config->conf, &baked);
 
     environment_read_overrides();
-    told->environment_is_good = settings_from_environment(&told->environment, &told->environment_error);
-    if (!quota_of_loaded_library(told->linked_ledger))
-        told->linked_ledger[0] = '\0';
+    config->environment_is_good = settings_from_environment(&config->environment, &config->environment_error);
+    if (!quota_of_loaded_library(config->linked_ledger))
+        config->linked_ledger[0] = '\0';
     /* A config file without a quota of its own only supplies defaults. */
-    if (!sets_up_a_quota(&told->conf))
-        settings_default_to(&told->environment, &told->conf);
-    else if (!*told->environment.dir)
-        text_copy(told->environment.dir, LEDGER_PATH, told->conf.dir);
-    settings_default_modes_to(&told->environment, &baked);
-    pod_read(&told->scheduling);
-    settings_default_modes_to(&told->scheduling.settings, &told->environment);
+    if (!sets_up_a_quota(&config->conf))
+        settings_default_to(&config->environment, &config->conf);
+    else if (!*config->environment.dir)
+        str_copy(config->environment.dir, LEDGER_PATH, config->conf.dir);
+    settings_default_modes_to(&config->environment, &baked);
+    hami_read(&config->hami);
+    settings_default_modes_to(&config->hami.settings, &config->environment);
 }
 
-bool terms_tolerate_errors(const struct terms *terms)
+bool limits_fail_open(const struct limits *limits)
 {
-    return terms->choices[CHOICE_ON_ERROR] == ON_ERROR_ALLOW || terms->choices[CHOICE_MODE] == MODE_WARN;
+    return limits->options[OPTION_ON_ERROR] == ON_ERROR_ALLOW || limits->options[OPTION_MODE] == MODE_WARN;
 }
 
-bool instructions_name_a_quota(const struct instructions *told)
+bool config_names_a_quota(const struct effective_config *config)
 {
-    return *told->linked_ledger || !told->environment_is_good || sets_up_a_quota(&told->environment);
+    return *config->linked_ledger || !config->environment_is_good || sets_up_a_quota(&config->environment);
 }
 
-bool instructions_are_lenient(const struct instructions *told)
+bool config_fails_open(const struct effective_config *config)
 {
-    bool has_user_quota = terms_limit_anything(&told->conf.user);
-    if (has_user_quota && !terms_tolerate_errors(&told->conf.user))
+    bool has_user_quota = limits_have_any(&config->conf.user);
+    if (has_user_quota && !limits_fail_open(&config->conf.user))
         return false;
-    if (!told->conf_is_good || sets_up_a_quota(&told->conf))
-        return terms_tolerate_errors(&told->conf.terms);
-    bool is_scheduled = !told->scheduling.is_good || *told->scheduling.settings.ledger;
-    return (!is_scheduled && !instructions_name_a_quota(told)) ||
-           terms_tolerate_errors(&told->environment.terms);
+    if (!config->conf_is_good || sets_up_a_quota(&config->conf))
+        return limits_fail_open(&config->conf.limits);
+    bool is_scheduled = !config->hami.is_good || *config->hami.settings.ledger;
+    return (!is_scheduled && !config_names_a_quota(config)) || limits_fail_open(&config->environment.limits);
 }
 
-bool instructions_machine_ledger(const struct instructions *told, char path[LEDGER_PATH])
+bool config_machine_ledger(const struct effective_config *config, char path[LEDGER_PATH])
 {
-    if (*told->conf.ledger)
-        return text_copy(path, LEDGER_PATH, told->conf.ledger);
-    return sets_up_a_quota(&told->conf) && text_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
+    if (*config->conf.ledger)
+        return str_copy(path, LEDGER_PATH, config->conf.ledger);
+    return sets_up_a_quota(&config->conf) &&
+           str_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
 }
 
-bool instructions_user_ledger(const struct instructions *told, char path[LEDGER_PATH])
+bool config_user_ledger(const struct effective_config *config, char path[LEDGER_PATH])
 {
-    return terms_limit_anything(&told->conf.user) &&
-           text_format(path, LEDGER_PATH, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
-                       (unsigned)geteuid());
+    return limits_have_any(&config->conf.user) &&
+           str_format(path, LEDGER_PATH, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
+                      (unsigned)geteuid());
 }
 
-static bool scheduled_ledger(const struct instructions *told, char path[LEDGER_PATH])
+static bool scheduled_ledger(const struct effective_config *config, char path[LEDGER_PATH])
 {
-    return *told->scheduling.settings.ledger &&
-           text_copy(path, LEDGER_PATH, told->scheduling.settings.ledger);
+    return *config->hami.settings.ledger && str_copy(path, LEDGER_PATH, config->hami.settings.ledger);
 }
 
-bool instructions_conf_ledger(const struct instructions *told, char path[LEDGER_PATH])
+bool config_file_ledger(const struct effective_config *config, char path[LEDGER_PATH])
 {
-    return instructions_machine_ledger(told, path) || instructions_user_ledger(told, path);
+    return config_machine_ledger(config, path) || config_user_ledger(config, path);
 }
 
-bool instructions_own_ledger(const struct instructions *told, char path[LEDGER_PATH], struct error *error)
+bool config_own_ledger(const struct effective_config *config, char path[LEDGER_PATH], struct error *error)
 {
-    if (*told->linked_ledger)
-        return text_copy(path, LEDGER_PATH, told->linked_ledger);
-    if (!told->environment_is_good)
-        return fail(error, "%s", told->environment_error.text);
-    if (*told->environment.ledger)
-        return text_copy(path, LEDGER_PATH, told->environment.ledger);
-    if (!instructions_name_a_quota(told) &&
-        (scheduled_ledger(told, path) || instructions_user_ledger(told, path) ||
-         instructions_machine_ledger(told, path)))
+    if (*config->linked_ledger)
+        return str_copy(path, LEDGER_PATH, config->linked_ledger);
+    if (!config->environment_is_good)
+        return fail(error, "%s", config->environment_error.text);
+    if (*config->environment.ledger)
+        return str_copy(path, LEDGER_PATH, config->environment.ledger);
+    if (!config_names_a_quota(config) &&
+        (scheduled_ledger(config, path) || config_user_ledger(config, path) ||
+         config_machine_ledger(config, path)))
         return true;
-    return quota_path(&told->environment, DEFAULT_QUOTA, path, error);
+    return quota_path(&config->environment, DEFAULT_QUOTA, path, error);
 }

@@ -3,28 +3,27 @@
 #pragma once
 #include "hami/env.h"
 
-struct instructions {
+struct effective_config {
     struct settings conf, environment;
-    struct scheduling scheduling;
+    struct hami_env hami;
     bool conf_is_good, environment_is_good;
     struct error conf_error, environment_error;
     char linked_ledger[LEDGER_PATH]; /* from the library's name, or "" */
 };
 
-void instructions_read(struct instructions *instructions);
+void config_read(struct effective_config *config);
 
 /* Whether GPU memory may be handed out uncounted if the chain cannot be opened. */
-bool instructions_are_lenient(const struct instructions *instructions);
-bool terms_tolerate_errors(const struct terms *terms);
+bool config_fails_open(const struct effective_config *config);
+bool limits_fail_open(const struct limits *limits);
 
 /* Whether the process asks for a quota of its own, inside those that it is in without asking. */
-bool instructions_name_a_quota(const struct instructions *instructions);
+bool config_names_a_quota(const struct effective_config *config);
 
 /* The ledgers of the config file's quotas, if it sets them up. The last gives the first that there is. */
-bool instructions_machine_ledger(const struct instructions *instructions, char path[LEDGER_PATH]);
-bool instructions_user_ledger(const struct instructions *instructions, char path[LEDGER_PATH]);
-bool instructions_conf_ledger(const struct instructions *instructions, char path[LEDGER_PATH]);
+bool config_machine_ledger(const struct effective_config *config, char path[LEDGER_PATH]);
+bool config_user_ledger(const struct effective_config *config, char path[LEDGER_PATH]);
+bool config_file_ledger(const struct effective_config *config, char path[LEDGER_PATH]);
 
 /* The innermost ledger's path. */
-bool instructions_own_ledger(const struct instructions *instructions, char path[LEDGER_PATH],
-                             struct error *error);
+bool config_own_ledger(const struct effective_config *config, char path[LEDGER_PATH], struct error *error);

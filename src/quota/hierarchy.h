@@ -4,23 +4,24 @@
 #include "quota/effective_config.h"
 
 enum {
-    NESTING_MOST = 4,
-    CHAIN_LEVELS = NESTING_MOST + 3, /* the scheduler's, the user's and the machine's quotas come on top */
+    NESTING_MAX = 4,
+    LEVELS_MAX = NESTING_MAX + 3, /* the scheduler's, the user's and the machine's quotas come on top */
 };
 
-struct chain {
+struct hierarchy {
     int depth;
-    struct ledger levels[CHAIN_LEVELS];
-    const struct ledger *scheduled; /* the level that is the scheduler's quota, or NULL */
-    bool scheduled_was_idle;
+    struct ledger levels[LEVELS_MAX];
+    const struct ledger *hami; /* the level that is the scheduler's quota, or NULL */
+    bool hami_was_idle;
 };
 
 /* Opens every level, creating what the instructions describe. */
-bool chain_open(struct chain *chain, const struct instructions *instructions, struct error *error);
-void chain_close(struct chain *chain);
+bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *config, struct error *error);
+void hierarchy_close(struct hierarchy *hierarchy);
 
 /* Whether some level has a memory limit that must hold even at the price of a failed allocation. */
-bool chain_is_strict(const struct chain *chain);
+bool hierarchy_is_strict(const struct hierarchy *hierarchy);
 
 /* Each level's limit on a GPU, or NO_LIMIT; returns the tightest. */
-uint64_t chain_limits(const struct chain *chain, const struct gpu_id *gpu, uint64_t limits[CHAIN_LEVELS]);
+uint64_t hierarchy_limits(const struct hierarchy *hierarchy, const struct gpu_id *gpu,
+                          uint64_t level_limits[LEVELS_MAX]);

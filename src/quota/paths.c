@@ -18,10 +18,10 @@ const char *quota_root(void)
 void quota_directory(const struct settings *settings, char directory[LEDGER_PATH])
 {
     if (*settings->dir)
-        text_copy(directory, LEDGER_PATH, settings->dir);
+        str_copy(directory, LEDGER_PATH, settings->dir);
     else
-        text_format(directory, LEDGER_PATH, "%s/" USER_DIRECTORY_PREFIX "%u", quota_root(),
-                    (unsigned)geteuid());
+        str_format(directory, LEDGER_PATH, "%s/" USER_DIRECTORY_PREFIX "%u", quota_root(),
+                   (unsigned)geteuid());
 }
 
 bool quota_make_directory(const struct settings *settings, struct error *error)
@@ -51,34 +51,35 @@ bool quota_path(const struct settings *settings, const char *name, char path[LED
                 struct error *error)
 {
     size_t length = strlen(name);
-    if (length == 0 || length > LONGEST_NAME)
-        return fail(error, "a quota's name must have 1 to %d bytes; this one has %zu", LONGEST_NAME, length);
-    char directory[LEDGER_PATH], file[3 * LONGEST_NAME + 1], *end = file;
+    if (length == 0 || length > QUOTA_NAME_MAX)
+        return fail(error, "a quota's name must have 1 to %d bytes; this one has %zu", QUOTA_NAME_MAX,
+                    length);
+    char directory[LEDGER_PATH], file[3 * QUOTA_NAME_MAX + 1], *end = file;
     for (; *name; name++) {
         if (is_plain(*name))
-            text_format(end, 4, "%c", *name);
+            str_format(end, 4, "%c", *name);
         else
-            text_format(end, 4, "%%%02X", (unsigned char)*name);
+            str_format(end, 4, "%%%02X", (unsigned char)*name);
         end += strlen(end);
     }
     quota_directory(settings, directory);
-    return text_format(path, LEDGER_PATH - strlen(LINK_SUFFIX), "%s/%s" LEDGER_SUFFIX, directory, file) ||
+    return str_format(path, LEDGER_PATH - strlen(LINK_SUFFIX), "%s/%s" LEDGER_SUFFIX, directory, file) ||
            fail(error, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
 }
 
 struct quota_name quota_name(const char *path)
 {
     const char *slash = strrchr(path, '/'), *file = slash ? slash + 1 : path;
-    bool has_ending = text_ends_with(file, LEDGER_SUFFIX) || text_ends_with(file, HOST_SUFFIX);
+    bool has_ending = str_ends_with(file, LEDGER_SUFFIX) || str_ends_with(file, HAMI_CACHE_SUFFIX);
     const char *end = has_ending ? strrchr(file, '.') : file + strlen(file);
     struct quota_name name = {{0}};
-    for (size_t length = 0; file < end && length < LONGEST_NAME; length++) {
+    for (size_t length = 0; file < end && length < QUOTA_NAME_MAX; length++) {
         bool is_escape = *file == '%' && end - file >= 3 && strspn(file + 1, "0123456789ABCDEF") >= 2;
         long byte = is_escape ? strtol((char[]){file[1], file[2], '\0'}, NULL, 16) : *file;
         name.text[length] = byte ? (char)byte : '?';
         file += is_escape ? 3 : 1;
     }
-    text_defuse(name.text);
+    str_sanitize(name.text);
     return name;
 }
 
@@ -86,8 +87,8 @@ static int take_first_link(struct dl_phdr_info *object, size_t size, void *path)
 {
     (void)size;
     const char *name = object->dlpi_name;
-    return name && text_ends_with(name, LEDGER_SUFFIX LINK_SUFFIX) &&
-           text_format(path, LEDGER_PATH, "%.*s", (int)(strlen(name) - strlen(LINK_SUFFIX)), name);
+    return name && str_ends_with(name, LEDGER_SUFFIX LINK_SUFFIX) &&
+           str_format(path, LEDGER_PATH, "%.*s", (int)(strlen(name) - strlen(LINK_SUFFIX)), name);
 }
 
 /* Any copy of the library counts, not only this one; the first in the list is the innermost quota's. */

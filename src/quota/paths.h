@@ -12,7 +12,7 @@
 #define USER_DIRECTORY_PREFIX "gpuquota-"   /* then the user's number */
 
 enum {
-    LONGEST_NAME = 64
+    QUOTA_NAME_MAX = 64
 };
 
 /* /dev/shm, or /tmp where there is none. */
@@ -27,7 +27,7 @@ bool quota_path(const struct settings *settings, const char *name, char path[LED
 
 /* The way back, for any ledger's or cache's path. Defused. */
 struct quota_name {
-    char text[LONGEST_NAME + 1];
+    char text[QUOTA_NAME_MAX + 1];
 };
 struct quota_name quota_name(const char *path);
 

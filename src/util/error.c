@@ -29,7 +29,7 @@ static bool stderr_has_reader(void)
     return poll(&probe, 1, 0) <= 0 || !(probe.revents & (POLLERR | POLLHUP | POLLNVAL));
 }
 
-void say(const char *format, ...)
+void log_msg(const char *format, ...)
 {
     int saved_errno = errno;
     char line[1024] = "gpuquota: ";
@@ -38,7 +38,7 @@ void say(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);
     va_end(arguments);
-    text_defuse(line);
+    str_sanitize(line);
     length = strlen(line);
     line[length++] = '\n';
     while (stderr_has_reader() && write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {

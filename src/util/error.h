@@ -11,4 +11,4 @@ struct error {
 bool fail(struct error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Writes "gpuquota: ..." to stderr as one line in one write, with control characters defused. Keeps errno. */
-void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void log_msg(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -100,13 +100,13 @@ bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
 static uint64_t lowest_name(int fd)
 {
     char path[40], text[4096];
-    text_format(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    str_format(path, sizeof path, "/proc/self/fdinfo/%d", fd);
     uint64_t lowest = 0;
     /* Lines such as "lock: 1: OFDLCK ADVISORY READ -1 00:05:97 START END", for this description alone. */
     for (char *line = file_read(path, text, sizeof text) > 0 ? text : NULL, *end;
          line && (end = strchr(line, '\n')); line = end + 1) {
         *end = '\0';
-        const char *last = text_starts_with(line, "lock:") ? strrchr(line, ' ') : NULL;
+        const char *last = str_starts_with(line, "lock:") ? strrchr(line, ' ') : NULL;
         uint64_t offset = last ? strtoull(last, NULL, 10) : 0;
         if (offset / FIRST_NAME == 1 && (!lowest || offset < lowest))
             lowest = offset;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-static struct table_node **bucket_of(struct table *table, uint64_t key)
+static struct hashtable_node **bucket_of(struct hashtable *table, uint64_t key)
 {
     if (!table->buckets)
         return &table->first_bucket;
@@ -11,31 +11,31 @@ static struct table_node **bucket_of(struct table *table, uint64_t key)
 
 static void link_node(void *node, void *table)
 {
-    struct table_node *linked = node, **bucket = bucket_of(table, linked->key);
+    struct hashtable_node *linked = node, **bucket = bucket_of(table, linked->key);
     linked->next = *bucket;
     *bucket = linked;
 }
 
-static void grow(struct table *table)
+static void grow(struct hashtable *table)
 {
-    struct table larger = {.bits = table->buckets ? table->bits + 1 : 5, .count = table->count};
+    struct hashtable larger = {.bits = table->buckets ? table->bits + 1 : 5, .count = table->count};
     larger.buckets = calloc((size_t)1 << larger.bits, sizeof(void *));
     if (!larger.buckets)
         return;
-    table_visit(table, link_node, &larger);
+    hashtable_visit(table, link_node, &larger);
     free(table->buckets);
     *table = larger;
 }
 
-void *table_find(struct table *table, uint64_t key)
+void *hashtable_find(struct hashtable *table, uint64_t key)
 {
-    struct table_node *node = *bucket_of(table, key);
+    struct hashtable_node *node = *bucket_of(table, key);
     while (node && node->key != key)
         node = node->next;
     return node;
 }
 
-void table_insert(struct table *table, struct table_node *node, uint64_t key)
+void hashtable_insert(struct hashtable *table, struct hashtable_node *node, uint64_t key)
 {
     if (table->count >> table->bits)
         grow(table);
@@ -44,29 +44,29 @@ void table_insert(struct table *table, struct table_node *node, uint64_t key)
     table->count++;
 }
 
-void table_remove(struct table *table, struct table_node *node)
+void hashtable_remove(struct hashtable *table, struct hashtable_node *node)
 {
-    struct table_node **link = bucket_of(table, node->key);
+    struct hashtable_node **link = bucket_of(table, node->key);
     while (*link != node)
         link = &(*link)->next;
     *link = node->next;
     table->count--;
 }
 
-void table_visit(struct table *table, void (*visit)(void *node, void *context), void *context)
+void hashtable_visit(struct hashtable *table, void (*visit)(void *node, void *context), void *context)
 {
     for (size_t i = 0; i < (size_t)1 << table->bits; i++) {
-        struct table_node *node = table->buckets ? table->buckets[i] : table->first_bucket;
+        struct hashtable_node *node = table->buckets ? table->buckets[i] : table->first_bucket;
         while (node) {
-            struct table_node *next = node->next;
+            struct hashtable_node *next = node->next;
             visit(node, context);
             node = next;
         }
     }
 }
 
-void table_release(struct table *table)
+void hashtable_release(struct hashtable *table)
 {
     free(table->buckets);
-    *table = (struct table){0};
+    *table = (struct hashtable){0};
 }

@@ -4,26 +4,26 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct table_node {
-    struct table_node *next;
+struct hashtable_node {
+    struct hashtable_node *next;
     uint64_t key;
 };
 
-struct table {
-    struct table_node **buckets; /* NULL while first_bucket is the only one */
-    struct table_node *first_bucket;
+struct hashtable {
+    struct hashtable_node **buckets; /* NULL while first_bucket is the only one */
+    struct hashtable_node *first_bucket;
     unsigned bits;
     size_t count;
 };
 
-void *table_find(struct table *table, uint64_t key);
+void *hashtable_find(struct hashtable *table, uint64_t key);
 
 /* Cannot fail: without memory to grow, the chains get longer. The key must be absent. */
-void table_insert(struct table *table, struct table_node *node, uint64_t key);
-void table_remove(struct table *table, struct table_node *node);
+void hashtable_insert(struct hashtable *table, struct hashtable_node *node, uint64_t key);
+void hashtable_remove(struct hashtable *table, struct hashtable_node *node);
 
 /* The visitor may remove the node that it is given, and no other. */
-void table_visit(struct table *table, void (*visit)(void *node, void *context), void *context);
+void hashtable_visit(struct hashtable *table, void (*visit)(void *node, void *context), void *context);
 
 /* Frees the buckets of an empty table. */
-void table_release(struct table *table);
+void hashtable_release(struct hashtable *table);

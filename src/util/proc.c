@@ -19,7 +19,7 @@ enum {
 bool read_task_state(const char *name, struct task_state *task)
 {
     char path[64], text[1024];
-    text_format(path, sizeof path, "/proc/%s/stat", name);
+    str_format(path, sizeof path, "/proc/%s/stat", name);
     char *field = file_read(path, text, sizeof text) > 0 ? strrchr(text, ')') : NULL;
     if (!field || strlen(field) < 4)
         return false;
@@ -40,7 +40,7 @@ static uint64_t namespace_of(const char *name)
 {
     char path[300];
     struct stat status;
-    text_format(path, sizeof path, "/proc/%s/ns/pid", name);
+    str_format(path, sizeof path, "/proc/%s/ns/pid", name);
     return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
@@ -65,7 +65,7 @@ struct process_id process_self(void)
 void process_command(int32_t pid, char *text, size_t size)
 {
     char path[32];
-    text_format(path, sizeof path, "/proc/%d/cmdline", pid);
+    str_format(path, sizeof path, "/proc/%d/cmdline", pid);
     ssize_t length = file_read(pid ? path : "/proc/self/cmdline", text, size);
     while (length > 0 && text[length - 1] == '\0')
         length--;
@@ -79,14 +79,14 @@ void process_command(int32_t pid, char *text, size_t size)
 static bool has_running_thread(int32_t pid)
 {
     char name[48];
-    text_format(name, sizeof name, "/proc/%d/task", pid);
+    str_format(name, sizeof name, "/proc/%d/task", pid);
     DIR *threads = opendir(name);
     if (!threads)
         return false;
     bool found = false;
     for (struct dirent *entry; !found && (entry = readdir(threads));) {
         struct task_state task;
-        found = entry->d_name[0] != '.' && text_format(name, sizeof name, "%d/task/%s", pid, entry->d_name) &&
+        found = entry->d_name[0] != '.' && str_format(name, sizeof name, "%d/task/%s", pid, entry->d_name) &&
                 read_task_state(name, &task) && !(task.flags & TASK_FLAG_EXITING);
     }
     closedir(threads);
@@ -97,7 +97,7 @@ bool process_is_exiting(const struct process_id *id)
 {
     char name[16];
     struct task_state task;
-    text_format(name, sizeof name, "%d", id->pid);
+    str_format(name, sizeof name, "%d", id->pid);
     if (!read_task_state(name, &task) || task.start_ticks != id->start_ticks)
         return false;
     bool finished = (task.state == 'Z' || task.state == 'X') && task.threads <= 1;
@@ -109,7 +109,7 @@ bool process_is_exiting(const struct process_id *id)
 static int read_pid_chain(const char *name, int32_t pids[MAX_NAMESPACE_DEPTH])
 {
     char path[300], text[4096];
-    text_format(path, sizeof path, "/proc/%s/status", name);
+    str_format(path, sizeof path, "/proc/%s/status", name);
     char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, "\nNSpid:") : NULL;
     if (!field)
         return 0;

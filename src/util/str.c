@@ -24,11 +24,11 @@ struct short_text size_text(uint64_t bytes)
     if (digits[end - 1] == '.')
         end--;
     struct short_text result;
-    text_format(result.text, sizeof result.text, "%.*s %s", end, digits, units[unit]);
+    str_format(result.text, sizeof result.text, "%.*s %s", end, digits, units[unit]);
     return result;
 }
 
-bool text_copy(char *to, size_t size, const char *from)
+bool str_copy(char *to, size_t size, const char *from)
 {
     size_t length = strnlen(from, size - 1);
     memmove(to, from, length);
@@ -37,7 +37,7 @@ bool text_copy(char *to, size_t size, const char *from)
     return whole;
 }
 
-bool text_format(char *to, size_t size, const char *format, ...)
+bool str_format(char *to, size_t size, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -46,7 +46,7 @@ bool text_format(char *to, size_t size, const char *format, ...)
     return length >= 0 && (size_t)length < size;
 }
 
-char *text_keep(const char *text)
+char *str_keep(const char *text)
 {
     static char room[512];
     static _Atomic size_t used;
@@ -54,18 +54,18 @@ char *text_keep(const char *text)
     return start + size <= sizeof room ? memcpy(room + start, text, size) : strdup(text);
 }
 
-bool text_starts_with(const char *text, const char *prefix)
+bool str_starts_with(const char *text, const char *prefix)
 {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-bool text_ends_with(const char *text, const char *suffix)
+bool str_ends_with(const char *text, const char *suffix)
 {
     size_t length = strlen(text), suffix_length = strlen(suffix);
     return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
 }
 
-char *text_trim(char *text)
+char *str_trim(char *text)
 {
     static const char spaces[] = " \t\r\n";
     char *end = text + strlen(text);
@@ -101,7 +101,7 @@ static size_t printable_length(const unsigned char *text)
     return valid && !reorders ? length : 0;
 }
 
-void text_defuse(char *text)
+void str_sanitize(char *text)
 {
     while (*text) {
         size_t length = printable_length((const unsigned char *)text);
@@ -111,7 +111,7 @@ void text_defuse(char *text)
     }
 }
 
-unsigned text_distance(const char *a, const char *b)
+unsigned str_distance(const char *a, const char *b)
 {
     unsigned row[64];
     size_t a_length = strnlen(a, COUNT_OF(row) - 1), b_length = strnlen(b, COUNT_OF(row) - 1);

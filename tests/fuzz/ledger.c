@@ -25,7 +25,7 @@ static const struct part {
 } parts[] = {PART(header, offsetof(struct ledger_header, parent)),
              PART(header.compute_by_index, 64),
              PART(gpus, 1024),
-             PART(members, 1024),
+             PART(slots, 1024),
              PART(failures[1], 1024),
              PART(failures[2], 1024),
              PART(rows[0], 1024),
@@ -39,24 +39,24 @@ static FILE *sink;
 
 static void add_member(int rank)
 {
-    static const struct witness nobody = {.fd = -1};
-    struct applicant applicant = {
+    static const struct ctl_file nobody = {.fd = -1};
+    struct slot_params params = {
         .process = process_self(), .rank = rank, .local_rank = rank, .command = "vllm serve"};
-    struct seat seat;
+    struct ledger_slot slot;
     struct error error;
-    applicant.process.start_ticks += rank;
-    EXPECT(ledger_join(&ledger, &applicant, &nobody, &seat, &error));
-    ledger_settle(&ledger, 0, &seat, 0, KIND_CONTEXT, 518 * MIB);
-    ledger_settle(&ledger, rank % 2, &seat, 0, KIND_DATA, 256 * MIB);
-    EXPECT(share_hold(&ledger, 0, &seat, &nobody, &(struct share_claim){7, 64 * MIB, -1}));
+    params.process.start_ticks += rank;
+    EXPECT(ledger_join(&ledger, &params, &nobody, &slot, &error));
+    ledger_commit(&ledger, 0, &slot, 0, KIND_CONTEXT, 518 * MIB);
+    ledger_commit(&ledger, rank % 2, &slot, 0, KIND_DATA, 256 * MIB);
+    EXPECT(shared_mem_hold(&ledger, 0, &slot, &nobody, &(struct shared_mem_claim){7, 64 * MIB, -1}));
     if (rank >= 2)
         ledger_record_failure(&ledger, &(struct failure_facts){.cause = CAUSE_QUOTA_FULL,
-                                                               .member = seat.member,
+                                                               .slot_index = slot.slot_index,
                                                                .requested = 2 * GIB,
                                                                .limit = 4 * GIB,
                                                                .used = 3 * GIB});
     if (rank == 3)
-        ledger_leave(&seat);
+        ledger_leave(&slot);
 }
 
 static void tear_down(void)
@@ -70,14 +70,14 @@ static void set_up(void)
     struct error error;
     sink = fopen("/dev/null", "w");
     EXPECT(sink && freopen("/dev/null", "w", stdout) && mkdtemp(folder));
-    text_format(path, sizeof path, "%s/q.ledger", folder);
+    str_format(path, sizeof path, "%s/q.ledger", folder);
     atexit(tear_down);
-    struct ledger_plan plan = {&(struct terms){.memory = 4 * GIB, .compute = 5000}, "", 0600, true};
+    struct ledger_params plan = {&(struct limits){.memory = 4 * GIB, .compute = 5000}, "", 0600, true};
     EXPECT(ledger_open(&ledger, path, &plan, &error));
     for (int gpu = 0; gpu < 2; gpu++)
         EXPECT(ledger_add_gpu(&ledger, &(struct gpu_id){.uuid = {gpu + 1}, .index = gpu, .size = 16 * GIB}) ==
                    gpu &&
-               ledger_prepare_rows(&ledger, gpu, &error) && ledger_prepare_shares(&ledger, gpu, &error));
+               ledger_prepare_rows(&ledger, gpu, &error) && ledger_prepare_shared_mem(&ledger, gpu, &error));
     for (int rank = 0; rank < 4; rank++)
         add_member(rank);
     for (size_t i = 0; i < COUNT_OF(parts); i++)
@@ -102,11 +102,11 @@ static void check_text(const char *text, size_t size)
         EXPECT((unsigned char)*text >= ' ' && *text != 0x7F);
 }
 
-static void check_view(const struct quota_view *view)
+static void check_view(const struct quota_snapshot *view)
 {
     check_text(view->command, sizeof view->command);
-    EXPECT(view->gpu_count <= LEDGER_GPUS && view->terms.rule_count <= TERMS_RULES);
-    for (const struct gpu_view *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
+    EXPECT(view->gpu_count <= LEDGER_GPUS && view->limits.gpu_limit_count <= GPU_LIMITS_MAX);
+    for (const struct gpu_snapshot *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
         EXPECT(gpu->processes && gpu->used <= gpu->peak && gpu->compute <= SHARE_WHOLE);
         for (size_t i = 0; i < gpu->process_count; i++)
             check_text(gpu->processes[i].command, sizeof gpu->processes[i].command);
@@ -114,7 +114,7 @@ static void check_view(const struct quota_view *view)
 }
 
 /* As top and metrics would, but without their search of the machine and without NVML. */
-static void show_in_overview(const struct quota_view *view)
+static void show_in_overview(const struct quota_snapshot *view)
 {
     static struct found_quota found, *list[] = {&found};
     static struct overview overview = {.findings = {.count = 1, .quotas = list}};

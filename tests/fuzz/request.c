@@ -79,9 +79,9 @@ static uint64_t rewrite(const struct request *request, const struct blocks *bloc
     static const struct listed_process processes[] = {
         {1, true, false, GIB}, {2, false, true, MIB}, {300, true, true, 0}};
     if (request->kind == REQUEST_MEMORY_INFO)
-        answer_memory(request, 4 * GIB, GIB);
+        rm_rewrite_memory(request, 4 * GIB, GIB);
     else
-        answer_processes(request, processes, COUNT_OF(processes));
+        rm_rewrite_processes(request, processes, COUNT_OF(processes));
     return blocks->params ? hash_bytes(blocks->params, blocks->params_size) : 0;
 }
 
@@ -106,7 +106,7 @@ static void follow_up(struct request *request, const struct blocks *blocks)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length)
 {
     struct input input = {data, length};
-    driver_ioctl = stand_in;
+    next_ioctl = stand_in;
     release = take_number(&input, 1);
     release += release ? 500 : 0;
     uint32_t escape = take_number(&input, 1), size = take_number(&input, 1);
@@ -128,7 +128,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length)
     EXPECT(!request_decode_plain_query(&quick, -1, number, argument) ||
            (request.kind == REQUEST_MEMORY_INFO && quick.client == request.client &&
             quick.object == request.object));
-    if (request_forward(&request) == OUTCOME_DONE)
+    if (request_forward(&request) == REQUEST_DONE)
         follow_up(&request, &blocks);
     if (request.kind == REQUEST_ALLOCATE || request.may_allocate) {
         request_refuse(&request);

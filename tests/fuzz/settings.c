@@ -14,20 +14,20 @@ enum {
 /* What was accepted can be shown, and what is shown is accepted. */
 static void check_amount(uint64_t amount)
 {
-    struct terms again = {0};
+    struct limits again = {0};
     struct error error;
-    EXPECT(!amount || amount == AMOUNT_UNLIMITED || parse_memory(amount_text(amount).text, &again, &error));
+    EXPECT(!amount || amount == LIMIT_NONE || parse_memory(limit_value_text(amount).text, &again, &error));
 }
 
-static void check_terms(const struct terms *terms)
+static void check_terms(const struct limits *limits)
 {
-    EXPECT(terms->rule_count <= TERMS_RULES && terms->compute <= SHARE_WHOLE);
-    EXPECT(terms->headroom < AMOUNT_FRACTION);
-    for (int i = 0; i < CHOICE_ROOM; i++)
-        EXPECT(terms->choices[i] <= 2);
-    for (uint32_t i = 0; i < terms->rule_count; i++)
-        EXPECT(terms->rules[i].amount && terms->rules[i].gpu.digits <= 32 &&
-               *selector_text(&terms->rules[i].gpu).text);
+    EXPECT(limits->gpu_limit_count <= GPU_LIMITS_MAX && limits->compute <= SHARE_WHOLE);
+    EXPECT(limits->headroom < LIMIT_FRACTION);
+    for (int i = 0; i < OPTIONS_MAX; i++)
+        EXPECT(limits->options[i] <= 2);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        EXPECT(limits->gpu_limits[i].amount && limits->gpu_limits[i].gpu.digits <= 32 &&
+               *selector_text(&limits->gpu_limits[i].gpu).text);
 }
 
 static void check(bool is_good, const struct settings *settings, const struct error *error)
@@ -36,7 +36,7 @@ static void check(bool is_good, const struct settings *settings, const struct er
     EXPECT(!*settings->ledger || *settings->ledger == '/');
     EXPECT(strnlen(settings->ledger, LEDGER_PATH) < LEDGER_PATH &&
            strnlen(settings->dir, LEDGER_PATH) < LEDGER_PATH);
-    check_terms(&settings->terms);
+    check_terms(&settings->limits);
     check_terms(&settings->user);
 }
 
@@ -48,7 +48,7 @@ static void read_as_values(const char *text)
         bool is_good = setting_apply(setting, setting->name, text, &settings, &error);
         check(is_good, &settings, &error);
         if (is_good && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
-            check_amount(settings.terms.memory);
+            check_amount(settings.limits.memory);
     }
     EXPECT(setting_nearest(text));
 }
@@ -59,18 +59,18 @@ static void read_as_variables(char *text)
     for (int i = 0; text && i < MOST_VARIABLES; i++)
         entries[i] = strsep(&text, "\n");
     struct settings settings;
-    struct scheduling scheduling;
+    struct hami_env hami;
     struct error error = {""};
     environ = entries;
     bool is_good = settings_from_environment(&settings, &error);
-    scheduling_from_environment(&scheduling);
+    hami_env_read(&hami);
     environment_warn_of_unknown();
     int32_t rank = environment_rank();
     environ = real;
     check(is_good, &settings, &error);
-    check(scheduling.is_good, &scheduling.settings, &scheduling.error);
-    EXPECT(rank >= -1 && !strchr(scheduling.pod, '/') && !strchr(scheduling.container, '/'));
-    EXPECT(scheduling.priority >= -INT16_MAX && scheduling.priority <= INT16_MAX);
+    check(hami.is_good, &hami.settings, &hami.error);
+    EXPECT(rank >= -1 && !strchr(hami.pod, '/') && !strchr(hami.container, '/'));
+    EXPECT(hami.priority >= -INT16_MAX && hami.priority <= INT16_MAX);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

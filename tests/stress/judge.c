@@ -64,16 +64,16 @@ static void ask_a_newcomer(struct commons *commons, const uint64_t used[RIG_GPUS
 
 uint64_t judge_counts(struct commons *commons, const char *when)
 {
-    static struct quota_view view;
+    static struct quota_snapshot view;
     struct error error;
     uint64_t used[RIG_GPUS], counted[RIG_GPUS] = {0}, sum = 0;
-    struct witness witness = witness_of(open("/dev/nvidiactl", O_RDONLY | O_CLOEXEC));
-    if (!view_read(&view, setting("GPUQUOTA_LEDGER"), &witness, VIEW_NO_PIDS, &error))
+    struct ctl_file ctl = ctl_file_of(open("/dev/nvidiactl", O_RDONLY | O_CLOEXEC));
+    if (!snapshot_read(&view, setting("GPUQUOTA_LEDGER"), &ctl, SNAPSHOT_NO_PIDS, &error))
         give_up("%s: %s", when, error.text);
     for (size_t i = 0; i < view.gpu_count; i++)
         counted[(uint32_t)view.gpus[i].id.index % RIG_GPUS] = view.gpus[i].used;
-    view_free(&view);
-    close(witness.fd);
+    snapshot_free(&view);
+    close(ctl.fd);
     for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++) {
         sum += used[gpu] = driver_used(gpu);
         if (counted[gpu] != used[gpu])
@@ -84,7 +84,7 @@ uint64_t judge_counts(struct commons *commons, const char *when)
     return sum;
 }
 
-static bool open_ledger(struct ledger *ledger, const struct ledger_plan *plan)
+static bool open_ledger(struct ledger *ledger, const struct ledger_params *plan)
 {
     struct error error;
     if (!ledger_open(ledger, setting("GPUQUOTA_LEDGER"), plan, &error))
@@ -95,7 +95,7 @@ static bool open_ledger(struct ledger *ledger, const struct ledger_plan *plan)
 bool meddle_with_ledger(uint32_t how)
 {
     static const char *const companions[] = {".so"};
-    struct ledger_plan plan = {&(struct terms){.memory = judge_limit()}, "", 0600, false};
+    struct ledger_params plan = {&(struct limits){.memory = judge_limit()}, "", 0600, false};
     struct ledger ledger;
     if (how == 1)
         return ledger_replace(setting("GPUQUOTA_LEDGER"), &plan);
@@ -112,5 +112,5 @@ void hold_ledger(bool held)
     ledger_close(&ledger);
     if (held)
         open_ledger(&ledger,
-                    &(struct ledger_plan){&(struct terms){.memory = judge_limit()}, "", 0600, false});
+                    &(struct ledger_params){&(struct limits){.memory = judge_limit()}, "", 0600, false});
 }

@@ -12,25 +12,25 @@ int scene_set_up(void **state)
 {
     (void)state;
     const char *root = getenv("TMPDIR");
-    text_format(scene.folder, sizeof scene.folder, "%s/gpuquota-unit-XXXXXX", root ? root : "/tmp");
+    str_format(scene.folder, sizeof scene.folder, "%s/gpuquota-unit-XXXXXX", root ? root : "/tmp");
     assert_non_null(mkdtemp(scene.folder));
-    text_format(scene.path, sizeof scene.path, "%s/q.ledger", scene.folder);
-    text_format(scene.device, sizeof scene.device, "%s/device", scene.folder);
-    scene.witness = witness_of(open(scene.device, O_RDWR | O_CREAT, 0600));
-    struct ledger_plan plan = {.terms = &(struct terms){.memory = GIB}, .parent = "", .mode = 0600};
+    str_format(scene.path, sizeof scene.path, "%s/q.ledger", scene.folder);
+    str_format(scene.device, sizeof scene.device, "%s/device", scene.folder);
+    scene.ctl = ctl_file_of(open(scene.device, O_RDWR | O_CREAT, 0600));
+    struct ledger_params plan = {.limits = &(struct limits){.memory = GIB}, .parent = "", .mode = 0600};
     assert_true(ledger_open(&scene.ledger, scene.path, &plan, &scene.error));
     assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.size = 16 * GIB}), 0);
     assert_true(ledger_prepare_rows(&scene.ledger, 0, &scene.error));
-    assert_true(ledger_prepare_shares(&scene.ledger, 0, &scene.error));
+    assert_true(ledger_prepare_shared_mem(&scene.ledger, 0, &scene.error));
     return 0;
 }
 
 int scene_tear_down(void **state)
 {
     (void)state;
-    view_free(&scene.view);
+    snapshot_free(&scene.view);
     ledger_close(&scene.ledger);
-    close(scene.witness.fd);
+    close(scene.ctl.fd);
     unlink(scene.path);
     unlink(scene.device);
     return rmdir(scene.folder);
@@ -38,27 +38,27 @@ int scene_tear_down(void **state)
 
 struct holder holder_join(void)
 {
-    struct holder holder = {.witness = witness_of(open(scene.device, O_RDWR))};
-    struct applicant applicant = {.anchor = anchor_place(&holder.witness),
-                                  .node = holder.witness.node,
-                                  .process = process_self(),
-                                  .command = "holder\x1B"};
-    assert_true(ledger_join(&scene.ledger, &applicant, &holder.witness, &holder.seat, &scene.error));
+    struct holder holder = {.ctl = ctl_file_of(open(scene.device, O_RDWR))};
+    struct slot_params params = {.liveness_lock = liveness_lock_take(&holder.ctl),
+                                 .node = holder.ctl.node,
+                                 .process = process_self(),
+                                 .command = "holder\x1B"};
+    assert_true(ledger_join(&scene.ledger, &params, &holder.ctl, &holder.slot, &scene.error));
     return holder;
 }
 
 void holder_leave(struct holder *holder)
 {
-    ledger_leave(&holder->seat);
-    close(holder->witness.fd);
+    ledger_leave(&holder->slot);
+    close(holder->ctl.fd);
 }
 
 bool holder_take(const struct holder *holder, uint64_t bytes, uint64_t limit)
 {
     struct totals totals;
-    if (ledger_promise(&scene.ledger, 0, &holder->seat, bytes, limit, &totals) != VERDICT_GRANTED)
+    if (ledger_try_charge(&scene.ledger, 0, &holder->slot, bytes, limit, &totals) != CHARGE_GRANTED)
         return false;
-    ledger_settle(&scene.ledger, 0, &holder->seat, bytes, KIND_DATA, bytes);
+    ledger_commit(&scene.ledger, 0, &holder->slot, bytes, KIND_DATA, bytes);
     return true;
 }
 
@@ -66,7 +66,7 @@ struct totals scene_totals(void)
 {
     static struct holdings holdings;
     struct totals totals;
-    ledger_sweep(&scene.ledger, 0, NULL, &scene.witness);
+    ledger_reap(&scene.ledger, 0, NULL, &scene.ctl);
     assert_true(ledger_totals(&scene.ledger, 0, &totals));
     ledger_holdings(&scene.ledger, 0, &holdings);
     uint64_t sum = 0;
@@ -76,9 +76,9 @@ struct totals scene_totals(void)
     return totals;
 }
 
-const struct gpu_view *scene_look(void)
+const struct gpu_snapshot *scene_look(void)
 {
-    view_free(&scene.view);
-    assert_true(view_read(&scene.view, scene.path, &scene.witness, VIEW_FAILURES, &scene.error));
+    snapshot_free(&scene.view);
+    assert_true(snapshot_read(&scene.view, scene.path, &scene.ctl, SNAPSHOT_FAILURES, &scene.error));
     return &scene.view.gpus[0];
 }

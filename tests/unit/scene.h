@@ -7,8 +7,8 @@
 extern struct scene {
     char folder[256], path[300], device[300];
     struct ledger ledger;
-    struct witness witness;
-    struct quota_view view;
+    struct ctl_file ctl;
+    struct quota_snapshot view;
     struct error error;
 } scene;
 
@@ -18,8 +18,8 @@ int scene_tear_down(void **state);
 
 /* A member, with a description of the device of its own. */
 struct holder {
-    struct seat seat;
-    struct witness witness;
+    struct ledger_slot slot;
+    struct ctl_file ctl;
 };
 
 struct holder holder_join(void);
@@ -32,4 +32,4 @@ bool holder_take(const struct holder *holder, uint64_t bytes, uint64_t limit);
 struct totals scene_totals(void);
 
 /* Reads the view anew, and returns its first GPU. */
-const struct gpu_view *scene_look(void);
+const struct gpu_snapshot *scene_look(void);

@@ -8,7 +8,7 @@ static struct error error;
 static bool parse(const char *text)
 {
     char copy[256];
-    text_copy(copy, sizeof copy, text);
+    str_copy(copy, sizeof copy, text);
     return settings_from_conf_text("the.conf", copy, strlen(copy), &settings, &error);
 }
 
@@ -19,7 +19,7 @@ TEST(every_usual_way_of_writing_a_line_works)
         "export GPUQUOTA_MEMORY=\"4 GiB\" # for training", "# a comment\r\r; another\rMEMORY='4G'\r"};
     FOR_EACH (text, texts) {
         assert_true(parse(*text));
-        assert_int_equal(settings.terms.memory, 4 * GIB);
+        assert_int_equal(settings.limits.memory, 4 * GIB);
     }
     assert_true(parse("dir='/a #b'\nledger=/c#d"));
     assert_string_equal(settings.dir, "/a #b");
@@ -38,14 +38,14 @@ TEST(a_bad_line_is_named_and_the_rest_still_read)
         assert_false(parse((*row)[0]));
         assert_contains(error.text, (*row)[1]);
     }
-    assert_int_equal(settings.terms.choices[CHOICE_ON_ERROR], ON_ERROR_ALLOW);
+    assert_int_equal(settings.limits.options[OPTION_ON_ERROR], ON_ERROR_ALLOW);
 }
 
 TEST(a_file_may_be_missing_but_not_unreadable)
 {
     char wide[] = "M\0E\0M\0";
     assert_true(settings_from_conf("/no/such.conf", &settings, &error));
-    assert_false(terms_limit_anything(&settings.terms));
+    assert_false(limits_have_any(&settings.limits));
     assert_false(settings_from_conf("/", &settings, &error));
     assert_contains(error.text, "cannot read /");
     assert_false(settings_from_conf("/dev/zero", &settings, &error));

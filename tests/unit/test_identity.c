@@ -18,29 +18,29 @@ static struct {
     _Atomic int questions;
 } driver;
 
-bool __wrap_ask_identity(struct asker asker, uint32_t instance, uint32_t *driver_id, uint8_t uuid[16]);
-bool __wrap_ask_identity(struct asker asker, uint32_t instance, uint32_t *driver_id, uint8_t uuid[16])
+bool __wrap_rm_gpu_identity(struct rm_client rm, uint32_t instance, uint32_t *driver_id, uint8_t uuid[16]);
+bool __wrap_rm_gpu_identity(struct rm_client rm, uint32_t instance, uint32_t *driver_id, uint8_t uuid[16])
 {
-    (void)asker, (void)instance;
+    (void)rm, (void)instance;
     driver.questions++;
     sleep_ns(driver.delay);
     *driver_id = uuid[0] = driver.name;
     return driver.name != 0;
 }
 
-bool __wrap_ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
-                            uint64_t *free_bytes);
-bool __wrap_ask_card_memory(struct asker asker, uint32_t device, uint32_t subdevice, uint64_t *size,
-                            uint64_t *free_bytes)
+bool __wrap_rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uint64_t *size,
+                          uint64_t *free_bytes);
+bool __wrap_rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uint64_t *size,
+                          uint64_t *free_bytes)
 {
-    (void)asker, (void)device, (void)subdevice;
+    (void)rm, (void)device, (void)subdevice;
     *size = *free_bytes = driver.size;
     return true;
 }
 
 /* The descriptor stands for the container. */
-int32_t __wrap_ask_nvml_index(int fd, uint32_t driver_id);
-int32_t __wrap_ask_nvml_index(int fd, uint32_t driver_id)
+int32_t __wrap_rm_nvml_index(int fd, uint32_t driver_id);
+int32_t __wrap_rm_nvml_index(int fd, uint32_t driver_id)
 {
     return fd + (int32_t)driver_id;
 }
@@ -48,7 +48,7 @@ int32_t __wrap_ask_nvml_index(int fd, uint32_t driver_id)
 static int set_up(void **state)
 {
     int result = scene_set_up(state);
-    session.chain.levels[0] = scene.ledger;
+    session.hierarchy.levels[0] = scene.ledger;
     driver.name = 7;
     driver.size = 16 * GIB;
     driver.delay = 0;
@@ -65,7 +65,7 @@ static struct gpu_id identify(struct device device, int container)
 {
     struct inquiry inquiry;
     struct gpu gpu = {0};
-    bool is_known = identity_find(&inquiry, (struct asker){container, 0}, 0, &device, &gpu.id);
+    bool is_known = identity_find(&inquiry, (struct rm_client){container, 0}, 0, &device, &gpu.id);
     gpu.numbers[0] = is_known ? ledger_add_gpu(&scene.ledger, &gpu.id) : -1;
     identity_end_inquiry(&inquiry, is_known ? &gpu : NULL);
     return gpu.id;
@@ -99,7 +99,7 @@ TEST(an_inquiry_that_was_under_way_does_not_serve_a_new_device)
     struct inquiry inquiry;
     struct gpu gpu = {0};
     struct device first = make_device(INSTANCE);
-    assert_true(identity_find(&inquiry, (struct asker){0}, 0, &first, &gpu.id));
+    assert_true(identity_find(&inquiry, (struct rm_client){0}, 0, &first, &gpu.id));
     driver.name = 8;
     struct device second = make_device(INSTANCE);
     gpu.numbers[0] = ledger_add_gpu(&scene.ledger, &gpu.id);
@@ -137,7 +137,7 @@ TEST(an_inquiry_that_fails_or_never_ends_is_made_again)
     assert_int_equal(identify(device, 0).size, 0);
     assert_int_equal(identity_inquiries(INSTANCE) % 2, 0);
     driver.name = 7;
-    identity_find(&abandoned, (struct asker){0}, 0, &device, &id);
+    identity_find(&abandoned, (struct rm_client){0}, 0, &device, &id);
     assert_int_equal(identify(device, 0).uuid[0], 7);
     assert_int_equal(identity_inquiries(INSTANCE) % 2, 0);
 }

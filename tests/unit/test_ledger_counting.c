@@ -15,16 +15,16 @@ TEST(a_promise_counts_against_the_limit_but_not_towards_the_peak)
 {
     struct holder holder = holder_join();
     struct totals totals;
-    assert_int_equal(ledger_promise(&scene.ledger, 0, &holder.seat, 6 * MIB, 8 * MIB, &totals),
-                     VERDICT_GRANTED);
+    assert_int_equal(ledger_try_charge(&scene.ledger, 0, &holder.slot, 6 * MIB, 8 * MIB, &totals),
+                     CHARGE_GRANTED);
     assert_false(holder_take(&holder, 2 * MIB + 1, 8 * MIB));
     assert_false(holder_take(&holder, UINT64_MAX, 8 * MIB));
-    ledger_settle(&scene.ledger, 0, &holder.seat, 6 * MIB, KIND_CONTEXT, 4 * MIB);
+    ledger_commit(&scene.ledger, 0, &holder.slot, 6 * MIB, KIND_CONTEXT, 4 * MIB);
     assert_true(holder_take(&holder, MIB, 5 * MIB));
-    ledger_refund(&scene.ledger, 0, &holder.seat, &holder.seat, KIND_CONTEXT, 4 * MIB);
+    ledger_refund(&scene.ledger, 0, &holder.slot, &holder.slot, KIND_CONTEXT, 4 * MIB);
     totals = scene_totals();
     assert_true(totals.used == MIB && totals.pending == 0 && totals.peak == 5 * MIB);
-    ledger_reset_peak(&scene.ledger, 0, &holder.seat);
+    ledger_reset_peak(&scene.ledger, 0, &holder.slot);
     assert_int_equal(scene_totals().peak, MIB);
     holder_leave(&holder);
 }
@@ -33,35 +33,35 @@ TEST(a_member_lives_by_its_anchor_or_else_by_its_seat)
 {
     struct holder anchored = holder_join(), seated = holder_join();
     assert_true(holder_take(&anchored, MIB, NO_LIMIT) && holder_take(&seated, 2 * MIB, NO_LIMIT));
-    close(seated.witness.fd);
-    ledger_sweep(&scene.ledger, 0, NULL, &(struct witness){.fd = -1});
+    close(seated.ctl.fd);
+    ledger_reap(&scene.ledger, 0, NULL, &(struct ctl_file){.fd = -1});
     struct totals totals;
     assert_true(ledger_totals(&scene.ledger, 0, &totals) && totals.used == 3 * MIB);
-    ledger_leave(&anchored.seat);
+    ledger_leave(&anchored.slot);
     assert_int_equal(scene_totals().used, MIB);
-    close(anchored.witness.fd);
+    close(anchored.ctl.fd);
     assert_int_equal(scene_totals().used, 0);
-    ledger_leave(&seated.seat);
+    ledger_leave(&seated.slot);
 }
 
 TEST(seats_run_out_with_a_message_and_are_reused_clean)
 {
-    static struct seat seats[LEDGER_MEMBERS];
-    struct applicant applicant = {0};
+    static struct ledger_slot slots[LEDGER_SLOTS];
+    struct slot_params params = {0};
     struct holder last;
-    FOR_EACH (seat, seats) {
-        assert_true(ledger_join(&scene.ledger, &applicant, &scene.witness, seat, &scene.error));
-        assert_true(holder_take(&(struct holder){.seat = *seat}, MIB, NO_LIMIT));
+    FOR_EACH (slot, slots) {
+        assert_true(ledger_join(&scene.ledger, &params, &scene.ctl, slot, &scene.error));
+        assert_true(holder_take(&(struct holder){.slot = *slot}, MIB, NO_LIMIT));
     }
-    assert_false(ledger_join(&scene.ledger, &applicant, &scene.witness, &last.seat, &scene.error));
+    assert_false(ledger_join(&scene.ledger, &params, &scene.ctl, &last.slot, &scene.error));
     assert_contains(scene.error.text, "all 1088 seats");
-    ledger_leave(&seats[500]);
+    ledger_leave(&slots[500]);
     last = holder_join();
-    assert_true(last.seat.member == seats[500].member && holder_take(&last, 2 * MIB, NO_LIMIT));
-    ledger_refund(&scene.ledger, 0, &seats[0], &seats[500], KIND_DATA, MIB); /* meant for the former member */
-    assert_int_equal(scene_totals().used, (LEDGER_MEMBERS + 1) * MIB);
-    FOR_EACH (seat, seats)
-        ledger_leave(seat);
+    assert_true(last.slot.slot_index == slots[500].slot_index && holder_take(&last, 2 * MIB, NO_LIMIT));
+    ledger_refund(&scene.ledger, 0, &slots[0], &slots[500], KIND_DATA, MIB); /* meant for the former member */
+    assert_int_equal(scene_totals().used, (LEDGER_SLOTS + 1) * MIB);
+    FOR_EACH (slot, slots)
+        ledger_leave(slot);
     holder_leave(&last);
     assert_int_equal(scene_totals().used, 0);
 }
@@ -77,13 +77,13 @@ TEST(gpus_are_keyed_by_uuid_and_instance)
 
 static bool hold(const struct holder *holder, uint32_t tag, int from_kind)
 {
-    struct share_claim claim = {tag, 4 * MIB, from_kind};
-    return share_hold(&scene.ledger, 0, &holder->seat, &holder->witness, &claim);
+    struct shared_mem_claim claim = {tag, 4 * MIB, from_kind};
+    return shared_mem_hold(&scene.ledger, 0, &holder->slot, &holder->ctl, &claim);
 }
 
 static void release(const struct holder *holder, uint32_t tag)
 {
-    share_release(&scene.ledger, 0, &holder->seat, &holder->seat, &holder->witness, tag);
+    shared_mem_release(&scene.ledger, 0, &holder->slot, &holder->slot, &holder->ctl, tag);
 }
 
 TEST(a_share_is_charged_once_while_any_anchor_remains)
@@ -91,16 +91,16 @@ TEST(a_share_is_charged_once_while_any_anchor_remains)
     struct holder exporter = holder_join(), importer = holder_join();
     assert_true(holder_take(&exporter, 4 * MIB, NO_LIMIT) && hold(&exporter, 7, KIND_DATA));
     int exported = open(scene.device, O_RDWR);
-    share_anchor(&scene.ledger, exported, 7, share_way_of_slot(0), true);
+    shared_mem_lock(&scene.ledger, exported, 7, shared_mem_export_lock_index(0), true);
     assert_true(hold(&importer, 7, -1));
-    assert_int_equal(share_find_gpu(&scene.ledger, 7), 0);
+    assert_int_equal(shared_mem_find_gpu(&scene.ledger, 7), 0);
     holder_leave(&exporter);
     assert_int_equal(scene_totals().used, 4 * MIB);
     release(&importer, 7);
     assert_int_equal(scene_totals().used, 4 * MIB);
     close(exported);
     assert_true(scene_totals().used == 0 && scene_totals().peak == 4 * MIB);
-    assert_int_equal(share_find_gpu(&scene.ledger, 7), -1);
+    assert_int_equal(shared_mem_find_gpu(&scene.ledger, 7), -1);
     holder_leave(&importer);
 }
 
@@ -108,9 +108,9 @@ TEST(a_reader_with_another_device_node_does_not_end_a_share)
 {
     struct holder holder = holder_join();
     assert_true(hold(&holder, 7, -1));
-    share_anchor(&scene.ledger, holder.witness.fd, 7, share_way_of_slot(0), true);
+    shared_mem_lock(&scene.ledger, holder.ctl.fd, 7, shared_mem_export_lock_index(0), true);
     release(&holder, 7);
-    ledger_sweep(&scene.ledger, 0, NULL, &(struct witness){.fd = -1});
+    ledger_reap(&scene.ledger, 0, NULL, &(struct ctl_file){.fd = -1});
     assert_int_equal(scene_totals().used, 4 * MIB);
     holder_leave(&holder);
 }
@@ -122,11 +122,11 @@ _Noreturn static void churn(int ready)
     close(ready);
     for (uint32_t round = 0;; round++) {
         if (holder_take(&holder, 8 * MIB, 32 * MIB))
-            ledger_refund(&scene.ledger, 0, &holder.seat, &holder.seat, KIND_DATA, 8 * MIB);
+            ledger_refund(&scene.ledger, 0, &holder.slot, &holder.slot, KIND_DATA, 8 * MIB);
         if (hold(&holder, 1 + round % 2, -1))
             release(&holder, 1 + round % 2);
         if (round % 16 == 0)
-            ledger_sweep(&scene.ledger, 0, &holder.seat, &holder.witness);
+            ledger_reap(&scene.ledger, 0, &holder.slot, &holder.ctl);
     }
 }
 

@@ -15,7 +15,7 @@ static void assert_unusable(const char *cause)
     struct ledger other;
     assert_false(ledger_open(&other, scene.path, NULL, &scene.error));
     assert_contains(scene.error.text, cause);
-    assert_false(view_read(&scene.view, scene.path, &scene.witness, 0, &scene.error));
+    assert_false(snapshot_read(&scene.view, scene.path, &scene.ctl, 0, &scene.error));
     assert_contains(scene.error.text, cause);
 }
 
@@ -36,12 +36,12 @@ TEST(a_file_that_is_not_understood_is_refused_with_the_cause)
 
 TEST(only_a_ledger_that_nobody_has_open_is_replaced_or_removed)
 {
-    struct ledger_plan plan = {.terms = &(struct terms){.memory = 2 * GIB}, .parent = "", .mode = 0600};
+    struct ledger_params plan = {.limits = &(struct limits){.memory = 2 * GIB}, .parent = "", .mode = 0600};
     assert_false(ledger_replace(scene.path, &plan) || ledger_remove(scene.path, NULL, 0));
     ledger_close(&scene.ledger);
     assert_true(ledger_replace(scene.path, &plan));
     scene_look();
-    assert_int_equal(scene.view.terms.memory, 2 * GIB);
+    assert_int_equal(scene.view.limits.memory, 2 * GIB);
     assert_true(ledger_remove(scene.path, NULL, 0));
 }
 
@@ -56,12 +56,12 @@ TEST(a_crowd_takes_turns_at_sweeping_and_a_few_need_not)
     int64_t before = clock_ns(CLOCK_MONOTONIC);
     scene_totals();
     assert_true(*crowded_until >= before + 100 * MILLISECOND);
-    assert_true(!ledger_take_turn_to_sweep(&scene.ledger, 0) ||
+    assert_true(!ledger_reap_is_due(&scene.ledger, 0) ||
                 clock_ns(CLOCK_MONOTONIC) >= before + 100 * MILLISECOND);
     const int64_t void_instants[] = {before, INT64_MAX};
     FOR_EACH (instant, void_instants) {
         *crowded_until = *instant;
-        assert_true(ledger_take_turn_to_sweep(&scene.ledger, 0) && *crowded_until != *instant);
+        assert_true(ledger_reap_is_due(&scene.ledger, 0) && *crowded_until != *instant);
     }
     FOR_EACH (holder, holders)
         holder_leave(holder);
@@ -75,7 +75,7 @@ TEST(a_view_leaves_out_the_dead_and_changes_nothing)
     holder_leave(&dead);
     scene.ledger.file->header.layout.features = 1; /* one that a reader may ignore */
     uint64_t head = scene.ledger.file->gpus[0].head;
-    const struct gpu_view *gpu = scene_look();
+    const struct gpu_snapshot *gpu = scene_look();
     assert_true(gpu->limit == GIB && gpu->used == MIB && gpu->peak == 3 * MIB);
     assert_int_equal(gpu->process_count, 1); /* both seats are this process's */
     assert_true(gpu->processes[0].pid == getpid() && gpu->processes[0].used == MIB);
@@ -119,8 +119,8 @@ static int unpack_format_1(void)
 TEST(a_ledger_of_format_1_stays_readable)
 {
     int fd = unpack_format_1();
-    const struct gpu_view *gpu = scene_look();
-    assert_true(scene.view.terms.memory == 4 * GIB && scene.view.terms.rules[0].amount == 3 * GIB);
+    const struct gpu_snapshot *gpu = scene_look();
+    assert_true(scene.view.limits.memory == 4 * GIB && scene.view.limits.gpu_limits[0].amount == 3 * GIB);
     assert_true(gpu->id.index == 1 && gpu->limit == 3 * GIB && gpu->refusals == 2);
     assert_true(gpu->bytes[KIND_CONTEXT] == 518 * MIB && gpu->bytes[KIND_DATA] == 256 * MIB);
     assert_true(gpu->bytes[KIND_MANAGED] == 32 * MIB && gpu->bytes[KIND_SHARED] == 64 * MIB);
@@ -142,19 +142,19 @@ TEST(a_reader_survives_any_damage)
     int fd = unpack_format_1(), readable = 0;
     static const struct {
         size_t start, size;
-    } parts[] = {
-        {sizeof(struct ledger_layout), 256},          {offsetof(struct ledger_file, gpus), 512},
-        {offsetof(struct ledger_file, members), 384}, {offsetof(struct ledger_file, failures[1]), 384},
-        {offsetof(struct ledger_file, rows), 256},    {offsetof(struct ledger_file, shares), 64}};
+    } parts[] = {{sizeof(struct ledger_layout), 256},        {offsetof(struct ledger_file, gpus), 512},
+                 {offsetof(struct ledger_file, slots), 384}, {offsetof(struct ledger_file, failures[1]), 384},
+                 {offsetof(struct ledger_file, rows), 256},  {offsetof(struct ledger_file, shares), 64}};
     FOR_EACH (part, parts)
         for (off_t at = (off_t)part->start; at < (off_t)(part->start + part->size); at += 4) {
             uint32_t whole, damage = at % 8 ? UINT32_MAX : (uint32_t)hash_bytes(&at, sizeof at);
             assert_true(pread(fd, &whole, 4, at) == 4 && pwrite(fd, &damage, 4, at) == 4);
-            bool was_read = view_read(&scene.view, scene.path, &scene.witness, VIEW_FAILURES, &scene.error);
+            bool was_read =
+                snapshot_read(&scene.view, scene.path, &scene.ctl, SNAPSHOT_FAILURES, &scene.error);
             if (!was_read)
                 assert_contains(scene.error.text, "damaged");
             readable += was_read;
-            view_free(&scene.view);
+            snapshot_free(&scene.view);
             assert_int_equal(pwrite(fd, &whole, 4, at), 4);
         }
     assert_true(readable > 0);

@@ -6,24 +6,24 @@
 static struct ledger_file file;
 static struct ledger ledger = {.file = &file};
 
-static struct terms memory(const char *text)
+static struct limits memory(const char *text)
 {
-    struct terms terms = {0};
+    struct limits limits = {0};
     struct error error;
-    assert_true(parse_memory(text, &terms, &error));
-    return terms;
+    assert_true(parse_memory(text, &limits, &error));
+    return limits;
 }
 
-static void change(const char *text, enum terms_change how)
+static void change(const char *text, enum limits_change how)
 {
-    struct terms terms = memory(text);
-    assert_true(ledger_change_terms(&ledger, &terms, how));
+    struct limits limits = memory(text);
+    assert_true(ledger_change_limits(&ledger, &limits, how));
 }
 
 static void start(const char *text)
 {
     memset(&file.header, 0, sizeof file.header);
-    change(text, TERMS_REPLACE);
+    change(text, LIMITS_REPLACE);
 }
 
 static uint64_t limit(int index, const char *uuid)
@@ -48,47 +48,47 @@ TEST(fractions_are_of_the_ceiling_and_headroom_comes_on_top)
 {
     start("25%");
     assert_int_equal(limit(0, ""), 4 * GIB);
-    assert_true(ledger_change_terms(&ledger, &(struct terms){.headroom = MIB + 1}, TERMS_UPDATE));
+    assert_true(ledger_change_limits(&ledger, &(struct limits){.headroom = MIB + 1}, LIMITS_UPDATE));
     assert_int_equal(limit(0, ""), 4 * GIB + MIB);
 }
 
 TEST(filling_in_lifts_nothing)
 {
     start("1G");
-    struct terms lifted = memory("0=8G,8G");
+    struct limits lifted = memory("0=8G,8G");
     lifted.headroom = GIB;
-    lifted.choices[CHOICE_MODE] = MODE_WARN;
-    assert_true(ledger_change_terms(&ledger, &lifted, TERMS_FILL));
+    lifted.options[OPTION_MODE] = MODE_WARN;
+    assert_true(ledger_change_limits(&ledger, &lifted, LIMITS_FILL));
     assert_int_equal(limit(0, ""), GIB);
-    assert_int_equal(ledger_choice(&ledger, CHOICE_MODE), 0);
+    assert_int_equal(ledger_option(&ledger, OPTION_MODE), 0);
     memset(&file.header, 0, sizeof file.header);
-    change("2G", TERMS_FILL);
+    change("2G", LIMITS_FILL);
     assert_int_equal(limit(0, ""), 2 * GIB);
 }
 
 TEST(an_update_outlasts_the_same_terms_but_not_new_ones)
 {
     start("0=1G,2G");
-    change("1=3G", TERMS_UPDATE);
-    change("0=1G,2G", TERMS_REPLACE);
+    change("1=3G", LIMITS_UPDATE);
+    change("0=1G,2G", LIMITS_REPLACE);
     assert_int_equal(limit(0, ""), GIB);
     assert_int_equal(limit(1, ""), 3 * GIB);
-    change("4G", TERMS_UPDATE);
+    change("4G", LIMITS_UPDATE);
     assert_int_equal(limit(0, ""), 4 * GIB);
-    change("2=5G", TERMS_REPLACE);
-    struct terms read, expected = memory("2=5G");
-    ledger_read_terms(&ledger, &read);
+    change("2=5G", LIMITS_REPLACE);
+    struct limits read, expected = memory("2=5G");
+    ledger_read_limits(&ledger, &read);
     assert_int_equal(read.memory, 0);
-    assert_int_equal(read.rule_count, 1);
-    assert_memory_equal(read.rules, expected.rules, sizeof read.rules[0]);
+    assert_int_equal(read.gpu_limit_count, 1);
+    assert_memory_equal(read.gpu_limits, expected.gpu_limits, sizeof read.gpu_limits[0]);
 }
 
 TEST(a_full_table_of_rules_is_reported)
 {
     start("1G");
-    for (int gpu = 0; gpu <= TERMS_RULES; gpu++) {
-        struct terms terms = {.rule_count = 1, .rules = {{.gpu.index = gpu, .amount = GIB}}};
-        assert_int_equal(ledger_change_terms(&ledger, &terms, TERMS_UPDATE), gpu < TERMS_RULES);
+    for (int gpu = 0; gpu <= GPU_LIMITS_MAX; gpu++) {
+        struct limits limits = {.gpu_limit_count = 1, .gpu_limits = {{.gpu.index = gpu, .amount = GIB}}};
+        assert_int_equal(ledger_change_limits(&ledger, &limits, LIMITS_UPDATE), gpu < GPU_LIMITS_MAX);
     }
 }
 

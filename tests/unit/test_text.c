@@ -23,11 +23,11 @@ TEST(sizes_have_three_digits)
 TEST(copies_are_terminated_and_tell_of_a_cut)
 {
     char small[4];
-    assert_true(text_copy(small, sizeof small, "abc"));
-    assert_false(text_copy(small, sizeof small, "wxyz"));
+    assert_true(str_copy(small, sizeof small, "abc"));
+    assert_false(str_copy(small, sizeof small, "wxyz"));
     assert_string_equal(small, "wxy");
-    assert_false(text_format(small, sizeof small, "%s", "1234"));
-    assert_true(text_ends_with("a.so", ".so") && !text_ends_with("so", ".so"));
+    assert_false(str_format(small, sizeof small, "%s", "1234"));
+    assert_true(str_ends_with("a.so", ".so") && !str_ends_with("so", ".so"));
 }
 
 TEST(trimming_takes_spaces_and_matching_quotes)
@@ -36,8 +36,8 @@ TEST(trimming_takes_spaces_and_matching_quotes)
         {" 4G\r\n", "4G"}, {"' \"4 G\" '", "4 G"}, {"\"4G'", "\"4G'"}, {"\"", "\""}, {"''", ""}, {"", ""}};
     FOR_EACH (row, cases) {
         char copy[32];
-        text_copy(copy, sizeof copy, (*row)[0]);
-        assert_string_equal(text_trim(copy), (*row)[1]);
+        str_copy(copy, sizeof copy, (*row)[0]);
+        assert_string_equal(str_trim(copy), (*row)[1]);
     }
 }
 
@@ -57,8 +57,8 @@ TEST(defusing_keeps_only_printable_utf8)
                  {"\x80\xFF", 0}};
     FOR_EACH (row, cases) {
         char copy[32];
-        text_copy(copy, sizeof copy, row->given);
-        text_defuse(copy);
+        str_copy(copy, sizeof copy, row->given);
+        str_sanitize(copy);
         assert_memory_equal(copy, row->given, row->kept);
         assert_int_equal(strspn(copy + row->kept, "?"), strlen(row->given) - row->kept);
     }
@@ -68,8 +68,8 @@ TEST(distance_counts_edits)
 {
     char lengthy[200] = "";
     memset(lengthy, 'x', sizeof lengthy - 1);
-    assert_int_equal(text_distance("kitten", "sitting"), 3);
-    assert_int_equal(text_distance("", lengthy), 63);
+    assert_int_equal(str_distance("kitten", "sitting"), 3);
+    assert_int_equal(str_distance("", lengthy), 63);
 }
 
 TEST(the_hash_that_ledgers_store_is_fnv_1a)

@@ -21,13 +21,13 @@ TEST(sizes_are_powers_of_1024)
                  {"2048K", 2 * MIB},
                  {"1048576B", MIB},
                  {"16T", 16384 * GIB},
-                 {"25%", AMOUNT_FRACTION | 250000},
-                 {"12.5 %", AMOUNT_FRACTION | 125000}};
+                 {"25%", LIMIT_FRACTION | 250000},
+                 {"12.5 %", LIMIT_FRACTION | 125000}};
     FOR_EACH (row, cases) {
-        struct terms terms = {0}, again = {0};
-        assert_true(parse_memory(row->text, &terms, &error));
-        assert_int_equal(terms.memory, row->amount);
-        assert_true(parse_memory(amount_text(terms.memory).text, &again, &error));
+        struct limits limits = {0}, again = {0};
+        assert_true(parse_memory(row->text, &limits, &error));
+        assert_int_equal(limits.memory, row->amount);
+        assert_true(parse_memory(limit_value_text(limits.memory).text, &again, &error));
         assert_int_equal(again.memory, row->amount);
     }
 }
@@ -57,35 +57,35 @@ TEST(what_is_ambiguous_or_absurd_is_refused_with_its_cause)
                                            {"=1G", "names no GPU"},
                                            {"0=", "empty"}};
     FOR_EACH (row, cases) {
-        struct terms terms = {0};
-        assert_false(parse_memory((*row)[0], &terms, &error));
+        struct limits limits = {0};
+        assert_false(parse_memory((*row)[0], &limits, &error));
         assert_contains(error.text, (*row)[1]);
     }
 }
 
 TEST(a_list_gives_limits_for_single_gpus)
 {
-    struct terms terms = {0};
-    assert_true(parse_memory("1=2G, GPU-2ef8 = 50%, 4G, 1=2G", &terms, &error));
-    assert_int_equal(terms.memory, 4 * GIB);
-    assert_int_equal(terms.rule_count, 2);
-    assert_string_equal(selector_text(&terms.rules[0].gpu).text, "1");
-    assert_int_equal(terms.rules[0].amount, 2 * GIB);
-    assert_string_equal(selector_text(&terms.rules[1].gpu).text, "GPU-2ef8");
-    assert_string_equal(amount_text(terms.rules[1].amount).text, "50%");
+    struct limits limits = {0};
+    assert_true(parse_memory("1=2G, GPU-2ef8 = 50%, 4G, 1=2G", &limits, &error));
+    assert_int_equal(limits.memory, 4 * GIB);
+    assert_int_equal(limits.gpu_limit_count, 2);
+    assert_string_equal(selector_text(&limits.gpu_limits[0].gpu).text, "1");
+    assert_int_equal(limits.gpu_limits[0].amount, 2 * GIB);
+    assert_string_equal(selector_text(&limits.gpu_limits[1].gpu).text, "GPU-2ef8");
+    assert_string_equal(limit_value_text(limits.gpu_limits[1].amount).text, "50%");
 }
 
 TEST(limits_on_length_and_number_are_stated)
 {
-    struct terms terms = {0};
+    struct limits limits = {0};
     char text[4000] = "";
-    for (int gpu = 0; gpu <= TERMS_RULES; gpu++) {
-        text_format(text, sizeof text, "%d=1G", gpu);
-        assert_int_equal(parse_memory(text, &terms, &error), gpu < TERMS_RULES);
+    for (int gpu = 0; gpu <= GPU_LIMITS_MAX; gpu++) {
+        str_format(text, sizeof text, "%d=1G", gpu);
+        assert_int_equal(parse_memory(text, &limits, &error), gpu < GPU_LIMITS_MAX);
     }
     assert_contains(error.text, "at most 32");
     memset(text, '1', sizeof text - 1);
-    assert_false(parse_memory(text, &terms, &error));
+    assert_false(parse_memory(text, &limits, &error));
     assert_contains(error.text, "longer than");
 }
 

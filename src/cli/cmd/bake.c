@@ -50,7 +50,7 @@ static bool write_library(const struct library *library, struct error *error)
 {
     char draft[PATH_MAX + 8];
     size_t size = (size_t)library->status.st_size;
-    text_format(draft, sizeof draft, "%s.XXXXXX", library->path);
+    str_format(draft, sizeof draft, "%s.XXXXXX", library->path);
     int fd = mkstemp(draft);
     errno = fd < 0 ? errno : ENOSPC; /* a short write sets none */
     bool is_written = fd >= 0 && write(fd, library->bytes, size) == (ssize_t)size &&
@@ -72,7 +72,7 @@ static bool compose(char *const *words, char text[BAKED_ROOM], struct error *err
         if (strpbrk(*words, "\r\n") || !strchr(*words, '='))
             return fail(error, "\"%.100s\" is not a setting; write NAME=value, as in GPUQUOTA_MODE=warn",
                         *words);
-        if (!text_format(text + length, BAKED_ROOM - length, "%s\n", *words))
+        if (!str_format(text + length, BAKED_ROOM - length, "%s\n", *words))
             return fail(error, "the settings are longer than the %d bytes that fit", BAKED_ROOM - 1);
     }
     return settings_from_baked_text("the settings", text, &settings, error);
@@ -90,7 +90,7 @@ static void show(const struct library *library, bool as_json)
     }
     char *rest;
     for (char *line = strtok_r(library->text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
-        text_defuse(line);
+        str_sanitize(line);
         if (as_json)
             json_text(&json, NULL, line);
         else
@@ -115,15 +115,15 @@ static int bake_main(const struct verb *verb, int argc, char **argv)
     }
     bool has_settings = optind + 1 < argc;
     if (optind == argc || (clears && has_settings)) {
-        say("%s; usage: gpuquota bake %s",
-            has_settings ? "--clear takes no settings" : "no library was given", verb->usage);
+        log_msg("%s; usage: gpuquota bake %s",
+                has_settings ? "--clear takes no settings" : "no library was given", verb->usage);
         return EXIT_USAGE;
     }
     static struct library library;
     struct error error;
     char text[BAKED_ROOM] = "";
     if (!compose(argv + optind + 1, text, &error)) {
-        say("%s", error.text);
+        log_msg("%s", error.text);
         return EXIT_USAGE;
     }
     bool is_done = read_library(argv[optind], &library, &error);
@@ -134,7 +134,7 @@ static int bake_main(const struct verb *verb, int argc, char **argv)
     if (is_done)
         show(&library, as_json);
     else
-        say("%s", error.text);
+        log_msg("%s", error.text);
     return is_done ? 0 : EXIT_TROUBLE;
 }
 

@@ -47,29 +47,29 @@ static bool add_preset(struct spec *spec, const struct preset *preset, struct er
 static struct preset percent_preset(const char *prefix, const char *setting, struct short_text percent)
 {
     struct preset preset;
-    text_format(preset.name, sizeof preset.name, "%s%.*s", prefix, (int)strcspn(percent.text, "%"),
-                percent.text);
-    text_format(preset.setting, sizeof preset.setting, "%s=%s", setting, percent.text);
+    str_format(preset.name, sizeof preset.name, "%s%.*s", prefix, (int)strcspn(percent.text, "%"),
+               percent.text);
+    str_format(preset.setting, sizeof preset.setting, "%s=%s", setting, percent.text);
     return preset;
 }
 
 static bool add_memory(struct spec *spec, const char *text, struct error *error)
 {
-    struct terms terms = {0};
+    struct limits limits = {0};
     struct preset preset;
-    if (!parse_memory(text, &terms, error))
+    if (!parse_memory(text, &limits, error))
         return fail(error, "--memory \"%.100s\": %s", text, error->text);
-    if (terms.rule_count)
+    if (limits.gpu_limit_count)
         return fail(error,
                     "--memory \"%.100s\": a preset is for every GPU of its container; leave out GPU=", text);
-    if (terms.memory & AMOUNT_FRACTION) {
-        preset = percent_preset("mem", "GPUQUOTA_MEMORY", amount_text(terms.memory));
+    if (limits.memory & LIMIT_FRACTION) {
+        preset = percent_preset("mem", "GPUQUOTA_MEMORY", limit_value_text(limits.memory));
     } else {
-        uint64_t mebibytes = round_up(terms.memory, MIB) / MIB;
+        uint64_t mebibytes = round_up(limits.memory, MIB) / MIB;
         bool is_whole = mebibytes % 1024 == 0;
-        text_format(preset.name, sizeof preset.name, "%" PRIu64 "%c", is_whole ? mebibytes / 1024 : mebibytes,
-                    is_whole ? 'g' : 'm');
-        text_format(preset.setting, sizeof preset.setting, "GPUQUOTA_MEMORY=%s", preset.name);
+        str_format(preset.name, sizeof preset.name, "%" PRIu64 "%c", is_whole ? mebibytes / 1024 : mebibytes,
+                   is_whole ? 'g' : 'm');
+        str_format(preset.setting, sizeof preset.setting, "GPUQUOTA_MEMORY=%s", preset.name);
     }
     return add_preset(spec, &preset, error);
 }
@@ -104,8 +104,8 @@ static bool add_usual_presets(struct spec *spec, struct error *error)
 static bool fits_in_json(const char *path, struct error *error)
 {
     char defused[PATH_MAX];
-    text_copy(defused, sizeof defused, path);
-    text_defuse(defused);
+    str_copy(defused, sizeof defused, path);
+    str_sanitize(defused);
     return strcmp(defused, path) == 0 ||
            fail(error, "a spec cannot name %s; install gpuquota under a path of plain text", path);
 }
@@ -179,9 +179,9 @@ static void print_spec(FILE *out, const struct spec *spec)
 static bool save_spec(const char *path, const struct spec *spec, struct error *error)
 {
     char draft[PATH_MAX];
-    if (!text_ends_with(path, ".json"))
+    if (!str_ends_with(path, ".json"))
         return fail(error, "engines would not read %.200s; give a name that ends in .json", path);
-    if (!text_format(draft, sizeof draft, "%s.%d.draft", path, (int)getpid()))
+    if (!str_format(draft, sizeof draft, "%s.%d.draft", path, (int)getpid()))
         return fail(error, "the path given to --output is too long");
     umask(022);
     char *slash = strrchr(draft, '/');
@@ -209,7 +209,8 @@ static bool write_spec(const char *output, struct spec *spec, struct error *erro
     if (!output)
         print_spec(stdout, spec);
 #if __GLIBC_MINOR__ > 17
-    say("warning: this build is for glibc 2.%d, and an image with an older one may not start; the build that "
+    log_msg(
+        "warning: this build is for glibc 2.%d, and an image with an older one may not start; the build that "
         "make package makes suits them all",
         __GLIBC_MINOR__);
 #endif
@@ -219,7 +220,7 @@ static bool write_spec(const char *output, struct spec *spec, struct error *erro
 static int conclude(bool succeeded, const struct error *error, int otherwise)
 {
     if (!succeeded)
-        say("%s", error->text);
+        log_msg("%s", error->text);
     return succeeded ? 0 : otherwise;
 }
 

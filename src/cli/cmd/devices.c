@@ -35,7 +35,7 @@ static void find_ordinals(struct device *devices, size_t count)
                 devices[i].ordinal = ordinal;
 }
 
-static uint64_t use_in(const struct quota_view *quota, const struct gpu_id *id)
+static uint64_t use_in(const struct quota_snapshot *quota, const struct gpu_id *id)
 {
     for (size_t i = 0; i < quota->gpu_count; i++)
         if (gpu_id_equal(&quota->gpus[i].id, id))
@@ -43,28 +43,28 @@ static uint64_t use_in(const struct quota_view *quota, const struct gpu_id *id)
     return 0;
 }
 
-static void add_figures(struct device *device, const struct chain *chain, const struct quota_list *levels)
+static void add_figures(struct device *device, const struct hierarchy *chain, const struct quota_list *levels)
 {
     const struct gpu_id *id = &device->card->id;
-    uint64_t limits[CHAIN_LEVELS], tightest = chain_limits(chain, id, limits);
+    uint64_t limits[LEVELS_MAX], tightest = hierarchy_limits(chain, id, limits);
     device->limit = tightest == NO_LIMIT ? NO_LIMIT : min_u64(tightest, id->size);
     device->free_bytes = device->card->free_bytes;
-    device->used = tightest == NO_LIMIT ? subtract_to_zero(id->size, device->free_bytes) : 0;
+    device->used = tightest == NO_LIMIT ? saturating_sub(id->size, device->free_bytes) : 0;
     for (size_t level = levels->count; level-- > 0;) {
         if (limits[level] == NO_LIMIT)
             continue;
         device->used = use_in(&levels->views[level], id);
         device->free_bytes =
-            min_u64(device->free_bytes, subtract_to_zero(min_u64(limits[level], id->size), device->used));
+            min_u64(device->free_bytes, saturating_sub(min_u64(limits[level], id->size), device->used));
     }
 }
 
 static bool collect(struct device *devices, const struct inventory *inventory, struct error *error)
 {
-    static struct chain chain;
+    static struct hierarchy chain;
     struct quota_list levels = {0};
     char path[LEDGER_PATH];
-    bool good = !own_ledger(path) || chain_open(&chain, &surroundings.told, error);
+    bool good = !own_ledger(path) || hierarchy_open(&chain, &ctx.config, error);
     for (int level = 0; good && level < chain.depth; level++)
         good = quotas_add(&levels, chain.levels[level].path, 0, error);
     for (size_t i = 0; good && i < inventory->count; i++) {
@@ -74,7 +74,7 @@ static bool collect(struct device *devices, const struct inventory *inventory, s
     if (good)
         find_ordinals(devices, inventory->count);
     quotas_free(&levels);
-    chain_close(&chain);
+    hierarchy_close(&chain);
     return good;
 }
 
@@ -82,7 +82,7 @@ static struct short_text number_text(int number)
 {
     struct short_text result = {"-"};
     if (number >= 0)
-        text_format(result.text, sizeof result.text, "%d", number);
+        str_format(result.text, sizeof result.text, "%d", number);
     return result;
 }
 
@@ -129,10 +129,10 @@ static int devices_main(const struct verb *verb, int argc, char **argv)
     static struct device devices[INVENTORY_MOST];
     bool as_json;
     struct error error;
-    if (!parse_report_arguments(verb, argc, argv, &as_json, NULL) || !surroundings_are_sound())
+    if (!parse_report_arguments(verb, argc, argv, &as_json, NULL) || !config_is_valid())
         return EXIT_USAGE;
     if (!inventory_read(&inventory, &error) || !collect(devices, &inventory, &error)) {
-        say("%s", error.text);
+        log_msg("%s", error.text);
         return EXIT_TROUBLE;
     }
     (as_json ? print_json : print_text)(devices, inventory.count);

@@ -49,7 +49,7 @@ static bool make_scratch_in(struct scratch *scratch, const char *directory)
 {
     if (!link_can_lie_in(directory, &scratch->trouble))
         return false;
-    if (!text_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
+    if (!str_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
         fail(&scratch->trouble, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
     else if (!mkdtemp(scratch->path))
         fail(&scratch->trouble, "cannot write to %s: %s; set GPUQUOTA_DIR to a writable directory", directory,
@@ -63,9 +63,9 @@ static bool make_scratch_in(struct scratch *scratch, const char *directory)
 /* Outside a quota it goes where `run` would put one, as that is under test. Inside, anywhere will do. */
 static void make_scratch(struct scratch *scratch)
 {
-    const struct settings *settings = &surroundings.told.environment;
+    const struct settings *settings = &ctx.config.environment;
     char directory[LEDGER_PATH];
-    if (!surroundings.is_preloaded) {
+    if (!ctx.is_preloaded) {
         quota_directory(settings, directory);
         if (quota_make_directory(settings, &scratch->trouble))
             make_scratch_in(scratch, directory);
@@ -97,7 +97,7 @@ static void take_finding(struct doctor *doctor, struct finding finding)
         doctor->awaited = finding;
         return;
     }
-    text_defuse(finding.message.text);
+    str_sanitize(finding.message.text);
     doctor->failures += finding.outcome == OUTCOME_FAILED;
     if (doctor->count < FINDINGS_MOST)
         doctor->findings[doctor->count++] = finding;
@@ -170,7 +170,7 @@ static void print_json(const struct doctor *doctor)
     struct json json = {.out = stdout};
     json_begin(&json, NULL, '{');
     json_bool(&json, "ok", doctor->failures == 0);
-    json_bool(&json, "in_quota", surroundings.is_preloaded);
+    json_bool(&json, "in_quota", ctx.is_preloaded);
     json_begin(&json, "checks", '[');
     for (const struct finding *finding = doctor->findings; finding < doctor->findings + doctor->count;
          finding++) {
@@ -211,9 +211,8 @@ static int doctor_main(const struct verb *verb, int argc, char **argv)
     else if (doctor.failures)
         printf("A limit cannot be relied on here.\n");
     else
-        printf(surroundings.is_preloaded
-                   ? "This process's quota is in working order.\n"
-                   : "This process is in no quota; one made by gpuquota run would hold.\n");
+        printf(ctx.is_preloaded ? "This process's quota is in working order.\n"
+                                : "This process is in no quota; one made by gpuquota run would hold.\n");
     return doctor.failures ? EXIT_TROUBLE : 0;
 }
 

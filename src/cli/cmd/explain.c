@@ -30,7 +30,7 @@ static void print_paragraph(const char *label, const char *text)
     printf("\n");
 }
 
-static void print_heading(const struct quota_view *quota)
+static void print_heading(const struct quota_snapshot *quota)
 {
     printf("Quota %s (%s", quota_name(quota->path).text, quota->active ? "active" : "ended");
     if (quota->run_ended_at && WIFSIGNALED(quota->wait_status))
@@ -61,12 +61,12 @@ static void print_holder(const struct holder *holder)
 {
     char pid[16] = "-", rank[16] = "-", remark[80] = "";
     if (holder->pid)
-        text_format(pid, sizeof pid, "%d", holder->pid);
+        str_format(pid, sizeof pid, "%d", holder->pid);
     if (rank_of(holder->rank, holder->local_rank) >= 0)
-        text_format(rank, sizeof rank, "%d", rank_of(holder->rank, holder->local_rank));
-    text_format(remark, sizeof remark, "%s%s%s%s", holder->asked ? "  <- asked" : "",
-                holder->home ? "  <- stray from " : "", holder->home ? gpu_label(&holder->home->id).text : "",
-                holder->pid ? "" : "(an exported descriptor)");
+        str_format(rank, sizeof rank, "%d", rank_of(holder->rank, holder->local_rank));
+    str_format(remark, sizeof remark, "%s%s%s%s", holder->asked ? "  <- asked" : "",
+               holder->home ? "  <- stray from " : "", holder->home ? gpu_label(&holder->home->id).text : "",
+               holder->pid ? "" : "(an exported descriptor)");
     printf("  %8s %4s %9s %9s %9s %9s %9s  %s%s\n", pid, rank, size_text(holder->used).text,
            size_text(holder->bytes[KIND_CONTEXT]).text, size_text(holder->bytes[KIND_DATA]).text,
            size_text(holder->bytes[KIND_SHARED]).text, size_text(holder->bytes[KIND_MANAGED]).text,
@@ -77,7 +77,7 @@ static void print_holder(const struct holder *holder)
 static void print_holders(const struct diagnosis *diagnosis)
 {
     const struct holders *holders = &diagnosis->holders;
-    const struct gpu_view *last = NULL;
+    const struct gpu_snapshot *last = NULL;
     for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
         if (diagnosis->failure && holder->gpu != diagnosis->gpu)
             continue;
@@ -94,8 +94,8 @@ static void print_holders(const struct diagnosis *diagnosis)
 
 static void print_peaks(const struct diagnosis *diagnosis)
 {
-    const struct quota_view *quota = diagnosis->quota;
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+    const struct quota_snapshot *quota = diagnosis->quota;
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         uint64_t excess = excess_on(quota, gpu);
         if (excess)
             printf("  %s: the limit would have been exceeded by %s (peak %s)\n", gpu_label(&gpu->id).text,
@@ -157,10 +157,10 @@ static void json_failure(struct json *json, const struct diagnosis *diagnosis)
     json_end(json, '}');
 }
 
-static void json_excess(struct json *json, const struct quota_view *quota)
+static void json_excess(struct json *json, const struct quota_snapshot *quota)
 {
     json_begin(json, "exceeded", '[');
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         if (!excess_on(quota, gpu))
             continue;
         json_begin(json, NULL, '{');
@@ -209,7 +209,7 @@ static int explain_main(const struct verb *verb, int argc, char **argv)
 {
     bool as_json;
     const char *name;
-    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !surroundings_are_sound())
+    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !config_is_valid())
         return EXIT_USAGE;
     char path[LEDGER_PATH];
     struct error error;
@@ -223,7 +223,7 @@ static int explain_main(const struct verb *verb, int argc, char **argv)
         advise(&advice, &diagnosis);
         (as_json ? print_json : print_text)(&diagnosis, &advice);
     } else {
-        say("%s", error.text);
+        log_msg("%s", error.text);
     }
     diagnosis_free(&diagnosis);
     quotas_free(&lineage);

@@ -42,11 +42,11 @@ static bool write_page(FILE *out, void *context)
     overview_read(&exporter->overview, &exporter->places);
     const struct error *trouble = &exporter->overview.findings.trouble;
     if (*trouble->text && strcmp(trouble->text, exporter->last_trouble.text) != 0)
-        say("warning: %s", trouble->text);
+        log_msg("warning: %s", trouble->text);
     exporter->last_trouble = *trouble;
     bool written = write_samples(out, &exporter->overview, exporter->style);
     if (!written)
-        say("no memory for the metrics");
+        log_msg("no memory for the metrics");
     overview_free(&exporter->overview);
     return written;
 }
@@ -54,7 +54,7 @@ static bool write_page(FILE *out, void *context)
 static int metrics_main(const struct verb *verb, int argc, char **argv)
 {
     static struct exporter exporter;
-    if (!parse_arguments(verb, argc, argv, &exporter) || !surroundings_are_sound())
+    if (!parse_arguments(verb, argc, argv, &exporter) || !config_is_valid())
         return EXIT_USAGE;
     if (!exporter.address)
         return write_page(stdout, &exporter) ? 0 : EXIT_TROUBLE;
@@ -70,7 +70,7 @@ static int metrics_main(const struct verb *verb, int argc, char **argv)
     bool is_sound = http_parse_address(exporter.address, &address, &error);
     if (is_sound && http_serve(&address, &page, &error))
         return 0;
-    say("%s", error.text);
+    log_msg("%s", error.text);
     return is_sound ? EXIT_TROUBLE : EXIT_USAGE;
 }
 

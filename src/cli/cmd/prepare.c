@@ -17,17 +17,17 @@ static int prepare_main(const struct verb *verb, int argc, char **argv)
         if (option == OPTION_BAD || !apply_flag(options[option].name, optarg, &settings))
             return EXIT_USAGE;
     if (optind + 1 != argc)
-        say("give one name; usage: gpuquota prepare %s", verb->usage);
-    if (optind + 1 != argc || !surroundings_are_sound())
+        log_msg("give one name; usage: gpuquota prepare %s", verb->usage);
+    if (optind + 1 != argc || !config_is_valid())
         return EXIT_USAGE;
 
-    surroundings.is_preloaded = false;
-    surroundings.told.linked_ledger[0] = surroundings.told.environment.ledger[0] = '\0';
+    ctx.is_preloaded = false;
+    ctx.config.linked_ledger[0] = ctx.config.environment.ledger[0] = '\0';
     struct ledger ledger;
     struct link link;
     struct error error;
     if (!enter_quota(&ledger, &link, argv[optind], &settings, &error)) {
-        say("%s", error.text);
+        log_msg("%s", error.text);
         return EXIT_TROUBLE;
     }
     remove_old_quotas(&settings);

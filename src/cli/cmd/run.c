@@ -59,11 +59,12 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
     }
     run->command = argv + optind;
     if (run->name && *run->name == '/') {
-        say("a quota's name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
+        log_msg(
+            "a quota's name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
         return false;
     }
     if (!*run->command)
-        say("no command was given; usage: gpuquota run %s", verb->usage);
+        log_msg("no command was given; usage: gpuquota run %s", verb->usage);
     return *run->command != NULL;
 }
 
@@ -73,7 +74,7 @@ static void note_start(const struct run *run)
     char command[sizeof note->command] = "";
     for (char **word = run->command; *word; word++) {
         size_t length = strlen(command);
-        text_format(command + length, sizeof command - length, "%s%s", length ? " " : "", *word);
+        str_format(command + length, sizeof command - length, "%s%s", length ? " " : "", *word);
     }
     memcpy(note->command, command, sizeof command);
     note->ended_at = 0;
@@ -97,12 +98,12 @@ static void note_end(const struct run *run, int wait_status)
 static void warn_if_idle(const struct run *run, int wait_status)
 {
     int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
-    if (terms_limit_anything(&run->settings.terms) && !run->ledger.file->gpus[0].key &&
-        !run->lookout.warnings && (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) &&
-        !run->ledger.file->header.had_trouble && !child_has_survivors())
-        say("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
-            "client, run its server under gpuquota",
-            run->command[0]);
+    if (limits_have_any(&run->settings.limits) && !run->ledger.file->gpus[0].key && !run->lookout.warnings &&
+        (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) && !run->ledger.file->header.had_trouble &&
+        !child_has_survivors())
+        log_msg("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
+                "client, run its server under gpuquota",
+                run->command[0]);
 }
 
 static void tidy(struct run *run)
@@ -118,10 +119,10 @@ static void tidy(struct run *run)
 static int run_main(const struct verb *verb, int argc, char **argv)
 {
     static struct run run;
-    if (!parse_arguments(verb, argc, argv, &run) || !surroundings_are_sound())
+    if (!parse_arguments(verb, argc, argv, &run) || !config_is_valid())
         return EXIT_NOT_RUN;
-    char own_name[LONGEST_NAME];
-    text_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
+    char own_name[QUOTA_NAME_MAX];
+    str_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
 
     struct error error;
     pid_t child = -1;
@@ -133,7 +134,7 @@ static int run_main(const struct verb *verb, int argc, char **argv)
         child = child_start(run.command, &error);
     }
     if (child < 0) {
-        say("%s", error.text);
+        log_msg("%s", error.text);
         return EXIT_NOT_RUN;
     }
     if (run.epilogue.profile.file)
@@ -142,7 +143,7 @@ static int run_main(const struct verb *verb, int argc, char **argv)
     int wait_status = child_wait(child, has_driver ? watch : NULL, &run);
     note_end(&run, wait_status);
     bool is_written = epilogue_write(&run.epilogue, &run.ledger, wait_status);
-    if (has_driver && ledger_guard(&run.ledger) && ledger_is_whole(&run.ledger))
+    if (has_driver && ledger_guard(&run.ledger) && ledger_is_intact(&run.ledger))
         warn_if_idle(&run, wait_status);
     tidy(&run);
     return is_written || wait_status != 0 ? child_imitate(wait_status) : EXIT_NOT_RUN;

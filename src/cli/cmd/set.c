@@ -46,7 +46,7 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
     if (!no_word_is_left(verb, argc, argv))
         return false;
     if (!change->changes_terms && !change->resets_peak)
-        say("nothing to change; usage: gpuquota set %s", verb->usage);
+        log_msg("nothing to change; usage: gpuquota set %s", verb->usage);
     return change->changes_terms || change->resets_peak;
 }
 
@@ -59,7 +59,7 @@ static bool is_same_file(const char *one, const char *other)
 static bool may_change(const char *path, struct error *error)
 {
     char own[LEDGER_PATH];
-    if (geteuid() != 0 && instructions_conf_ledger(&surroundings.told, own) && is_same_file(own, path))
+    if (geteuid() != 0 && config_file_ledger(&ctx.config, own) && is_same_file(own, path))
         return fail(error, "the quota %s comes from the config file; only root may change its limits",
                     quota_name(path).text);
     struct quota_list lineage = {0};
@@ -88,30 +88,30 @@ static bool is_running(const char *path, struct error *error)
 /* The dead are swept first, or their memory would be in the new peak. */
 static bool reset_peaks(struct ledger *ledger, struct error *error)
 {
-    struct seat seat;
-    if (!ledger_join(ledger, &(struct applicant){.rank = -1, .local_rank = -1}, control_witness(), &seat,
+    struct ledger_slot slot;
+    if (!ledger_join(ledger, &(struct slot_params){.rank = -1, .local_rank = -1}, control_file(), &slot,
                      error))
         return false;
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
         if (!ledger->file->gpus[gpu].has_rows)
             continue;
-        ledger_sweep(ledger, gpu, &seat, control_witness());
-        ledger_reset_peak(ledger, gpu, &seat);
+        ledger_reap(ledger, gpu, &slot, control_file());
+        ledger_reset_peak(ledger, gpu, &slot);
     }
-    ledger_leave(&seat);
+    ledger_leave(&slot);
     return true;
 }
 
 static bool apply(struct change *change, const char *path, struct error *error)
 {
-    struct terms *terms = &change->settings.terms;
+    struct limits *limits = &change->settings.limits;
     struct ledger ledger;
     if (!is_running(path, error) || (change->changes_terms && !may_change(path, error)) ||
-        !resolve_rules(terms, false, error) || !ledger_open(&ledger, path, NULL, error))
+        !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, path, NULL, error))
         return false;
-    bool done = (!change->changes_terms || ledger_change_terms(&ledger, terms, TERMS_UPDATE) ||
+    bool done = (!change->changes_terms || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
                  fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
-                      TERMS_RULES)) &&
+                      GPU_LIMITS_MAX)) &&
                 (!change->resets_peak || reset_peaks(&ledger, error));
     ledger_close(&ledger);
     return done;
@@ -119,20 +119,20 @@ static bool apply(struct change *change, const char *path, struct error *error)
 
 static void warn_of_limits(const struct quota_list *lineage)
 {
-    const struct quota_view *quota = lineage->views;
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+    const struct quota_snapshot *quota = lineage->views;
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         uint64_t outer = lineage_limit(lineage, 1, &gpu->id);
         if (gpu->limit != NO_LIMIT && outer < gpu->limit)
-            say("warning: an enclosing quota still limits %s to %s", gpu_label(&gpu->id).text,
-                size_text(outer).text);
+            log_msg("warning: an enclosing quota still limits %s to %s", gpu_label(&gpu->id).text,
+                    size_text(outer).text);
         if (gpu->used > gpu->limit)
-            say("warning: %s is in use on %s, above the new limit of %s; nothing is taken away%s",
-                size_text(gpu->used).text, gpu_label(&gpu->id).text, size_text(gpu->limit).text,
-                quota->terms.choices[CHOICE_MODE] == MODE_WARN ? "" : ", and new requests are refused");
+            log_msg("warning: %s is in use on %s, above the new limit of %s; nothing is taken away%s",
+                    size_text(gpu->used).text, gpu_label(&gpu->id).text, size_text(gpu->limit).text,
+                    quota->limits.options[OPTION_MODE] == MODE_WARN ? "" : ", and new requests are refused");
     }
 }
 
-static void print_result(const struct change *change, const struct quota_view *quota)
+static void print_result(const struct change *change, const struct quota_snapshot *quota)
 {
     if (change->as_json) {
         struct json json = {.out = stdout};
@@ -140,15 +140,15 @@ static void print_result(const struct change *change, const struct quota_view *q
         json_quota(&json, quota, false);
         json_end(&json, '}');
     } else if (change->changes_terms) {
-        const struct terms *terms = &quota->terms;
+        const struct limits *limits = &quota->limits;
         printf("%s: memory %s", quota_name(quota->path).text,
-               terms->memory ? amount_text(terms->memory).text : "unlimited");
-        for (uint32_t i = 0; i < terms->rule_count; i++)
-            printf(" %.12s=%s", selector_text(&terms->rules[i].gpu).text,
-                   amount_text(terms->rules[i].amount).text);
-        if (terms->compute)
-            printf(", compute %s (%s)", share_text(terms->compute).text,
-                   choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
+               limits->memory ? limit_value_text(limits->memory).text : "unlimited");
+        for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+            printf(" %.12s=%s", selector_text(&limits->gpu_limits[i].gpu).text,
+                   limit_value_text(limits->gpu_limits[i].amount).text);
+        if (limits->compute)
+            printf(", compute %s (%s)", share_text(limits->compute).text,
+                   option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
         printf("\n");
     }
 }
@@ -156,19 +156,19 @@ static void print_result(const struct change *change, const struct quota_view *q
 static int set_main(const struct verb *verb, int argc, char **argv)
 {
     static struct change change;
-    if (!parse_arguments(verb, argc, argv, &change) || !surroundings_are_sound())
+    if (!parse_arguments(verb, argc, argv, &change) || !config_is_valid())
         return EXIT_USAGE;
     char path[LEDGER_PATH];
     struct error error;
     struct quota_list lineage = {0};
     bool done = find_quota(change.name, path, &error) && apply(&change, path, &error) &&
                 lineage_read(&lineage, path, &error);
-    if (done && terms_limit_memory(&change.settings.terms))
+    if (done && limits_have_memory(&change.settings.limits))
         warn_of_limits(&lineage);
     if (done)
         print_result(&change, lineage.views);
     else
-        say("%s", error.text);
+        log_msg("%s", error.text);
     quotas_free(&lineage);
     return done ? 0 : EXIT_TROUBLE;
 }

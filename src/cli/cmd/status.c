@@ -8,49 +8,49 @@
 #include "quota/paths.h"
 #include "util/clock.h"
 
-static void print_heading(const struct quota_view *quota)
+static void print_heading(const struct quota_snapshot *quota)
 {
-    const struct terms *terms = &quota->terms;
+    const struct limits *limits = &quota->limits;
     printf("%s (%s)", quota_name(quota->path).text, quota->active ? "active" : "ended");
-    printf(terms_limit_memory(terms) ? ": memory" : ": no memory limit");
-    if (terms->memory)
-        printf(" %s", amount_text(terms->memory).text);
-    for (uint32_t i = 0; i < terms->rule_count; i++)
-        printf(" %.12s=%s", selector_text(&terms->rules[i].gpu).text,
-               amount_text(terms->rules[i].amount).text);
-    if (terms->headroom)
-        printf(" + %s headroom", size_text(terms->headroom).text);
-    if (terms->compute)
-        printf(", compute %s (%s)", share_text(terms->compute).text,
-               choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
-    if (terms->choices[CHOICE_MODE] == MODE_WARN)
+    printf(limits_have_memory(limits) ? ": memory" : ": no memory limit");
+    if (limits->memory)
+        printf(" %s", limit_value_text(limits->memory).text);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        printf(" %.12s=%s", selector_text(&limits->gpu_limits[i].gpu).text,
+               limit_value_text(limits->gpu_limits[i].amount).text);
+    if (limits->headroom)
+        printf(" + %s headroom", size_text(limits->headroom).text);
+    if (limits->compute)
+        printf(", compute %s (%s)", share_text(limits->compute).text,
+               option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
+    if (limits->options[OPTION_MODE] == MODE_WARN)
         printf(", only warns");
     if (*quota->parent)
         printf(", inside %s", quota_name(quota->parent).text);
     printf("\n");
 }
 
-static void print_processes(const struct gpu_view *gpu)
+static void print_processes(const struct gpu_snapshot *gpu)
 {
     static const char row[] = "    %8s %10s %10s %10s %10s %10s  %s\n";
     bool has_heading = false;
-    for (const struct process_view *process = gpu->processes; process < gpu->processes + gpu->process_count;
-         process++) {
+    for (const struct process_snapshot *process = gpu->processes;
+         process < gpu->processes + gpu->process_count; process++) {
         if (!process->alive)
             continue;
         if (!has_heading)
             printf(row, "PID", "USED", "CONTEXT", "DATA", "SHARED", "MANAGED", "COMMAND");
         has_heading = true;
         char pid[16];
-        text_format(pid, sizeof pid, process->pid ? "%d" : "(%d)",
-                    process->pid ? process->pid : process->id.pid);
+        str_format(pid, sizeof pid, process->pid ? "%d" : "(%d)",
+                   process->pid ? process->pid : process->id.pid);
         printf(row, pid, size_text(process->used).text, size_text(process->bytes[KIND_CONTEXT]).text,
                size_text(process->bytes[KIND_DATA]).text, size_text(process->bytes[KIND_SHARED]).text,
                size_text(process->bytes[KIND_MANAGED]).text, process->command);
     }
 }
 
-static void print_gpu(const struct gpu_view *gpu)
+static void print_gpu(const struct gpu_snapshot *gpu)
 {
     printf("  %s: %s used", gpu_label(&gpu->id).text, size_text(gpu->used).text);
     if (gpu->limit != NO_LIMIT)
@@ -69,7 +69,7 @@ static void print_text(const struct quota_list *list)
 {
     if (list->count == 0)
         printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n");
-    for (const struct quota_view *quota = list->views; quota < list->views + list->count; quota++) {
+    for (const struct quota_snapshot *quota = list->views; quota < list->views + list->count; quota++) {
         print_heading(quota);
         for (size_t i = 0; i < quota->gpu_count; i++)
             if (quota->active || quota->gpus[i].peak || quota->gpus[i].refusals)
@@ -95,7 +95,7 @@ static int status_main(const struct verb *verb, int argc, char **argv)
 {
     bool as_json;
     const char *name;
-    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !surroundings_are_sound())
+    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !config_is_valid())
         return EXIT_USAGE;
     struct quota_list list = {0};
     struct error error;
@@ -106,7 +106,7 @@ static int status_main(const struct verb *verb, int argc, char **argv)
     else
         quotas_add_all(&list, 0);
     if (!found)
-        say("%s", error.text);
+        log_msg("%s", error.text);
     else if (as_json)
         print_json(&list);
     else

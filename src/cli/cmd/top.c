@@ -28,7 +28,7 @@ static bool parse_sort(const char *text, struct order *order)
     for (order->key = 0; order->key < SORT_KEYS; order->key++)
         if (strcmp(text, sort_names[order->key]) == 0)
             return true;
-    say("--sort \"%.100s\": it must be memory, fullness, gpu, refusals or name", text);
+    log_msg("--sort \"%.100s\": it must be memory, fullness, gpu, refusals or name", text);
     return false;
 }
 
@@ -156,13 +156,13 @@ static bool print_readings(struct top *top)
 
 static void obey(struct screen *screen, int key)
 {
-    size_t page = max_u64(subtract_to_zero(screen->size.rows, 4), 1);
+    size_t page = max_u64(saturating_sub(screen->size.rows, 4), 1);
     if (key == 's')
         screen->order.key = (screen->order.key + 1) % SORT_KEYS;
     else if (key == 'r')
         screen->order.is_reversed = !screen->order.is_reversed;
     else if (key == KEY_UP || key == 'k' || key == KEY_PAGE_UP)
-        screen->first_row = subtract_to_zero(screen->first_row, key == KEY_PAGE_UP ? page : 1);
+        screen->first_row = saturating_sub(screen->first_row, key == KEY_PAGE_UP ? page : 1);
     else if (key == KEY_DOWN || key == 'j' || key == KEY_PAGE_DOWN)
         screen->first_row += key == KEY_PAGE_DOWN ? page : 1;
     else if (key == KEY_HOME || key == KEY_END)
@@ -205,13 +205,13 @@ static void size_up_output(struct top *top)
 static int top_main(const struct verb *verb, int argc, char **argv)
 {
     static struct top top;
-    if (!parse_arguments(verb, argc, argv, &top) || !surroundings_are_sound())
+    if (!parse_arguments(verb, argc, argv, &top) || !config_is_valid())
         return EXIT_USAGE;
     size_up_output(&top);
     bool went_well = top.screen.is_live ? run_live(&top) : print_readings(&top);
     terminal_give_back();
     if (!went_well && !ferror(stdout))
-        say("no memory for the list of quotas");
+        log_msg("no memory for the list of quotas");
     rows_free(&top.rows);
     overview_free(&top.overview);
     return went_well ? 0 : EXIT_TROUBLE;

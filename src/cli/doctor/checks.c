@@ -22,7 +22,7 @@ static int findings_pipe;
 bool report_finding(const char *check, enum outcome outcome, const char *format, ...)
 {
     struct finding finding = {.outcome = outcome};
-    text_copy(finding.check, sizeof finding.check, check);
+    str_copy(finding.check, sizeof finding.check, check);
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(finding.message.text, sizeof finding.message.text, format, arguments);
@@ -32,21 +32,21 @@ bool report_finding(const char *check, enum outcome outcome, const char *format,
 
 static bool is_told_of_a_quota(void)
 {
-    const struct instructions *told = &surroundings.told;
+    const struct effective_config *config = &ctx.config;
     char path[LEDGER_PATH];
-    return terms_limit_anything(&told->environment.terms) || *told->linked_ledger ||
-           *told->environment.ledger || *told->scheduling.settings.ledger ||
-           instructions_conf_ledger(told, path);
+    return limits_have_any(&config->environment.limits) || *config->linked_ledger ||
+           *config->environment.ledger || *config->hami.settings.ledger || config_file_ledger(config, path);
 }
 
 static bool check_settings(void)
 {
-    const struct instructions *told = &surroundings.told;
-    if (!told->conf_is_good || !told->environment_is_good)
+    const struct effective_config *config = &ctx.config;
+    if (!config->conf_is_good || !config->environment_is_good)
         return report_finding("settings", OUTCOME_FAILED, "%s",
-                              told->conf_is_good ? told->environment_error.text : told->conf_error.text);
-    if (!told->scheduling.is_good)
-        return report_finding("settings", OUTCOME_FAILED, "%s", told->scheduling.error.text);
+                              config->conf_is_good ? config->environment_error.text
+                                                   : config->conf_error.text);
+    if (!config->hami.is_good)
+        return report_finding("settings", OUTCOME_FAILED, "%s", config->hami.error.text);
     return report_finding("settings", OUTCOME_OK, "they are well formed, and put this process in %s quota",
                           is_told_of_a_quota() ? "a" : "no");
 }
@@ -63,7 +63,7 @@ static bool check_platform(void)
 {
     char control[PATH_MAX];
     const char *pipes = environment_get("CUDA_MPS_PIPE_DIRECTORY");
-    text_format(control, sizeof control, "%s/control", pipes && *pipes ? pipes : "/tmp/nvidia-mps");
+    str_format(control, sizeof control, "%s/control", pipes && *pipes ? pipes : "/tmp/nvidia-mps");
     if (is_wsl())
         return report_finding("platform", OUTCOME_FAILED,
                               "this is WSL, where CUDA goes through /dev/dxg and no memory can be counted");
@@ -114,7 +114,7 @@ static bool check_library(char path[PATH_MAX])
     struct error error;
     const char *preload = environment_get("LD_PRELOAD");
     report_finding("library", OUTCOME_STARTED, "the library");
-    if (surroundings.is_preloaded)
+    if (ctx.is_preloaded)
         return find_loaded_library(path)
                    ? report_finding("library", OUTCOME_OK, "%s is preloaded", path)
                    : report_finding("library", OUTCOME_FAILED, "it is loaded, but its file is gone");

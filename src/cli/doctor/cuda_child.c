@@ -91,7 +91,7 @@ __attribute__((constructor)) static void serve_if_probe(int argc, char **argv)
     if (argc != 1 || strcmp(argv[0], PROBE_NAME) != 0)
         return;
     if (!(libcuda = dlopen(CUDA_LIBRARY, RTLD_LAZY)))
-        say("%s", dlerror());
+        log_msg("%s", dlerror());
     CUresult started = libcuda ? CUDA("cuInit", (unsigned), 0) : PROBE_HAS_NO_CUDA;
     for (struct probe_request request; recv(STDIN_FILENO, &request, sizeof request, 0) == sizeof request;) {
         struct probe_answer answer = {.status = started};
@@ -113,7 +113,7 @@ bool probe_start(struct probe *probe, struct error *error)
         dup2(channel[1], STDIN_FILENO);
         dup2(messages[1], STDERR_FILENO);
         execv("/proc/self/exe", (char *[]){PROBE_NAME, NULL});
-        say("cannot run /proc/self/exe: %s", strerror(errno));
+        log_msg("cannot run /proc/self/exe: %s", strerror(errno));
         _exit(1);
     }
     close(channel[1]);
@@ -147,7 +147,7 @@ struct error probe_last_words(const struct probe *probe)
     struct error words = {""};
     if (read(probe->messages, text, sizeof text - 1) <= 0)
         return words;
-    const char *all = text_trim(text), *gap = strrchr(all, '\n'), *line = gap ? gap + 1 : all;
-    text_copy(words.text, sizeof words.text, line + (text_starts_with(line, prefix) ? strlen(prefix) : 0));
+    const char *all = str_trim(text), *gap = strrchr(all, '\n'), *line = gap ? gap + 1 : all;
+    str_copy(words.text, sizeof words.text, line + (str_starts_with(line, prefix) ? strlen(prefix) : 0));
     return words;
 }

@@ -26,7 +26,7 @@ enum {
 struct proof {
     struct probe probe;
     size_t level_count; /* of the quota that doctor is in */
-    char levels[CHAIN_LEVELS][LEDGER_PATH];
+    char levels[LEVELS_MAX][LEDGER_PATH];
     struct ledger temporary;
     struct inventory inventory;
     int ordinal;
@@ -42,20 +42,20 @@ struct count {
 
 static struct count read_count(const struct proof *proof, const char *path)
 {
-    static struct quota_view view;
+    static struct quota_snapshot view;
     struct error ignored;
     struct count count = {.limit = NO_LIMIT};
-    if (!view_read(&view, path, control_witness(), 0, &ignored))
+    if (!snapshot_read(&view, path, control_file(), 0, &ignored))
         return count;
-    for (const struct gpu_view *gpu = view.gpus; gpu < view.gpus + view.gpu_count; gpu++) {
+    for (const struct gpu_snapshot *gpu = view.gpus; gpu < view.gpus + view.gpu_count; gpu++) {
         if (!gpu_id_equal(&gpu->id, &proof->card.id))
             continue;
         count = (struct count){
-            true, view.terms.choices[CHOICE_MODE] == MODE_WARN, gpu->limit, gpu->used, 0, gpu->refusals};
+            true, view.limits.options[OPTION_MODE] == MODE_WARN, gpu->limit, gpu->used, 0, gpu->refusals};
         for (size_t i = 0; i < gpu->process_count; i++)
             count.probes += gpu->processes[i].pid == proof->probe.pid ? gpu->processes[i].used : 0;
     }
-    view_free(&view);
+    snapshot_free(&view);
     return count;
 }
 
@@ -119,15 +119,15 @@ static bool for_each_gpu(struct proof *proof, bool (*test)(struct proof *proof, 
 static void find_levels(struct proof *proof)
 {
     char path[64], line[LEDGER_PATH + 256];
-    text_format(path, sizeof path, "/proc/%d/maps", (int)proof->probe.pid);
+    str_format(path, sizeof path, "/proc/%d/maps", (int)proof->probe.pid);
     uint64_t size = round_up(sizeof(struct ledger_file), (uint64_t)sysconf(_SC_PAGESIZE));
     FILE *maps = fopen(path, "re");
-    while (maps && proof->level_count < CHAIN_LEVELS && fgets(line, sizeof line, maps)) {
+    while (maps && proof->level_count < LEVELS_MAX && fgets(line, sizeof line, maps)) {
         char *rest, *file = strchr(line, '/');
         uint64_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
-        if (file && end - start == size && text_starts_with(rest, " rw-s"))
-            text_format(proof->levels[proof->level_count++], LEDGER_PATH, "%.*s", (int)strcspn(file, "\n"),
-                        file);
+        if (file && end - start == size && str_starts_with(rest, " rw-s"))
+            str_format(proof->levels[proof->level_count++], LEDGER_PATH, "%.*s", (int)strcspn(file, "\n"),
+                       file);
     }
     if (maps)
         fclose(maps);
@@ -169,7 +169,7 @@ static bool check_own_quota(struct proof *proof)
 
 static void set_temporary_limit(struct proof *proof, uint64_t limit)
 {
-    ledger_change_terms(&proof->temporary, &(struct terms){.memory = limit}, TERMS_UPDATE);
+    ledger_change_limits(&proof->temporary, &(struct limits){.memory = limit}, LIMITS_UPDATE);
 }
 
 static uint64_t room_left(const struct proof *proof)
@@ -177,7 +177,7 @@ static uint64_t room_left(const struct proof *proof)
     uint64_t room = proof->card.free_bytes;
     for (size_t i = 0; i < proof->level_count; i++) {
         struct count count = read_count(proof, proof->levels[i]);
-        room = min_u64(room, subtract_to_zero(count.limit, count.used));
+        room = min_u64(room, saturating_sub(count.limit, count.used));
     }
     return room;
 }
@@ -217,9 +217,9 @@ static CUresult compare_with_driver(struct proof *proof, uint64_t *counted, uint
             (status = probe_ask(&proof->probe, PROBE_TAKE, proof->ordinal).status) != CUDA_SUCCESS)
             return status;
         struct figures after = read_figures(proof);
-        *counted = subtract_to_zero(read_count(proof, proof->temporary.path).used,
-                                    after.process ? 0 : counted_before);
-        *drivers = after.process ? after.process : subtract_to_zero(after.card, before.card);
+        *counted =
+            saturating_sub(read_count(proof, proof->temporary.path).used, after.process ? 0 : counted_before);
+        *drivers = after.process ? after.process : saturating_sub(after.card, before.card);
         if (is_near(*counted, *drivers) && *counted >= PROBE_BLOCK)
             break;
     }
@@ -310,9 +310,10 @@ static bool enter_temporary_quota(struct proof *proof, const char *library, cons
     const char *others = environment_get("LD_PRELOAD");
     if (proof->level_count && !own_ledger(parent))
         return fail(error, "cannot tell which quota this process is in");
-    text_format(path, sizeof path, "%s/doctor" LEDGER_SUFFIX, folder);
-    text_format(link, sizeof link, "%s" LINK_SUFFIX, path);
-    struct ledger_plan plan = {&(struct terms){.memory = AMOUNT_FRACTION | AMOUNT_WHOLE}, parent, 0600, true};
+    str_format(path, sizeof path, "%s/doctor" LEDGER_SUFFIX, folder);
+    str_format(link, sizeof link, "%s" LINK_SUFFIX, path);
+    struct ledger_params plan = {&(struct limits){.memory = LIMIT_FRACTION | LIMIT_WHOLE}, parent, 0600,
+                                 true};
     if (!ledger_open(&proof->temporary, path, &plan, error))
         return false;
     bool entered = symlink(library, link) == 0 &&
@@ -327,7 +328,7 @@ void prove_enforcement(const char *library, const char *folder)
     static struct proof proof;
     struct error error;
     report_finding(CHECK, OUTCOME_STARTED, "CUDA");
-    if (surroundings.is_preloaded) {
+    if (ctx.is_preloaded) {
         if (!probe_start(&proof.probe, &error)) {
             report_finding(CHECK, OUTCOME_FAILED, "%s", error.text);
             return;
@@ -341,7 +342,7 @@ void prove_enforcement(const char *library, const char *folder)
         report_finding("ledger", OUTCOME_FAILED, "%s", error.text);
         return;
     }
-    if (!surroundings.is_preloaded)
+    if (!ctx.is_preloaded)
         report_finding("ledger", OUTCOME_OK, "a temporary quota was made in %.*s",
                        (int)(strrchr(folder, '/') - folder), folder);
     for_each_gpu(&proof, check_enforcement);

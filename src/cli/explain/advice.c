@@ -9,7 +9,7 @@
 #include "util/math.h"
 
 #define APPEND(paragraph, ...) \
-    text_format((paragraph) + strlen(paragraph), PARAGRAPH - strlen(paragraph), __VA_ARGS__)
+    str_format((paragraph) + strlen(paragraph), PARAGRAPH - strlen(paragraph), __VA_ARGS__)
 #define SIZE(bytes) size_text(bytes).text
 
 /* Rounded up, and in a form that --memory takes. */
@@ -17,8 +17,8 @@ static struct short_text flag_size(uint64_t bytes)
 {
     struct short_text size;
     uint64_t mib = round_up(bytes, 64 * MIB) / MIB;
-    text_format(size.text, sizeof size.text, "%" PRIu64 "%c", mib % 1024 ? mib : mib / 1024,
-                mib % 1024 ? 'M' : 'G');
+    str_format(size.text, sizeof size.text, "%" PRIu64 "%c", mib % 1024 ? mib : mib / 1024,
+               mib % 1024 ? 'M' : 'G');
     return size;
 }
 
@@ -29,13 +29,13 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
                                                      [KIND_MANAGED] = " of managed memory",
                                                      [KIND_SHARED] = ""};
     const struct failure_facts *facts = &diagnosis->failure->facts;
-    const struct holder *asker = diagnosis->holders.items;
-    while (!asker->asked)
-        asker++;
-    APPEND(event, "PID %d (", asker->pid);
-    if (rank_of(asker->rank, asker->local_rank) >= 0)
-        APPEND(event, "rank %d, ", rank_of(asker->rank, asker->local_rank));
-    APPEND(event, "%s) asked for %s%s on %s, with %s of %s%s in use.", asker->command,
+    const struct holder *rm = diagnosis->holders.items;
+    while (!rm->asked)
+        rm++;
+    APPEND(event, "PID %d (", rm->pid);
+    if (rank_of(rm->rank, rm->local_rank) >= 0)
+        APPEND(event, "rank %d, ", rank_of(rm->rank, rm->local_rank));
+    APPEND(event, "%s) asked for %s%s on %s, with %s of %s%s in use.", rm->command,
            SIZE(max_u64(facts->asked, facts->requested)), purposes[facts->kind],
            gpu_label(&diagnosis->gpu->id).text, SIZE(facts->used),
            facts->limit == NO_LIMIT ? "the card's " : "",
@@ -50,9 +50,9 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
 /* Only a quota that `run` made is changed by its flag; around any other, the flag would make a second one. */
 static const char *where_to_raise(const struct diagnosis *diagnosis)
 {
-    const struct quota_view *quota = diagnosis->quota;
+    const struct quota_snapshot *quota = diagnosis->quota;
     const char *file = strrchr(quota->path, '/') + 1;
-    if (text_starts_with(file, USER_LEDGER_PREFIX) || strcmp(file, MACHINE_LEDGER) == 0)
+    if (str_starts_with(file, USER_LEDGER_PREFIX) || strcmp(file, MACHINE_LEDGER) == 0)
         return "in " CONF_PATH;
     if (is_named_as_a_cache(file))
         return "the pod's request for GPU memory";
@@ -76,7 +76,7 @@ static void suggest_limit(char *fix, const struct diagnosis *diagnosis)
         APPEND(fix, "raise the limit to at least %s (%s).", flag_size(need).text, where_to_raise(diagnosis));
 }
 
-static void describe_strays(char *text, const struct holders *holders, const struct gpu_view *gpu)
+static void describe_strays(char *text, const struct holders *holders, const struct gpu_snapshot *gpu)
 {
     enum {
         MOST_NAMED = 16
@@ -126,7 +126,7 @@ static void advise_on_contexts(struct advice *advice, const struct diagnosis *di
 
 static void advise_on_fraction(struct advice *advice, const struct diagnosis *diagnosis)
 {
-    const struct gpu_view *gpu = diagnosis->gpu;
+    const struct gpu_snapshot *gpu = diagnosis->gpu;
     APPEND(advice->event, "No request was refused, but vLLM ended before it loaded a model.");
     APPEND(advice->cause,
            "most likely vLLM's check at start-up, that its fraction of the total (0.9 or more by default) is "
@@ -216,11 +216,11 @@ void advise_briefly(const struct diagnosis *diagnosis)
         return;
     struct advice advice;
     advise(&advice, diagnosis);
-    say("%s", advice.event);
-    say("cause: %s", advice.cause);
-    say("fix: %s", advice.fix);
+    log_msg("%s", advice.event);
+    log_msg("cause: %s", advice.cause);
+    log_msg("fix: %s", advice.fix);
     struct quota_name name = quota_name(diagnosis->quota->path);
     bool is_plain = !strchr(strrchr(diagnosis->quota->path, '/'), '%') && name.text[0] != '-';
     if (diagnosis->failure)
-        say("to see who held what: gpuquota explain %s", is_plain ? name.text : diagnosis->quota->path);
+        log_msg("to see who held what: gpuquota explain %s", is_plain ? name.text : diagnosis->quota->path);
 }

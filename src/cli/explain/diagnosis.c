@@ -14,16 +14,16 @@
 
 #define VLLM_FRACTION 0.92 /* the highest default of any release */
 
-struct ending ending_of(const struct quota_view *quota)
+struct ending ending_of(const struct quota_snapshot *quota)
 {
     if (!quota->run_ended_at || (quota->active && quota->wait_status == 0))
         return (struct ending){ENDING_UNKNOWN, 0};
     return (struct ending){quota->wait_status ? ENDING_BAD : ENDING_GOOD, 0};
 }
 
-static bool asker_is_alive(const struct quota_view *quota, const struct ledger_failure *failure)
+static bool asker_is_alive(const struct quota_snapshot *quota, const struct ledger_failure *failure)
 {
-    const struct gpu_view *gpu = view_gpu_numbered(quota, failure->facts.gpu);
+    const struct gpu_snapshot *gpu = snapshot_gpu_numbered(quota, failure->facts.gpu);
     for (size_t i = 0; i < gpu->process_count; i++)
         if (gpu->processes[i].alive && same_process(&gpu->processes[i].id, &failure->holders[0].process))
             return true;
@@ -32,7 +32,7 @@ static bool asker_is_alive(const struct quota_view *quota, const struct ledger_f
 
 static bool was_survived(const struct diagnosis *diagnosis, const struct ledger_failure *failure)
 {
-    const struct quota_view *quota = diagnosis->quota;
+    const struct quota_snapshot *quota = diagnosis->quota;
     uint64_t granted = failure->granted_after;
     if (diagnosis->ending.how == ENDING_GOOD && failure->facts.at >= quota->run_started_at)
         return true;
@@ -41,7 +41,7 @@ static bool was_survived(const struct diagnosis *diagnosis, const struct ledger_
 }
 
 /* Only a process's newest failure hears of its later grants. */
-static bool is_superseded(const struct quota_view *quota, const struct ledger_failure *failure)
+static bool is_superseded(const struct quota_snapshot *quota, const struct ledger_failure *failure)
 {
     for (const struct ledger_failure *newer = quota->failures; newer < failure; newer++)
         if (same_process(&newer->holders[0].process, &failure->holders[0].process))
@@ -52,7 +52,7 @@ static bool is_superseded(const struct quota_view *quota, const struct ledger_fa
 /* The newest failure with the gravest outcome. */
 static void choose_failure(struct diagnosis *diagnosis)
 {
-    const struct quota_view *quota = diagnosis->quota;
+    const struct quota_snapshot *quota = diagnosis->quota;
     for (size_t i = 0; i < quota->failure_count; i++) {
         const struct ledger_failure *failure = &quota->failures[i];
         enum outcome outcome = OUTCOME_OUT_OF_MEMORY;
@@ -72,7 +72,7 @@ static void find_refuser(struct diagnosis *diagnosis)
 {
     const struct ledger_failure *inner = diagnosis->failure;
     for (size_t level = 1; level < diagnosis->lineage->count; level++) {
-        const struct quota_view *outer = &diagnosis->lineage->views[level];
+        const struct quota_snapshot *outer = &diagnosis->lineage->views[level];
         for (size_t i = 0; i < outer->failure_count; i++) {
             const struct ledger_failure *failure = &outer->failures[i];
             if (failure->facts.cause == CAUSE_QUOTA_FULL && failure->facts.at <= inner->facts.at &&
@@ -105,14 +105,14 @@ static enum reason find_waste(const struct diagnosis *diagnosis, uint64_t room, 
 static enum reason reason_of_full_card(struct diagnosis *diagnosis)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;
-    uint64_t size = diagnosis->gpu->id.size, own_room = subtract_to_zero(size, facts->used);
+    uint64_t size = diagnosis->gpu->id.size, own_room = saturating_sub(size, facts->used);
     uint64_t free_bytes = facts->card_free == NO_LIMIT ? 0 : facts->card_free;
-    uint64_t outside = subtract_to_zero(own_room, free_bytes);
+    uint64_t outside = saturating_sub(own_room, free_bytes);
     diagnosis->others = outside > DRIVER_OVERHEAD * (diagnosis->tally.processes + 1) ? outside : 0;
     bool fits_alone = facts->requested <= own_room && facts->asked <= size;
     if (fits_alone && diagnosis->others > diagnosis->tally.stray)
         return REASON_CARD_FULL;
-    enum reason waste = find_waste(diagnosis, size, subtract_to_zero(facts->requested, free_bytes));
+    enum reason waste = find_waste(diagnosis, size, saturating_sub(facts->requested, free_bytes));
     if (waste)
         return waste;
     return fits_alone && (diagnosis->others || facts->requested <= free_bytes) ? REASON_CARD_FULL
@@ -130,7 +130,7 @@ static enum reason reason_of_failure(struct diagnosis *diagnosis)
     if (own_context + (facts->kind == KIND_CONTEXT ? facts->requested : 0) > facts->limit)
         return REASON_QUOTA_BELOW_CONTEXT;
     enum reason waste =
-        find_waste(diagnosis, facts->limit, subtract_to_zero(facts->used + facts->requested, facts->limit));
+        find_waste(diagnosis, facts->limit, saturating_sub(facts->used + facts->requested, facts->limit));
     return waste ? waste : REASON_QUOTA_FULL;
 }
 
@@ -149,12 +149,12 @@ static double wanted_fraction(const char *command)
  * what it saw in use. */
 static void check_fraction(struct diagnosis *diagnosis)
 {
-    const struct quota_view *quota = diagnosis->quota;
+    const struct quota_snapshot *quota = diagnosis->quota;
     bool is_vllm = strcasestr(quota->command, "vllm") != NULL, has_ended = true;
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         uint64_t total = lineage_limit(diagnosis->lineage, 0, &gpu->id);
         bool only_started = gpu->peak > 0;
-        for (const struct process_view *process = gpu->processes;
+        for (const struct process_snapshot *process = gpu->processes;
              process < gpu->processes + gpu->process_count; process++) {
             bool is_one = process->frameworks & FRAMEWORK_VLLM || strcasestr(process->command, "vllm");
             is_vllm |= is_one;
@@ -163,7 +163,7 @@ static void check_fraction(struct diagnosis *diagnosis)
         }
         if (!only_started || total == NO_LIMIT || total == 0)
             continue;
-        int hundredths = (int)(subtract_to_zero(total, gpu->peak) * 100 / total);
+        int hundredths = (int)(saturating_sub(total, gpu->peak) * 100 / total);
         if (diagnosis->free_hundredths < 0 || hundredths < diagnosis->free_hundredths) {
             diagnosis->free_hundredths = hundredths;
             diagnosis->gpu = gpu;
@@ -192,7 +192,7 @@ bool diagnose(struct diagnosis *diagnosis, const struct quota_list *lineage, str
     }
     if (diagnosis->failure->facts.cause == CAUSE_OUTER_QUOTA_FULL)
         find_refuser(diagnosis);
-    diagnosis->gpu = view_gpu_numbered(diagnosis->refuser, diagnosis->failure->facts.gpu);
+    diagnosis->gpu = snapshot_gpu_numbered(diagnosis->refuser, diagnosis->failure->facts.gpu);
     if (!holders_at_failure(&diagnosis->holders, diagnosis->refuser, diagnosis->failure))
         return false;
     diagnosis->tally = holders_tally(&diagnosis->holders, diagnosis->gpu);
@@ -207,14 +207,14 @@ void diagnosis_free(struct diagnosis *diagnosis)
     diagnosis->holders = (struct holders){0};
 }
 
-uint64_t excess_on(const struct quota_view *quota, const struct gpu_view *gpu)
+uint64_t excess_on(const struct quota_snapshot *quota, const struct gpu_snapshot *gpu)
 {
-    uint64_t excess = gpu->overruns ? subtract_to_zero(gpu->peak, gpu->limit) : 0;
+    uint64_t excess = gpu->overruns ? saturating_sub(gpu->peak, gpu->limit) : 0;
     /* The peak may have been reset since, or the limit raised. */
     for (size_t i = 0; !excess && i < quota->failure_count; i++) {
         const struct failure_facts *facts = &quota->failures[i].facts;
         if (facts->cause == CAUSE_OVERRUN && facts->gpu == (uint32_t)gpu->number)
-            excess = subtract_to_zero(facts->used + facts->requested, facts->limit);
+            excess = saturating_sub(facts->used + facts->requested, facts->limit);
     }
     return excess;
 }

@@ -34,14 +34,14 @@ struct ending {
 
 struct diagnosis {
     const struct quota_list *lineage;
-    const struct quota_view *quota;
+    const struct quota_snapshot *quota;
     struct ending ending;
     enum outcome outcome;
     enum reason reason;
 
     const struct ledger_failure *failure; /* or NULL */
-    const struct quota_view *refuser;     /* the quota that recorded it: this one, or an enclosing one */
-    const struct gpu_view *gpu;           /* of the failure, or of the fraction */
+    const struct quota_snapshot *refuser; /* the quota that recorded it: this one, or an enclosing one */
+    const struct gpu_snapshot *gpu;       /* of the failure, or of the fraction */
     struct holders holders;               /* at the failure, or else now */
     struct tally tally;                   /* of that GPU */
     uint64_t others;                      /* held outside the quota, if the card was full */
@@ -50,11 +50,11 @@ struct diagnosis {
     int free_hundredths; /* -1 otherwise */
 };
 
-struct ending ending_of(const struct quota_view *quota);
+struct ending ending_of(const struct quota_snapshot *quota);
 
 /* False without memory. The result points into the lineage. */
 bool diagnose(struct diagnosis *diagnosis, const struct quota_list *lineage, struct ending ending);
 void diagnosis_free(struct diagnosis *diagnosis);
 
 /* In warn mode: how far the GPU's use went past the limit. */
-uint64_t excess_on(const struct quota_view *quota, const struct gpu_view *gpu);
+uint64_t excess_on(const struct quota_snapshot *quota, const struct gpu_snapshot *gpu);

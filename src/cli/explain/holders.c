@@ -5,13 +5,13 @@
 #include "util/math.h"
 
 /* A process with several driver clients has several seats. */
-static void add(struct holders *holders, const struct holder *seat, const uint64_t bytes[KIND_COUNT])
+static void add(struct holders *holders, const struct holder *slot, const uint64_t bytes[KIND_COUNT])
 {
     struct holder *holder = holders->items, *end = holder + holders->count;
-    while (holder < end && !(holder->gpu == seat->gpu && same_process(&holder->id, &seat->id)))
+    while (holder < end && !(holder->gpu == slot->gpu && same_process(&holder->id, &slot->id)))
         holder++;
     if (holder == end)
-        holders->items[holders->count++] = *seat;
+        holders->items[holders->count++] = *slot;
     for (int kind = 0; kind < KIND_COUNT; kind++) {
         holder->bytes[kind] += bytes[kind];
         holder->used += bytes[kind];
@@ -32,7 +32,8 @@ static int compare_holders(const void *left, const void *right)
 
 /* Another GPU on which this process holds more than anyone else does. Indexes cannot say which GPU is a
  * rank's own, since CUDA_VISIBLE_DEVICES renumbers them. */
-static const struct gpu_view *own_gpu_elsewhere(const struct holders *holders, const struct holder *holder)
+static const struct gpu_snapshot *own_gpu_elsewhere(const struct holders *holders,
+                                                    const struct holder *holder)
 {
     const struct holder *end = holders->items + holders->count;
     for (struct holder *top = holders->items; top < holders->items + holders->count; top++) {
@@ -62,12 +63,12 @@ static void arrange(struct holders *holders)
         /* Shared memory is on a peer's GPU by design. */
         bool may_stray =
             rank_of(holder->rank, holder->local_rank) >= 0 && holder->used > holder->bytes[KIND_SHARED];
-        const struct gpu_view *home = may_stray ? own_gpu_elsewhere(holders, holder) : NULL;
+        const struct gpu_snapshot *home = may_stray ? own_gpu_elsewhere(holders, holder) : NULL;
         holder->home = home && another_rank_lives_here(holders, holder) ? home : NULL;
     }
 }
 
-bool holders_at_failure(struct holders *holders, const struct quota_view *quota,
+bool holders_at_failure(struct holders *holders, const struct quota_snapshot *quota,
                         const struct ledger_failure *failure)
 {
     size_t count = failure->facts.holder_count;
@@ -81,17 +82,17 @@ bool holders_at_failure(struct holders *holders, const struct quota_view *quota,
         ids[i] = &failure->holders[i].process;
     process_translate(ids, pids, count);
     for (size_t i = 0; i < count; i++) {
-        const struct failure_holder *seat = &failure->holders[i];
+        const struct failure_holder *slot = &failure->holders[i];
         uint64_t bytes[KIND_COUNT];
         for (int kind = 0; kind < KIND_COUNT; kind++)
-            bytes[kind] = seat->pages[kind] * LEDGER_PAGE;
+            bytes[kind] = slot->pages[kind] * LEDGER_PAGE;
         add(holders,
-            &(struct holder){.id = seat->process,
-                             .pid = pids[i] ? pids[i] : seat->process.pid,
-                             .rank = seat->rank,
-                             .local_rank = seat->local_rank,
-                             .gpu = view_gpu_numbered(quota, seat->gpu),
-                             .command = seat->command,
+            &(struct holder){.id = slot->process,
+                             .pid = pids[i] ? pids[i] : slot->process.pid,
+                             .rank = slot->rank,
+                             .local_rank = slot->local_rank,
+                             .gpu = snapshot_gpu_numbered(quota, slot->gpu),
+                             .command = slot->command,
                              .asked = i == 0},
             bytes);
     }
@@ -99,7 +100,7 @@ bool holders_at_failure(struct holders *holders, const struct quota_view *quota,
     return true;
 }
 
-bool holders_now(struct holders *holders, const struct quota_view *quota)
+bool holders_now(struct holders *holders, const struct quota_snapshot *quota)
 {
     size_t most = 1;
     for (size_t i = 0; i < quota->gpu_count; i++)
@@ -107,24 +108,24 @@ bool holders_now(struct holders *holders, const struct quota_view *quota)
     *holders = (struct holders){.items = calloc(most, sizeof *holders->items)};
     if (!holders->items)
         return false;
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
         for (size_t i = 0; i < gpu->process_count; i++) {
-            const struct process_view *seat = &gpu->processes[i];
-            if (seat->used)
+            const struct process_snapshot *slot = &gpu->processes[i];
+            if (slot->used)
                 add(holders,
-                    &(struct holder){.id = seat->id,
-                                     .pid = seat->pid ? seat->pid : seat->id.pid,
-                                     .rank = seat->rank,
-                                     .local_rank = seat->local_rank,
+                    &(struct holder){.id = slot->id,
+                                     .pid = slot->pid ? slot->pid : slot->id.pid,
+                                     .rank = slot->rank,
+                                     .local_rank = slot->local_rank,
                                      .gpu = gpu,
-                                     .command = seat->command},
-                    seat->bytes);
+                                     .command = slot->command},
+                    slot->bytes);
         }
     arrange(holders);
     return true;
 }
 
-struct tally holders_tally(const struct holders *holders, const struct gpu_view *gpu)
+struct tally holders_tally(const struct holders *holders, const struct gpu_snapshot *gpu)
 {
     struct tally tally = {0};
     for (struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {

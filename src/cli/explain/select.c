@@ -18,15 +18,15 @@ enum {
     DEEPEST_FOLDER = 2
 };
 
-static int64_t last_event(const struct quota_view *quota)
+static int64_t last_event(const struct quota_snapshot *quota)
 {
     int64_t at = quota->run_ended_at > quota->created_at ? quota->run_ended_at : quota->created_at;
     return quota->failure_count && quota->failures[0].facts.at > at ? quota->failures[0].facts.at : at;
 }
 
-static bool was_run_again(const struct quota_list *list, const struct quota_view *quota)
+static bool was_run_again(const struct quota_list *list, const struct quota_snapshot *quota)
 {
-    for (const struct quota_view *later = list->views; later < list->views + list->count; later++)
+    for (const struct quota_snapshot *later = list->views; later < list->views + list->count; later++)
         if (quota->run_ended_at && later->run_started_at > quota->run_ended_at &&
             strcmp(later->command, quota->command) == 0)
             return true;
@@ -34,7 +34,7 @@ static bool was_run_again(const struct quota_list *list, const struct quota_view
 }
 
 /* Fresh trouble comes first, then whatever has used a GPU. */
-static int relevance(const struct quota_list *list, struct quota_view *quota)
+static int relevance(const struct quota_list *list, struct quota_snapshot *quota)
 {
     struct quota_list alone = {.count = 1, .views = quota};
     struct diagnosis diagnosis;
@@ -48,10 +48,10 @@ static int relevance(const struct quota_list *list, struct quota_view *quota)
 
 static bool choose(struct quota_list *list, char path[LEDGER_PATH])
 {
-    const struct quota_view *best = NULL;
+    const struct quota_snapshot *best = NULL;
     int best_relevance = 0;
     for (size_t i = 0; i < list->count; i++) {
-        struct quota_view *quota = &list->views[i];
+        struct quota_snapshot *quota = &list->views[i];
         int found = relevance(list, quota);
         if (!best || found > best_relevance ||
             (found == best_relevance && last_event(quota) > last_event(best))) {
@@ -59,7 +59,7 @@ static bool choose(struct quota_list *list, char path[LEDGER_PATH])
             best_relevance = found;
         }
     }
-    bool found = best && text_copy(path, LEDGER_PATH, best->path);
+    bool found = best && str_copy(path, LEDGER_PATH, best->path);
     quotas_free(list);
     return found;
 }
@@ -75,7 +75,7 @@ static void look_at(const char *path, void *context)
     struct walk *walk = context;
     struct stat status;
     struct error trouble;
-    if (text_ends_with(path, "/.") || text_ends_with(path, "/..") || lstat(path, &status) != 0)
+    if (str_ends_with(path, "/.") || str_ends_with(path, "/..") || lstat(path, &status) != 0)
         return;
     if (S_ISDIR(status.st_mode) && walk->depth < DEEPEST_FOLDER) {
         walk->depth++;
@@ -83,10 +83,10 @@ static void look_at(const char *path, void *context)
         walk->depth--;
     }
     /* Outside a cache, a ledger may have any name, but has one size. */
-    bool may_be_one = S_ISREG(status.st_mode) && !text_ends_with(path, DRAFT_SUFFIX) &&
-                      (text_ends_with(path, LEDGER_SUFFIX) || is_named_as_a_cache(path) ||
+    bool may_be_one = S_ISREG(status.st_mode) && !str_ends_with(path, TMP_SUFFIX) &&
+                      (str_ends_with(path, LEDGER_SUFFIX) || is_named_as_a_cache(path) ||
                        status.st_size == sizeof(struct ledger_file));
-    if (may_be_one && !quotas_add(&walk->list, path, VIEW_FAILURES, &trouble))
+    if (may_be_one && !quotas_add(&walk->list, path, SNAPSHOT_FAILURES, &trouble))
         *walk->error = trouble;
 }
 
@@ -113,7 +113,7 @@ bool find_suspect(const char *word, char path[LEDGER_PATH], struct error *error)
     if (own_ledger(path) && access(path, F_OK) == 0)
         return true;
     struct quota_list list = {0};
-    quotas_add_all(&list, VIEW_FAILURES);
+    quotas_add_all(&list, SNAPSHOT_FAILURES);
     return choose(&list, path) ||
            fail(error, "there is no quota to explain; start the job with gpuquota run -- COMMAND");
 }

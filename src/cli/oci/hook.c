@@ -40,7 +40,7 @@ struct path {
 static struct path path_in(const char *folder, const char *name)
 {
     struct path path;
-    if (!text_format(path.text, sizeof path.text, "%s/%s", folder, name))
+    if (!str_format(path.text, sizeof path.text, "%s/%s", folder, name))
         path.text[0] = '\0'; /* leads nowhere */
     return path;
 }
@@ -126,7 +126,7 @@ static bool make_folder(const struct oci_container *container, struct path *fold
 static bool enter_mounts(const struct oci_container *container, struct error *error)
 {
     char path[64];
-    text_format(path, sizeof path, "/proc/%d/ns/mnt", container->pid);
+    str_format(path, sizeof path, "/proc/%d/ns/mnt", container->pid);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct stat theirs, ours;
     if (fd < 0 || fstat(fd, &theirs) != 0 || stat("/proc/self/ns/mnt", &ours) != 0)
@@ -186,7 +186,7 @@ static bool write_ledger(const char *folder, struct error *error)
 {
     static struct settings settings;
     struct ledger ledger;
-    struct ledger_plan plan = {&settings.terms, "", 0666, false};
+    struct ledger_params plan = {&settings.limits, "", 0666, false};
     struct path path = path_in(folder, CDI_LEDGER);
     if (!settings_from_conf(path_in(folder, CONF).text, &settings, error))
         return fail(error, "the presets do not go together: %s", error->text);
@@ -194,7 +194,7 @@ static bool write_ledger(const char *folder, struct error *error)
         (unlink(path.text) != 0 || !ledger_open(&ledger, path.text, &plan, error)))
         return false;
     ledger.file->header.replaced_by = 0;
-    ledger_change_terms(&ledger, &settings.terms, TERMS_REPLACE);
+    ledger_change_limits(&ledger, &settings.limits, LIMITS_REPLACE);
     ledger_close(&ledger);
     return true;
 }

@@ -34,7 +34,7 @@ static const char *after_value(const char *at)
 }
 
 /* The start of a member's value, or "". */
-static const char *member(const char *object, const char *name)
+static const char *slot_index(const char *object, const char *name)
 {
     const char *at = object + strspn(object, SPACE);
     for (char before = '{'; *at == before; before = ',') {
@@ -44,7 +44,7 @@ static const char *member(const char *object, const char *name)
         const char *end = after_string(key), *colon = end + strspn(end, SPACE);
         if (*colon != ':')
             break;
-        if ((size_t)(end - key) == strlen(name) + 2 && text_starts_with(key + 1, name))
+        if ((size_t)(end - key) == strlen(name) + 2 && str_starts_with(key + 1, name))
             return colon + 1 + strspn(colon + 1, SPACE);
         at = after_value(colon + 1);
     }
@@ -59,7 +59,7 @@ static bool copy_string(const char *at, char *to, size_t size)
         return false;
     for (; *at && *at != '"' && length + 1 < size; at++) {
         char next = *at;
-        if (text_starts_with(at, "\\u00") && strspn(at + 4, "0123456789abcdefABCDEF") >= 2 && at[4] < '8') {
+        if (str_starts_with(at, "\\u00") && strspn(at + 4, "0123456789abcdefABCDEF") >= 2 && at[4] < '8') {
             next = (char)strtol((char[]){at[4], at[5], '\0'}, NULL, 16);
             at += 5;
         } else if (next == '\\') {
@@ -95,10 +95,10 @@ bool oci_read_state(struct oci_container *container, struct error *error)
     char *state = read_json(stdin, "the container's state", error);
     if (!state)
         return false;
-    long pid = strtol(member(state, "pid"), NULL, 10);
+    long pid = strtol(slot_index(state, "pid"), NULL, 10);
     container->pid = pid > 0 && pid <= INT_MAX ? (int)pid : 0;
-    bool is_state = copy_string(member(state, "id"), container->id, sizeof container->id) &&
-                    copy_string(member(state, "bundle"), container->bundle, sizeof container->bundle);
+    bool is_state = copy_string(slot_index(state, "id"), container->id, sizeof container->id) &&
+                    copy_string(slot_index(state, "bundle"), container->bundle, sizeof container->bundle);
     free(state);
     if (!is_state)
         return fail(error,
@@ -110,16 +110,16 @@ bool oci_read_state(struct oci_container *container, struct error *error)
 bool oci_find_root(struct oci_container *container, struct error *error)
 {
     char path[PATH_MAX + 16], root[PATH_MAX];
-    text_format(path, sizeof path, "%s/config.json", container->bundle);
+    str_format(path, sizeof path, "%s/config.json", container->bundle);
     FILE *file = fopen(path, "re");
     char *config = read_json(file, path, error);
     if (file)
         fclose(file);
     if (!config)
         return false;
-    bool found = copy_string(member(member(config, "root"), "path"), root, sizeof root) &&
-                 text_format(container->root, sizeof container->root, "%s/%s",
-                             *root == '/' ? "" : container->bundle, root);
+    bool found = copy_string(slot_index(slot_index(config, "root"), "path"), root, sizeof root) &&
+                 str_format(container->root, sizeof container->root, "%s/%s",
+                            *root == '/' ? "" : container->bundle, root);
     free(config);
     return found || fail(error, "%s names no usable root.path", path);
 }

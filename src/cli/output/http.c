@@ -49,9 +49,9 @@ bool http_parse_address(const char *text, struct http_address *address, struct e
         return fail(error, "the address \"%.100s\" must end in a port up to 65535, as in 127.0.0.1:9395",
                     text);
     uint16_t port = htons((uint16_t)strtoul(digits, NULL, 10));
-    text_format(host, sizeof host, "%.*s", colon ? (int)(colon - text) : 0, text);
+    str_format(host, sizeof host, "%.*s", colon ? (int)(colon - text) : 0, text);
     bool is_understood;
-    if (host[0] == '[' && text_ends_with(host, "]")) {
+    if (host[0] == '[' && str_ends_with(host, "]")) {
         host[strlen(host) - 1] = '\0';
         *address = (struct http_address){.v6 = {.sin6_family = AF_INET6, .sin6_port = port},
                                          .size = sizeof address->v6};
@@ -195,7 +195,7 @@ static int answer(void *context, void *connection, const char *path, const char 
     (void)version, (void)upload, (void)upload_size, (void)request;
     struct server *server = context;
     char hint[64];
-    text_format(hint, sizeof hint, "The only page is %s.\n", server->page->path);
+    str_format(hint, sizeof hint, "The only page is %s.\n", server->page->path);
     if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0)
         return refuse(connection, 405, "Only GET and HEAD are served.\n");
     if (strcmp(path, server->page->path) != 0)
@@ -280,7 +280,7 @@ bool http_serve(const struct http_address *address, const struct http_page *page
                                      MHD_OPTION_NOTIFY_CONNECTION, note_connection, &server, MHD_OPTION_END);
     if (!server.daemon)
         return fail(error, "libmicrohttpd cannot serve on %s", address_text(&bound).text);
-    say("serving http://%s%s", address_text(&bound).text, page->path);
+    log_msg("serving http://%s%s", address_text(&bound).text, page->path);
     bool is_well = true;
     while (is_well && !must_stop)
         is_well = serve_round(&server, &waiting_mask, error);

@@ -50,8 +50,8 @@ void json_text(struct json *json, const char *key, const char *value)
         return;
     }
     char text[4096];
-    text_copy(text, sizeof text, value);
-    text_defuse(text);
+    str_copy(text, sizeof text, value);
+    str_sanitize(text);
     start_item(json, key);
     fputc('"', json->out);
     for (const char *at = text; *at; at++) {

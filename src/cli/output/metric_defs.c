@@ -29,8 +29,8 @@ struct subject {
     struct labels labels;
     const struct overview *overview;
     const struct card_state *card;
-    const struct quota_view *quota;
-    const struct gpu_view *gpu;
+    const struct quota_snapshot *quota;
+    const struct gpu_snapshot *gpu;
     double busy_percent;
     int64_t last_launch;
 };
@@ -42,12 +42,12 @@ static double known(uint64_t figure)
 
 static bool only_warns(const struct subject *s)
 {
-    return s->quota->terms.choices[CHOICE_MODE] == MODE_WARN;
+    return s->quota->limits.options[OPTION_MODE] == MODE_WARN;
 }
 
 static double excess(const struct subject *s)
 {
-    return only_warns(s) && s->gpu->limit != NO_LIMIT ? (double)subtract_to_zero(s->gpu->peak, s->gpu->limit)
+    return only_warns(s) && s->gpu->limit != NO_LIMIT ? (double)saturating_sub(s->gpu->peak, s->gpu->limit)
                                                       : NAN;
 }
 
@@ -66,7 +66,7 @@ static double utilization(const struct subject *s)
 
 static double since_last_launch(const struct subject *s)
 {
-    return s->last_launch ? (double)subtract_to_zero(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
+    return s->last_launch ? (double)saturating_sub(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
 }
 
 /* Scope, name, the figure for a subject s, help. */
@@ -183,7 +183,8 @@ static void label_gpu(struct labels *labels, const struct gpu_id *id, const stru
     labels_add_number(labels, "mig_instance", (int64_t)id->instance - 1);
 }
 
-static void add_quota(struct subjects *subjects, const struct found_quota *quota, const struct gpu_view *gpu)
+static void add_quota(struct subjects *subjects, const struct found_quota *quota,
+                      const struct gpu_snapshot *gpu)
 {
     struct subject *subject = add_subject(subjects, gpu ? QUOTA_GPU : QUOTA);
     struct labels *labels = &subject->labels;
@@ -213,7 +214,7 @@ static void drop_last_if_twin(struct subjects *subjects)
 }
 
 static void add_hami_container(struct subjects *subjects, const struct found_quota *quota,
-                               const struct gpu_view *gpu)
+                               const struct gpu_snapshot *gpu)
 {
     struct subject *subject = add_subject(subjects, HAMI_CONTAINER_GPU);
     subject->quota = &quota->view;

@@ -22,7 +22,7 @@ void labels_add(struct labels *labels, const char *name, const char *value)
         labels->is_incomplete = true;
         return;
     }
-    text_defuse(copy);
+    str_sanitize(copy);
     char *end = stpcpy(stpcpy(stpcpy(text + length, length ? "," : ""), name), "=\"");
     for (const char *at = copy; *at; at++) {
         if (*at == '"' || *at == '\\')
@@ -38,7 +38,7 @@ void labels_add(struct labels *labels, const char *name, const char *value)
 void labels_add_number(struct labels *labels, const char *name, int64_t value)
 {
     char text[24];
-    text_format(text, sizeof text, "%" PRId64, value);
+    str_format(text, sizeof text, "%" PRId64, value);
     labels_add(labels, name, value < 0 ? "" : text);
 }
 
@@ -69,7 +69,7 @@ static void close_list(struct json *json)
 void exposition_family(struct exposition *exposition, const char *name, const char *help)
 {
     struct json *json = &exposition->json;
-    const char *type = text_ends_with(name, "_total") ? "counter" : "gauge";
+    const char *type = str_ends_with(name, "_total") ? "counter" : "gauge";
     if (exposition->as_json) {
         if (exposition->family)
             close_list(json);

@@ -35,7 +35,7 @@ static void json_share(struct json *json, uint32_t share)
     json_real(json, "compute_percent", share ? share * 100.0 / SHARE_WHOLE : NAN);
 }
 
-static void json_process(struct json *json, const struct process_view *process)
+static void json_process(struct json *json, const struct process_snapshot *process)
 {
     json_begin(json, NULL, '{');
     json_index(json, "pid", process->pid ? process->pid : -1);
@@ -52,15 +52,14 @@ static void json_process(struct json *json, const struct process_view *process)
     json_end(json, '}');
 }
 
-static void json_gpu(struct json *json, const struct gpu_view *gpu, bool with_ended)
+static void json_gpu(struct json *json, const struct gpu_snapshot *gpu, bool with_ended)
 {
     json_begin(json, NULL, '{');
     json_gpu_id(json, &gpu->id);
     json_count(json, "size_bytes", gpu->id.size);
     json_count(json, "limit_bytes", gpu->limit);
     json_count(json, "used_bytes", gpu->used);
-    json_count(json, "free_bytes",
-               gpu->limit == NO_LIMIT ? NO_LIMIT : subtract_to_zero(gpu->limit, gpu->used));
+    json_count(json, "free_bytes", gpu->limit == NO_LIMIT ? NO_LIMIT : saturating_sub(gpu->limit, gpu->used));
     json_count(json, "peak_bytes", gpu->peak);
     json_kinds(json, gpu->bytes);
     json_count(json, "refusals", gpu->refusals);
@@ -80,29 +79,29 @@ static void json_rule(struct json *json, const char *gpu, uint64_t amount)
 {
     json_begin(json, NULL, '{');
     json_text(json, "gpu", gpu);
-    json_count(json, "bytes", amount < AMOUNT_FRACTION ? amount : NO_LIMIT);
+    json_count(json, "bytes", amount < LIMIT_FRACTION ? amount : NO_LIMIT);
     json_real(json, "percent",
-              amount & AMOUNT_FRACTION ? (double)(amount & ~AMOUNT_FRACTION) * 100 / AMOUNT_WHOLE : NAN);
+              amount & LIMIT_FRACTION ? (double)(amount & ~LIMIT_FRACTION) * 100 / LIMIT_WHOLE : NAN);
     json_end(json, '}');
 }
 
-static void json_terms(struct json *json, const struct terms *terms)
+static void json_terms(struct json *json, const struct limits *limits)
 {
     json_begin(json, "memory_limits", '[');
-    if (terms->memory)
-        json_rule(json, NULL, terms->memory);
-    for (uint32_t i = 0; i < terms->rule_count; i++)
-        json_rule(json, selector_text(&terms->rules[i].gpu).text, terms->rules[i].amount);
+    if (limits->memory)
+        json_rule(json, NULL, limits->memory);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        json_rule(json, selector_text(&limits->gpu_limits[i].gpu).text, limits->gpu_limits[i].amount);
     json_end(json, ']');
-    json_count(json, "headroom_bytes", terms->headroom);
-    json_share(json, terms->compute);
+    json_count(json, "headroom_bytes", limits->headroom);
+    json_share(json, limits->compute);
     json_text(json, "compute_policy",
-              choice_word(CHOICE_COMPUTE_POLICY, terms->choices[CHOICE_COMPUTE_POLICY]));
-    json_text(json, "mode", choice_word(CHOICE_MODE, terms->choices[CHOICE_MODE]));
-    json_text(json, "managed", choice_word(CHOICE_MANAGED, terms->choices[CHOICE_MANAGED]));
+              option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
+    json_text(json, "mode", option_word(OPTION_MODE, limits->options[OPTION_MODE]));
+    json_text(json, "managed", option_word(OPTION_MANAGED, limits->options[OPTION_MANAGED]));
 }
 
-void json_quota(struct json *json, const struct quota_view *quota, bool with_ended_processes)
+void json_quota(struct json *json, const struct quota_snapshot *quota, bool with_ended_processes)
 {
     int status = quota->wait_status;
     json_text(json, "name", quota_name(quota->path).text);
@@ -112,7 +111,7 @@ void json_quota(struct json *json, const struct quota_view *quota, bool with_end
     json_text(json, "command", quota->run_started_at ? quota->command : NULL);
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
     json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);
-    json_terms(json, &quota->terms);
+    json_terms(json, &quota->limits);
     json_begin(json, "gpus", '[');
     for (size_t i = 0; i < quota->gpu_count; i++)
         json_gpu(json, &quota->gpus[i], with_ended_processes);

@@ -34,7 +34,7 @@ static const char *const colours[PLOT_BANDS] = {"#8d99a8", "#3b7dd8", "#f0a02e",
 struct page {
     FILE *out;
     const struct timeline *timeline;
-    const struct gpu_view *gpu;
+    const struct gpu_snapshot *gpu;
     struct plot plot;
     uint64_t top; /* of the axis */
 };
@@ -130,7 +130,7 @@ static void draw_limits(const struct page *page)
 
 static void draw_failures(const struct page *page)
 {
-    const struct quota_view *quota = page->timeline->quota;
+    const struct quota_snapshot *quota = page->timeline->quota;
     for (size_t i = 0; i < quota->failure_count; i++) {
         const struct failure_facts *facts = &quota->failures[i].facts;
         if (facts->gpu == (uint32_t)page->gpu->number && facts->at >= page->timeline->wall_start)
@@ -180,7 +180,7 @@ static void write_plot(struct page *page, enum grouping grouping)
 bool timeline_as_page(FILE *out, const struct timeline *timeline)
 {
     static struct page page;
-    const struct quota_view *quota = timeline->quota;
+    const struct quota_snapshot *quota = timeline->quota;
     page.out = out;
     page.timeline = timeline;
     fprintf(out, "%s<h1>GPU memory of ", head);

@@ -6,8 +6,8 @@
 #include "cli/profile/timeline.h"
 #include "util/clock.h"
 
-static void begin_event(struct json *json, const struct gpu_view *gpu, const char *phase, const char *name,
-                        int64_t at)
+static void begin_event(struct json *json, const struct gpu_snapshot *gpu, const char *phase,
+                        const char *name, int64_t at)
 {
     json_begin(json, NULL, '{');
     json_text(json, "name", name);
@@ -26,15 +26,15 @@ static void end_event(struct json *json)
     json_end(json, '}');
 }
 
-static void write_bytes(struct json *json, const struct gpu_view *gpu, const char *phase, const char *name,
-                        int64_t at, uint64_t bytes)
+static void write_bytes(struct json *json, const struct gpu_snapshot *gpu, const char *phase,
+                        const char *name, int64_t at, uint64_t bytes)
 {
     begin_event(json, gpu, phase, name, at);
     json_count(json, "bytes", bytes);
     end_event(json);
 }
 
-static bool write_counters(struct json *json, const struct timeline *timeline, const struct gpu_view *gpu,
+static bool write_counters(struct json *json, const struct timeline *timeline, const struct gpu_snapshot *gpu,
                            enum grouping grouping)
 {
     const struct labels *labels = &timeline->labels[grouping];
@@ -46,8 +46,8 @@ static bool write_counters(struct json *json, const struct timeline *timeline, c
             continue;
         char name[sizeof(struct label) + 16];
         uint32_t label = step->labels[grouping];
-        text_format(name, sizeof name, "%s: %s", grouping == BY_LIBRARY ? "library" : "process",
-                    labels->items[label].text);
+        str_format(name, sizeof name, "%s: %s", grouping == BY_LIBRARY ? "library" : "process",
+                   labels->items[label].text);
         held[label] += step->bytes;
         total += step->bytes;
         write_bytes(json, gpu, "C", name, step->at, held[label]);
@@ -59,7 +59,7 @@ static bool write_counters(struct json *json, const struct timeline *timeline, c
 }
 
 static void write_limits_and_failures(struct json *json, const struct timeline *timeline,
-                                      const struct gpu_view *gpu)
+                                      const struct gpu_snapshot *gpu)
 {
     const struct recorder *recorder = timeline->recorder;
     for (size_t i = 0; i < recorder->count; i++) {
@@ -77,12 +77,12 @@ static void write_limits_and_failures(struct json *json, const struct timeline *
 
 bool timeline_as_trace(FILE *out, const struct timeline *timeline)
 {
-    const struct quota_view *quota = timeline->quota;
+    const struct quota_snapshot *quota = timeline->quota;
     struct json json = {.out = out};
     bool done = true;
     json_begin(&json, NULL, '{');
     json_begin(&json, "traceEvents", '[');
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         if (!gpu->peak && !gpu->process_count)
             continue;
         begin_event(&json, gpu, "M", "process_name", 0);

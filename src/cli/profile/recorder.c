@@ -14,12 +14,12 @@
 bool recorder_open(struct recorder *recorder, struct ledger *ledger, struct error *error)
 {
     char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
-    text_format(path, sizeof path, "%s" PROFILE_SUFFIX, ledger->path);
-    bool is_in_use = ledger_choice(ledger, CHOICE_PROFILE) == CHOICE_ON; /* by another run of this name */
+    str_format(path, sizeof path, "%s" PROFILE_SUFFIX, ledger->path);
+    bool is_in_use = ledger_option(ledger, OPTION_PROFILE) == OPTION_ON; /* by another run of this name */
     recorder->log = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | (is_in_use ? 0 : O_TRUNC), 0600);
     if (recorder->log < 0)
         return fail(error, "cannot create the profile's log %s: %s", path, strerror(errno));
-    ledger_change_terms(ledger, &(struct terms){.choices[CHOICE_PROFILE] = CHOICE_ON}, TERMS_UPDATE);
+    ledger_change_limits(ledger, &(struct limits){.options[OPTION_PROFILE] = OPTION_ON}, LIMITS_UPDATE);
     recorder->ledger = ledger;
     recorder->started_at = recorder->looked_at = clock_ns(CLOCK_MONOTONIC);
     return true;
@@ -35,19 +35,19 @@ static void note(struct recorder *recorder, bool is_limit, uint32_t subject, uin
     }
 }
 
-static void look_at_member(struct recorder *recorder, struct survey *survey, uint32_t member)
+static void look_at_member(struct recorder *recorder, struct liveness_check *check, uint32_t slot_index)
 {
-    uint64_t generation = recorder->ledger->file->members[member].generation,
-             known = recorder->generations[member];
+    uint64_t generation = recorder->ledger->file->slots[slot_index].generation,
+             known = recorder->generations[slot_index];
     if (generation != known) {
-        if (known && !recorder->has_ended[member])
-            note(recorder, false, member, known);
-        recorder->generations[member] = generation;
-        recorder->has_ended[member] = false;
+        if (known && !recorder->has_ended[slot_index])
+            note(recorder, false, slot_index, known);
+        recorder->generations[slot_index] = generation;
+        recorder->has_ended[slot_index] = false;
     }
-    if (generation && !recorder->has_ended[member] && !survey_finds_alive(survey, member)) {
-        note(recorder, false, member, generation);
-        recorder->has_ended[member] = true;
+    if (generation && !recorder->has_ended[slot_index] && !slot_is_alive(check, slot_index)) {
+        note(recorder, false, slot_index, generation);
+        recorder->has_ended[slot_index] = true;
     }
 }
 
@@ -55,10 +55,10 @@ static void look(struct recorder *recorder)
 {
     const struct ledger *ledger = recorder->ledger;
     int64_t now = clock_ns(CLOCK_MONOTONIC);
-    struct survey survey = survey_start(ledger, control_witness());
-    for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
-        look_at_member(recorder, &survey, member);
-    survey_end(&survey);
+    struct liveness_check check = liveness_check_start(ledger, control_file());
+    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
+        look_at_member(recorder, &check, slot_index);
+    liveness_check_end(&check);
     for (uint32_t number = 0; number < LEDGER_GPUS; number++) {
         const struct ledger_gpu *gpu = &ledger->file->gpus[number];
         uint64_t limit =
@@ -85,8 +85,8 @@ void recorder_start(struct recorder *recorder)
     int trouble = pthread_create(&recorder->thread, NULL, keep_looking, recorder);
     recorder->has_thread = !trouble;
     if (trouble)
-        say("warning: the profile will not show when processes end: cannot start a thread: %s",
-            strerror(trouble));
+        log_msg("warning: the profile will not show when processes end: cannot start a thread: %s",
+                strerror(trouble));
 }
 
 void recorder_stop(struct recorder *recorder)

@@ -22,8 +22,8 @@ struct recorder {
     pthread_t thread;
     bool has_thread;
     _Atomic bool should_stop;
-    uint64_t limits[LEDGER_GPUS], generations[LEDGER_MEMBERS];
-    bool has_ended[LEDGER_MEMBERS];
+    uint64_t limits[LEDGER_GPUS], generations[LEDGER_SLOTS];
+    bool has_ended[LEDGER_SLOTS];
 };
 
 /* Before the command starts: makes the log, and turns logging on. */

@@ -15,14 +15,14 @@
 
 /* One member of the quota, from its first entry on. */
 struct tenant {
-    struct table_node node;
+    struct hashtable_node node;
     uint32_t label;
     int64_t active_at, ended_at;
 };
 
 /* One block, from its charge to its end. */
 struct span {
-    struct table_node node; /* in the table of open blocks */
+    struct hashtable_node node; /* in the table of open blocks */
     const struct profile_entry *charge;
     const struct tenant *tenant;
     int64_t start, end;
@@ -35,7 +35,7 @@ struct builder {
     struct tenant *tenants;
     struct span *spans;
     size_t entry_count, tenant_count, span_count;
-    struct table tenant_table, open_blocks;
+    struct hashtable tenant_table, open_blocks;
     bool lacks_memory;
 };
 
@@ -78,57 +78,57 @@ static struct label library_label(const struct profile_entry *charge)
         {"libnvshmem", "NVSHMEM", false},
     };
     size_t i = 0;
-    while (i < COUNT_OF(known) && !text_starts_with(charge->text, known[i].prefix))
+    while (i < COUNT_OF(known) && !str_starts_with(charge->text, known[i].prefix))
         i++;
     bool is_known = i < COUNT_OF(known);
     struct label label;
     if (charge->kind != KIND_CONTEXT)
-        text_copy(label.text, sizeof label.text,
-                  is_known        ? known[i].name
-                  : *charge->text ? charge->text
-                                  : "unknown");
+        str_copy(label.text, sizeof label.text,
+                 is_known        ? known[i].name
+                 : *charge->text ? charge->text
+                                 : "unknown");
     else if (is_known && !known[i].is_framework)
-        text_format(label.text, sizeof label.text, "CUDA driver, for %s", known[i].name);
+        str_format(label.text, sizeof label.text, "CUDA driver, for %s", known[i].name);
     else
-        text_copy(label.text, sizeof label.text, "CUDA driver");
+        str_copy(label.text, sizeof label.text, "CUDA driver");
     return label;
 }
 
-static uint64_t key_of(uint64_t member, uint64_t generation, uint64_t block)
+static uint64_t key_of(uint64_t slot_index, uint64_t generation, uint64_t block)
 {
-    return hash_bytes((uint64_t[]){member, generation, block}, 3 * sizeof(uint64_t));
+    return hash_bytes((uint64_t[]){slot_index, generation, block}, 3 * sizeof(uint64_t));
 }
 
 static struct tenant *tenant_of(struct builder *builder, const struct profile_entry *entry)
 {
-    uint64_t key = key_of(entry->member, entry->generation, 0);
-    struct tenant *tenant = table_find(&builder->tenant_table, key);
+    uint64_t key = key_of(entry->slot_index, entry->generation, 0);
+    struct tenant *tenant = hashtable_find(&builder->tenant_table, key);
     if (tenant)
         return tenant;
     struct label label = {"unknown"};
     if (entry->type == ENTRY_PROCESS && entry->rank >= 0)
-        text_format(label.text, sizeof label.text, "rank %d, PID %d: %s", entry->rank, entry->pid,
-                    entry->text);
+        str_format(label.text, sizeof label.text, "rank %d, PID %d: %s", entry->rank, entry->pid,
+                   entry->text);
     else if (entry->type == ENTRY_PROCESS)
-        text_format(label.text, sizeof label.text, "PID %d: %s", entry->pid, entry->text);
+        str_format(label.text, sizeof label.text, "PID %d: %s", entry->pid, entry->text);
     tenant = &builder->tenants[builder->tenant_count++];
     *tenant = (struct tenant){.label = label_for(builder, BY_PROCESS, &label), .ended_at = NEVER};
-    table_insert(&builder->tenant_table, &tenant->node, key);
+    hashtable_insert(&builder->tenant_table, &tenant->node, key);
     return tenant;
 }
 
 static void take_entry(struct builder *builder, struct profile_entry *entry)
 {
     entry->text[sizeof entry->text - 1] = '\0';
-    text_defuse(entry->text);
+    str_sanitize(entry->text);
     struct tenant *tenant = tenant_of(builder, entry);
     tenant->active_at = entry->at;
-    uint64_t key = key_of(entry->member, entry->generation, entry->block);
-    struct span *span = entry->type == ENTRY_PROCESS ? NULL : table_find(&builder->open_blocks, key);
+    uint64_t key = key_of(entry->slot_index, entry->generation, entry->block);
+    struct span *span = entry->type == ENTRY_PROCESS ? NULL : hashtable_find(&builder->open_blocks, key);
     if (span) {
         span->end = entry->at;
         span->tag = entry->type == ENTRY_REFUND ? entry->tag : span->tag;
-        table_remove(&builder->open_blocks, &span->node);
+        hashtable_remove(&builder->open_blocks, &span->node);
     }
     if (entry->type != ENTRY_CHARGE && entry->type != ENTRY_IMPORT)
         return;
@@ -140,7 +140,7 @@ static void take_entry(struct builder *builder, struct profile_entry *entry)
                           .end = NEVER,
                           .tag = entry->tag,
                           .library = label_for(builder, BY_LIBRARY, &library)};
-    table_insert(&builder->open_blocks, &span->node, key);
+    hashtable_insert(&builder->open_blocks, &span->node, key);
 }
 
 static void end_with_their_processes(struct builder *builder)
@@ -151,7 +151,7 @@ static void end_with_their_processes(struct builder *builder)
         struct tenant *tenant =
             sighting->is_limit
                 ? NULL
-                : table_find(&builder->tenant_table, key_of(sighting->subject, sighting->value, 0));
+                : hashtable_find(&builder->tenant_table, key_of(sighting->subject, sighting->value, 0));
         if (tenant)
             tenant->ended_at =
                 sighting->at > tenant->active_at ? sighting->at : tenant->active_at + MICROSECOND;
@@ -168,7 +168,7 @@ static void tag_the_exported(struct builder *builder, const struct span *import)
     for (struct span *span = builder->spans; span < import; span++) {
         if (span->tag == import->tag)
             return;
-        if (!span->tag && span->charge->member == import->charge->exporter &&
+        if (!span->tag && span->charge->slot_index == import->charge->exporter &&
             span->charge->gpu == import->charge->gpu && span->charge->bytes == import->charge->bytes &&
             span->end > import->start && (!match || span->end >= match->end))
             match = span;
@@ -233,13 +233,13 @@ static void make_steps(const struct builder *builder)
 
 static void forget(void *node, void *table)
 {
-    table_remove(table, node);
+    hashtable_remove(table, node);
 }
 
-static void release_table(struct table *table)
+static void release_table(struct hashtable *table)
 {
-    table_visit(table, forget, table);
-    table_release(table);
+    hashtable_visit(table, forget, table);
+    hashtable_release(table);
 }
 
 static bool is_sound(const struct profile_entry *entry)
@@ -267,7 +267,7 @@ static void build(struct builder *builder)
 }
 
 bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
-                    const struct quota_view *quota, struct error *error)
+                    const struct quota_snapshot *quota, struct error *error)
 {
     int64_t length = clock_ns(CLOCK_MONOTONIC) - recorder->started_at;
     *timeline = (struct timeline){.quota = quota,

@@ -28,7 +28,7 @@ struct step {
 };
 
 struct timeline {
-    const struct quota_view *quota;
+    const struct quota_snapshot *quota;
     const struct recorder *recorder;
     int64_t length;
     int64_t wall_start; /* the start, in nanoseconds since 1970 */
@@ -39,7 +39,7 @@ struct timeline {
 };
 
 bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
-                    const struct quota_view *quota, struct error *error);
+                    const struct quota_snapshot *quota, struct error *error);
 void timeline_free(struct timeline *timeline);
 
 /* The two forms of a profile. False without memory. */

@@ -37,7 +37,7 @@ bool epilogue_prepare(struct epilogue *epilogue, struct ledger *ledger, struct e
 {
     epilogue->started_at = clock_ns(CLOCK_REALTIME);
     if (epilogue->prints_report || epilogue->report.file)
-        ledger_change_terms(ledger, &(struct terms){.choices[CHOICE_TIMING] = CHOICE_ON}, TERMS_UPDATE);
+        ledger_change_limits(ledger, &(struct limits){.options[OPTION_TIMING] = OPTION_ON}, LIMITS_UPDATE);
     return !epilogue->profile.file || recorder_open(&epilogue->recorder, ledger, error);
 }
 
@@ -46,11 +46,11 @@ static bool close_output(struct output *output)
     bool failed = ferror(output->file);
     failed |= fclose(output->file) != 0;
     if (failed)
-        say("cannot write %s: %s", output->path, strerror(errno));
+        log_msg("cannot write %s: %s", output->path, strerror(errno));
     return !failed;
 }
 
-static bool write_profile(struct epilogue *epilogue, const struct quota_view *quota)
+static bool write_profile(struct epilogue *epilogue, const struct quota_snapshot *quota)
 {
     struct timeline timeline;
     struct error error;
@@ -60,10 +60,10 @@ static bool write_profile(struct epilogue *epilogue, const struct quota_view *qu
                 ((is_page ? timeline_as_page : timeline_as_trace)(epilogue->profile.file, &timeline) ||
                  fail(&error, "no memory to write the profile"));
     if (!done)
-        say("%s", error.text);
+        log_msg("%s", error.text);
     else if (timeline.is_cut)
-        say("warning: the profile stops after %.1f s: it holds %d changes at most",
-            (double)timeline.length / SECOND, PROFILE_MOST_ENTRIES);
+        log_msg("warning: the profile stops after %.1f s: it holds %d changes at most",
+                (double)timeline.length / SECOND, PROFILE_MOST_ENTRIES);
     timeline_free(&timeline);
     return close_output(&epilogue->profile) && done;
 }
@@ -88,7 +88,7 @@ bool epilogue_write(struct epilogue *epilogue, const struct ledger *ledger, int 
     struct error error;
     if (!lineage_read(&lineage, ledger->path, &error)) {
         if (is_wanted)
-            say("%s", error.text);
+            log_msg("%s", error.text);
         quotas_free(&lineage);
         return !is_wanted;
     }

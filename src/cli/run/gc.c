@@ -47,7 +47,7 @@ static bool is_in_use(const char *path)
 void remove_profile_log(const char *path)
 {
     char log[LEDGER_PATH + sizeof PROFILE_SUFFIX];
-    text_format(log, sizeof log, "%s" PROFILE_SUFFIX, path);
+    str_format(log, sizeof log, "%s" PROFILE_SUFFIX, path);
     if (access(log, F_OK) == 0 && !is_in_use(path))
         unlink(log);
 }
@@ -58,7 +58,7 @@ static void note_if_ended(const char *link, void *context)
     struct ended_list *list = context;
     struct ended ended = {0};
     struct stat status;
-    text_format(ended.path, sizeof ended.path, "%.*s", (int)(strlen(link) - strlen(LINK_SUFFIX)), link);
+    str_format(ended.path, sizeof ended.path, "%.*s", (int)(strlen(link) - strlen(LINK_SUFFIX)), link);
     if (lstat(ended.path, &status) != 0 || status.st_uid != geteuid() || is_in_use(ended.path))
         return;
     ended.at = status.st_mtim;
@@ -83,7 +83,7 @@ static void mark_named(struct ended *items, size_t count)
     DIR *proc = opendir("/proc");
     char *text = malloc(LARGEST_ENVIRONMENT), path[300];
     for (struct dirent *entry; proc && text && (entry = readdir(proc));) {
-        text_format(path, sizeof path, "/proc/%s/environ", entry->d_name);
+        str_format(path, sizeof path, "/proc/%s/environ", entry->d_name);
         ssize_t length = entry->d_name[0] <= '9' ? file_read(path, text, LARGEST_ENVIRONMENT) : 0;
         for (size_t i = 0; length > 0 && i < count; i++)
             items[i].is_named_by_a_process |=
@@ -100,7 +100,7 @@ static void remove_stale_draft(const char *path, void *context)
     struct stat status;
     if (strstr(path, LEDGER_SUFFIX ".") && lstat(path, &status) == 0 && status.st_uid == geteuid() &&
         time(NULL) - status.st_mtime > DRAFT_SECONDS)
-        ledger_discard_draft(path);
+        ledger_remove_tmp(path);
 }
 
 void remove_old_quotas(const struct settings *settings)
@@ -108,7 +108,7 @@ void remove_old_quotas(const struct settings *settings)
     char directory[LEDGER_PATH];
     struct ended_list list = {0};
     quota_directory(settings, directory);
-    visit_files(directory, DRAFT_SUFFIX, remove_stale_draft, NULL);
+    visit_files(directory, TMP_SUFFIX, remove_stale_draft, NULL);
     visit_files(directory, LEDGER_SUFFIX LINK_SUFFIX, note_if_ended, &list);
     if (list.count == 0)
         return;

@@ -27,7 +27,7 @@ bool find_library(char path[PATH_MAX], struct error *error)
         return fail(error, "cannot find " LIBRARY " without /proc/self/exe: %s", strerror(errno));
     *strrchr(directory, '/') = '\0';
     for (size_t i = 0; i < COUNT_OF(places); i++)
-        if (text_format(candidate, sizeof candidate, "%s/%s/" LIBRARY, directory, places[i]) &&
+        if (str_format(candidate, sizeof candidate, "%s/%s/" LIBRARY, directory, places[i]) &&
             realpath(candidate, path))
             return true;
     return fail(error,
@@ -75,12 +75,12 @@ bool library_loads(const char *path, struct error *error)
 static bool find_on_path(const char *command, char path[PATH_MAX])
 {
     if (strchr(command, '/'))
-        return text_copy(path, PATH_MAX, command);
+        return str_copy(path, PATH_MAX, command);
     const char *entry = environment_get("PATH");
     for (entry = entry ? entry : "/bin:/usr/bin";; entry++) {
         int length = (int)strcspn(entry, ":");
         struct stat status;
-        text_format(path, PATH_MAX, "%.*s%s%s", length, entry, length ? "/" : "", command);
+        str_format(path, PATH_MAX, "%.*s%s%s", length, entry, length ? "/" : "", command);
         if (access(path, X_OK) == 0 && stat(path, &status) == 0 && S_ISREG(status.st_mode))
             return true;
         if (!*(entry += length))
@@ -114,9 +114,9 @@ static const char *examine(char path[PATH_MAX], bool *is_script)
     bool is_static = is_64_bit && !has_interpreter(fd, &start.header);
     if (fd >= 0)
         close(fd);
-    if ((*is_script = text_starts_with(start.text, "#!"))) {
+    if ((*is_script = str_starts_with(start.text, "#!"))) {
         const char *interpreter = start.text + 2 + strspn(start.text + 2, " \t");
-        text_format(path, PATH_MAX, "%.*s", (int)strcspn(interpreter, " \t\n"), interpreter);
+        str_format(path, PATH_MAX, "%.*s", (int)strcspn(interpreter, " \t\n"), interpreter);
         return NULL;
     }
     if (status.st_mode & (S_ISUID | S_ISGID))
@@ -136,6 +136,6 @@ void warn_if_unlimitable(const char *command)
         is_script = false;
         const char *obstacle = examine(path, &is_script);
         if (obstacle)
-            say("warning: %s %s and cannot be limited", path, obstacle);
+            log_msg("warning: %s %s and cannot be limited", path, obstacle);
     }
 }

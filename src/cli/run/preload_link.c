@@ -20,7 +20,7 @@ bool link_can_lie_in(const char *directory, struct error *error)
 bool link_place(const struct link *link, struct error *error)
 {
     char draft[LEDGER_PATH + 32];
-    text_format(draft, sizeof draft, "%s.%d" DRAFT_SUFFIX, link->path, (int)getpid());
+    str_format(draft, sizeof draft, "%s.%d" TMP_SUFFIX, link->path, (int)getpid());
     unlink(draft);
     return (symlink(link->library, draft) == 0 && rename(draft, link->path) == 0) ||
            fail(error, "cannot create the link %s: %s", link->path, strerror(errno));
@@ -37,8 +37,9 @@ void link_keep(struct link *link, const struct settings *settings)
         return;
     link->has_warned = true;
     if (is_back)
-        say("warning: %s was deleted, and is back; a program that started in between is outside the quota",
+        log_msg(
+            "warning: %s was deleted, and is back; a program that started in between is outside the quota",
             link->path);
     else
-        say("warning: new programs start outside the quota, whose link was deleted: %s", error.text);
+        log_msg("warning: new programs start outside the quota, whose link was deleted: %s", error.text);
 }

@@ -19,11 +19,11 @@ static const struct pool {
 };
 
 /* The framework whose pool makes up most of this GPU's peak, or NULL. */
-static const struct pool *pool_on(const struct gpu_view *gpu)
+static const struct pool *pool_on(const struct gpu_snapshot *gpu)
 {
     for (const struct pool *pool = pools; pool < pools + COUNT_OF(pools); pool++) {
         uint64_t peaks = 0;
-        for (const struct process_view *process = gpu->processes;
+        for (const struct process_snapshot *process = gpu->processes;
              process < gpu->processes + gpu->process_count; process++)
             if (process->frameworks & pool->framework && process->frameworks & pool->sign)
                 peaks += process->peak;
@@ -33,21 +33,21 @@ static const struct pool *pool_on(const struct gpu_view *gpu)
     return NULL;
 }
 
-static void print_processes(FILE *out, const struct gpu_view *gpu)
+static void print_processes(FILE *out, const struct gpu_snapshot *gpu)
 {
     fprintf(out, "    %8s %4s %10s %8s %10s  COMMAND\n", "PID", "RANK", "PEAK", "REFUSED", "GPU TIME");
-    for (const struct process_view *process = gpu->processes; process < gpu->processes + gpu->process_count;
-         process++) {
+    for (const struct process_snapshot *process = gpu->processes;
+         process < gpu->processes + gpu->process_count; process++) {
         char rank[16] = "-";
         if (rank_of(process->rank, process->local_rank) >= 0)
-            text_format(rank, sizeof rank, "%d", rank_of(process->rank, process->local_rank));
+            str_format(rank, sizeof rank, "%d", rank_of(process->rank, process->local_rank));
         fprintf(out, "    %8d %4s %10s %8" PRIu64 " %8.2f s  %s\n",
                 process->pid ? process->pid : process->id.pid, rank, size_text(process->peak).text,
                 process->refusals, (double)process->gpu_ns / SECOND, process->command);
     }
 }
 
-static void print_gpu(FILE *out, const struct quota_list *lineage, const struct gpu_view *gpu)
+static void print_gpu(FILE *out, const struct quota_list *lineage, const struct gpu_snapshot *gpu)
 {
     uint64_t limit = lineage_limit(lineage, 0, &gpu->id), excess = excess_on(lineage->views, gpu);
     fprintf(out, "  %s: peak %s (%" PRIu64 " bytes)", gpu_label(&gpu->id).text, size_text(gpu->peak).text,
@@ -72,10 +72,10 @@ static void print_gpu(FILE *out, const struct quota_list *lineage, const struct 
 
 void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
 {
-    const struct quota_view *quota = lineage->views;
+    const struct quota_snapshot *quota = lineage->views;
     bool used_any = false;
     fprintf(out, "gpuquota report for %s: %.2f s elapsed\n", quota_name(quota->path).text, seconds);
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
         if (gpu->process_count || gpu->peak || gpu->driver_failures) {
             print_gpu(out, lineage, gpu);
             used_any = true;
@@ -86,13 +86,13 @@ void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
 
 void report_as_json(FILE *out, const struct quota_list *lineage, double seconds)
 {
-    const struct quota_view *quota = lineage->views;
+    const struct quota_snapshot *quota = lineage->views;
     struct json json = {.out = out};
     json_begin(&json, NULL, '{');
     json_quota(&json, quota, true);
     json_real(&json, "elapsed_seconds", seconds);
     json_begin(&json, "preallocations", '[');
-    for (const struct gpu_view *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         const struct pool *pool = pool_on(gpu);
         if (!pool)
             continue;

@@ -11,16 +11,16 @@
 #include "nvidia/nvml.h"
 #include "quota/paths.h"
 
-static struct chain enclosing; /* stays open, so that no level is cleaned up under the command */
+static struct hierarchy enclosing; /* stays open, so that no level is cleaned up under the command */
 
 /* With the library loaded by hand, the limits in the variables are the enclosing quota's. Otherwise they are
  * ours. */
 static void take_defaults(struct settings *flags)
 {
-    struct instructions *told = &surroundings.told;
-    struct settings defaults = told->environment;
-    if (!*told->linked_ledger && (surroundings.is_preloaded || *defaults.ledger))
-        defaults.terms.memory = defaults.terms.rule_count = defaults.terms.compute = 0;
+    struct effective_config *config = &ctx.config;
+    struct settings defaults = config->environment;
+    if (!*config->linked_ledger && (ctx.is_preloaded || *defaults.ledger))
+        defaults.limits.memory = defaults.limits.gpu_limit_count = defaults.limits.compute = 0;
     settings_default_to(flags, &defaults);
 }
 
@@ -28,61 +28,60 @@ static void take_defaults(struct settings *flags)
 static bool find_parent(const char *path, char parent[LEDGER_PATH], struct error *error)
 {
     char conf[LEDGER_PATH];
-    if (own_ledger(parent) && !chain_open(&enclosing, &surroundings.told, error))
+    if (own_ledger(parent) && !hierarchy_open(&enclosing, &ctx.config, error))
         return false;
     int depth = enclosing.depth;
-    if (depth && instructions_conf_ledger(&surroundings.told, conf) &&
-        !strcmp(enclosing.levels[depth - 1].path, conf))
+    if (depth && config_file_ledger(&ctx.config, conf) && !strcmp(enclosing.levels[depth - 1].path, conf))
         depth--;
     if (depth && strcmp(path, enclosing.levels[0].path) == 0) /* it is the quota that we are in already */
-        text_copy(parent, LEDGER_PATH, enclosing.levels[0].file->header.parent);
-    else if (depth >= NESTING_MOST)
-        return fail(error, "quotas can be nested %d deep, and this would be one more", NESTING_MOST);
+        str_copy(parent, LEDGER_PATH, enclosing.levels[0].file->header.parent);
+    else if (depth >= NESTING_MAX)
+        return fail(error, "quotas can be nested %d deep, and this would be one more", NESTING_MAX);
     else
-        text_copy(parent, LEDGER_PATH, depth ? enclosing.levels[0].path : "");
+        str_copy(parent, LEDGER_PATH, depth ? enclosing.levels[0].path : "");
     return true;
 }
 
-static bool has_rule(const struct terms *terms, const struct memory_rule *rule)
+static bool has_rule(const struct limits *limits, const struct gpu_limit *rule)
 {
-    for (uint32_t i = 0; i < terms->rule_count; i++)
-        if (memcmp(&terms->rules[i], rule, sizeof *rule) == 0)
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        if (memcmp(&limits->gpu_limits[i], rule, sizeof *rule) == 0)
             return true;
     return false;
 }
 
 /* What a run leaves out, it accepts as the live quota has it. */
-static const char *difference(const struct terms *wanted, const struct terms *live)
+static const char *difference(const struct limits *wanted, const struct limits *live)
 {
     bool same_memory = wanted->memory == live->memory;
-    for (uint32_t i = 0; i < wanted->rule_count; i++)
-        same_memory &= has_rule(live, &wanted->rules[i]);
-    for (uint32_t i = 0; i < live->rule_count; i++)
-        same_memory &= has_rule(wanted, &live->rules[i]);
-    if (terms_limit_memory(wanted) && !same_memory)
+    for (uint32_t i = 0; i < wanted->gpu_limit_count; i++)
+        same_memory &= has_rule(live, &wanted->gpu_limits[i]);
+    for (uint32_t i = 0; i < live->gpu_limit_count; i++)
+        same_memory &= has_rule(wanted, &live->gpu_limits[i]);
+    if (limits_have_memory(wanted) && !same_memory)
         return "memory limit";
     if (wanted->compute && wanted->compute != live->compute)
         return "compute share";
     if (wanted->headroom && wanted->headroom != live->headroom)
         return "headroom";
-    for (int choice = 0; choice < CHOICE_TIMING; choice++)
-        if (wanted->choices[choice] && (wanted->choices[choice] == 2) != (live->choices[choice] == 2))
+    for (int choice = 0; choice < OPTION_TIMING; choice++)
+        if (wanted->options[choice] && (wanted->options[choice] == 2) != (live->options[choice] == 2))
             return "mode or policy";
     return NULL;
 }
 
-static bool agrees(const struct ledger *ledger, const struct ledger_plan *plan, struct error *error)
+static bool agrees(const struct ledger *ledger, const struct ledger_params *plan, struct error *error)
 {
-    struct terms live;
-    ledger_read_terms(ledger, &live);
+    struct limits live;
+    ledger_read_limits(ledger, &live);
     struct quota_name name = quota_name(ledger->path);
-    const char *what = difference(plan->terms, &live);
+    const char *what = difference(plan->limits, &live);
     if (what)
         return fail(error,
                     "the quota %s is in use with a different %s (memory %s%s, compute %s); change it with "
                     "gpuquota set %s, leave the limit out, or choose another --name",
-                    name.text, what, amount_text(live.memory).text,
-                    live.rule_count ? " and limits for single GPUs" : "",
+                    name.text, what, limit_value_text(live.memory).text,
+                    live.gpu_limit_count ? " and limits for single GPUs" : "",
                     live.compute ? share_text(live.compute).text : "none", name.text);
     if (*plan->parent && strncmp(plan->parent, ledger->file->header.parent, LEDGER_PATH) != 0)
         return fail(
@@ -111,16 +110,16 @@ bool enter_quota(struct ledger *ledger, struct link *link, const char *name, str
 {
     char path[LEDGER_PATH], parent[LEDGER_PATH];
     take_defaults(flags);
-    if (!quota_path(flags, name, path, error) || !resolve_rules(&flags->terms, true, error) ||
+    if (!quota_path(flags, name, path, error) || !resolve_gpu_limits(&flags->limits, true, error) ||
         !find_library(link->library, error) || !library_loads(link->library, error))
         return false;
     if (!link_can_lie_in(flags->dir, error) || !find_parent(path, parent, error) ||
         !quota_make_directory(flags, error))
         return false;
 
-    struct ledger_plan plan = {&flags->terms, parent, 0600, true};
+    struct ledger_params plan = {&flags->limits, parent, 0600, true};
     ledger_replace(path, &plan); /* if there is an ended quota of this name */
-    text_format(link->path, sizeof link->path, "%s" LINK_SUFFIX, path);
+    str_format(link->path, sizeof link->path, "%s" LINK_SUFFIX, path);
     return ledger_open(ledger, path, &plan, error) && agrees(ledger, &plan, error) &&
            link_place(link, error) && set_environment(link->path, path, error);
 }

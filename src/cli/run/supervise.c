@@ -39,7 +39,7 @@ pid_t child_start(char **command, struct error *error)
     signal(SIGCHLD, inherited_action);
     sigprocmask(SIG_SETMASK, &inherited_mask, NULL);
     execvp(command[0], command);
-    say("cannot run %s: %s", command[0], strerror(errno));
+    log_msg("cannot run %s: %s", command[0], strerror(errno));
     _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE);
     // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
 }

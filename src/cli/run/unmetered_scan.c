@@ -30,7 +30,7 @@ bool lookout_start(struct lookout *lookout, const char *library)
     int fd = open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
-    text_format(path, sizeof path, "/proc/self/fd/%d", fd);
+    str_format(path, sizeof path, "/proc/self/fd/%d", fd);
     read_link(path, lookout->device);
     close(fd);
     lookout->library = strrchr(library, '/');
@@ -60,14 +60,14 @@ static struct task_state *list_tasks(size_t *count)
 static bool has_device_open(const struct lookout *lookout, int32_t pid)
 {
     char path[320], target[LEDGER_PATH];
-    text_format(path, sizeof path, "/proc/%d/fd", pid);
+    str_format(path, sizeof path, "/proc/%d/fd", pid);
     DIR *listing = opendir(path);
     if (!listing)
         return false;
     bool found = false;
     struct dirent *entry;
     for (int seen = 0; !found && seen < MOST_DESCRIPTORS && (entry = readdir(listing)); seen++) {
-        text_format(path, sizeof path, "/proc/%d/fd/%s", pid, entry->d_name);
+        str_format(path, sizeof path, "/proc/%d/fd/%s", pid, entry->d_name);
         found = read_link(path, target) && strcmp(target, lookout->device) == 0;
     }
     closedir(listing);
@@ -79,7 +79,7 @@ static bool lacks_library(const struct lookout *lookout, int32_t pid)
 {
     char path[64], *line = NULL;
     size_t room = 0;
-    text_format(path, sizeof path, "/proc/%d/maps", pid);
+    str_format(path, sizeof path, "/proc/%d/maps", pid);
     FILE *maps = fopen(path, "re");
     bool has_library = false, is_whole = false;
     while (maps && !has_library && getline(&line, &room, maps) > 0) {
@@ -100,13 +100,14 @@ static void judge(struct lookout *lookout, const struct task_state *task)
         return;
     *judged = key;
     char path[64], name[64] = "";
-    text_format(path, sizeof path, "/proc/%d/comm", task->pid);
+    str_format(path, sizeof path, "/proc/%d/comm", task->pid);
     if (!lacks_library(lookout, task->pid) || file_read(path, name, sizeof name) <= 0)
         return;
     lookout->warnings++;
-    say("warning: PID %d (%s) uses a GPU unmetered: the library is not loaded in it, so the quota neither "
+    log_msg(
+        "warning: PID %d (%s) uses a GPU unmetered: the library is not loaded in it, so the quota neither "
         "counts nor limits it. It is static, or was started without LD_PRELOAD",
-        task->pid, text_trim(name));
+        task->pid, str_trim(name));
 }
 
 void lookout_look(struct lookout *lookout)

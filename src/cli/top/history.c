@@ -8,17 +8,17 @@
 
 #define SHORTEST_SPAN (90 * MILLISECOND) /* over less, the figure is mostly noise */
 
-static struct table trends;
+static struct hashtable trends;
 
 struct trend *trend_of(const char *ledger, const struct gpu_id *gpu, uint64_t process)
 {
     uint64_t parts[] = {hash_bytes(ledger, strlen(ledger)), hash_bytes(gpu, offsetof(struct gpu_id, index)),
                         process};
     uint64_t key = hash_bytes(parts, sizeof parts);
-    struct trend *trend = table_find(&trends, key);
+    struct trend *trend = hashtable_find(&trends, key);
     if (!trend && (trend = calloc(1, sizeof *trend))) {
         trend->busy_percent = NAN;
-        table_insert(&trends, &trend->node, key);
+        hashtable_insert(&trends, &trend->node, key);
     }
     if (trend)
         trend->is_wanted = true;
@@ -57,11 +57,11 @@ static void forget_if_unwanted(void *node, void *context)
         trend->is_wanted = false;
         return;
     }
-    table_remove(&trends, &trend->node);
+    hashtable_remove(&trends, &trend->node);
     free(trend);
 }
 
 void trends_end_round(void)
 {
-    table_visit(&trends, forget_if_unwanted, NULL);
+    hashtable_visit(&trends, forget_if_unwanted, NULL);
 }

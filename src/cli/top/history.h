@@ -8,7 +8,7 @@ enum {
 };
 
 struct trend {
-    struct table_node node;
+    struct hashtable_node node;
     bool is_wanted;
     int64_t timed_at;
     uint64_t gpu_ns;

@@ -56,9 +56,10 @@ static bool is_shown(const struct builder *builder, const struct found_quota *qu
 }
 
 /* What the quota has on the card at hand, if it belongs under it. */
-static const struct gpu_view *share_of_card(const struct builder *builder, const struct found_quota *quota)
+static const struct gpu_snapshot *share_of_card(const struct builder *builder,
+                                                const struct found_quota *quota)
 {
-    const struct gpu_view *gpu =
+    const struct gpu_snapshot *gpu =
         is_shown(builder, quota) ? quota_on_gpu(quota, &builder->card->card.id) : NULL;
     return gpu && gpu_was_used(gpu) ? gpu : NULL;
 }
@@ -66,26 +67,26 @@ static const struct gpu_view *share_of_card(const struct builder *builder, const
 static struct row *add_quota_row(struct builder *builder, const struct found_quota *quota, size_t parent)
 {
     const struct container *container = &quota->container;
-    const struct terms *terms = &quota->view.terms;
+    const struct limits *limits = &quota->view.limits;
     struct row *row = add_row(builder, ROW_QUOTA, parent);
     if (!quota->is_containers_own)
-        text_copy(row->name, sizeof row->name, quota->name.text);
+        str_copy(row->name, sizeof row->name, quota->name.text);
     else if (*container->pod)
-        text_format(row->name, sizeof row->name, "%s/%s", container->pod, container->name);
+        str_format(row->name, sizeof row->name, "%s/%s", container->pod, container->name);
     else
-        text_format(row->name, sizeof row->name, "container %.12s", container->name);
-    text_format(row->note, sizeof row->note, "%s%s%s%s%s", quota->view.active ? "" : "(ended) ",
-                terms->choices[CHOICE_MODE] == MODE_WARN ? "(only warns) " : "",
-                *container->namespace ? "namespace " : "", container->namespace,
-                *container->namespace ? "" : quota->view.command);
+        str_format(row->name, sizeof row->name, "container %.12s", container->name);
+    str_format(row->note, sizeof row->note, "%s%s%s%s%s", quota->view.active ? "" : "(ended) ",
+               limits->options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "",
+               *container->namespace ? "namespace " : "", container->namespace,
+               *container->namespace ? "" : quota->view.command);
     row->user = quota->view.owner;
     return row;
 }
 
 /* A process is in every enclosing quota too, and is shown in the innermost. Only the owner of that one can
  * take it off the outer list. */
-static void mark_inner_processes(const struct gpu_view *outer, const struct found_quota *inner,
-                                 const struct gpu_view *gpu, bool is_inner[LEDGER_MEMBERS])
+static void mark_inner_processes(const struct gpu_snapshot *outer, const struct found_quota *inner,
+                                 const struct gpu_snapshot *gpu, bool is_inner[LEDGER_SLOTS])
 {
     for (size_t i = 0; i < outer->process_count; i++) {
         const struct process_id *id = &outer->processes[i].id;
@@ -97,25 +98,25 @@ static void mark_inner_processes(const struct gpu_view *outer, const struct foun
 }
 
 static void add_process(struct builder *builder, const struct found_quota *quota,
-                        const struct process_view *process, size_t parent)
+                        const struct process_snapshot *process, size_t parent)
 {
     struct row *row = add_row(builder, ROW_PROCESS, parent);
-    text_format(row->name, sizeof row->name, process->pid ? "%d" : "(%d)",
-                process->pid ? process->pid : process->id.pid);
+    str_format(row->name, sizeof row->name, process->pid ? "%d" : "(%d)",
+               process->pid ? process->pid : process->id.pid);
     if (process->rank >= 0)
-        text_format(row->name + strlen(row->name), sizeof "rank -2147483648 ", " rank %d", process->rank);
-    text_copy(row->note, sizeof row->note, process->command);
+        str_format(row->name + strlen(row->name), sizeof "rank -2147483648 ", " rank %d", process->rank);
+    str_copy(row->note, sizeof row->note, process->command);
     row->user = process->pid ? neighbour_user(process->pid) : UNKNOWN_USER;
     row->used = process->used;
     row->peak = process->peak;
     row->refusals = process->refusals;
-    uint64_t key = hash_bytes(&process->id, sizeof process->id) + process->member;
+    uint64_t key = hash_bytes(&process->id, sizeof process->id) + process->slot_index;
     follow(row, trend_of(quota->view.path, &builder->card->card.id, key), process->gpu_ns);
 }
 
 /* The recursion is as deep as the nesting, which is bounded. */
-static void add_quota(struct builder *builder, const struct found_quota *quota, const struct gpu_view *gpu,
-                      size_t parent)
+static void add_quota(struct builder *builder, const struct found_quota *quota,
+                      const struct gpu_snapshot *gpu, size_t parent)
 {
     struct row *row = add_quota_row(builder, quota, parent);
     size_t place = row->place;
@@ -127,10 +128,10 @@ static void add_quota(struct builder *builder, const struct found_quota *quota, 
     row->share_percent = 100 * share_on_gpu(gpu);
     follow(row, trend_of(quota->view.path, &gpu->id, 0), gpu->gpu_ns);
 
-    bool is_inner[LEDGER_MEMBERS] = {0};
+    bool is_inner[LEDGER_SLOTS] = {0};
     for (size_t i = 0; i < builder->findings->count; i++) {
         const struct found_quota *other = builder->findings->quotas[i];
-        const struct gpu_view *others = other->parent == quota ? share_of_card(builder, other) : NULL;
+        const struct gpu_snapshot *others = other->parent == quota ? share_of_card(builder, other) : NULL;
         if (others) {
             add_quota(builder, other, others, place);
             mark_inner_processes(gpu, other, others, is_inner);
@@ -144,8 +145,8 @@ static void add_quota(struct builder *builder, const struct found_quota *quota, 
 static void add_unmetered(struct builder *builder, const struct gpu_process *process, size_t parent)
 {
     struct row *row = add_row(builder, ROW_UNMETERED, parent);
-    text_format(row->name, sizeof row->name, "%d unmetered%s", process->pid, process->is_certain ? "" : "?");
-    text_copy(row->note, sizeof row->note, process->command);
+    str_format(row->name, sizeof row->name, "%d unmetered%s", process->pid, process->is_certain ? "" : "?");
+    str_copy(row->note, sizeof row->note, process->command);
     row->user = process->user;
     row->used = process->bytes;
     follow(row, trend_of("", &builder->card->card.id, (uint32_t)process->pid), 0);
@@ -157,16 +158,16 @@ static void add_card(struct builder *builder, const struct card_state *card)
     struct row *row = add_row(builder, ROW_CARD, NO_ROW);
     size_t place = row->place;
     builder->card = card;
-    text_copy(row->name, sizeof row->name, gpu_label(&card->card.id).text);
-    text_copy(row->note, sizeof row->note, card->is_listed ? card->card.name : "(not listed by the driver)");
-    text_defuse(row->note);
+    str_copy(row->name, sizeof row->name, gpu_label(&card->card.id).text);
+    str_copy(row->note, sizeof row->note, card->is_listed ? card->card.name : "(not listed by the driver)");
+    str_sanitize(row->note);
     row->used = card_used(card);
     row->limit = row->scale = card->card.id.size;
     follow(row, trend_of("", &card->card.id, 0), 0);
     row->busy_percent = card->utilization < 0 ? NAN : (double)card->utilization;
     for (size_t i = 0; i < builder->findings->count; i++) {
         const struct found_quota *quota = builder->findings->quotas[i];
-        const struct gpu_view *gpu = share_of_card(builder, quota);
+        const struct gpu_snapshot *gpu = share_of_card(builder, quota);
         if (gpu && !(quota->parent && share_of_card(builder, quota->parent)))
             add_quota(builder, quota, gpu, place);
     }
@@ -174,7 +175,7 @@ static void add_card(struct builder *builder, const struct card_state *card)
         add_unmetered(builder, &card->unmetered[i], place);
 }
 
-static bool has_used_a_gpu(const struct quota_view *view)
+static bool has_used_a_gpu(const struct quota_snapshot *view)
 {
     for (size_t i = 0; i < view->gpu_count; i++)
         if (gpu_was_used(&view->gpus[i]))
@@ -196,7 +197,7 @@ bool rows_build(struct rows *rows, const struct overview *overview, bool with_en
             continue;
         if (heading == NO_ROW) {
             struct row *row = add_row(&builder, ROW_HEADING, NO_ROW);
-            text_copy(row->name, sizeof row->name, "On no GPU");
+            str_copy(row->name, sizeof row->name, "On no GPU");
             heading = row->place;
         }
         add_quota_row(&builder, quota, heading);

@@ -98,8 +98,8 @@ static void skip(struct pen *pen, int cells)
 static int put_up_to(struct pen *pen, const char *style, const char *text, int most)
 {
     char safe[1024];
-    text_copy(safe, sizeof safe, text);
-    text_defuse(safe); /* a cut may have split a character */
+    str_copy(safe, sizeof safe, text);
+    str_sanitize(safe); /* a cut may have split a character */
     int cells = smaller(most, pen->room);
     size_t bytes = fitting_bytes(safe, &cells);
     if (bytes == 0)
@@ -207,16 +207,16 @@ static void put_percent(struct pen *pen, enum column column, double percent)
 {
     char text[16] = "";
     if (!isnan(percent))
-        text_format(text, sizeof text, "%.0f%%", percent);
+        str_format(text, sizeof text, "%.0f%%", percent);
     put_cell(pen, column, PLAIN, text);
 }
 
 static void put_row(struct pen *pen, const struct row *row)
 {
     char name[sizeof row->name + 32], refusals[24] = "";
-    text_format(name, sizeof name, "%*s%s", 2 * row->depth, "", row->name);
+    str_format(name, sizeof name, "%*s%s", 2 * row->depth, "", row->name);
     if (row->refusals != UINT64_MAX)
-        text_format(refusals, sizeof refusals, "%" PRIu64, row->refusals);
+        str_format(refusals, sizeof refusals, "%" PRIu64, row->refusals);
     put_cell(pen, NAME, row->kind == ROW_UNMETERED ? YELLOW : row->kind == ROW_PROCESS ? PLAIN : BOLD, name);
     put_cell(pen, USER, PLAIN, row->user == UNKNOWN_USER ? "" : user_text(row->user).text);
     put_bar(pen, row);
@@ -270,8 +270,8 @@ static void put_summary(struct pen *pen, const struct overview *overview, const 
     struct tm now;
     if (localtime_r(&(time_t){time(NULL)}, &now))
         strftime(clock, sizeof clock, "%H:%M:%S", &now);
-    text_format(text, sizeof text, "  %s  %zu GPU%s, %zu quota%s, %zu unmetered", clock, rows->cards,
-                rows->cards == 1 ? "" : "s", rows->quotas, rows->quotas == 1 ? "" : "s", rows->unmetered);
+    str_format(text, sizeof text, "  %s  %zu GPU%s, %zu quota%s, %zu unmetered", clock, rows->cards,
+               rows->cards == 1 ? "" : "s", rows->quotas, rows->quotas == 1 ? "" : "s", rows->unmetered);
     start_line(pen);
     put(pen, BOLD, "gpuquota top");
     put(pen, PLAIN, text);
@@ -283,7 +283,7 @@ static void put_summary(struct pen *pen, const struct overview *overview, const 
             (++count <= WARNINGS_SHOWN || !pen->screen->is_live))
             put_warning(pen, message.text);
     if (count > WARNINGS_SHOWN && pen->screen->is_live) {
-        text_format(text, sizeof text, "the same goes for %zu more", count - WARNINGS_SHOWN);
+        str_format(text, sizeof text, "the same goes for %zu more", count - WARNINGS_SHOWN);
         put_warning(pen, text);
     }
     put_warning(pen, overview->driver_trouble.text);
@@ -297,10 +297,10 @@ static void put_footer(struct pen *pen, size_t shown, size_t count)
     while (pen->lines < screen->size.rows - 1)
         start_line(pen);
     if (shown < count)
-        text_format(range, sizeof range, " arrows scroll: %zu-%zu of %zu ", screen->first_row + 1,
-                    screen->first_row + shown, count);
-    text_format(text, sizeof text, " q quit  s sort: %s  r reverse%s  a ended %s",
-                sort_names[screen->order.key], screen->order.is_reversed ? ": on" : "", range);
+        str_format(range, sizeof range, " arrows scroll: %zu-%zu of %zu ", screen->first_row + 1,
+                   screen->first_row + shown, count);
+    str_format(text, sizeof text, " q quit  s sort: %s  r reverse%s  a ended %s",
+               sort_names[screen->order.key], screen->order.is_reversed ? ": on" : "", range);
     if (start_line(pen))
         put(pen, INVERSE, text);
 }
@@ -317,7 +317,7 @@ void screen_draw(FILE *out, struct screen *screen, const struct overview *overvi
 
     size_t shown = rows->count;
     if (screen->is_live)
-        shown = min_u64(shown, subtract_to_zero(screen->size.rows, pen.lines + 1));
+        shown = min_u64(shown, saturating_sub(screen->size.rows, pen.lines + 1));
     screen->first_row = min_u64(screen->first_row, rows->count - shown);
     for (size_t i = 0; i < shown && start_line(&pen); i++)
         put_row(&pen, rows->sorted[screen->first_row + i]);

@@ -29,10 +29,10 @@ bool compute_is_on(void)
     if (!session.is_open)
         return false;
     bool is_on = compute_overseer != NULL;
-    if (!is_on && session.chain.depth == 1)
-        compute_switch = &session.chain.levels[0].file->header.is_timed;
-    for (int level = 0; level < session.chain.depth; level++)
-        is_on |= session.chain.levels[level].file->header.is_timed != 0;
+    if (!is_on && session.hierarchy.depth == 1)
+        compute_switch = &session.hierarchy.levels[0].file->header.is_timed;
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        is_on |= session.hierarchy.levels[level].file->header.is_timed != 0;
     return is_on;
 }
 
@@ -44,11 +44,11 @@ static struct budget *find_or_add(const struct account *account, const struct gp
     if (budget || !(budget = calloc(1, sizeof *budget)))
         return budget;
     budget->id = gpu->id;
-    for (int level = 0; level < session.chain.depth; level++) {
-        struct ledger_file *file = session.chain.levels[level].file;
-        budget->members[level] = account->seats[level].member;
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        struct ledger_file *file = session.hierarchy.levels[level].file;
+        budget->slots[level] = account->slots[level].slot_index;
         budget->gpus[level] = &file->gpus[gpu->numbers[level]];
-        budget->rows[level] = &file->rows[gpu->numbers[level]][budget->members[level]];
+        budget->rows[level] = &file->rows[gpu->numbers[level]][budget->slots[level]];
     }
     budget->next = budgets;
     budgets = budget;
@@ -66,7 +66,8 @@ struct budget *budget_for(const uint8_t uuid[16])
     struct budget *budget =
         account && account_prepare(account, gpu, account->fd, &error) ? find_or_add(account, gpu) : NULL;
     if (!budget && !has_warned)
-        say("warning: time on %s is neither measured nor limited: %s", uuid_text(uuid, 8).text, error.text);
+        log_msg("warning: time on %s is neither measured nor limited: %s", uuid_text(uuid, 8).text,
+                error.text);
     has_warned |= !budget;
     session_unlock();
     return budget;
@@ -74,13 +75,13 @@ struct budget *budget_for(const uint8_t uuid[16])
 
 static uint32_t share_at(const struct budget *budget, int level)
 {
-    uint32_t share = ledger_compute_share(&session.chain.levels[level], &budget->id);
+    uint32_t share = ledger_compute_share(&session.hierarchy.levels[level], &budget->id);
     return share < SHARE_WHOLE ? share : 0;
 }
 
 bool budget_has_share(const struct budget *budget)
 {
-    for (int level = 0; level < session.chain.depth; level++)
+    for (int level = 0; level < session.hierarchy.depth; level++)
         if (share_at(budget, level))
             return true;
     return false;
@@ -89,12 +90,12 @@ bool budget_has_share(const struct budget *budget)
 /* Its share is 0 if this level holds nothing back just now. */
 static struct pace pace_at(const struct budget *budget, int level, int64_t now)
 {
-    struct pace pace = {budget->gpus[level], share_at(budget, level), budget->members[level]};
+    struct pace pace = {budget->gpus[level], share_at(budget, level), budget->slots[level]};
     const struct overseer *overseer = compute_overseer;
-    bool bursts = ledger_choice(&session.chain.levels[level], CHOICE_COMPUTE_POLICY) == POLICY_BURST;
+    bool bursts = ledger_option(&session.hierarchy.levels[level], OPTION_COMPUTE_POLICY) == POLICY_BURST;
     /* The overseer speaks for the scheduler's quota, not for any inside it or around it. */
     if ((bursts && pace.gpu->capped_until < now) ||
-        (overseer && &session.chain.levels[level] == session.chain.scheduled && !overseer->is_capping()))
+        (overseer && &session.hierarchy.levels[level] == session.hierarchy.hami && !overseer->is_capping()))
         pace.share = 0;
     return pace;
 }
@@ -102,7 +103,7 @@ static struct pace pace_at(const struct budget *budget, int level, int64_t now)
 struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
 {
     int64_t length = 0, start = now;
-    for (int level = 0; level < session.chain.depth; level++) {
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         struct pace pace = pace_at(budget, level, now);
         int64_t wanted = pace.share ? pace_turn_length(pace, now, cost, budget->contended_until > now) : 0;
         /* The innermost share sets the turn, unless one further out goes round in longer ones. */
@@ -112,7 +113,7 @@ struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
     /* Those who book behind a long turn sleep through it, even if it is handed back. */
     if (length > PACE_CONTENDED_TURN && atomic_exchange(&budget->handed_turn_back, false))
         length = cost > PACE_CONTENDED_TURN ? cost : PACE_CONTENDED_TURN;
-    for (int level = 0; length && level < session.chain.depth; level++) {
+    for (int level = 0; length && level < session.hierarchy.depth; level++) {
         struct pace pace = pace_at(budget, level, now);
         int64_t booked = pace.share ? pace_book(pace, now, length) : now;
         start = booked > start ? booked : start;
@@ -124,7 +125,7 @@ struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
 static uint64_t shares_in_force(const struct budget *budget, int64_t now)
 {
     uint64_t shares = 0;
-    for (int level = 0; level < session.chain.depth; level++)
+    for (int level = 0; level < session.hierarchy.depth; level++)
         shares = shares * (SHARE_WHOLE + 1) + pace_at(budget, level, now).share;
     return shares;
 }
@@ -137,7 +138,7 @@ void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn)
         sleep_ns(turn.start - now < WATCH_PERIOD ? turn.start - now : WATCH_PERIOD);
         now = clock_ns(CLOCK_MONOTONIC);
     }
-    for (int level = 0; now > began && level < session.chain.depth; level++) {
+    for (int level = 0; now > began && level < session.hierarchy.depth; level++) {
         budget->gpus[level]->wait_ns += now - began;
         budget->rows[level]->wait_ns += now - began;
     }
@@ -153,7 +154,7 @@ void budget_correct(struct budget *budget, int64_t gpu_ns)
     if (gpu_ns > PACE_PERIOD)
         gpu_ns -= atomic_exchange(&budget->allowance, 0);
     budget->unpublished += gpu_ns;
-    for (int level = 0; level < session.chain.depth; level++) {
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         struct pace pace = pace_at(budget, level, now);
         if (pace.share)
             pace_correct(pace, now, gpu_ns);
@@ -175,7 +176,7 @@ static void publish(struct budget *budget)
         return;
     budget->unpublished -= used;
     budget->published += used;
-    for (int level = 0; level < session.chain.depth; level++) {
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         budget->gpus[level]->gpu_ns += used;
         budget->rows[level]->gpu_ns += used;
     }
@@ -189,7 +190,7 @@ static void watch_for_neighbours(struct budget *budget, int64_t now)
     int64_t absent = (now - budget->watch.start) / budget->watch.ticks * absences;
     if (is_contended)
         budget->contended_until = now + NEIGHBOUR_MEMORY;
-    for (int level = 0; level < session.chain.depth; level++) {
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         uint64_t all = budget->gpus[level]->gpu_ns;
         double others =
             (double)(all - budget->watch.all[level]) - (double)(budget->published - budget->watch.own);

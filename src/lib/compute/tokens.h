@@ -5,9 +5,9 @@
 struct budget {
     struct budget *next; /* never freed */
     struct gpu_id id;
-    struct ledger_gpu *gpus[CHAIN_LEVELS];
-    struct ledger_row *rows[CHAIN_LEVELS];
-    uint32_t members[CHAIN_LEVELS];
+    struct ledger_gpu *gpus[LEVELS_MAX];
+    struct ledger_row *rows[LEVELS_MAX];
+    uint32_t slots[LEVELS_MAX];
 
     _Atomic int64_t allowance;   /* booked, and not yet spent on launches */
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
@@ -20,7 +20,7 @@ struct budget {
     int64_t published; /* in all */
     struct {
         int64_t start, own;
-        uint64_t all[CHAIN_LEVELS];
+        uint64_t all[LEVELS_MAX];
         unsigned ticks;
     } watch;
     int64_t reported_at, published_when_reported;

@@ -96,8 +96,8 @@ void ticker_start(void)
     int failure = pthread_create(&thread, NULL, run, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (failure) {
-        say("warning: cannot start the pacing thread (%s); neighbours' time counts as this job's",
-            strerror(failure));
+        log_msg("warning: cannot start the pacing thread (%s); neighbours' time counts as this job's",
+                strerror(failure));
         return;
     }
     pthread_detach(thread);

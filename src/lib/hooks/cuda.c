@@ -201,7 +201,7 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
     {                                                                                                      \
         if (!real)                                                                                         \
             return CUDA_ERROR_NOT_INITIALIZED;                                                             \
-        if (is_inside || atomic_load_explicit(&is_passive, memory_order_relaxed))                          \
+        if (is_inside || atomic_load_explicit(&is_bypassed, memory_order_relaxed))                         \
             return real arguments;                                                                         \
         is_inside = true;                                                                                  \
         CUresult result = policy(real arguments, __VA_ARGS__);                                             \

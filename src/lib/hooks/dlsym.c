@@ -66,7 +66,7 @@ static void *dlsym_for_hook(void *handle, const char *name)
 void *choose_dlsym(const struct dlsym_arguments *arguments)
 {
     dlsym_function *next = find_next_dlsym();
-    if (is_passive)
+    if (is_bypassed)
         return next;
     if (has_bound_deeply)
         mend_deep_binding();
@@ -80,7 +80,7 @@ bool is_nvidia_library(const char *path)
                                              "libEGL_nvidia.", "libnvcuvid.", "libnvoptix."};
     const char *slash = strrchr(path, '/');
     for (size_t i = 0; i < COUNT_OF(beginnings); i++)
-        if (text_starts_with(slash ? slash + 1 : path, beginnings[i]))
+        if (str_starts_with(slash ? slash + 1 : path, beginnings[i]))
             return true;
     return false;
 }

@@ -54,7 +54,7 @@ __attribute__((constructor)) static void find_next(void)
 static size_t room_for(char *const *environment)
 {
     find_next();
-    return is_passive ? 0 : heritage_room(environment);
+    return is_bypassed ? 0 : heritage_room(environment);
 }
 
 /* An exec that succeeds after vfork leaves the mapping in the parent; only huge environments pay that. */

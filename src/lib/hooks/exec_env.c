@@ -75,9 +75,9 @@ static struct item item_for(const void *function)
 void heritage_note(const void *next_ioctl)
 {
     for (char *const *entry = environment_remembered(); *entry; entry++)
-        is_scheduled |= alias_marks_a_quota(*entry);
+        is_scheduled |= hami_variable_names_a_quota(*entry);
     const char *list = environment_get("LD_PRELOAD");
-    if (!list || !link_from(first_item(list)).length || !(inherited = text_keep(list)))
+    if (!list || !link_from(first_item(list)).length || !(inherited = str_keep(list)))
         return;
     innermost = link_from(first_item(inherited));
     if (next_item(first_item(inherited)).length) /* dladdr is slow: it reads all of libc's symbols */
@@ -89,7 +89,7 @@ static const char *preload_list_of(char *const *environment)
 {
     const char *list = "";
     for (; environment && *environment; environment++)
-        if (text_starts_with(*environment, VARIABLE))
+        if (str_starts_with(*environment, VARIABLE))
             list = *environment + strlen(VARIABLE);
     return list;
 }
@@ -114,7 +114,7 @@ static bool lacks_preload(const char *list)
 static bool lacks_scheduling(char *const *environment)
 {
     for (; is_scheduled && environment && *environment; environment++)
-        if (alias_marks_a_quota(*environment))
+        if (hami_variable_names_a_quota(*environment))
             return false;
     return is_scheduled;
 }
@@ -177,8 +177,8 @@ static bool has_variable_of(const char *entry, char *const *environment)
 /* A pod's mode and headroom belong with its limits; a GPUQUOTA_ limit or path is a quota apart. */
 static bool goes_with_scheduling(const char *entry)
 {
-    return !text_starts_with(entry, "GPUQUOTA_MEMORY=") && !text_starts_with(entry, "GPUQUOTA_COMPUTE=") &&
-           !text_starts_with(entry, "GPUQUOTA_LEDGER=");
+    return !str_starts_with(entry, "GPUQUOTA_MEMORY=") && !str_starts_with(entry, "GPUQUOTA_COMPUTE=") &&
+           !str_starts_with(entry, "GPUQUOTA_LEDGER=");
 }
 
 char **heritage_mend(char *const *environment, void *room)
@@ -187,7 +187,7 @@ char **heritage_mend(char *const *environment, void *room)
     const char *list = preload_list_of(environment);
     bool sets_preload = lacks_preload(list);
     for (char *const *entry = environment; entry && *entry; entry++)
-        if (!sets_preload || !text_starts_with(*entry, VARIABLE))
+        if (!sets_preload || !str_starts_with(*entry, VARIABLE))
             *end++ = *entry;
     if (sets_preload)
         *end++ = write_preload((char *)(mended + most_entries(environment)), list);

@@ -70,8 +70,8 @@ static void rebind_slot(const struct dl_phdr_info *object, uintptr_t slot, void 
     uintptr_t start = relro ? object->dlpi_addr + relro->p_vaddr : 0;
     bool is_sealed = relro && page >= (start & -page_size) && page < ((start + relro->p_memsz) & -page_size);
     if (is_sealed && mprotect((void *)page, page_size, PROT_READ | PROT_WRITE) != 0) {
-        say("warning: %s was loaded with RTLD_DEEPBIND and cannot be brought under the quota: %s",
-            object->dlpi_name, strerror(errno));
+        log_msg("warning: %s was loaded with RTLD_DEEPBIND and cannot be brought under the quota: %s",
+                object->dlpi_name, strerror(errno));
         return;
     }
     __atomic_store_n((void **)slot, target, __ATOMIC_RELAXED);
@@ -103,7 +103,7 @@ static int find_object(struct dl_phdr_info *object, size_t size, void *context)
     if (search->skip-- > 0)
         return 0;
     search->found = *object;
-    text_copy(search->name, sizeof search->name, object->dlpi_name);
+    str_copy(search->name, sizeof search->name, object->dlpi_name);
     return 1;
 }
 

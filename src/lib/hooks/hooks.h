@@ -7,7 +7,7 @@
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 /* Set when another copy is the active one: every hook then just passes the call on. */
-extern atomic_bool is_passive;
+extern atomic_bool is_bypassed;
 
 /* The next dlsym in the lookup order. */
 void *next_dlsym(void *handle, const char *name);

@@ -17,12 +17,12 @@
 #include "nvidia/rm_ioctl.h"
 #include "util/bypass.h"
 
-atomic_bool is_passive;
+atomic_bool is_bypassed;
 
 static void find_next_ioctl(void)
 {
-    if (!__atomic_load_n(&driver_ioctl, __ATOMIC_RELAXED))
-        __atomic_store_n(&driver_ioctl, next_dlsym(RTLD_NEXT, "ioctl"), __ATOMIC_RELAXED);
+    if (!__atomic_load_n(&next_ioctl, __ATOMIC_RELAXED))
+        __atomic_store_n(&next_ioctl, next_dlsym(RTLD_NEXT, "ioctl"), __ATOMIC_RELAXED);
 }
 
 /* Another library's constructor may come first, so no limit relies on this one. It looks the next ioctl up
@@ -32,7 +32,7 @@ __attribute__((constructor)) static void start(void)
     int saved_errno = errno;
     find_next_ioctl();
     environment_remember();
-    heritage_note(driver_ioctl);
+    heritage_note(next_ioctl);
     heritage_visit_ledgers(profile_prepare, NULL);
     frameworks_start();
     profile_start();
@@ -49,7 +49,7 @@ static void after_fork_in_child(void)
 
 static void take_charge(void)
 {
-    driver_ioctl(-1, STAND_DOWN, NULL);
+    next_ioctl(-1, BYPASS_REQUEST, NULL);
     pthread_atfork(session_lock, session_unlock, after_fork_in_child);
 }
 
@@ -81,20 +81,20 @@ EXPORT int ioctl(int fd, unsigned long number, ...)
     va_end(arguments);
 
     struct request query;
-    if (request_decode_plain_query(&query, fd, number, argument) && !is_passive &&
+    if (request_decode_plain_query(&query, fd, number, argument) && !is_bypassed &&
         memory_can_repeat_answer(&query)) {
         /* Called from right here: after a system call, the way back through each frame is mispredicted. */
-        query.result = driver_ioctl(fd, number, argument);
+        query.result = next_ioctl(fd, number, argument);
         memory_repeat_answer(&query);
         return query.result;
     }
     find_next_ioctl();
-    if (_IOC_TYPE(number) == DRIVER_IOCTL_TYPE && !is_passive)
+    if (_IOC_TYPE(number) == DRIVER_IOCTL_TYPE && !is_bypassed)
         return serve(fd, number, argument);
-    if (number != STAND_DOWN || fd != -1)
-        return driver_ioctl(fd, number, argument);
-    is_passive = true;
-    driver_ioctl(fd, number, argument);
+    if (number != BYPASS_REQUEST || fd != -1)
+        return next_ioctl(fd, number, argument);
+    is_bypassed = true;
+    next_ioctl(fd, number, argument);
     return 0;
 }
 

@@ -24,24 +24,24 @@ struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind
 static void settle_levels(const struct block *block, int depth, uint64_t promised, uint64_t taken)
 {
     for (int level = 0; level < depth; level++)
-        ledger_settle(&session.chain.levels[level], block->gpu->numbers[level], &block->account->seats[level],
-                      promised, block->kind, taken);
+        ledger_commit(&session.hierarchy.levels[level], block->gpu->numbers[level],
+                      &block->account->slots[level], promised, block->kind, taken);
 }
 
 /* Sweeps and asks again. If an exiting process holds what is lacking, that is worth a short wait, for which
  * this unlocks. */
-static enum verdict promise_again(const struct block *block, int level, int fd, uint64_t bytes,
-                                  uint64_t limit, struct totals *totals)
+static enum charge_result promise_again(const struct block *block, int level, int fd, uint64_t bytes,
+                                        uint64_t limit, struct totals *totals)
 {
-    struct ledger *ledger = &session.chain.levels[level];
-    const struct seat *seat = &block->account->seats[level];
+    struct ledger *ledger = &session.hierarchy.levels[level];
+    const struct ledger_slot *slot = &block->account->slots[level];
     int gpu = block->gpu->numbers[level];
-    bool may_wait = bytes <= limit && ledger_choice(ledger, CHOICE_MODE) != MODE_WARN;
+    bool may_wait = bytes <= limit && ledger_option(ledger, OPTION_MODE) != MODE_WARN;
     for (int64_t deadline = clock_ns(CLOCK_MONOTONIC) + LONGEST_WAIT;;) {
-        uint64_t leaving = may_wait ? ledger_leaving_bytes(ledger, gpu, seat) : 0;
+        uint64_t leaving = may_wait ? ledger_exiting_bytes(ledger, gpu, slot) : 0;
         gpu_sweep(block->gpu, fd, SWEEP_NOW);
-        enum verdict verdict = ledger_promise(ledger, gpu, seat, bytes, limit, totals);
-        if (verdict != VERDICT_REFUSED || !leaving ||
+        enum charge_result verdict = ledger_try_charge(ledger, gpu, slot, bytes, limit, totals);
+        if (verdict != CHARGE_REFUSED || !leaving ||
             totals->used + totals->pending + bytes > limit + leaving ||
             clock_ns(CLOCK_MONOTONIC) + MILLISECOND > deadline)
             return verdict;
@@ -52,40 +52,40 @@ static enum verdict promise_again(const struct block *block, int level, int fd, 
 }
 
 /* The dead are swept before anyone is refused, and before their memory could count towards a new peak. */
-static enum verdict promise_level(const struct block *block, int level, int fd, uint64_t bytes,
-                                  uint64_t limit)
+static enum charge_result promise_level(const struct block *block, int level, int fd, uint64_t bytes,
+                                        uint64_t limit)
 {
-    struct ledger *ledger = &session.chain.levels[level];
-    const struct seat *seat = &block->account->seats[level];
+    struct ledger *ledger = &session.hierarchy.levels[level];
+    const struct ledger_slot *slot = &block->account->slots[level];
     int gpu = block->gpu->numbers[level];
     struct totals totals;
-    enum verdict verdict = ledger_promise(ledger, gpu, seat, bytes, limit, &totals);
-    if (verdict == VERDICT_REFUSED) {
+    enum charge_result verdict = ledger_try_charge(ledger, gpu, slot, bytes, limit, &totals);
+    if (verdict == CHARGE_REFUSED) {
         verdict = promise_again(block, level, fd, bytes, limit, &totals);
     } else if (totals.used + totals.pending + bytes > totals.peak && !ledger_has_one_holder(ledger, gpu)) {
         gpu_sweep(block->gpu, fd, SWEEP_IF_CHEAP);
     }
-    if (verdict != VERDICT_REFUSED)
+    if (verdict != CHARGE_REFUSED)
         return verdict;
-    bool only_warns = ledger_choice(ledger, CHOICE_MODE) == MODE_WARN;
+    bool only_warns = ledger_option(ledger, OPTION_MODE) == MODE_WARN;
     report_refusal(block, level, only_warns, bytes, limit, totals.used + totals.pending);
-    return only_warns ? ledger_promise(ledger, gpu, seat, bytes, NO_LIMIT, &totals) : verdict;
+    return only_warns ? ledger_try_charge(ledger, gpu, slot, bytes, NO_LIMIT, &totals) : verdict;
 }
 
 static enum admission promise_more(struct block *block, int fd, uint64_t bytes)
 {
-    uint64_t limits[CHAIN_LEVELS];
-    gpu_limits(block->gpu, limits);
-    for (int level = 0; level < session.chain.depth; level++) {
-        enum verdict verdict = promise_level(block, level, fd, bytes, limits[level]);
-        if (verdict == VERDICT_GRANTED)
+    uint64_t level_limits[LEVELS_MAX];
+    gpu_limits(block->gpu, level_limits);
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        enum charge_result verdict = promise_level(block, level, fd, bytes, level_limits[level]);
+        if (verdict == CHARGE_GRANTED)
             continue;
         settle_levels(block, level, bytes, 0);
-        if (verdict == VERDICT_REFUSED)
+        if (verdict == CHARGE_REFUSED)
             return REFUSED;
         struct error error;
         fail(&error, "the counts in the ledger %s are damaged; stop its jobs and remove it",
-             session.chain.levels[level].path);
+             session.hierarchy.levels[level].path);
         return admit_uncounted(error.text);
     }
     block->promised += bytes;
@@ -111,13 +111,13 @@ bool block_settle(struct block *block, int fd, uint64_t bytes)
 {
     if (bytes > block->promised && promise_more(block, fd, bytes - block->promised) == REFUSED)
         return false;
-    settle_levels(block, session.chain.depth, block->promised, bytes);
+    settle_levels(block, session.hierarchy.depth, block->promised, bytes);
     block->promised = 0;
     block->bytes = bytes;
     observers_tell(block, true);
-    for (int level = 0; level < session.chain.depth; level++)
+    for (int level = 0; level < session.hierarchy.depth; level++)
         if (block->account->last_failures[level])
-            ledger_note_grant(&session.chain.levels[level], block->account->last_failures[level], bytes);
+            ledger_note_grant(&session.hierarchy.levels[level], block->account->last_failures[level], bytes);
     return true;
 }
 
@@ -126,12 +126,12 @@ static void refund(const struct block *block, int fd)
     struct account *writer = account_writer(block->account, block->gpu, fd);
     if (!writer)
         return;
-    for (int level = 0; level < session.chain.depth; level++) {
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         if (block->shared_levels >> level & 1)
             sharing_let_go(block, level, writer, fd);
         else
-            ledger_refund(&session.chain.levels[level], block->gpu->numbers[level], &writer->seats[level],
-                          &block->account->seats[level], block->kind, block->bytes);
+            ledger_refund(&session.hierarchy.levels[level], block->gpu->numbers[level], &writer->slots[level],
+                          &block->account->slots[level], block->kind, block->bytes);
     }
     observers_tell(block, false);
     account_release(writer, fd);
@@ -142,7 +142,7 @@ void block_release(struct block *block, int fd)
     if (--block->references > 0)
         return;
     if (block->promised)
-        settle_levels(block, session.chain.depth, block->promised, 0);
+        settle_levels(block, session.hierarchy.depth, block->promised, 0);
     if (block->bytes)
         refund(block, fd);
     if (block->tag)

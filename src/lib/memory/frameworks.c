@@ -54,32 +54,33 @@ static bool is_set_to_preallocate(uint32_t bits)
 
 static bool could_be_a_pool(const struct block *block, uint64_t data)
 {
-    uint64_t limits[CHAIN_LEVELS];
+    uint64_t level_limits[LEVELS_MAX];
     return block->kind == KIND_DATA && !block->is_imported && block->bytes >= SMALLEST_POOL &&
-           subtract_to_zero(data, block->bytes) < block->bytes / 16 &&
-           block->bytes >= min_u64(gpu_limits(block->gpu, limits), block->gpu->id.size) / 10;
+           saturating_sub(data, block->bytes) < block->bytes / 16 &&
+           block->bytes >= min_u64(gpu_limits(block->gpu, level_limits), block->gpu->id.size) / 10;
 }
 
 /* The newest change reaches its cell only when the count is next read, which is worth doing for a
  * large one. */
 static uint64_t data_held(const struct block *block)
 {
-    const struct ledger *ledger = &session.chain.levels[0];
+    const struct ledger *ledger = &session.hierarchy.levels[0];
     int gpu = block->gpu->numbers[0];
     struct totals totals;
     if (block->bytes >= SMALLEST_POOL)
         ledger_totals(ledger, gpu, &totals);
-    return (uint32_t)ledger->file->rows[gpu][block->account->seats[0].member].cells[KIND_DATA] * LEDGER_PAGE;
+    return (uint32_t)ledger->file->rows[gpu][block->account->slots[0].slot_index].cells[KIND_DATA] *
+           LEDGER_PAGE;
 }
 
 static void observe(const struct block *block, bool is_charge)
 {
     if (!is_charge)
         return;
-    const struct seat *seats = block->account->seats;
-    const struct ledger_file *file = session.chain.levels[0].file;
+    const struct ledger_slot *slots = block->account->slots;
+    const struct ledger_file *file = session.hierarchy.levels[0].file;
     uint64_t data = data_held(block);
-    uint32_t known = file->members[seats[0].member].frameworks, bits = known;
+    uint32_t known = file->slots[slots[0].slot_index].frameworks, bits = known;
     if (!(known & MEMBER_WAS_SCANNED))
         bits |= loaded_frameworks();
     /* The look is repeated once, when it matters: a framework may have been loaded after the context. */
@@ -88,8 +89,8 @@ static void observe(const struct block *block, bool is_charge)
     if (bits & (FRAMEWORK_JAX | FRAMEWORK_TENSORFLOW) && !(bits & MEMBER_PREALLOCATED) &&
         could_be_a_pool(block, data) && is_set_to_preallocate(bits))
         bits |= MEMBER_PREALLOCATED;
-    for (int level = 0; bits != known && level < session.chain.depth; level++)
-        session.chain.levels[level].file->members[seats[level].member].frameworks |= bits & ~known;
+    for (int level = 0; bits != known && level < session.hierarchy.depth; level++)
+        session.hierarchy.levels[level].file->slots[slots[level].slot_index].frameworks |= bits & ~known;
 }
 
 void frameworks_start(void)

@@ -9,13 +9,13 @@
 #include "util/math.h"
 
 struct range {
-    struct table_node node; /* its address */
+    struct hashtable_node node; /* its address */
     uint64_t ticket;
     CUcontext context;
     struct block *block;
 };
 
-static struct table ranges;
+static struct hashtable ranges;
 _Atomic size_t managed_range_count;
 static uint64_t last_ticket;
 
@@ -41,7 +41,7 @@ static void leave(void)
 
 static void drop_range(struct range *range)
 {
-    table_remove(&ranges, &range->node);
+    hashtable_remove(&ranges, &range->node);
     managed_range_count = ranges.count;
     block_release(range->block, range->block->account->fd);
     free(range);
@@ -49,26 +49,26 @@ static void drop_range(struct range *range)
 
 static void add_range(CUdeviceptr address, CUcontext context, struct block *block)
 {
-    struct range *range = table_find(&ranges, address);
+    struct range *range = hashtable_find(&ranges, address);
     if (range)
         drop_range(range);
     if (!(range = malloc(sizeof *range)))
         return;
     *range = (struct range){.ticket = ++last_ticket, .context = context, .block = block};
-    table_insert(&ranges, &range->node, address);
+    hashtable_insert(&ranges, &range->node, address);
     managed_range_count = ranges.count;
 }
 
 /* An inner quota cannot excuse itself from an outer one's limit. */
 static bool is_ignored(const struct gpu *gpu)
 {
-    uint64_t limits[CHAIN_LEVELS];
-    gpu_limits(gpu, limits);
+    uint64_t level_limits[LEVELS_MAX];
+    gpu_limits(gpu, level_limits);
     bool ignored = false;
-    for (int level = 0; level < session.chain.depth; level++) {
-        if (ledger_choice(&session.chain.levels[level], CHOICE_MANAGED) == MANAGED_IGNORE)
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        if (ledger_option(&session.hierarchy.levels[level], OPTION_MANAGED) == MANAGED_IGNORE)
             ignored = true;
-        else if (limits[level] != NO_LIMIT)
+        else if (level_limits[level] != NO_LIMIT)
             return false;
     }
     return ignored;
@@ -120,7 +120,7 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
 uint64_t managed_before_free(CUdeviceptr address)
 {
     enter();
-    const struct range *range = table_find(&ranges, address);
+    const struct range *range = hashtable_find(&ranges, address);
     uint64_t ticket = range ? range->ticket : 0;
     leave();
     return ticket;
@@ -129,7 +129,7 @@ uint64_t managed_before_free(CUdeviceptr address)
 void managed_after_free(CUdeviceptr address, uint64_t ticket)
 {
     enter();
-    struct range *range = table_find(&ranges, address);
+    struct range *range = hashtable_find(&ranges, address);
     if (range && range->ticket == ticket)
         drop_range(range);
     leave();
@@ -146,6 +146,6 @@ void managed_context_is_gone(CUcontext context)
     if (!managed_range_count)
         return;
     enter();
-    table_visit(&ranges, drop_if_in_context, context);
+    hashtable_visit(&ranges, drop_if_in_context, context);
     leave();
 }

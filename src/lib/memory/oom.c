@@ -11,16 +11,16 @@ static void record(const struct block *block, int level, struct failure_facts fa
 {
     facts.kind = block->kind;
     facts.gpu = block->gpu->numbers[level];
-    facts.member = block->account->seats[level].member;
+    facts.slot_index = block->account->slots[level].slot_index;
     facts.asked = intent.bytes;
-    block->account->last_failures[level] = ledger_record_failure(&session.chain.levels[level], &facts);
+    block->account->last_failures[level] = ledger_record_failure(&session.hierarchy.levels[level], &facts);
 }
 
 static const char *advice(const struct block *block, int level, uint64_t requested, uint64_t limit)
 {
-    const struct ledger_file *file = session.chain.levels[level].file;
+    const struct ledger_file *file = session.hierarchy.levels[level].file;
     const struct ledger_row *row =
-        &file->rows[block->gpu->numbers[level]][block->account->seats[level].member];
+        &file->rows[block->gpu->numbers[level]][block->account->slots[level].slot_index];
     uint64_t context = (uint32_t)row->cells[KIND_CONTEXT] * LEDGER_PAGE;
     if (block->kind != KIND_CONTEXT)
         return "";
@@ -44,23 +44,23 @@ void report_refusal(const struct block *block, int level, bool only_warns, uint6
     if (now < quiet_until)
         return;
     quiet_until = now + 60 * SECOND;
-    say("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
-        only_warns ? "warning: over the limit" : "out of memory", gpu_label(&block->gpu->id).text,
-        quota_name(session.chain.levels[level].path).text, size_text(limit).text, size_text(used).text,
-        size_text(requested).text, advice(block, level, requested, limit));
+    log_msg("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
+            only_warns ? "warning: over the limit" : "out of memory", gpu_label(&block->gpu->id).text,
+            quota_name(session.hierarchy.levels[level].path).text, size_text(limit).text,
+            size_text(used).text, size_text(requested).text, advice(block, level, requested, limit));
 }
 
 void report_driver_failure(const struct block *block, enum failure_cause cause, uint64_t card_free)
 {
-    uint64_t limits[CHAIN_LEVELS];
-    gpu_limits(block->gpu, limits);
-    for (int level = 0; level < session.chain.depth; level++) {
+    uint64_t level_limits[LEVELS_MAX];
+    gpu_limits(block->gpu, level_limits);
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         struct totals totals;
-        ledger_totals(&session.chain.levels[level], block->gpu->numbers[level], &totals);
+        ledger_totals(&session.hierarchy.levels[level], block->gpu->numbers[level], &totals);
         record(block, level,
                (struct failure_facts){.cause = cause,
                                       .requested = block->promised,
-                                      .limit = limits[level],
+                                      .limit = level_limits[level],
                                       .used = totals.used,
                                       .card_free = card_free});
     }

@@ -43,9 +43,9 @@ static bool only_passes_calls_on(const struct dl_phdr_info *object, const char *
                                            "libvulkan.", "libc.so",   "libc-",      "libpthread",
                                            "libffi",     "_ctypes",   "libasan.",   "libtsan."};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
-        if (text_starts_with(name, prefixes[i]))
+        if (str_starts_with(name, prefixes[i]))
             return true;
-    return object_holds(object, (uintptr_t)&can_unwind) || text_ends_with(name, LEDGER_SUFFIX LINK_SUFFIX);
+    return object_holds(object, (uintptr_t)&can_unwind) || str_ends_with(name, LEDGER_SUFFIX LINK_SUFFIX);
 }
 
 static int search_object(struct dl_phdr_info *object, size_t size, void *context)
@@ -57,7 +57,7 @@ static int search_object(struct dl_phdr_info *object, size_t size, void *context
     for (int i = 0; i < search->nearest; i++)
         if (object_holds(object, (uintptr_t)search->frames[i] - 1) && !only_passes_calls_on(object, name)) {
             search->nearest = i;
-            text_copy(search->name, search->room, *name ? name : "the program");
+            str_copy(search->name, search->room, *name ? name : "the program");
         }
     return 0;
 }
@@ -96,38 +96,38 @@ static void append(const struct ledger *ledger, const struct profile_entry *entr
     static bool has_warned;
     if ((!has_room || write(fd, entry, sizeof *entry) != sizeof *entry) && !has_warned) {
         has_warned = true;
-        say("warning: the profile misses changes from here on: %s takes no more", path);
+        log_msg("warning: the profile misses changes from here on: %s takes no more", path);
     }
     close(fd);
 }
 
 static void introduce(const struct ledger *ledger, struct profile_entry entry)
 {
-    struct ledger_member *member = &ledger->file->members[entry.member];
-    if (atomic_fetch_or(&member->frameworks, MEMBER_IS_IN_PROFILE) & MEMBER_IS_IN_PROFILE)
+    struct slot_record *slot_index = &ledger->file->slots[entry.slot_index];
+    if (atomic_fetch_or(&slot_index->frameworks, MEMBER_IS_IN_PROFILE) & MEMBER_IS_IN_PROFILE)
         return;
     entry.type = ENTRY_PROCESS;
-    entry.pid = member->process.pid;
-    entry.rank = rank_of(member->rank, member->local_rank);
-    memcpy(entry.text, member->command, sizeof entry.text - 1);
+    entry.pid = slot_index->process.pid;
+    entry.rank = rank_of(slot_index->rank, slot_index->local_rank);
+    memcpy(entry.text, slot_index->command, sizeof entry.text - 1);
     append(ledger, &entry);
 }
 
 static uint32_t exporter_of(const struct ledger *ledger, int gpu, uint32_t tag)
 {
-    for (uint32_t share = 0; tag && share < ledger_share_count(ledger, gpu); share++)
+    for (uint32_t share = 0; tag && share < ledger_shared_mem_count(ledger, gpu); share++)
         if (ledger->file->shares[gpu][share].state >> 32 == tag)
-            return share_first_holder(ledger, gpu, share);
-    return LEDGER_MEMBERS;
+            return shared_mem_first_holder(ledger, gpu, share);
+    return LEDGER_SLOTS;
 }
 
 __attribute__((noinline)) static void log_change(const struct block *block, bool is_charge, int level)
 {
-    const struct ledger *ledger = &session.chain.levels[level];
+    const struct ledger *ledger = &session.hierarchy.levels[level];
     struct profile_entry entry = {
         .at = clock_ns(CLOCK_MONOTONIC),
-        .generation = block->account->seats[level].generation,
-        .member = block->account->seats[level].member,
+        .generation = block->account->slots[level].generation,
+        .slot_index = block->account->slots[level].slot_index,
         .block = (uintptr_t)block,
         .bytes = block->bytes,
         .tag = block->tag,
@@ -146,8 +146,8 @@ __attribute__((noinline)) static void log_change(const struct block *block, bool
 
 static void observe(const struct block *block, bool is_charge)
 {
-    for (int level = 0; level < session.chain.depth; level++)
-        if (ledger_choice(&session.chain.levels[level], CHOICE_PROFILE) == CHOICE_ON)
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        if (ledger_option(&session.hierarchy.levels[level], OPTION_PROFILE) == OPTION_ON)
             log_change(block, is_charge, level);
 }
 

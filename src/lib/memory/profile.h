@@ -1,4 +1,4 @@
-/* With CHOICE_PROFILE on, every charge and refund is appended to a log beside the ledger. `run --profile`
+/* With OPTION_PROFILE on, every charge and refund is appended to a log beside the ledger. `run --profile`
  * makes the log and reads it; the library that writes it is the one that this same `run` preloads. */
 #pragma once
 #include <assert.h>
@@ -24,8 +24,8 @@ struct profile_entry {
     uint64_t bytes;
     uint32_t tag;
     int32_t pid, rank;
-    uint16_t member;
-    uint16_t exporter; /* of an import: the member that holds it first, or LEDGER_MEMBERS */
+    uint16_t slot_index;
+    uint16_t exporter; /* of an import: the member that holds it first, or LEDGER_SLOTS */
     uint8_t type, gpu, kind;
     char text[77];
 };

@@ -12,10 +12,10 @@
 struct roll_call {
     struct holdings holdings;
     size_t count;
-    struct process_id ids[LEDGER_MEMBERS];
-    const struct process_id *pointers[LEDGER_MEMBERS];
-    int32_t pids[LEDGER_MEMBERS];
-    struct listed_process processes[LEDGER_MEMBERS];
+    struct process_id ids[LEDGER_SLOTS];
+    const struct process_id *pointers[LEDGER_SLOTS];
+    int32_t pids[LEDGER_SLOTS];
+    struct listed_process processes[LEDGER_SLOTS];
 };
 
 /* The last answer to a thread, and what it rested on. */
@@ -28,7 +28,7 @@ struct answer {
     struct {
         const struct ledger_gpu *gpu;
         uint64_t changes;
-    } levels[CHAIN_LEVELS];
+    } levels[LEVELS_MAX];
 };
 
 static _Thread_local struct answer last_answer __attribute__((tls_model("initial-exec")));
@@ -36,7 +36,7 @@ static _Thread_local struct answer last_answer __attribute__((tls_model("initial
 /* Both words only ever rise. */
 static uint64_t changes_of(const struct ledger_gpu *gpu)
 {
-    return (gpu->head >> 16) + gpu->terms_changes;
+    return (gpu->head >> 16) + gpu->limit_changes;
 }
 
 /* CUDA programs ask in their inner loops, so theirs is the one query that does not always sweep. Returns for
@@ -45,9 +45,9 @@ static int64_t sweep_for_query(const struct request *request, struct gpu *gpu)
 {
     const struct object *client = object_find(request->client, request->client);
     bool is_lazy = client && client->account && client->account->is_seated, is_alone = true;
-    for (int level = 0; level < session.chain.depth; level++) {
-        const struct ledger *ledger = &session.chain.levels[level];
-        is_lazy &= gpu->numbers[level] >= 0 && !ledger_share_count(ledger, gpu->numbers[level]);
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        const struct ledger *ledger = &session.hierarchy.levels[level];
+        is_lazy &= gpu->numbers[level] >= 0 && !ledger_shared_mem_count(ledger, gpu->numbers[level]);
         is_alone &= is_lazy && ledger_has_one_holder(ledger, gpu->numbers[level]);
     }
     if (is_alone)
@@ -60,7 +60,7 @@ static void give_answer(const struct request *request, const struct answer *answ
 {
     intent.total = answer->total;
     if (answer->free_bytes != NO_LIMIT)
-        answer_memory(request, answer->total, answer->free_bytes);
+        rm_rewrite_memory(request, answer->total, answer->free_bytes);
 }
 
 /* A partitioned GPU holds nothing itself: its use is that of its instances, as its list of processes is. */
@@ -83,26 +83,26 @@ static void show_memory(const struct request *request, struct gpu *gpu)
     struct answer answer = {.client = request->client,
                             .object = request->object,
                             .objects_epoch = objects_epoch,
-                            .depth = session.chain.depth,
+                            .depth = session.hierarchy.depth,
                             .free_bytes = NO_LIMIT};
     /* Noted first, so that a change from here on makes the answer stale. */
     for (int level = 0; level < answer.depth && gpu->numbers[level] >= 0; level++) {
-        answer.levels[level].gpu = &session.chain.levels[level].file->gpus[gpu->numbers[level]];
+        answer.levels[level].gpu = &session.hierarchy.levels[level].file->gpus[gpu->numbers[level]];
         answer.levels[level].changes = changes_of(answer.levels[level].gpu);
     }
     answer.good_until = sweep_for_query(request, gpu);
-    uint64_t limits[CHAIN_LEVELS];
-    answer.total = min_u64(gpu_limits(gpu, limits), gpu->id.size);
+    uint64_t level_limits[LEVELS_MAX];
+    answer.total = min_u64(gpu_limits(gpu, level_limits), gpu->id.size);
     for (int level = 0; level < answer.depth; level++) {
         struct totals totals = {0};
-        if (limits[level] == NO_LIMIT)
+        if (level_limits[level] == NO_LIMIT)
             continue;
-        uint64_t limit = min_u64(limits[level], gpu->id.size);
+        uint64_t limit = min_u64(level_limits[level], gpu->id.size);
         bool sound = gpu->numbers[level] < 0 ||
-                     ledger_totals(&session.chain.levels[level], gpu->numbers[level], &totals);
+                     ledger_totals(&session.hierarchy.levels[level], gpu->numbers[level], &totals);
         uint64_t used =
-            totals.used + totals.pending + use_of_instances(&session.chain.levels[level], &gpu->id);
-        answer.free_bytes = min_u64(answer.free_bytes, sound ? subtract_to_zero(limit, used) : 0);
+            totals.used + totals.pending + use_of_instances(&session.hierarchy.levels[level], &gpu->id);
+        answer.free_bytes = min_u64(answer.free_bytes, sound ? saturating_sub(limit, used) : 0);
     }
     last_answer = answer;
     give_answer(request, &answer);
@@ -129,29 +129,30 @@ void memory_repeat_answer(const struct request *request)
 /* The innermost quota that limits this GPU, or -1. One inside it that only measures hides nobody. */
 static int limiting_level(const struct gpu *gpu)
 {
-    uint64_t limits[CHAIN_LEVELS];
-    gpu_limits(gpu, limits);
-    for (int level = 0; level < session.chain.depth; level++)
-        if (limits[level] != NO_LIMIT || ledger_compute_share(&session.chain.levels[level], &gpu->id))
+    uint64_t level_limits[LEVELS_MAX];
+    gpu_limits(gpu, level_limits);
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        if (level_limits[level] != NO_LIMIT ||
+            ledger_compute_share(&session.hierarchy.levels[level], &gpu->id))
             return level;
     return -1;
 }
 
 /* A process with several clients has several seats, and is listed once. */
-static void add_member(struct roll_call *call, const struct ledger_member *member, uint64_t bytes)
+static void add_member(struct roll_call *call, const struct slot_record *slot_index, uint64_t bytes)
 {
     size_t i = 0;
-    while (i < call->count &&
-           (call->ids[i].pid != member->process.pid || call->ids[i].namespace != member->process.namespace))
+    while (i < call->count && (call->ids[i].pid != slot_index->process.pid ||
+                               call->ids[i].namespace != slot_index->process.namespace))
         i++;
-    if (i == LEDGER_MEMBERS)
+    if (i == LEDGER_SLOTS)
         return;
     if (i == call->count) {
-        call->ids[i] = member->process;
+        call->ids[i] = slot_index->process;
         call->pointers[i] = &call->ids[i];
         call->processes[call->count++] = (struct listed_process){0};
     }
-    uint32_t engines = member->engines;
+    uint32_t engines = slot_index->engines;
     call->processes[i].bytes += bytes;
     call->processes[i].computes |= engines != ENGINE_GRAPHICS;
     call->processes[i].draws |= (engines & ENGINE_GRAPHICS) != 0;
@@ -171,10 +172,10 @@ static void call_the_roll(struct roll_call *call, const struct ledger *ledger, c
         if (gpu)
             gpu_sweep(gpu, fd, SWEEP_NOW);
         ledger_holdings(ledger, number, &call->holdings);
-        for (uint32_t member = 0; member < ledger_member_count(ledger); member++)
-            if (holdings_bytes(call->holdings.pages[member]))
-                add_member(call, &ledger->file->members[member],
-                           holdings_bytes(call->holdings.pages[member]));
+        for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
+            if (holdings_bytes(call->holdings.pages[slot_index]))
+                add_member(call, &ledger->file->slots[slot_index],
+                           holdings_bytes(call->holdings.pages[slot_index]));
     }
 }
 
@@ -186,7 +187,7 @@ static void show_processes(const struct request *request, const struct gpu *gpu)
     struct roll_call *call = malloc(sizeof *call);
     size_t visible = 0;
     if (call) {
-        call_the_roll(call, &session.chain.levels[level], &gpu->id, request->fd);
+        call_the_roll(call, &session.hierarchy.levels[level], &gpu->id, request->fd);
         session_unlock();
         process_translate(call->pointers, call->pids, call->count);
         for (size_t i = 0; i < call->count; i++) {
@@ -197,14 +198,14 @@ static void show_processes(const struct request *request, const struct gpu *gpu)
     } else {
         session_unlock();
     }
-    answer_processes(request, call ? call->processes : NULL, visible);
+    rm_rewrite_processes(request, call ? call->processes : NULL, visible);
     session_lock();
     free(call);
 }
 
 void picture_serve(struct request *request)
 {
-    if (request_forward(request) != OUTCOME_DONE || !session.is_open)
+    if (request_forward(request) != REQUEST_DONE || !session.is_open)
         return;
     session_lock();
     guard_ledgers();
@@ -219,10 +220,10 @@ void picture_serve(struct request *request)
 uint64_t memory_total(const uint8_t uuid[16])
 {
     struct gpu *gpu;
-    uint64_t limits[CHAIN_LEVELS], total = 0;
+    uint64_t level_limits[LEVELS_MAX], total = 0;
     session_lock();
     if (objects_find_user(uuid, &gpu))
-        total = min_u64(gpu_limits(gpu, limits), gpu->id.size);
+        total = min_u64(gpu_limits(gpu, level_limits), gpu->id.size);
     session_unlock();
     return total;
 }

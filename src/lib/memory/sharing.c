@@ -9,43 +9,43 @@
 
 /* A client that imports what it holds already gets the same block again. */
 struct tagged {
-    struct table_node node; /* member << 32 | tag */
+    struct hashtable_node node; /* member << 32 | tag */
     struct block *block;
 };
 
 /* What this process last wrote to a slot of an export descriptor; the next write drops it. */
 struct export_slot {
-    struct table_node node; /* descriptor << 32 | slot */
+    struct hashtable_node node; /* descriptor << 32 | slot */
     uint32_t tag;
 };
 
-static struct table tagged_blocks, export_slots;
+static struct hashtable tagged_blocks, export_slots;
 
 static uint64_t tag_key(const struct account *account, uint32_t tag)
 {
-    return (uint64_t)account->seats[0].member << 32 | tag;
+    return (uint64_t)account->slots[0].slot_index << 32 | tag;
 }
 
 static struct block *find_tagged(const struct account *account, uint32_t tag)
 {
-    const struct tagged *entry = table_find(&tagged_blocks, tag_key(account, tag));
+    const struct tagged *entry = hashtable_find(&tagged_blocks, tag_key(account, tag));
     return entry && entry->block->account == account ? entry->block : NULL;
 }
 
 void sharing_forget(const struct block *block)
 {
-    struct tagged *entry = table_find(&tagged_blocks, tag_key(block->account, block->tag));
+    struct tagged *entry = hashtable_find(&tagged_blocks, tag_key(block->account, block->tag));
     if (entry && entry->block == block) {
-        table_remove(&tagged_blocks, &entry->node);
+        hashtable_remove(&tagged_blocks, &entry->node);
         free(entry);
     }
 }
 
 static struct gpu *gpu_of_tag(uint32_t tag)
 {
-    for (int level = 0; level < session.chain.depth; level++) {
-        const struct ledger *ledger = &session.chain.levels[level];
-        int number = share_find_gpu(ledger, tag);
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        const struct ledger *ledger = &session.hierarchy.levels[level];
+        int number = shared_mem_find_gpu(ledger, tag);
         if (number >= 0)
             return gpu_register(&ledger->file->gpus[number].id);
     }
@@ -63,39 +63,40 @@ static uint32_t unused_tag(void)
 
 static struct ledger_row *row_of(const struct block *block, int level)
 {
-    return &session.chain.levels[level]
-                .file->rows[block->gpu->numbers[level]][block->account->seats[level].member];
+    return &session.hierarchy.levels[level]
+                .file->rows[block->gpu->numbers[level]][block->account->slots[level].slot_index];
 }
 
 static bool warn_of_no_share(const char *reason)
 {
     static bool has_warned;
     if (!has_warned)
-        say("warning: %s. Each holder now pays for shared memory in full, and what only a descriptor holds "
+        log_msg(
+            "warning: %s. Each holder now pays for shared memory in full, and what only a descriptor holds "
             "goes uncounted",
             reason);
     has_warned = true;
     return false;
 }
 
-static bool hold_at_level(const struct block *block, int level, const struct witness *witness)
+static bool hold_at_level(const struct block *block, int level, const struct ctl_file *ctl)
 {
-    struct ledger *ledger = &session.chain.levels[level];
-    const struct seat *seat = &block->account->seats[level];
+    struct ledger *ledger = &session.hierarchy.levels[level];
+    const struct ledger_slot *slot = &block->account->slots[level];
     int gpu = block->gpu->numbers[level];
-    struct share_claim claim = {block->tag, block->bytes, block->is_imported ? -1 : (int)block->kind};
+    struct shared_mem_claim claim = {block->tag, block->bytes, block->is_imported ? -1 : (int)block->kind};
     struct error error;
-    if (!block->tag || !block->account->anchor)
+    if (!block->tag || !block->account->liveness_lock)
         return false;
-    if (!ledger_prepare_shares(ledger, gpu, &error))
+    if (!ledger_prepare_shared_mem(ledger, gpu, &error))
         return warn_of_no_share(error.text);
-    if (!share_hold(ledger, gpu, seat, witness, &claim)) {
+    if (!shared_mem_hold(ledger, gpu, slot, ctl, &claim)) {
         /* Closing a descriptor tells us nothing, so a full table may be full of shares that have ended. */
-        gpu_sweep(block->gpu, witness->fd, SWEEP_NOW);
-        if (!share_hold(ledger, gpu, seat, witness, &claim)) {
+        gpu_sweep(block->gpu, ctl->fd, SWEEP_NOW);
+        if (!shared_mem_hold(ledger, gpu, slot, ctl, &claim)) {
             fail(&error,
                  "the ledger %s has room for %d pieces of shared memory on %s, and they are all in use",
-                 ledger->path, LEDGER_SHARES, gpu_label(&block->gpu->id).text);
+                 ledger->path, LEDGER_SHARED_MEM_MAX, gpu_label(&block->gpu->id).text);
             return warn_of_no_share(error.text);
         }
     }
@@ -107,31 +108,31 @@ static bool hold_at_level(const struct block *block, int level, const struct wit
 /* Where there can be no share, each holder pays in full: too much rather than too little. */
 static void hold(struct block *block, uint32_t tag, int fd)
 {
-    struct witness witness = witness_of(fd);
+    struct ctl_file ctl = ctl_file_of(fd);
     block->tag = tag;
-    for (int level = 0; level < session.chain.depth; level++) {
-        if (hold_at_level(block, level, &witness))
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        if (hold_at_level(block, level, &ctl))
             block->shared_levels |= 1U << level;
         else if (block->is_imported)
-            ledger_settle(&session.chain.levels[level], block->gpu->numbers[level],
-                          &block->account->seats[level], 0, block->kind, block->bytes);
+            ledger_commit(&session.hierarchy.levels[level], block->gpu->numbers[level],
+                          &block->account->slots[level], 0, block->kind, block->bytes);
     }
     uint64_t key = tag_key(block->account, tag);
-    struct tagged *entry = tag && !table_find(&tagged_blocks, key) ? malloc(sizeof *entry) : NULL;
+    struct tagged *entry = tag && !hashtable_find(&tagged_blocks, key) ? malloc(sizeof *entry) : NULL;
     if (entry) {
         entry->block = block;
-        table_insert(&tagged_blocks, &entry->node, key);
+        hashtable_insert(&tagged_blocks, &entry->node, key);
     }
 }
 
 void sharing_let_go(const struct block *block, int level, const struct account *writer, int fd)
 {
-    struct witness witness = witness_of(fd);
-    share_release(&session.chain.levels[level], block->gpu->numbers[level], &writer->seats[level],
-                  &block->account->seats[level], &witness, block->tag);
+    struct ctl_file ctl = ctl_file_of(fd);
+    shared_mem_release(&session.hierarchy.levels[level], block->gpu->numbers[level], &writer->slots[level],
+                       &block->account->slots[level], &ctl, block->tag);
     if (!block->is_imported && account_is_ours(block->account)) {
         struct ledger_row *row = row_of(block, level);
-        row->exported = subtract_to_zero(row->exported, ledger_pages(block->bytes));
+        row->exported = saturating_sub(row->exported, ledger_pages(block->bytes));
     }
 }
 
@@ -142,9 +143,9 @@ static struct block *block_at(uint32_t client, uint32_t handle)
 }
 
 /* Returns the memory's tag, or 0 if it is not video memory or takes no tag. */
-static uint32_t make_shared(struct asker asker, uint32_t handle)
+static uint32_t make_shared(struct rm_client rm, uint32_t handle)
 {
-    struct block *block = block_at(asker.client, handle);
+    struct block *block = block_at(rm.client, handle);
     if (!block || block->tag || block->is_imported || !account_is_ours(block->account))
         return block ? block->tag : 0;
     /* Threads that export one block at once must propose the same tag. */
@@ -152,11 +153,11 @@ static uint32_t make_shared(struct asker asker, uint32_t handle)
     block->proposed_tag = proposal;
     block->references++;
     session_unlock();
-    uint32_t tag = ask_tag(asker, handle, proposal);
+    uint32_t tag = rm_get_or_set_tag(rm, handle, proposal);
     session_lock();
     if (tag && !block->tag)
-        hold(block, tag, asker.fd);
-    block_release(block, asker.fd);
+        hold(block, tag, rm.fd);
+    block_release(block, rm.fd);
     return tag;
 }
 
@@ -183,34 +184,34 @@ static struct block *import_block(struct account *account, struct gpu *gpu, int 
 /* A tag set on our copy would reach no other importer. So memory that comes without one is named after its
  * origin, on which all importers agree. Origins are reused: a client that meets one again has met
  * new memory. */
-static uint32_t tag_from_origin(struct asker asker, uint64_t origin, uint64_t bytes)
+static uint32_t tag_from_origin(struct rm_client rm, uint64_t origin, uint64_t bytes)
 {
     uint64_t parts[] = {origin, bytes}, hash = hash_bytes(parts, sizeof parts);
     uint32_t tag = (uint32_t)(hash ^ hash >> 32);
-    const struct account *account = client_account(asker);
+    const struct account *account = client_account(rm);
     return origin && tag && account && !find_tagged(account, tag) ? tag : unused_tag();
 }
 
-static void import_handle(struct asker asker, uint32_t parent_handle, uint32_t handle, uint64_t origin)
+static void import_handle(struct rm_client rm, uint32_t parent_handle, uint32_t handle, uint64_t origin)
 {
     session_unlock();
-    uint64_t bytes = ask_video_bytes(asker, handle);
+    uint64_t bytes = rm_video_memory_size(rm, handle);
     session_lock();
     if (!bytes)
         return;
-    uint32_t proposal = tag_from_origin(asker, origin, bytes);
+    uint32_t proposal = tag_from_origin(rm, origin, bytes);
     session_unlock();
-    uint32_t tag = ask_tag(asker, handle, proposal);
+    uint32_t tag = rm_get_or_set_tag(rm, handle, proposal);
     session_lock();
     /* A peer mapping hangs under one GPU while the memory is on another; only the share knows which. */
     struct gpu *gpu = tag ? gpu_of_tag(tag) : NULL;
-    if (!gpu && (gpu = object_gpu(asker, parent_handle)))
-        gpu_sweep(gpu, asker.fd, SWEEP_IF_CHEAP); /* it may set a new peak */
-    struct object *parent = object_find(asker.client, parent_handle);
-    struct account *account = gpu && parent ? client_account(asker) : NULL;
-    struct block *block = account ? import_block(account, gpu, asker.fd, tag, bytes) : NULL;
+    if (!gpu && (gpu = object_gpu(rm, parent_handle)))
+        gpu_sweep(gpu, rm.fd, SWEEP_IF_CHEAP); /* it may set a new peak */
+    struct object *parent = object_find(rm.client, parent_handle);
+    struct account *account = gpu && parent ? client_account(rm) : NULL;
+    struct block *block = account ? import_block(account, gpu, rm.fd, tag, bytes) : NULL;
     if (block)
-        object_add_memory(asker, parent, handle, block);
+        object_add_memory(rm, parent, handle, block);
 }
 
 /* A forked child's table says what its parent's clients held at the fork, which may be long out of date. */
@@ -223,25 +224,26 @@ static bool source_is_followed(const struct request *request)
 
 void serve_duplicate(struct request *request)
 {
-    struct asker asker = asker_of(request);
+    struct rm_client rm = asker_of(request);
     bool needs_import = !source_is_followed(request);
     struct block *block = needs_import ? NULL : block_at(request->source_client, request->source);
     if (block) {
         block->references++;
         /* A copy on another control file can outlive the first one's anchor, so it goes the way of an import.
          * The same descriptor number may be another file by now, so what is shared already always does. */
-        needs_import = request->source_client != request->client &&
-                       (block->tag || (block->account->fd != request->fd &&
-                                       make_shared((struct asker){block->account->fd, request->source_client},
-                                                   request->source)));
+        needs_import =
+            request->source_client != request->client &&
+            (block->tag ||
+             (block->account->fd != request->fd &&
+              make_shared((struct rm_client){block->account->fd, request->source_client}, request->source)));
     }
-    bool is_done = serve_forward(request) == OUTCOME_DONE;
+    bool is_done = serve_forward(request) == REQUEST_DONE;
     if (is_done && needs_import)
-        import_handle(asker, request->object, request_handle(request, 0),
+        import_handle(rm, request->object, request_handle(request, 0),
                       (uint64_t)request->source_client << 32 | request->source);
     struct object *parent = is_done && !needs_import ? object_find(request->client, request->object) : NULL;
     if (block && parent)
-        object_add_memory(asker, parent, request_handle(request, 0), block);
+        object_add_memory(rm, parent, request_handle(request, 0), block);
     else if (block)
         block_release(block, request->fd);
 }
@@ -255,19 +257,20 @@ void serve_share(struct request *request)
 
 static void anchor_slot(int export_fd, uint32_t slot, uint32_t tag, bool held)
 {
-    for (int level = 0; tag && level < session.chain.depth; level++)
-        share_anchor(&session.chain.levels[level], export_fd, tag, share_way_of_slot(slot), held);
+    for (int level = 0; tag && level < session.hierarchy.depth; level++)
+        shared_mem_lock(&session.hierarchy.levels[level], export_fd, tag, shared_mem_export_lock_index(slot),
+                        held);
 }
 
 static void fill_slot(int export_fd, uint32_t slot, uint32_t tag)
 {
     uint64_t key = (uint64_t)(uint32_t)export_fd << 32 | slot;
-    struct export_slot *entry = table_find(&export_slots, key);
+    struct export_slot *entry = hashtable_find(&export_slots, key);
     anchor_slot(export_fd, slot, tag, true);
     if (entry && entry->tag != tag)
         anchor_slot(export_fd, slot, entry->tag, false);
     if (!entry && tag && (entry = malloc(sizeof *entry)))
-        table_insert(&export_slots, &entry->node, key);
+        hashtable_insert(&export_slots, &entry->node, key);
     if (entry)
         entry->tag = tag;
 }
@@ -277,7 +280,7 @@ void serve_export(struct request *request)
     /* Tagged first: the descriptor gets a copy of the handle, with the tag that it has at that moment. */
     for (uint32_t i = 0; i < request->handle_count; i++)
         make_shared(asker_of(request), request_handle(request, i));
-    if (serve_forward(request) != OUTCOME_DONE)
+    if (serve_forward(request) != REQUEST_DONE)
         return;
     for (uint32_t i = 0; i < request->handle_count; i++)
         fill_slot(request->export_fd, request->first_slot + i,
@@ -286,7 +289,7 @@ void serve_export(struct request *request)
 
 void serve_import(struct request *request)
 {
-    if (serve_forward(request) != OUTCOME_DONE)
+    if (serve_forward(request) != REQUEST_DONE)
         return;
     uint64_t description = file_description_name(request->export_fd);
     for (uint32_t i = 0; i < request->handle_count; i++)

@@ -38,9 +38,9 @@ void guard_ledgers(void)
     if (now - guarded_at < GUARD_REST)
         return;
     guarded_at = now;
-    for (int level = 0; level < session.chain.depth; level++) {
+    for (int level = 0; level < session.hierarchy.depth; level++) {
         struct error error;
-        struct ledger *ledger = &session.chain.levels[level];
+        struct ledger *ledger = &session.hierarchy.levels[level];
         if (!ledger_guard(ledger) && !fail_for_damage(ledger, &error))
             session_cannot_count(error.text);
     }
@@ -72,21 +72,21 @@ struct gpu *gpu_register(const struct gpu_id *id)
     if (gpu || !(gpu = calloc(1, sizeof *gpu)))
         return gpu;
     gpu->id = *id;
-    for (int level = 0; level < session.chain.depth; level++)
-        gpu->numbers[level] = ledger_add_gpu(&session.chain.levels[level], id);
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        gpu->numbers[level] = ledger_add_gpu(&session.hierarchy.levels[level], id);
     gpu->next = gpus;
     return gpus = gpu;
 }
 
-uint64_t gpu_limits(const struct gpu *gpu, uint64_t limits[CHAIN_LEVELS])
+uint64_t gpu_limits(const struct gpu *gpu, uint64_t level_limits[LEVELS_MAX])
 {
-    uint64_t tightest = chain_limits(&session.chain, &gpu->id, limits), ceiling = gpu->id.size;
+    uint64_t tightest = hierarchy_limits(&session.hierarchy, &gpu->id, level_limits), ceiling = gpu->id.size;
     /* Noted for readers, who see one level at a time. */
-    for (int level = session.chain.depth - 1; level >= 0; level--) {
-        struct ledger_file *file = session.chain.levels[level].file;
+    for (int level = session.hierarchy.depth - 1; level >= 0; level--) {
+        struct ledger_file *file = session.hierarchy.levels[level].file;
         if (gpu->numbers[level] >= 0 && file->gpus[gpu->numbers[level]].ceiling != ceiling)
             file->gpus[gpu->numbers[level]].ceiling = ceiling;
-        ceiling = min_u64(ceiling, limits[level]);
+        ceiling = min_u64(ceiling, level_limits[level]);
     }
     return tightest;
 }
@@ -117,14 +117,14 @@ void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency)
         return;
     /* Costed in CPU time, so that a sweep which was preempted does not put off the next ones. */
     int64_t cpu_start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
-    struct witness witness = witness_of(fd);
+    struct ctl_file ctl = ctl_file_of(fd);
     const struct account *writer = any_seated_account();
-    for (int level = 0; level < session.chain.depth; level++)
+    for (int level = 0; level < session.hierarchy.depth; level++)
         if (gpu->numbers[level] >= 0 &&
             (urgency == SWEEP_NOW ||
-             ledger_take_turn_to_sweep(&session.chain.levels[level], gpu->numbers[level])))
-            ledger_sweep(&session.chain.levels[level], gpu->numbers[level],
-                         writer ? &writer->seats[level] : NULL, &witness);
+             ledger_reap_is_due(&session.hierarchy.levels[level], gpu->numbers[level])))
+            ledger_reap(&session.hierarchy.levels[level], gpu->numbers[level],
+                        writer ? &writer->slots[level] : NULL, &ctl);
     int64_t cost = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_start;
     /* One dear sweep, such as the one that found the dead, does not make the quota a large one. */
     gpu->sweep_cost = (int64_t)min_u64(cost, 4 * gpu->sweep_cost + 2 * MICROSECOND);
@@ -138,20 +138,20 @@ struct account *account_open(int fd)
         return NULL;
     if (!fork_is_counted)
         watch_for_raw_forks();
-    struct witness witness = witness_of(fd);
+    struct ctl_file ctl = ctl_file_of(fd);
     *account = (struct account){.next = accounts,
                                 .references = 1,
                                 .fork_count = count_forks(),
                                 .fd = fd,
-                                .anchor = anchor_place(&witness),
-                                .node = witness.node};
+                                .liveness_lock = liveness_lock_take(&ctl),
+                                .node = ctl.node};
     return accounts = account;
 }
 
 static void leave_seats(struct account *account)
 {
-    for (int level = 0; level < session.chain.depth; level++)
-        ledger_leave(&account->seats[level]);
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        ledger_leave(&account->slots[level]);
 }
 
 void account_release(struct account *account, int fd)
@@ -159,7 +159,7 @@ void account_release(struct account *account, int fd)
     if (--account->references > 0)
         return;
     if (account_is_ours(account))
-        anchor_lift(fd, account->anchor);
+        liveness_lock_drop(fd, account->liveness_lock);
     leave_seats(account);
     struct account **link = &accounts;
     while (*link != account)
@@ -168,23 +168,23 @@ void account_release(struct account *account, int fd)
     free(account);
 }
 
-bool account_is_orphaned(const struct account *account, const struct witness *witness)
+bool account_is_orphaned(const struct account *account, const struct ctl_file *ctl)
 {
-    return account->anchor && account->node == witness->node &&
-           !file_range_is_locked(witness->fd, account->anchor, 1);
+    return account->liveness_lock && account->node == ctl->node &&
+           !file_range_is_locked(ctl->fd, account->liveness_lock, 1);
 }
 
 static bool take_seats(struct account *account, int fd, struct error *error)
 {
-    struct applicant applicant;
-    struct witness witness = witness_of(fd);
-    session_describe_process(&applicant);
-    applicant.anchor = account->anchor;
-    applicant.node = account->node;
-    for (int level = 0; level < session.chain.depth; level++) {
-        struct ledger *ledger = &session.chain.levels[level];
-        if (!ledger_join(ledger, &applicant, &witness, &account->seats[level], error) ||
-            (account->anchor && !ledger_claim_path(ledger, &witness, error))) {
+    struct slot_params params;
+    struct ctl_file ctl = ctl_file_of(fd);
+    session_describe_process(&params);
+    params.liveness_lock = account->liveness_lock;
+    params.node = account->node;
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        struct ledger *ledger = &session.hierarchy.levels[level];
+        if (!ledger_join(ledger, &params, &ctl, &account->slots[level], error) ||
+            (account->liveness_lock && !ledger_claim_path(ledger, &ctl, error))) {
             leave_seats(account);
             return false;
         }
@@ -196,9 +196,9 @@ static bool take_seats(struct account *account, int fd, struct error *error)
 
 bool account_prepare(struct account *account, const struct gpu *gpu, int fd, struct error *error)
 {
-    for (int level = 0; level < session.chain.depth; level++) {
-        struct ledger *ledger = &session.chain.levels[level];
-        if (!ledger_is_whole(ledger))
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        struct ledger *ledger = &session.hierarchy.levels[level];
+        if (!ledger_is_intact(ledger))
             return fail_for_damage(ledger, error);
         if (gpu->numbers[level] < 0)
             return fail(error, "the ledger %s has no room for more than %d GPUs", ledger->path, LEDGER_GPUS);
@@ -211,8 +211,9 @@ bool account_prepare(struct account *account, const struct gpu *gpu, int fd, str
 void account_add_engine(struct account *account, uint32_t engine)
 {
     account->engines |= engine;
-    for (int level = 0; account->is_seated && level < session.chain.depth; level++)
-        session.chain.levels[level].file->members[account->seats[level].member].engines = account->engines;
+    for (int level = 0; account->is_seated && level < session.hierarchy.depth; level++)
+        session.hierarchy.levels[level].file->slots[account->slots[level].slot_index].engines =
+            account->engines;
 }
 
 struct account *account_writer(struct account *holder, const struct gpu *gpu, int fd)

@@ -8,7 +8,7 @@
 struct gpu {
     struct gpu *next;
     struct gpu_id id;
-    int numbers[CHAIN_LEVELS]; /* in each ledger; -1 if that had no room */
+    int numbers[LEVELS_MAX]; /* in each ledger; -1 if that had no room */
     int64_t swept_at, sweep_cost;
     bool has_been_used;
 };
@@ -18,11 +18,11 @@ struct account {
     unsigned references;
     unsigned fork_count; /* of the process that made it */
     int fd;
-    uint64_t anchor, node;
+    uint64_t liveness_lock, node;
     uint32_t engines;
     bool is_seated;
-    struct seat seats[CHAIN_LEVELS];
-    uint64_t last_failures[CHAIN_LEVELS];
+    struct ledger_slot slots[LEVELS_MAX];
+    uint64_t last_failures[LEVELS_MAX];
 };
 
 /* To be called before the ledgers are touched: now and then it looks for one that has been cut short. */
@@ -31,7 +31,7 @@ void guard_ledgers(void);
 struct gpu *gpu_register(const struct gpu_id *id);
 
 /* Each level's limit, and the tightest. */
-uint64_t gpu_limits(const struct gpu *gpu, uint64_t limits[CHAIN_LEVELS]);
+uint64_t gpu_limits(const struct gpu *gpu, uint64_t level_limits[LEVELS_MAX]);
 
 enum urgency {
     SWEEP_NOW,
@@ -48,7 +48,7 @@ void account_release(struct account *account, int fd);
 bool account_is_ours(const struct account *account);
 
 /* True once the control file that it was opened on has been closed everywhere. */
-bool account_is_orphaned(const struct account *account, const struct witness *witness);
+bool account_is_orphaned(const struct account *account, const struct ctl_file *ctl);
 
 /* Takes the seats, and the space for counting on this GPU. */
 bool account_prepare(struct account *account, const struct gpu *gpu, int fd, struct error *error);

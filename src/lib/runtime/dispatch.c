@@ -14,10 +14,10 @@ _Thread_local struct intent intent __attribute__((tls_model("initial-exec")));
 /* Set once the driver has accepted a request that we could not read: our tables may now be wrong. */
 static bool driver_is_unreadable;
 
-enum request_outcome serve_forward(struct request *request)
+enum request_result serve_forward(struct request *request)
 {
     session_unlock();
-    enum request_outcome outcome = request_forward(request);
+    enum request_result outcome = request_forward(request);
     session_lock();
     return outcome;
 }
@@ -46,24 +46,25 @@ static void serve_unreadable(struct request *request)
     bool is_ours = is_the_drivers(request->fd);
     if (is_ours && request->may_allocate && admit_unreadable(request->fd) == REFUSED)
         request_refuse(request);
-    else if (serve_forward(request) == OUTCOME_DONE && is_ours)
+    else if (serve_forward(request) == REQUEST_DONE && is_ours)
         driver_is_unreadable = true;
 }
 
 static void add_client(const struct request *request)
 {
     static bool has_warned;
-    struct asker asker = {request->fd, request_handle(request, 0)};
+    struct rm_client rm = {request->fd, request_handle(request, 0)};
     session_unlock();
-    unsigned release = driver_release(asker.fd);
+    unsigned release = driver_release(rm.fd);
     session_lock();
     if (release > NEWEST_KNOWN_DRIVER && !has_warned)
-        say("warning: NVIDIA driver %u is newer than this gpuquota knows (%d); going by the latest layouts",
+        log_msg(
+            "warning: NVIDIA driver %u is newer than this gpuquota knows (%d); going by the latest layouts",
             release, NEWEST_KNOWN_DRIVER);
     has_warned = true;
-    objects_drop_orphans(asker.fd);
-    if (object_add(asker, NULL, asker.client, OBJECT_CLIENT))
-        client_account(asker);
+    objects_drop_orphans(rm.fd);
+    if (object_add(rm, NULL, rm.client, OBJECT_CLIENT))
+        client_account(rm);
 }
 
 static void add_engine(const struct request *request)
@@ -96,7 +97,7 @@ static void add_device_part(const struct request *request)
 
 static void serve_create(struct request *request)
 {
-    if (serve_forward(request) != OUTCOME_DONE)
+    if (serve_forward(request) != REQUEST_DONE)
         return;
     if (request->type == OBJECT_CLIENT)
         add_client(request);
@@ -109,7 +110,7 @@ static void serve_create(struct request *request)
 static void take_back(struct request *request)
 {
     session_unlock();
-    ask_to_free(asker_of(request), request_handle(request, 0));
+    rm_free(asker_of(request), request_handle(request, 0));
     session_lock();
     request_refuse(request);
 }
@@ -117,31 +118,31 @@ static void take_back(struct request *request)
 /* Most such requests name a wrong handle or another device, and deserve that device's own answer. */
 static void allocate_on_unknown_gpu(struct request *request)
 {
-    if (serve_forward(request) == OUTCOME_DONE && is_the_drivers(request->fd) &&
+    if (serve_forward(request) == REQUEST_DONE && is_the_drivers(request->fd) &&
         admit_uncounted("memory was requested on a GPU that the library did not see being opened") == REFUSED)
         take_back(request);
 }
 
 static void report_driver_outcome(const struct request *request, const struct block *block,
-                                  enum request_outcome outcome)
+                                  enum request_result outcome)
 {
     const struct object *device = object_device(object_find(request->client, request->object));
-    if (!device || (outcome != OUTCOME_CARD_FULL && outcome != OUTCOME_CGROUP_FULL))
+    if (!device || (outcome != REQUEST_CARD_FULL && outcome != REQUEST_CGROUP_FULL))
         return;
     uint32_t handle = (uint32_t)device->node.key, subdevice = device->device.subdevice;
     uint64_t size, card_free = NO_LIMIT;
     session_unlock();
-    ask_card_memory(asker_of(request), handle, subdevice, &size, &card_free);
+    rm_gpu_memory(asker_of(request), handle, subdevice, &size, &card_free);
     session_lock();
     gpu_sweep(block->gpu, request->fd, SWEEP_NOW);
-    report_driver_failure(block, outcome == OUTCOME_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT,
+    report_driver_failure(block, outcome == REQUEST_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT,
                           card_free);
 }
 
 static void allocate_promised(struct request *request, struct block *block, uint64_t parent_serial)
 {
-    enum request_outcome outcome = serve_forward(request);
-    if (outcome != OUTCOME_DONE) {
+    enum request_result outcome = serve_forward(request);
+    if (outcome != REQUEST_DONE) {
         report_driver_outcome(request, block, outcome);
     } else if (!block_settle(block, request->fd, request_allocated(request))) {
         take_back(request);
@@ -165,25 +166,26 @@ static bool matches_any(const struct gpu_selector *selector, const struct gpu_id
 }
 
 /* A limit for a GPU that is not there was probably meant for the one that is being used without any. */
-__attribute__((cold, noinline)) static void warn_of_idle_rules(struct asker asker, struct gpu *gpu)
+__attribute__((cold, noinline)) static void warn_of_idle_rules(struct rm_client rm, struct gpu *gpu)
 {
     gpu->has_been_used = true;
-    for (int level = 0; level < session.chain.depth; level++) {
-        struct terms terms;
-        struct gpu_id gpus[MOST_GPUS];
-        ledger_read_terms(&session.chain.levels[level], &terms);
-        if (!terms.rule_count ||
-            ledger_limit(&session.chain.levels[level], &gpu->id, gpu->id.size) != NO_LIMIT)
+    for (int level = 0; level < session.hierarchy.depth; level++) {
+        struct limits limits;
+        struct gpu_id gpus[NV_MAX_DEVICES];
+        ledger_read_limits(&session.hierarchy.levels[level], &limits);
+        if (!limits.gpu_limit_count ||
+            ledger_limit(&session.hierarchy.levels[level], &gpu->id, gpu->id.size) != NO_LIMIT)
             continue;
         session_unlock();
-        size_t count = ask_gpus(asker, gpus);
+        size_t count = rm_list_gpus(rm, gpus);
         session_lock();
-        for (uint32_t i = 0; count && i < terms.rule_count; i++)
-            if (!matches_any(&terms.rules[i].gpu, gpus, count)) {
-                say("warning: the quota %s has no memory limit on %s, and its limit for GPU %s matches none "
+        for (uint32_t i = 0; count && i < limits.gpu_limit_count; i++)
+            if (!matches_any(&limits.gpu_limits[i].gpu, gpus, count)) {
+                log_msg(
+                    "warning: the quota %s has no memory limit on %s, and its limit for GPU %s matches none "
                     "that this process can use",
-                    quota_name(session.chain.levels[level].path).text, gpu_label(&gpu->id).text,
-                    selector_text(&terms.rules[i].gpu).text);
+                    quota_name(session.hierarchy.levels[level].path).text, gpu_label(&gpu->id).text,
+                    selector_text(&limits.gpu_limits[i].gpu).text);
                 return;
             }
     }
@@ -206,7 +208,7 @@ static void serve_allocate(struct request *request)
         const struct object *parent = object_find(request->client, request->object);
         if (gpu && parent)
             account = client_account(asker_of(request));
-        if (!account || (account->fd != request->fd && account->node != witness_of(request->fd).node)) {
+        if (!account || (account->fd != request->fd && account->node != ctl_file_of(request->fd).node)) {
             allocate_on_unknown_gpu(request);
             return;
         }
@@ -226,7 +228,7 @@ static void serve_free(struct request *request)
 {
     struct object *object = object_find(request->client, request->object);
     uint64_t serial = object ? object->serial : 0;
-    if (serve_forward(request) != OUTCOME_DONE || !serial)
+    if (serve_forward(request) != REQUEST_DONE || !serial)
         return;
     object = object_find_again(request->client, request->object, serial);
     if (object)

@@ -3,4 +3,4 @@
 #include "lib/runtime/handles.h"
 
 /* Passes the request to the driver, with the session unlocked meanwhile. */
-enum request_outcome serve_forward(struct request *request);
+enum request_result serve_forward(struct request *request);

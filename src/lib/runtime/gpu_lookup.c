@@ -20,7 +20,7 @@ enum {
 
 static struct ledger_file *own_ledger(void)
 {
-    return session.chain.levels[0].file;
+    return session.hierarchy.levels[0].file;
 }
 
 static _Atomic uint32_t *counter_of(uint32_t instance)
@@ -74,7 +74,7 @@ static bool await_answer(struct inquiry *inquiry, const struct device *device, s
     }
 }
 
-bool identity_find(struct inquiry *inquiry, struct asker asker, uint32_t handle, const struct device *device,
+bool identity_find(struct inquiry *inquiry, struct rm_client rm, uint32_t handle, const struct device *device,
                    struct gpu_id *id)
 {
     uint64_t free_bytes;
@@ -82,10 +82,10 @@ bool identity_find(struct inquiry *inquiry, struct asker asker, uint32_t handle,
     *id = (struct gpu_id){.instance = device->partition};
     bool is_known =
         (!device->partition && device->instance < LEDGER_GPUS && await_answer(inquiry, device, id)) ||
-        (ask_identity(asker, device->instance, &inquiry->driver_id, id->uuid) &&
-         ask_card_memory(asker, handle, device->subdevice, &id->size, &free_bytes));
+        (rm_gpu_identity(rm, device->instance, &inquiry->driver_id, id->uuid) &&
+         rm_gpu_memory(rm, handle, device->subdevice, &id->size, &free_bytes));
     if (is_known) /* it differs between containers */
-        id->index = ask_nvml_index(asker.fd, inquiry->driver_id);
+        id->index = rm_nvml_index(rm.fd, inquiry->driver_id);
     return is_known;
 }
 

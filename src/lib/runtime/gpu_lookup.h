@@ -23,6 +23,6 @@ struct inquiry {
 
 /* Call it unlocked: it asks the driver, or waits for another's answer. Whatever the result, end
  * the inquiry afterwards, with the GPU or NULL. */
-bool identity_find(struct inquiry *inquiry, struct asker asker, uint32_t handle, const struct device *device,
+bool identity_find(struct inquiry *inquiry, struct rm_client rm, uint32_t handle, const struct device *device,
                    struct gpu_id *id);
 void identity_end_inquiry(const struct inquiry *inquiry, const struct gpu *gpu);

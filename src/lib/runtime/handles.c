@@ -3,14 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct table objects;
+static struct hashtable objects;
 static struct object root; /* its children are the clients */
 static uint64_t last_serial;
 _Atomic unsigned objects_epoch;
 
 struct object *object_find(uint32_t client, uint32_t handle)
 {
-    return table_find(&objects, (uint64_t)client << 32 | handle);
+    return hashtable_find(&objects, (uint64_t)client << 32 | handle);
 }
 
 struct object *object_find_again(uint32_t client, uint32_t handle, uint64_t serial)
@@ -33,13 +33,13 @@ static bool is_within(const struct object *object, const struct object *ancestor
     return object != NULL;
 }
 
-struct object *object_add(struct asker asker, struct object *parent, uint32_t handle, enum object_type type)
+struct object *object_add(struct rm_client rm, struct object *parent, uint32_t handle, enum object_type type)
 {
-    struct object *stale = object_find(asker.client, handle);
+    struct object *stale = object_find(rm.client, handle);
     if (stale && is_within(parent, stale))
         return NULL;
     if (stale)
-        object_drop(stale, asker.fd);
+        object_drop(stale, rm.fd);
     struct object *object = malloc(sizeof *object);
     if (!object)
         return NULL;
@@ -51,13 +51,13 @@ struct object *object_add(struct asker asker, struct object *parent, uint32_t ha
     parent->first_child = object;
     if (type != OBJECT_MEMORY)
         objects_epoch++;
-    table_insert(&objects, &object->node, (uint64_t)asker.client << 32 | handle);
+    hashtable_insert(&objects, &object->node, (uint64_t)rm.client << 32 | handle);
     return object;
 }
 
-void object_add_memory(struct asker asker, struct object *parent, uint32_t handle, struct block *block)
+void object_add_memory(struct rm_client rm, struct object *parent, uint32_t handle, struct block *block)
 {
-    struct object *object = object_add(asker, parent, handle, OBJECT_MEMORY);
+    struct object *object = object_add(rm, parent, handle, OBJECT_MEMORY);
     /* Without an entry the block is never released: it stays charged, which is the safe side. */
     if (object)
         object->block = block;
@@ -81,7 +81,7 @@ static void drop_leaf(struct object *object, int fd)
         object->next->previous = object->previous;
     if (object->type != OBJECT_MEMORY)
         objects_epoch++;
-    table_remove(&objects, &object->node);
+    hashtable_remove(&objects, &object->node);
     free(object);
 }
 
@@ -98,29 +98,29 @@ void object_drop(struct object *object, int fd)
 
 void objects_drop_orphans(int fd)
 {
-    struct witness witness = witness_of(fd);
+    struct ctl_file ctl = ctl_file_of(fd);
     for (struct object *client = root.first_child, *next; client; client = next) {
         next = client->next;
-        if (client->account && account_is_orphaned(client->account, &witness))
+        if (client->account && account_is_orphaned(client->account, &ctl))
             object_drop(client, fd);
     }
 }
 
-struct account *client_account(struct asker asker)
+struct account *client_account(struct rm_client rm)
 {
-    struct object *client = object_find(asker.client, asker.client);
+    struct object *client = object_find(rm.client, rm.client);
     if (!client || client->type != OBJECT_CLIENT)
         return NULL;
     if (client->account && account_is_ours(client->account))
         return client->account;
     if (client->account)
-        account_release(client->account, asker.fd);
-    return client->account = account_open(asker.fd);
+        account_release(client->account, rm.fd);
+    return client->account = account_open(rm.fd);
 }
 
-struct gpu *object_gpu(struct asker asker, uint32_t handle)
+struct gpu *object_gpu(struct rm_client rm, uint32_t handle)
 {
-    struct object *device = object_device(object_find(asker.client, handle));
+    struct object *device = object_device(object_find(rm.client, handle));
     if (!device || device->device.gpu)
         return device ? device->device.gpu : NULL;
 
@@ -128,16 +128,17 @@ struct gpu *object_gpu(struct asker asker, uint32_t handle)
     struct inquiry inquiry;
     struct gpu_id id;
     session_unlock();
-    bool answered = identity_find(&inquiry, asker, (uint32_t)seen.node.key, &seen.device, &id);
+    bool answered = identity_find(&inquiry, rm, (uint32_t)seen.node.key, &seen.device, &id);
     session_lock();
-    device = object_find_again(asker.client, (uint32_t)seen.node.key, seen.serial);
+    device = object_find_again(rm.client, (uint32_t)seen.node.key, seen.serial);
     struct gpu *gpu =
         answered && device && device->device.partition == id.instance ? gpu_register(&id) : NULL;
     identity_end_inquiry(&inquiry, gpu);
     if (!gpu)
         return NULL;
-    if (!id.size && chain_is_strict(&session.chain))
-        say("warning: %s has no memory of its own, so the limit does not hold on it", gpu_label(&id).text);
+    if (!id.size && hierarchy_is_strict(&session.hierarchy))
+        log_msg("warning: %s has no memory of its own, so the limit does not hold on it",
+                gpu_label(&id).text);
     return device->device.gpu = gpu;
 }
 

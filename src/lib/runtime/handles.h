@@ -8,8 +8,8 @@
 #include "util/hashtable.h"
 
 struct object {
-    struct table_node node; /* client << 32 | handle */
-    uint64_t serial;        /* handles are reused at once; this tells whether it is still the same object */
+    struct hashtable_node node; /* client << 32 | handle */
+    uint64_t serial; /* handles are reused at once; this tells whether it is still the same object */
     enum object_type type;
     struct object *parent, *first_child, *previous, *next;
     union {
@@ -26,11 +26,11 @@ struct object *object_find(uint32_t client, uint32_t handle);
 struct object *object_find_again(uint32_t client, uint32_t handle, uint64_t serial);
 
 /* The parent is NULL for a client. Whatever was known under this handle is gone, so it is dropped first. */
-struct object *object_add(struct asker asker, struct object *parent, uint32_t handle, enum object_type type);
+struct object *object_add(struct rm_client rm, struct object *parent, uint32_t handle, enum object_type type);
 void object_drop(struct object *object, int fd);
 
 /* Takes over the caller's reference to the block. */
-void object_add_memory(struct asker asker, struct object *parent, uint32_t handle, struct block *block);
+void object_add_memory(struct rm_client rm, struct object *parent, uint32_t handle, struct block *block);
 
 struct object *object_device(struct object *object);
 
@@ -38,15 +38,15 @@ struct object *object_device(struct object *object);
 void objects_drop_orphans(int fd);
 
 /* The client's account; a forked child gets one of its own. May be NULL. */
-struct account *client_account(struct asker asker);
+struct account *client_account(struct rm_client rm);
 
 /* The GPU under a handle, or NULL. Unlocks while it asks the driver, so look objects up again afterwards. */
-struct gpu *object_gpu(struct asker asker, uint32_t handle);
+struct gpu *object_gpu(struct rm_client rm, uint32_t handle);
 
 /* The client that has memory on this GPU, for what is known only through CUDA. */
 struct account *objects_find_user(const uint8_t uuid[16], struct gpu **gpu);
 
-static inline struct asker asker_of(const struct request *request)
+static inline struct rm_client asker_of(const struct request *request)
 {
-    return (struct asker){request->fd, request->client};
+    return (struct rm_client){request->fd, request->client};
 }

@@ -31,18 +31,18 @@ bool session_start(void)
     if (session.has_started)
         return session.is_open;
     session.has_started = true;
-    struct instructions *told = malloc(sizeof *told); /* too large for a host's small stacks */
-    if (told) {
-        instructions_read(told);
-        if (!*told->linked_ledger) /* else `run` has said it */
+    struct effective_config *config = malloc(sizeof *config); /* too large for a host's small stacks */
+    if (config) {
+        config_read(config);
+        if (!*config->linked_ledger) /* else `run` has said it */
             environment_warn_of_unknown();
-        session.scheduling = told->scheduling;
-        session.is_lenient = instructions_are_lenient(told);
-        session.is_open = chain_open(&session.chain, told, &session.trouble);
+        session.hami = config->hami;
+        session.is_lenient = config_fails_open(config);
+        session.is_open = hierarchy_open(&session.hierarchy, config, &session.trouble);
     } else {
         fail(&session.trouble, "no memory to read the settings");
     }
-    free(told);
+    free(config);
     if (!session.is_open)
         session_cannot_count(session.trouble.text);
     return session.is_open;
@@ -52,35 +52,35 @@ bool session_start(void)
 static bool has_terms(void)
 {
     bool are_whole = session.is_open;
-    for (int level = 0; level < session.chain.depth; level++)
-        are_whole &= ledger_is_whole(&session.chain.levels[level]);
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        are_whole &= ledger_is_intact(&session.hierarchy.levels[level]);
     return are_whole;
 }
 
 bool session_cannot_count(const char *reason)
 {
-    bool refuse = has_terms() ? chain_is_strict(&session.chain) : !session.is_lenient;
-    for (int level = 0; level < session.chain.depth; level++)
-        session.chain.levels[level].file->header.had_trouble = 1;
+    bool refuse = has_terms() ? hierarchy_is_strict(&session.hierarchy) : !session.is_lenient;
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        session.hierarchy.levels[level].file->header.had_trouble = 1;
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     if (now < quiet_until)
         return refuse;
     quiet_until = refuse ? now + 60 * SECOND : INT64_MAX;
-    const char *stop = text_ends_with(reason, "?") ? "" : ".";
+    const char *stop = str_ends_with(reason, "?") ? "" : ".";
     if (refuse)
-        say("%s%s GPU memory is refused until this is fixed (GPUQUOTA_ON_ERROR=allow lets it through "
-            "unlimited)",
-            reason, stop);
+        log_msg("%s%s GPU memory is refused until this is fixed (GPUQUOTA_ON_ERROR=allow lets it through "
+                "unlimited)",
+                reason, stop);
     else
-        say("warning: %s%s GPU memory goes uncounted and unlimited", reason, stop);
+        log_msg("warning: %s%s GPU memory goes uncounted and unlimited", reason, stop);
     return refuse;
 }
 
-void session_describe_process(struct applicant *applicant)
+void session_describe_process(struct slot_params *params)
 {
-    *applicant = (struct applicant){
+    *params = (struct slot_params){
         .process = process_self(), .rank = environment_rank(), .local_rank = environment_local_rank()};
-    process_command(0, applicant->command, sizeof applicant->command);
+    process_command(0, params->command, sizeof params->command);
 }
 
 void session_after_fork(void)

@@ -5,11 +5,11 @@
 #include "quota/hierarchy.h"
 
 struct session {
-    struct chain chain; /* depth 0 until it is open; then it never changes */
+    struct hierarchy hierarchy; /* depth 0 until it is open; then it never changes */
     _Atomic bool is_open;
     bool has_started, is_lenient;
-    struct scheduling scheduling; /* as read at the start */
-    struct error trouble;         /* why it is not open */
+    struct hami_env hami; /* as read at the start */
+    struct error trouble; /* why it is not open */
 };
 
 extern struct session session;
@@ -24,7 +24,7 @@ bool session_start(void);
 /* Reports that memory cannot be counted, at most once a minute. True if it must be refused. */
 bool session_cannot_count(const char *reason);
 
-void session_describe_process(struct applicant *applicant);
+void session_describe_process(struct slot_params *params);
 
 /* In a forked child: the first trouble is its own to report. */
 void session_after_fork(void);
