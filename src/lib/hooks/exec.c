@@ -36,7 +36,7 @@ static int (*next_execveat)(int, const char *, char *const *, char *const *, int
 
 /* At start-up, since dlsym is not safe where exec is. Again in each hook for another
  * library's constructor. */
-__attribute__((constructor)) static void find_next(void)
+void exec_hooks_init(void)
 {
     static atomic_bool has_found;
     if (has_found)
@@ -53,8 +53,8 @@ __attribute__((constructor)) static void find_next(void)
 
 static size_t room_for(char *const *environment)
 {
-    find_next();
-    return is_bypassed ? 0 : heritage_room(environment);
+    exec_hooks_init();
+    return is_bypassed ? 0 : exec_env_size(environment);
 }
 
 /* An exec that succeeds after vfork leaves the mapping in the parent; only huge environments pay that. */
@@ -72,7 +72,7 @@ static void *map_room(size_t size)
     if (!room)                                                                 \
         return failure;                                                        \
     if (size)                                                                  \
-        mended = heritage_mend(mended, room);                                  \
+        mended = exec_env_restore(mended, room);                                  \
     int result = (call);                                                       \
     if (size > MOST_ON_THE_STACK)                                              \
         munmap(room, size);                                                    \
@@ -189,7 +189,7 @@ static char *mending_command(const char *command, size_t room_size)
     void *room = malloc(room_size);
     FILE *out = room ? open_memstream(&text, &length) : NULL;
     if (out) {
-        for (char **entry = heritage_mend(environ, room); *entry; entry++)
+        for (char **entry = exec_env_restore(environ, room); *entry; entry++)
             if (!is_in_environ(*entry)) {
                 fputs("export ", out);
                 put_quoted(out, *entry);

@@ -72,7 +72,7 @@ static struct item item_for(const void *function)
     return item;
 }
 
-void heritage_note(const void *next_ioctl)
+void exec_env_init(const void *next_ioctl)
 {
     for (char *const *entry = environment_remembered(); *entry; entry++)
         is_scheduled |= hami_variable_names_a_quota(*entry);
@@ -132,7 +132,7 @@ static size_t most_entries(char *const *environment)
     return count_of(environment) + count_of(environment_remembered()) + 2;
 }
 
-size_t heritage_room(char *const *environment)
+size_t exec_env_size(char *const *environment)
 {
     if (!inherited && !is_scheduled)
         return 0;
@@ -181,7 +181,7 @@ static bool goes_with_scheduling(const char *entry)
            !str_starts_with(entry, "GPUQUOTA_LEDGER=");
 }
 
-char **heritage_mend(char *const *environment, void *room)
+char **exec_env_restore(char *const *environment, void *room)
 {
     char **mended = room, **end = mended;
     const char *list = preload_list_of(environment);
@@ -199,7 +199,7 @@ char **heritage_mend(char *const *environment, void *room)
     return mended;
 }
 
-void heritage_visit_ledgers(void (*visit)(const char *path, void *context), void *context)
+void exec_env_visit_ledgers(void (*visit)(const char *path, void *context), void *context)
 {
     char path[LEDGER_PATH];
     for (struct item link = innermost; link.length; link = link_from(next_item(link))) {

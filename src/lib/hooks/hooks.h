@@ -22,3 +22,8 @@ bool is_nvidia_library(const char *path);
 
 /* See deep_binding.c. */
 void mend_deep_binding(void);
+
+/* For the library's constructor. They look up the next definitions early, because exec and setuid are called
+ * after vfork and in signal handlers, where dlsym is not safe. */
+void exec_hooks_init(void);
+void setuid_hooks_init(void);

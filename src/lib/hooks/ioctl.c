@@ -31,9 +31,11 @@ __attribute__((constructor)) static void start(void)
 {
     int saved_errno = errno;
     find_next_ioctl();
+    exec_hooks_init();
+    setuid_hooks_init();
     environment_remember();
-    heritage_note(next_ioctl);
-    heritage_visit_ledgers(profile_prepare, NULL);
+    exec_env_init(next_ioctl);
+    exec_env_visit_ledgers(profile_prepare, NULL);
     frameworks_start();
     profile_start();
     errno = saved_errno;

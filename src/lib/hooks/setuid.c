@@ -40,7 +40,7 @@ static __typeof__(setuid) *next_setuid;
 static __typeof__(setreuid) *next_setreuid;
 static __typeof__(setresuid) *next_setresuid;
 
-__attribute__((constructor)) static void find_next(void)
+void setuid_hooks_init(void)
 {
     if (next_setresuid)
         return;
@@ -94,10 +94,10 @@ static void let_in(const char *path, void *user)
 static void before_becoming(uid_t real, uid_t effective)
 {
     int saved_errno = errno, cancel_state;
-    find_next();
+    setuid_hooks_init();
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     if (real == effective && real != 0 && real != (uid_t)-1 && geteuid() == 0)
-        heritage_visit_ledgers(let_in, &real);
+        exec_env_visit_ledgers(let_in, &real);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }
