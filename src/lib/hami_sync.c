@@ -150,7 +150,7 @@ static struct cache *open_cache(void)
 
 void mirror_start(int fd)
 {
-    static const struct overseer overseer = {is_capping, may_launch, report};
+    static const struct monitor_ops monitor = {is_capping, may_launch, report};
     static atomic_bool has_started;
     if (!session.hierarchy.hami || has_started || atomic_exchange(&has_started, true))
         return;
@@ -169,7 +169,7 @@ void mirror_start(int fd)
     session_unlock();
     /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
     if (has_share || ledger_option(ledger, OPTION_TIMING) != OPTION_OFF)
-        compute_set_overseer(&overseer);
+        compute_set_monitor(&monitor);
 }
 
 /* The lock is only tried: exit may have been called from a signal handler that interrupted its holder. */

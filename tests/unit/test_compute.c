@@ -25,19 +25,19 @@ static void work(uint32_t share, struct worker *workers, size_t count, int64_t d
         if (next->ready >= START + duration)
             return;
         struct pace pace = {&gpu, share, (uint32_t)(next - workers)};
-        int64_t turn = pace_turn_length(pace, next->ready, next->cost, false);
-        int64_t pause = pace_book(pace, next->ready, turn) - next->ready;
+        int64_t quantum = pace_turn_length(pace, next->ready, next->cost, false);
+        int64_t pause = pace_book(pace, next->ready, quantum) - next->ready;
         next->longest_pause = pause > next->longest_pause ? pause : next->longest_pause;
-        next->ready += (pause > 0 ? pause : 0) + turn;
-        next->used += turn;
+        next->ready += (pause > 0 ? pause : 0) + quantum;
+        next->used += quantum;
     }
 }
 
 TEST(the_share_holds_for_kernels_of_any_length)
 {
-    static const int64_t costs[] = {10 * MICROSECOND, MILLISECOND, 100 * MILLISECOND};
+    static const int64_t estimates[] = {10 * MICROSECOND, MILLISECOND, 100 * MILLISECOND};
     static const uint32_t shares[] = {100, 1000, 2500, 7500, 9900};
-    FOR_EACH (cost, costs)
+    FOR_EACH (cost, estimates)
         FOR_EACH (share, shares) {
             struct worker worker = {.cost = *cost};
             work(*share, &worker, 1, 100 * SECOND);
@@ -103,27 +103,28 @@ TEST(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound)
     }
 }
 
-static int64_t add_span(struct timeline *timeline, int64_t start, int64_t end)
+static int64_t add_span(struct contention *contention, int64_t start, int64_t end)
 {
-    return timeline_add_span(timeline, (struct span){start, end}, 1);
+    return contention_add_span(contention, (struct span){start, end}, 1);
 }
 
 TEST(parallel_streams_count_once)
 {
-    struct timeline timeline = {0};
-    assert_int_equal(add_span(&timeline, 100, 200), 100);
-    assert_int_equal(add_span(&timeline, 300, 400), 100);
-    assert_int_equal(add_span(&timeline, 120, 180), 0);
-    assert_int_equal(add_span(&timeline, 50, 450), 200);
-    assert_int_equal(add_span(&timeline, 500, 490), 0);
+    struct contention contention = {0};
+    assert_int_equal(add_span(&contention, 100, 200), 100);
+    assert_int_equal(add_span(&contention, 300, 400), 100);
+    assert_int_equal(add_span(&contention, 120, 180), 0);
+    assert_int_equal(add_span(&contention, 50, 450), 200);
+    assert_int_equal(add_span(&contention, 500, 490), 0);
     for (int64_t start = 1000; start < 100000; start += 100)
-        assert_int_equal(add_span(&timeline, start, start + 50) + add_span(&timeline, start, start + 60), 60);
+        assert_int_equal(add_span(&contention, start, start + 50) + add_span(&contention, start, start + 60),
+                         60);
 }
 
 /* The context has 2 ms of each cycle. Its clock is far from the host's, and 50 ppm fast. */
 static double fraction_seen(int64_t cycle, unsigned launches_per_span, bool puts_probes_off)
 {
-    struct timeline timeline = {0};
+    struct contention contention = {0};
     unsigned seed = 1;
     int64_t now = 0, span_start = 0;
     double sum = 0;
@@ -135,10 +136,10 @@ static double fraction_seen(int64_t cycle, unsigned launches_per_span, bool puts
         bool is_prompt = now % cycle < 2 * MILLISECOND && !(puts_probes_off && spans % 2);
         int64_t stamp = (is_prompt ? now : now - now % cycle + cycle) + 10 * MICROSECOND,
                 host = START + now - now / 20000;
-        timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, stamp);
+        contention_add_probe(&contention, host - 5 * MICROSECOND, host, stamp);
         if (now - span_start > 200 * MILLISECOND) {
-            timeline_add_span(&timeline, (struct span){span_start, now}, launches_per_span);
-            sum += timeline_own_fraction(&timeline);
+            contention_add_span(&contention, (struct span){span_start, now}, launches_per_span);
+            sum += contention_own_fraction(&contention);
             span_start = now;
             spans++;
         }
@@ -156,11 +157,11 @@ TEST(probes_find_the_part_of_a_span_that_was_ours)
 
 TEST(clocks_that_drift_during_a_rest_are_no_neighbour)
 {
-    struct timeline timeline = {0};
+    struct contention contention = {0};
     int64_t host = START;
     for (int64_t drift = 0; drift <= 100 * MICROSECOND; drift += 100 * MICROSECOND, host += 20 * SECOND)
         for (int i = 0; i < 130; i++, host += 14 * MILLISECOND)
-            assert_true(timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, host + drift));
+            assert_true(contention_add_probe(&contention, host - 5 * MICROSECOND, host, host + drift));
 }
 
 /* A job with a small share sends few probes, and the clocks drift all the while. */
@@ -168,38 +169,38 @@ TEST(clocks_that_drift_between_rare_probes_are_no_neighbour)
 {
     static const int64_t parts_per_million[] = {-100, 8, 100};
     FOR_EACH (ppm, parts_per_million) {
-        struct timeline timeline = {0};
+        struct contention contention = {0};
         for (int64_t host = START; host < START + 60 * SECOND; host += 150 * MILLISECOND)
-            assert_true(
-                timeline_add_probe(&timeline, host - 5 * MICROSECOND, host, host + host / 1000000 * *ppm));
+            assert_true(contention_add_probe(&contention, host - 5 * MICROSECOND, host,
+                                             host + host / 1000000 * *ppm));
     }
 }
 
-static void measure(struct cost *cost, int64_t ns, bool is_noisy)
+static void measure(struct estimate *cost, int64_t ns, bool is_noisy)
 {
-    costs_learn(&(struct guess){cost, cost->ns}, 1, ns, is_noisy);
+    estimates_update(&(struct launch){cost, cost->ns}, 1, ns, is_noisy);
 }
 
 TEST(a_guess_follows_the_measurements)
 {
-    static struct costs costs;
-    struct cost *cost = cost_find(&costs, &costs, 1);
+    static struct estimate_table estimates;
+    struct estimate *cost = estimate_find(&estimates, &estimates, 1);
     measure(cost, 900 * MICROSECOND, false);
     measure(cost, 100 * MICROSECOND, false);
-    assert_int_equal(cost->state, COST_KNOWN);
+    assert_int_equal(cost->state, ESTIMATE_KNOWN);
     assert_in_range(cost->ns, 99 * MICROSECOND, 100 * MICROSECOND);
     measure(cost, 2 * MILLISECOND, true); /* may be a neighbour's slice */
     assert_in_range(cost->ns, 110 * MICROSECOND, 200 * MICROSECOND);
     measure(cost, 50 * MILLISECOND, false);
     assert_in_range(cost->ns, 49 * MILLISECOND, 50 * MILLISECOND);
-    assert_ptr_equal(cost_find(&costs, &costs, 1), cost);
-    assert_int_equal(cost_find(&costs, &costs, 2)->state, COST_NEW);
+    assert_ptr_equal(estimate_find(&estimates, &estimates, 1), cost);
+    assert_int_equal(estimate_find(&estimates, &estimates, 2)->state, ESTIMATE_NEW);
 }
 
 TEST(one_hiccup_does_not_make_a_tiny_kernel_dear)
 {
-    static struct costs costs;
-    struct cost *cost = cost_find(&costs, &costs, 1);
+    static struct estimate_table estimates;
+    struct estimate *cost = estimate_find(&estimates, &estimates, 1);
     measure(cost, 5 * MICROSECOND, false);
     measure(cost, 5 * MICROSECOND, false);
     measure(cost, 150 * MICROSECOND, false);
@@ -211,11 +212,11 @@ TEST(one_hiccup_does_not_make_a_tiny_kernel_dear)
 
 TEST(a_flood_of_new_kernels_does_not_push_out_a_dear_one)
 {
-    static struct costs costs;
-    measure(cost_find(&costs, &costs, 0), SECOND, false);
+    static struct estimate_table estimates;
+    measure(estimate_find(&estimates, &estimates, 0), SECOND, false);
     for (uint64_t shape = 1; shape < 100000; shape++)
-        cost_find(&costs, &costs, shape);
-    assert_int_equal(cost_find(&costs, &costs, 0)->state, COST_MEASURED_ONCE);
+        estimate_find(&estimates, &estimates, shape);
+    assert_int_equal(estimate_find(&estimates, &estimates, 0)->state, ESTIMATE_MEASURED_ONCE);
 }
 
 int main(void)

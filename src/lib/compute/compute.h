@@ -13,39 +13,39 @@
 #include "nvidia/cuda.h"
 
 /* A scheduler's monitor that has a say in the pacing. */
-struct overseer {
+struct monitor_ops {
     bool (*is_capping)(void); /* false lifts the share */
     bool (*may_launch)(void); /* asked before every launch, which waits while it is false */
     void (*report)(const struct gpu_id *gpu, unsigned percent); /* this process's use, about once a second */
 };
 
-extern const struct overseer *_Atomic compute_overseer;
-void compute_set_overseer(const struct overseer *overseer);
+extern const struct monitor_ops *_Atomic compute_monitor;
+void compute_set_monitor(const struct monitor_ops *monitor);
 
 /* Asked at every launch, since a share can be set on a running quota. It points at the ledger's own word
  * where that settles the matter, and otherwise at a 1. */
-extern const _Atomic uint32_t *_Atomic compute_switch;
+extern const _Atomic uint32_t *_Atomic compute_enabled_flag;
 
 static inline bool compute_may_be_on(void)
 {
-    return atomic_load_explicit(atomic_load_explicit(&compute_switch, memory_order_relaxed),
+    return atomic_load_explicit(atomic_load_explicit(&compute_enabled_flag, memory_order_relaxed),
                                 memory_order_relaxed);
 }
 
 bool compute_is_on(void);
 
 /* Tells launches of one kernel apart by their size. A graph has the shape 0. */
-static inline uint64_t work_shape(const unsigned grid[3], const unsigned block[3])
+static inline uint64_t launch_shape(const unsigned grid[3], const unsigned block[3])
 {
     uint64_t blocks = (uint64_t)grid[0] * grid[1] * grid[2];
     return blocks << 11 | (block[0] * block[1] * block[2] & 0x7FF);
 }
 
-struct lane;
+struct stream_state;
 
 /* May sleep. The stream is never 0. NULL means that the launch is none of our business. */
-struct lane *compute_before_launch(void *code, uint64_t shape, CUstream stream);
-void compute_after_launch(struct lane *lane, bool was_queued);
+struct stream_state *compute_before_launch(void *code, uint64_t shape, CUstream stream);
+void compute_after_launch(struct stream_state *ss, bool was_queued);
 
 /* The stream is about to wait for another, which is not GPU time. */
 void compute_before_wait(CUstream stream);

@@ -15,23 +15,23 @@ enum {
     PROMPT_WHEN_ALONE = 12, /* in a row; beside one busy neighbour, that happens once in 10,000 */
 };
 
-static int64_t clock_distance(struct timeline *timeline, int64_t now, int64_t delay)
+static int64_t clock_distance(struct contention *contention, int64_t now, int64_t delay)
 {
-    int64_t *lowest = timeline->lowest_delays, drift = (now - timeline->last_probed) / DRIFT_DIVISOR;
+    int64_t *lowest = contention->lowest_delays, drift = (now - contention->last_probed) / DRIFT_DIVISOR;
     lowest[0] += drift;
     lowest[1] += drift;
-    timeline->last_probed = now;
-    if (timeline->probe_count % PROBES_PER_RUN == 0) {
-        lowest[1] = timeline->probe_count ? lowest[0] : delay;
+    contention->last_probed = now;
+    if (contention->probe_count % PROBES_PER_RUN == 0) {
+        lowest[1] = contention->probe_count ? lowest[0] : delay;
         lowest[0] = delay;
     }
     lowest[0] = min_i64(lowest[0], delay);
     return min_i64(lowest[0], lowest[1]);
 }
 
-static enum presence judge_late_probe(struct timeline *timeline, int64_t sent, int64_t stamp)
+static enum presence judge_late_probe(struct contention *contention, int64_t sent, int64_t stamp)
 {
-    int64_t *starts = timeline->slice_starts;
+    int64_t *starts = contention->slice_starts;
     int64_t latest_before = starts[0] <= sent ? starts[0] : starts[1];
     if (stamp - starts[0] > PROMPT) {
         starts[1] = starts[0];
@@ -40,81 +40,81 @@ static enum presence judge_late_probe(struct timeline *timeline, int64_t sent, i
     return latest_before <= sent && sent - latest_before < DRIVER_SLICE ? PRESENT_IF_KERNEL_IS_LONG : ABSENT;
 }
 
-static bool was_present(const struct timeline *timeline, enum presence presence)
+static bool was_present(const struct contention *contention, enum presence presence)
 {
-    return presence == PRESENT || (presence == PRESENT_IF_KERNEL_IS_LONG && timeline->kernels_are_long);
+    return presence == PRESENT || (presence == PRESENT_IF_KERNEL_IS_LONG && contention->kernels_are_long);
 }
 
-bool timeline_add_probe(struct timeline *timeline, int64_t before, int64_t after, int64_t stamp)
+bool contention_add_probe(struct contention *contention, int64_t before, int64_t after, int64_t stamp)
 {
-    int64_t sent = after + clock_distance(timeline, before, stamp - before);
-    enum presence presence = stamp - sent < PROMPT ? PRESENT : judge_late_probe(timeline, sent, stamp);
-    unsigned place = timeline->probe_count++ % TIMELINE_PROBES;
-    timeline->prompt_in_a_row = presence == PRESENT ? timeline->prompt_in_a_row + 1 : 0;
-    timeline->probes[place].sent = sent;
-    timeline->probes[place].presence = presence;
-    return was_present(timeline, presence);
+    int64_t sent = after + clock_distance(contention, before, stamp - before);
+    enum presence presence = stamp - sent < PROMPT ? PRESENT : judge_late_probe(contention, sent, stamp);
+    unsigned place = contention->probe_count++ % CONTENTION_PROBES;
+    contention->prompt_in_a_row = presence == PRESENT ? contention->prompt_in_a_row + 1 : 0;
+    contention->probes[place].sent = sent;
+    contention->probes[place].presence = presence;
+    return was_present(contention, presence);
 }
 
-static void count_probes(struct timeline *timeline, struct span span)
+static void count_probes(struct contention *contention, struct span span)
 {
     double seen = 0, present = 0;
-    for (uint64_t age = 1; age <= timeline->probe_count && age <= TIMELINE_PROBES; age++) {
-        unsigned place = (timeline->probe_count - age) % TIMELINE_PROBES;
-        if (timeline->probes[place].sent < span.start)
+    for (uint64_t age = 1; age <= contention->probe_count && age <= CONTENTION_PROBES; age++) {
+        unsigned place = (contention->probe_count - age) % CONTENTION_PROBES;
+        if (contention->probes[place].sent < span.start)
             break;
-        if (timeline->probes[place].sent < span.end) {
+        if (contention->probes[place].sent < span.end) {
             seen++;
-            present += was_present(timeline, timeline->probes[place].presence);
+            present += was_present(contention, contention->probes[place].presence);
         }
     }
     /* A job with a small share sends few probes, so what it has seen also fades with time. */
-    double idle = (double)max_i64(span.start - timeline->counted_until, 0);
+    double idle = (double)max_i64(span.start - contention->counted_until, 0);
     double kept = PROBES_REMEMBERED / (PROBES_REMEMBERED + seen) * MEMORY / (MEMORY + idle);
-    timeline->counted_until = max_i64(timeline->counted_until, span.end);
-    timeline->seen = timeline->seen * kept + seen;
-    timeline->present = timeline->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
-                            ? timeline->seen
-                            : timeline->present * kept + present;
+    contention->counted_until = max_i64(contention->counted_until, span.end);
+    contention->seen = contention->seen * kept + seen;
+    contention->present = contention->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
+                              ? contention->seen
+                              : contention->present * kept + present;
 }
 
-static void forget_oldest(struct timeline *timeline)
+static void forget_oldest(struct contention *contention)
 {
-    struct span *oldest = timeline->spans;
-    for (unsigned i = 1; i < timeline->span_count; i++)
-        if (timeline->spans[i].end < oldest->end)
-            oldest = &timeline->spans[i];
-    *oldest = timeline->spans[--timeline->span_count];
+    struct span *oldest = contention->spans;
+    for (unsigned i = 1; i < contention->span_count; i++)
+        if (contention->spans[i].end < oldest->end)
+            oldest = &contention->spans[i];
+    *oldest = contention->spans[--contention->span_count];
 }
 
-int64_t timeline_add_span(struct timeline *timeline, struct span span, unsigned launches)
+int64_t contention_add_span(struct contention *contention, struct span span, unsigned launches)
 {
     if (span.end <= span.start)
         return 0;
     int64_t fresh = span.end - span.start;
-    timeline->kernels_are_long = fresh / launches > 3 * DRIVER_SLICE;
-    count_probes(timeline, span);
+    contention->kernels_are_long = fresh / launches > 3 * DRIVER_SLICE;
+    count_probes(contention, span);
 
     struct span merged = span;
-    for (unsigned i = timeline->span_count; i-- > 0;) {
-        struct span *known = &timeline->spans[i];
+    for (unsigned i = contention->span_count; i-- > 0;) {
+        struct span *known = &contention->spans[i];
         int64_t overlap = min_i64(known->end, span.end) - max_i64(known->start, span.start);
         if (overlap < 0)
             continue;
         fresh -= overlap;
         merged = (struct span){min_i64(merged.start, known->start), max_i64(merged.end, known->end)};
-        *known = timeline->spans[--timeline->span_count];
+        *known = contention->spans[--contention->span_count];
     }
-    if (timeline->span_count == TIMELINE_SPANS)
-        forget_oldest(timeline);
-    timeline->spans[timeline->span_count++] = merged;
+    if (contention->span_count == CONTENTION_SPANS)
+        forget_oldest(contention);
+    contention->spans[contention->span_count++] = merged;
     return fresh;
 }
 
-double timeline_own_fraction(const struct timeline *timeline)
+double contention_own_fraction(const struct contention *contention)
 {
     /* One imagined prompt probe makes it 1 before anything is known. */
-    double fraction = (timeline->present + 1) / (timeline->seen + 1);
+    double fraction = (contention->present + 1) / (contention->seen + 1);
     /* A few late probes need no neighbour, and doubt must not favour the job. */
     return fraction > 0.9 ? 1 : fraction < 0.125 ? 0.125 : fraction;
 }

@@ -9,8 +9,8 @@
 #include <stdint.h>
 
 enum {
-    TIMELINE_SPANS = 32,
-    TIMELINE_PROBES = 128
+    CONTENTION_SPANS = 32,
+    CONTENTION_PROBES = 128
 };
 
 /* On the GPU's clock. */
@@ -26,14 +26,14 @@ enum presence {
     PRESENT_IF_KERNEL_IS_LONG,
 };
 
-struct timeline {
-    struct span spans[TIMELINE_SPANS]; /* disjoint, in no order */
+struct contention {
+    struct span spans[CONTENTION_SPANS]; /* disjoint, in no order */
     unsigned span_count;
 
     struct {
         int64_t sent;
         enum presence presence;
-    } probes[TIMELINE_PROBES];
+    } probes[CONTENTION_PROBES];
     uint64_t probe_count;
     int64_t lowest_delays[2]; /* GPU clock minus host clock, over this run of probes and the one before */
     int64_t last_probed;      /* on the host's clock */
@@ -47,10 +47,10 @@ struct timeline {
 
 /* The host's clock just before and after the probe was recorded, and its timestamp. Returns whether the
  * context was on the GPU. */
-bool timeline_add_probe(struct timeline *timeline, int64_t before, int64_t after, int64_t stamp);
+bool contention_add_probe(struct contention *contention, int64_t before, int64_t after, int64_t stamp);
 
 /* Returns the part of the span that no earlier one covered. */
-int64_t timeline_add_span(struct timeline *timeline, struct span span, unsigned launches);
+int64_t contention_add_span(struct contention *contention, struct span span, unsigned launches);
 
 /* From 1/8 to 1. */
-double timeline_own_fraction(const struct timeline *timeline);
+double contention_own_fraction(const struct contention *contention);

@@ -2,23 +2,23 @@
 
 #include <stdlib.h>
 
-#define FIRST_GUESS (5 * MICROSECOND)
-#define LOWEST_GUESS MICROSECOND
+#define ESTIMATE_INITIAL (5 * MICROSECOND)
+#define ESTIMATE_MIN MICROSECOND
 
-struct cost *cost_find(struct costs *costs, const void *code, uint64_t shape)
+struct estimate *estimate_find(struct estimate_table *estimates, const void *code, uint64_t shape)
 {
     uint64_t key =
         ((uintptr_t)code + shape * UINT64_C(0xC2B2AE3D27D4EB4F)) * UINT64_C(0x9E3779B97F4A7C15) | 1;
-    struct cost *set = &costs->entries[key >> (64 - COST_BITS)], *cheapest = set;
-    for (struct cost *cost = set; cost < set + COST_WAYS; cost++) {
+    struct estimate *set = &estimates->entries[key >> (64 - ESTIMATE_BITS)], *cheapest = set;
+    for (struct estimate *cost = set; cost < set + ESTIMATE_WAYS; cost++) {
         if (atomic_load_explicit(&cost->key, memory_order_relaxed) == key)
             return cost;
         if (cost->ns < cheapest->ns)
             cheapest = cost;
     }
-    cheapest->state = COST_NEW;
+    cheapest->state = ESTIMATE_NEW;
     cheapest->ends_runs = 0;
-    cheapest->ns = FIRST_GUESS;
+    cheapest->ns = ESTIMATE_INITIAL;
     cheapest->key = key;
     return cheapest;
 }
@@ -32,25 +32,26 @@ static double step_towards(double ratio, bool is_clear, bool is_noisy)
     return 1 + ((ratio < 8 ? ratio : 8) - 1) * (is_noisy ? 0.1 : 0.25);
 }
 
-void costs_learn(const struct guess *guesses, unsigned count, int64_t measured, bool is_noisy)
+void estimates_update(const struct launch *launches, unsigned count, int64_t measured, bool is_noisy)
 {
     int64_t expected = 0;
     bool is_one_kernel = true;
     for (unsigned i = 0; i < count; i++) {
-        expected += guesses[i].ns;
-        is_one_kernel &= guesses[i].cost == guesses[0].cost;
+        expected += launches[i].ns;
+        is_one_kernel &= launches[i].estimate == launches[0].estimate;
     }
     if (expected <= 0)
         return;
     double ratio = (double)measured / (double)expected;
-    double step = step_towards(ratio, is_one_kernel && llabs(measured - expected) > COST_SURPRISE, is_noisy);
+    double step =
+        step_towards(ratio, is_one_kernel && llabs(measured - expected) > ESTIMATE_TOLERANCE, is_noisy);
     for (unsigned i = 0; i < (is_one_kernel ? 1 : count); i++) {
-        struct cost *cost = guesses[i].cost;
+        struct estimate *cost = launches[i].estimate;
         int state = cost->state;
-        int64_t base = is_one_kernel ? expected / count : guesses[i].ns;
-        int64_t ns = (int64_t)((double)base * (state < COST_KNOWN ? ratio : step));
-        atomic_store_explicit(&cost->ns, ns > LOWEST_GUESS ? ns : LOWEST_GUESS, memory_order_relaxed);
-        if (state < COST_KNOWN)
-            cost->state = state == COST_MEASURED_ONCE ? COST_KNOWN : COST_MEASURED_ONCE;
+        int64_t base = is_one_kernel ? expected / count : launches[i].ns;
+        int64_t ns = (int64_t)((double)base * (state < ESTIMATE_KNOWN ? ratio : step));
+        atomic_store_explicit(&cost->ns, ns > ESTIMATE_MIN ? ns : ESTIMATE_MIN, memory_order_relaxed);
+        if (state < ESTIMATE_KNOWN)
+            cost->state = state == ESTIMATE_MEASURED_ONCE ? ESTIMATE_KNOWN : ESTIMATE_MEASURED_ONCE;
     }
 }

@@ -8,17 +8,17 @@
 
 #include "util/clock.h"
 
-#define COST_SURPRISE (200 * MICROSECOND) /* a smaller error may be a hiccup of the host's */
+#define ESTIMATE_TOLERANCE (200 * MICROSECOND) /* a smaller error may be a hiccup of the host's */
 
-enum cost_state {
-    COST_NEW,
-    COST_BEING_MEASURED,
-    COST_MEASURED_ONCE, /* a first launch also loads the code, so the second is measured alone as well */
-    COST_KNOWN,
-    COST_FREE, /* it waits for other GPUs, and is neither paced nor charged */
+enum estimate_state {
+    ESTIMATE_NEW,
+    ESTIMATE_PENDING,
+    ESTIMATE_MEASURED_ONCE, /* a first launch also loads the code, so the second is measured alone as well */
+    ESTIMATE_KNOWN,
+    ESTIMATE_EXEMPT, /* it waits for other GPUs, and is neither paced nor charged */
 };
 
-struct cost {
+struct estimate {
     _Atomic uint64_t key;
     _Atomic int64_t ns;
     _Atomic int state;
@@ -26,22 +26,22 @@ struct cost {
 };
 
 enum {
-    COST_BITS = 12,
-    COST_WAYS = 4
+    ESTIMATE_BITS = 12,
+    ESTIMATE_WAYS = 4
 };
 
-struct costs {
-    struct cost entries[(1 << COST_BITS) + COST_WAYS];
+struct estimate_table {
+    struct estimate entries[(1 << ESTIMATE_BITS) + ESTIMATE_WAYS];
 };
 
 /* A kernel that is not in the table takes the place of another. */
-struct cost *cost_find(struct costs *costs, const void *code, uint64_t shape);
+struct estimate *estimate_find(struct estimate_table *estimates, const void *code, uint64_t shape);
 
 /* One launch of a measured batch, and what was paid for it. */
-struct guess {
-    struct cost *cost;
+struct launch {
+    struct estimate *estimate;
     int64_t ns;
 };
 
 /* Spreads a batch's time over its kernels. With is_noisy, it follows only slowly. */
-void costs_learn(const struct guess *guesses, unsigned count, int64_t measured, bool is_noisy);
+void estimates_update(const struct launch *launches, unsigned count, int64_t measured, bool is_noisy);

@@ -8,25 +8,25 @@
 
 /* Reading a mark takes some 4 µs of a core, and a batch has up to two. They are rationed many at a time, or
  * the same part of a program's loop could go without each time. */
-#define RATION_PERIOD (32 * MILLISECOND)
+#define SAMPLE_LIMIT_PERIOD (32 * MILLISECOND)
 
 enum {
-    BATCHES_PER_RATION = 32
+    SAMPLE_LIMIT_BATCHES = 32
 };
 
-static struct meter *_Atomic all_meters;
+static struct event_timer *_Atomic all_timers;
 
-struct meter *meters(void)
+struct event_timer *event_timer_list(void)
 {
-    return all_meters;
+    return all_timers;
 }
 
-static struct meter *find(CUcontext context)
+static struct event_timer *find(CUcontext context)
 {
-    struct meter *meter = all_meters;
-    while (meter && meter->context != context)
-        meter = meter->next;
-    return meter;
+    struct event_timer *timer = all_timers;
+    while (timer && timer->context != context)
+        timer = timer->next;
+    return timer;
 }
 
 /* A launch may go to a stream of a context that is not the thread's current one. Returns whether to leave
@@ -45,105 +45,105 @@ static void leave(bool has_entered)
         cuda()->cuCtxPopCurrent_v2(&left);
 }
 
-struct meter *meter_for(CUcontext context)
+struct event_timer *event_timer_for(CUcontext context)
 {
-    struct meter *meter = find(context);
-    if (meter)
-        return meter;
+    struct event_timer *timer = find(context);
+    if (timer)
+        return timer;
     uint8_t uuid[16];
     CUcontext current;
     bool has_entered = enter(context), is_known = cuda_current_gpu(&current, uuid);
     leave(has_entered);
     if (!is_known)
         return NULL;
-    struct budget *budget = budget_for(uuid);
+    struct tokens *tokens = tokens_for(uuid);
     session_lock();
-    if (!(meter = find(context)) && !(meter = find(NULL)) && (meter = calloc(1, sizeof *meter))) {
-        pthread_mutex_init(&meter->lock, NULL);
-        meter->next = all_meters;
-        all_meters = meter;
+    if (!(timer = find(context)) && !(timer = find(NULL)) && (timer = calloc(1, sizeof *timer))) {
+        pthread_mutex_init(&timer->lock, NULL);
+        timer->next = all_timers;
+        all_timers = timer;
     }
-    if (meter && !meter->context) {
-        meter->budget = budget;
-        meter->context = context;
+    if (timer && !timer->context) {
+        timer->tokens = tokens;
+        timer->context = context;
     }
     session_unlock();
-    return meter;
+    return timer;
 }
 
-static struct mark *take_mark(struct meter *meter)
+static struct event *event_take(struct event_timer *timer)
 {
-    pthread_mutex_lock(&meter->lock);
-    struct mark *mark = meter->spare_marks;
-    if (mark)
-        meter->spare_marks = mark->next;
-    pthread_mutex_unlock(&meter->lock);
-    if (mark || !(mark = calloc(1, sizeof *mark)))
-        return mark;
-    mark->life = meter->life;
-    bool has_entered = enter(meter->context);
-    CUresult status = cuda()->cuEventCreate(&mark->event, 0);
+    pthread_mutex_lock(&timer->lock);
+    struct event *event = timer->free_events;
+    if (event)
+        timer->free_events = event->next;
+    pthread_mutex_unlock(&timer->lock);
+    if (event || !(event = calloc(1, sizeof *event)))
+        return event;
+    event->generation = timer->generation;
+    bool has_entered = enter(timer->context);
+    CUresult status = cuda()->cuEventCreate(&event->handle, 0);
     leave(has_entered);
     if (status == CUDA_SUCCESS)
-        return mark;
-    free(mark);
+        return event;
+    free(event);
     return NULL;
 }
 
-struct mark *meter_mark(struct meter *meter, CUstream stream)
+struct event *event_record(struct event_timer *timer, CUstream stream)
 {
-    struct mark *mark = take_mark(meter);
-    if (!mark)
+    struct event *event = event_take(timer);
+    if (!event)
         return NULL;
-    mark->references = 1;
-    mark->has_time = false;
-    if (cuda()->cuEventRecord(mark->event, stream) == CUDA_SUCCESS)
-        return mark;
-    meter_release_mark(meter, mark);
+    event->references = 1;
+    event->has_time = false;
+    if (cuda()->cuEventRecord(event->handle, stream) == CUDA_SUCCESS)
+        return event;
+    event_release(timer, event);
     return NULL;
 }
 
-void meter_release_mark(struct meter *meter, struct mark *mark)
+void event_release(struct event_timer *timer, struct event *event)
 {
-    if (!mark || --mark->references > 0)
+    if (!event || --event->references > 0)
         return;
-    pthread_mutex_lock(&meter->lock);
-    if (mark->life == meter->life) {
-        mark->next = meter->spare_marks;
-        meter->spare_marks = mark;
+    pthread_mutex_lock(&timer->lock);
+    if (event->generation == timer->generation) {
+        event->next = timer->free_events;
+        timer->free_events = event;
     } else {
-        free(mark);
+        free(event);
     }
-    pthread_mutex_unlock(&meter->lock);
+    pthread_mutex_unlock(&timer->lock);
 }
 
-static void draw_ration(struct meter *meter, int64_t now)
+static void count_toward_sample_limit(struct event_timer *timer, int64_t now)
 {
-    int64_t began = meter->rationed_until;
-    if (began <= now && ++meter->batch_count % BATCHES_PER_RATION == 0)
-        meter->rationed_until = max_i64(began + RATION_PERIOD, now);
+    int64_t began = timer->sample_limit_until;
+    if (began <= now && ++timer->batch_count % SAMPLE_LIMIT_BATCHES == 0)
+        timer->sample_limit_until = max_i64(began + SAMPLE_LIMIT_PERIOD, now);
 }
 
-void meter_hand_in(struct meter *meter, struct batch *batch, int64_t now)
+void event_timer_submit(struct event_timer *timer, struct batch *batch, int64_t now)
 {
-    draw_ration(meter, now);
-    meter->queued_ns += batch->paid;
-    meter->queued_launches += (int)batch->count;
-    meter->queued_batches++;
-    meter->recent_streams |= UINT64_C(1) << ((uintptr_t)batch->stream * UINT64_C(0x9E3779B97F4A7C15) >> 58);
-    pthread_mutex_lock(&meter->lock);
-    batch->next = meter->handed_in;
-    meter->handed_in = batch;
-    pthread_mutex_unlock(&meter->lock);
+    count_toward_sample_limit(timer, now);
+    timer->queued_ns += batch->paid;
+    timer->queued_launches += (int)batch->count;
+    timer->queued_batches++;
+    timer->recent_streams |= UINT64_C(1) << ((uintptr_t)batch->stream * UINT64_C(0x9E3779B97F4A7C15) >> 58);
+    pthread_mutex_lock(&timer->lock);
+    batch->next = timer->submitted;
+    timer->submitted = batch;
+    pthread_mutex_unlock(&timer->lock);
 }
 
-void meter_take_in(struct meter *meter)
+void take_submitted(struct event_timer *timer)
 {
-    pthread_mutex_lock(&meter->lock);
-    struct batch *newest = meter->handed_in;
-    meter->handed_in = NULL;
-    pthread_mutex_unlock(&meter->lock);
-    struct batch **end = &meter->running;
+    pthread_mutex_lock(&timer->lock);
+    struct batch *newest = timer->submitted;
+    timer->submitted = NULL;
+    pthread_mutex_unlock(&timer->lock);
+    struct batch **end = &timer->running;
     while (newest && *end)
         end = &(*end)->next;
     while (newest) {
@@ -154,60 +154,60 @@ void meter_take_in(struct meter *meter)
     }
 }
 
-void meter_retire(struct meter *meter, struct batch *batch)
+void batch_retire(struct event_timer *timer, struct batch *batch)
 {
-    meter->queued_ns -= batch->paid;
-    meter->queued_launches -= (int)batch->count;
-    meter->queued_batches--;
-    meter_release_mark(meter, batch->start);
-    meter_release_mark(meter, batch->end);
+    timer->queued_ns -= batch->paid;
+    timer->queued_launches -= (int)batch->count;
+    timer->queued_batches--;
+    event_release(timer, batch->start);
+    event_release(timer, batch->end);
     free(batch);
 }
 
-bool meter_try_claim(struct meter *meter)
+bool event_timer_trylock(struct event_timer *timer)
 {
-    return !atomic_exchange(&meter->is_claimed, true);
+    return !atomic_exchange(&timer->is_locked, true);
 }
 
-void meter_unclaim(struct meter *meter)
+void event_timer_unlock(struct event_timer *timer)
 {
-    meter->is_claimed = false;
+    timer->is_locked = false;
 }
 
 /* CUDA has destroyed the events and the stream. What was paid for unfinished work stands. */
-static void forget_context(struct meter *meter)
+static void forget_context(struct event_timer *timer)
 {
-    pthread_mutex_lock(&meter->lock);
-    meter->life++;
-    for (struct mark *mark; (mark = meter->spare_marks); free(mark))
-        meter->spare_marks = mark->next;
-    pthread_mutex_unlock(&meter->lock);
-    meter_take_in(meter);
-    for (struct batch *batch; (batch = meter->running); meter_retire(meter, batch))
-        meter->running = batch->next;
-    while (meter->probe_count > 0)
-        meter_release_mark(meter, meter->probes[--meter->probe_count].mark);
-    meter_release_mark(meter, meter->origin);
-    meter->origin = NULL;
-    meter->probe_stream = NULL;
-    meter->timeline = (struct timeline){0};
-    memset(&meter->costs, 0, sizeof meter->costs);
-    meter->context = NULL;
+    pthread_mutex_lock(&timer->lock);
+    timer->generation++;
+    for (struct event *event; (event = timer->free_events); free(event))
+        timer->free_events = event->next;
+    pthread_mutex_unlock(&timer->lock);
+    take_submitted(timer);
+    for (struct batch *batch; (batch = timer->running); batch_retire(timer, batch))
+        timer->running = batch->next;
+    while (timer->probe_count > 0)
+        event_release(timer, timer->probes[--timer->probe_count].event);
+    event_release(timer, timer->origin);
+    timer->origin = NULL;
+    timer->probe_stream = NULL;
+    timer->contention = (struct contention){0};
+    memset(&timer->estimates, 0, sizeof timer->estimates);
+    timer->context = NULL;
 }
 
-static _Thread_local struct meter *paused __attribute__((tls_model("initial-exec")));
+static _Thread_local struct event_timer *paused __attribute__((tls_model("initial-exec")));
 
 void compute_pause(CUcontext context)
 {
-    struct meter *meter = paused = find(context);
-    if (!meter)
+    struct event_timer *timer = paused = find(context);
+    if (!timer)
         return;
     int cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    while (!meter_try_claim(meter))
+    while (!event_timer_trylock(timer))
         sleep_ns(50 * MICROSECOND);
-    if (meter->context == context)
-        meter_collect_here(meter);
+    if (timer->context == context)
+        event_timer_poll_inline(timer);
     pthread_setcancelstate(cancel_state, NULL);
 }
 
@@ -217,10 +217,10 @@ void compute_resume(CUcontext context, bool is_gone)
         return;
     if (is_gone && paused->context == context)
         forget_context(paused);
-    meter_unclaim(paused);
+    event_timer_unlock(paused);
 }
 
-void meters_after_fork(void)
+void event_timers_after_fork(void)
 {
-    all_meters = NULL; /* CUDA does not survive a fork */
+    all_timers = NULL; /* CUDA does not survive a fork */
 }

@@ -5,103 +5,103 @@
 #include "lib/compute/worker.h"
 #include "util/clock.h"
 
-_Thread_local struct lanes *lanes __attribute__((tls_model("initial-exec")));
-static pthread_key_t lanes_key;
+_Thread_local struct thread_streams *thread_streams __attribute__((tls_model("initial-exec")));
+static pthread_key_t thread_streams_key;
 
-void lane_abandon(struct lane *lane)
+void batch_discard(struct stream_state *ss)
 {
-    if (lane->batch)
-        meter_release_mark(lane->meter, lane->batch->start);
-    meter_release_mark(lane->meter, lane->last_end);
-    free(lane->batch);
-    lane->batch = NULL;
-    lane->last_end = NULL;
+    if (ss->batch)
+        event_release(ss->timer, ss->batch->start);
+    event_release(ss->timer, ss->last_end);
+    free(ss->batch);
+    ss->batch = NULL;
+    ss->last_end = NULL;
 }
 
-static void free_lanes(void *ended)
+static void free_thread_streams(void *ended)
 {
-    for (int i = 0; i < LANES; i++)
-        lane_abandon(&((struct lanes *)ended)->all[i]);
+    for (int i = 0; i < STREAMS_PER_THREAD; i++)
+        batch_discard(&((struct thread_streams *)ended)->all[i]);
     free(ended);
-    lanes = NULL;
+    thread_streams = NULL;
 }
 
 static void make_key(void)
 {
-    pthread_key_create(&lanes_key, free_lanes);
+    pthread_key_create(&thread_streams_key, free_thread_streams);
 }
 
-struct lane *lane_find(CUcontext context, CUstream stream)
+struct stream_state *stream_state_find(CUcontext context, CUstream stream)
 {
-    if (lanes && lane_is(lanes->latest, context, stream))
-        return lanes->latest;
-    for (int i = 0; lanes && i < LANES; i++)
-        if (lane_is(&lanes->all[i], context, stream))
-            return lanes->latest = &lanes->all[i];
+    if (thread_streams && stream_state_matches(thread_streams->latest, context, stream))
+        return thread_streams->latest;
+    for (int i = 0; thread_streams && i < STREAMS_PER_THREAD; i++)
+        if (stream_state_matches(&thread_streams->all[i], context, stream))
+            return thread_streams->latest = &thread_streams->all[i];
     return NULL;
 }
 
-struct lane *lane_add(CUcontext context, CUstream stream)
+struct stream_state *stream_state_add(CUcontext context, CUstream stream)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    struct meter *meter = meter_for(context);
-    if (!meter || !meter->budget)
+    struct event_timer *timer = event_timer_for(context);
+    if (!timer || !timer->tokens)
         return NULL;
-    if (!lanes) {
-        if (!(lanes = calloc(1, sizeof *lanes)))
+    if (!thread_streams) {
+        if (!(thread_streams = calloc(1, sizeof *thread_streams)))
             return NULL;
         pthread_once(&once, make_key);
-        pthread_setspecific(lanes_key, lanes);
-        lanes->seed = (unsigned)clock_ns(CLOCK_MONOTONIC);
+        pthread_setspecific(thread_streams_key, thread_streams);
+        thread_streams->seed = (unsigned)clock_ns(CLOCK_MONOTONIC);
     }
-    ticker_start();
-    struct lane *oldest = lanes->all;
-    for (int i = 1; i < LANES; i++)
-        if (lanes->all[i].last_launch < oldest->last_launch)
-            oldest = &lanes->all[i];
-    lane_abandon(oldest);
-    *oldest = (struct lane){.meter = meter, .life = meter->life, .stream = stream};
-    return lanes->latest = oldest;
+    worker_start();
+    struct stream_state *oldest = thread_streams->all;
+    for (int i = 1; i < STREAMS_PER_THREAD; i++)
+        if (thread_streams->all[i].last_launch < oldest->last_launch)
+            oldest = &thread_streams->all[i];
+    batch_discard(oldest);
+    *oldest = (struct stream_state){.timer = timer, .generation = timer->generation, .stream = stream};
+    return thread_streams->latest = oldest;
 }
 
-void lane_close_batch(struct lane *lane)
+void batch_close(struct stream_state *ss)
 {
-    struct batch *batch = lane->batch;
-    if (!batch || !batch->count || !(batch->end = meter_mark(lane->meter, lane->stream))) {
-        lane_abandon(lane);
+    struct batch *batch = ss->batch;
+    if (!batch || !batch->count || !(batch->end = event_record(ss->timer, ss->stream))) {
+        batch_discard(ss);
         return;
     }
     batch->end->references++;
-    lane->last_end = batch->end;
-    lane->last_closer = batch->guesses[batch->count - 1].cost;
-    lane->batch = NULL;
-    meter_hand_in(lane->meter, batch, lane->last_launch);
+    ss->last_end = batch->end;
+    ss->last_closer = batch->launches[batch->count - 1].estimate;
+    ss->batch = NULL;
+    event_timer_submit(ss->timer, batch, ss->last_launch);
 }
 
-void lane_open_batch(struct lane *lane)
+void batch_open(struct stream_state *ss)
 {
-    struct mark *start = lane->last_end ? lane->last_end : meter_mark(lane->meter, lane->stream);
-    lane->last_end = NULL;
-    struct batch *batch = lane->batch = start ? malloc(sizeof *batch) : NULL;
+    struct event *start = ss->last_end ? ss->last_end : event_record(ss->timer, ss->stream);
+    ss->last_end = NULL;
+    struct batch *batch = ss->batch = start ? malloc(sizeof *batch) : NULL;
     if (!batch) {
-        meter_release_mark(lane->meter, start);
+        event_release(ss->timer, start);
         return;
     }
-    batch->stream = lane->stream == CU_STREAM_PER_THREAD ? lane : lane->stream;
+    batch->stream = ss->stream == CU_STREAM_PER_THREAD ? ss : ss->stream;
     batch->start = start;
     batch->paid = batch->idle = 0;
     batch->count = 0;
 }
 
-void lane_break_off(struct lane *lane)
+void batch_flush(struct stream_state *ss)
 {
-    lane_close_batch(lane);
-    lane_abandon(lane);
+    batch_close(ss);
+    batch_discard(ss);
 }
 
-void lanes_after_fork(void)
+void stream_states_after_fork(void)
 {
-    if (lanes)
-        pthread_setspecific(lanes_key, NULL);
-    lanes = NULL;
+    if (thread_streams)
+        pthread_setspecific(thread_streams_key, NULL);
+    thread_streams = NULL;
 }

@@ -5,87 +5,87 @@
 #include "util/clock.h"
 #include "util/math.h"
 
-#define LONGEST_QUEUE (20 * MILLISECOND)
-#define LONGEST_LOOK (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
+#define QUEUED_TIME_MAX (20 * MILLISECOND)
+#define DRAIN_WAIT_MAX (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
 
 enum {
-    MOST_QUEUED_UNKNOWN = 16,
-    MOST_QUEUED_LAUNCHES = 4 * BATCH_LAUNCHES
+    QUEUED_UNKNOWN_MAX = 16,
+    QUEUED_LAUNCHES_MAX = 4 * BATCH_LAUNCHES
 };
 
 /* A guess can be far too low, so only so much may be queued on the strength of guesses. */
-static bool is_too_far_ahead(const struct lane *lane)
+static bool is_too_far_ahead(const struct stream_state *ss)
 {
-    const struct meter *meter = lane->meter;
-    return (lane->guess.cost->state == COST_BEING_MEASURED && meter->queued_batches) ||
-           (lane->is_alone && meter->queued_batches >= MOST_QUEUED_UNKNOWN) ||
-           meter->queued_launches >= MOST_QUEUED_LAUNCHES ||
-           (meter->queued_batches >= 2 && meter->queued_ns >= LONGEST_QUEUE);
+    const struct event_timer *timer = ss->timer;
+    return (ss->launch.estimate->state == ESTIMATE_PENDING && timer->queued_batches) ||
+           (ss->is_alone && timer->queued_batches >= QUEUED_UNKNOWN_MAX) ||
+           timer->queued_launches >= QUEUED_LAUNCHES_MAX ||
+           (timer->queued_batches >= 2 && timer->queued_ns >= QUEUED_TIME_MAX);
 }
 
 /* Only where a batch begins, so that none is cut short for it. */
-static bool must_catch_up(const struct lane *lane)
+static bool must_catch_up(const struct stream_state *ss)
 {
-    return (!lane->batch || lane->is_alone) && is_too_far_ahead(lane);
+    return (!ss->batch || ss->is_alone) && is_too_far_ahead(ss);
 }
 
-static bool is_still_too_far_ahead(const struct lane *lane)
+static bool is_still_too_far_ahead(const struct stream_state *ss)
 {
-    if (meter_try_claim(lane->meter)) {
-        meter_collect_here(lane->meter);
-        meter_unclaim(lane->meter);
+    if (event_timer_trylock(ss->timer)) {
+        event_timer_poll_inline(ss->timer);
+        event_timer_unlock(ss->timer);
     }
-    return is_too_far_ahead(lane);
+    return is_too_far_ahead(ss);
 }
 
-static void let_the_gpu_catch_up(struct lane *lane)
+static void let_the_gpu_catch_up(struct stream_state *ss)
 {
-    struct cost *cost = lane->guess.cost;
+    struct estimate *cost = ss->launch.estimate;
     int64_t start = clock_ns(CLOCK_MONOTONIC), waited = 0;
-    if (!is_still_too_far_ahead(lane))
+    if (!is_still_too_far_ahead(ss))
         return;
-    lane_break_off(lane);
+    batch_flush(ss);
     do {
-        int64_t queued = cost->state == COST_BEING_MEASURED ? 0 : lane->meter->queued_ns;
-        int64_t pause = min_i64(queued, LONGEST_QUEUE) / 4 + waited / 8 + 20 * MICROSECOND;
+        int64_t queued = cost->state == ESTIMATE_PENDING ? 0 : ss->timer->queued_ns;
+        int64_t pause = min_i64(queued, QUEUED_TIME_MAX) / 4 + waited / 8 + 20 * MICROSECOND;
         sleep_ns(min_i64(pause, 10 * MILLISECOND));
         waited = clock_ns(CLOCK_MONOTONIC) - start;
-    } while (is_still_too_far_ahead(lane) && waited < LONGEST_LOOK);
+    } while (is_still_too_far_ahead(ss) && waited < DRAIN_WAIT_MAX);
     /* It has taken at least this long, and is not waited for again. */
-    if (cost->state == COST_BEING_MEASURED) {
+    if (cost->state == ESTIMATE_PENDING) {
         cost->ns = waited;
-        cost->state = COST_MEASURED_ONCE;
+        cost->state = ESTIMATE_MEASURED_ONCE;
     }
 }
 
-static void wait_at_the_gate(struct lane *lane, bool is_held)
+static void throttle_wait(struct stream_state *ss, bool is_held)
 {
-    struct budget *budget = lane->meter->budget;
+    struct tokens *tokens = ss->timer->tokens;
     int saved_errno = errno, cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     if (is_held)
-        lane_break_off(lane);
-    while (is_held && !compute_overseer->may_launch())
+        batch_flush(ss);
+    while (is_held && !compute_monitor->may_launch())
         sleep_ns(10 * MILLISECOND);
-    if (must_catch_up(lane) && budget_has_share(budget))
-        let_the_gpu_catch_up(lane);
-    lane->guess.ns = lane->guess.cost->ns;
-    if (!budget_try_spend(budget, lane->guess.ns)) {
+    if (must_catch_up(ss) && tokens_have_share(tokens))
+        let_the_gpu_catch_up(ss);
+    ss->launch.ns = ss->launch.estimate->ns;
+    if (!tokens_try_spend(tokens, ss->launch.ns)) {
         int64_t now = clock_ns(CLOCK_MONOTONIC);
-        struct turn turn = budget_book(budget, now, lane->guess.ns);
-        if (turn.start > now) {
-            lane_break_off(lane);
-            lane->last_held_back = turn.start;
+        struct quantum quantum = tokens_book(tokens, now, ss->launch.ns);
+        if (quantum.start > now) {
+            batch_flush(ss);
+            ss->last_held_back = quantum.start;
         }
-        budget_begin_turn(budget, now, turn);
+        tokens_wait(tokens, now, quantum);
     }
-    lane->last_launch = clock_ns(CLOCK_MONOTONIC);
+    ss->last_launch = clock_ns(CLOCK_MONOTONIC);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }
 
-void gate_pass(struct lane *lane, bool is_held)
+void throttle_launch(struct stream_state *ss, bool is_held)
 {
-    if (is_held || must_catch_up(lane) || !budget_try_spend(lane->meter->budget, lane->guess.ns))
-        wait_at_the_gate(lane, is_held);
+    if (is_held || must_catch_up(ss) || !tokens_try_spend(ss->timer->tokens, ss->launch.ns))
+        throttle_wait(ss, is_held);
 }

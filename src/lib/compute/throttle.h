@@ -3,4 +3,4 @@
 #include "lib/compute/stream_state.h"
 
 /* Returns once the lane's launch is paid for. Before any sleep it closes the open batch. */
-void gate_pass(struct lane *lane, bool is_held);
+void throttle_launch(struct stream_state *ss, bool is_held);

@@ -9,53 +9,53 @@
 #define NEIGHBOUR_MEMORY (800 * MILLISECOND)
 #define IDLE_AFTER (50 * MILLISECOND)
 
-const struct overseer *_Atomic compute_overseer;
+const struct monitor_ops *_Atomic compute_monitor;
 
-static struct budget *_Atomic budgets;
+static struct tokens *_Atomic all_tokens;
 
 static const _Atomic uint32_t undecided = 1;
-const _Atomic uint32_t *_Atomic compute_switch = &undecided;
+const _Atomic uint32_t *_Atomic compute_enabled_flag = &undecided;
 
-void compute_set_overseer(const struct overseer *overseer)
+void compute_set_monitor(const struct monitor_ops *monitor)
 {
-    compute_overseer = overseer;
-    compute_switch = &undecided;
+    compute_monitor = monitor;
+    compute_enabled_flag = &undecided;
 }
 
 bool compute_is_on(void)
 {
-    if (compute_switch != &undecided)
+    if (compute_enabled_flag != &undecided)
         return compute_may_be_on();
     if (!session.is_open)
         return false;
-    bool is_on = compute_overseer != NULL;
+    bool is_on = compute_monitor != NULL;
     if (!is_on && session.hierarchy.depth == 1)
-        compute_switch = &session.hierarchy.levels[0].file->header.is_timed;
+        compute_enabled_flag = &session.hierarchy.levels[0].file->header.is_timed;
     for (int level = 0; level < session.hierarchy.depth; level++)
         is_on |= session.hierarchy.levels[level].file->header.is_timed != 0;
     return is_on;
 }
 
-static struct budget *find_or_add(const struct account *account, const struct gpu *gpu)
+static struct tokens *find_or_add(const struct account *account, const struct gpu *gpu)
 {
-    struct budget *budget = budgets;
-    while (budget && !gpu_id_equal(&budget->id, &gpu->id))
-        budget = budget->next;
-    if (budget || !(budget = calloc(1, sizeof *budget)))
-        return budget;
-    budget->id = gpu->id;
+    struct tokens *tokens = all_tokens;
+    while (tokens && !gpu_id_equal(&tokens->id, &gpu->id))
+        tokens = tokens->next;
+    if (tokens || !(tokens = calloc(1, sizeof *tokens)))
+        return tokens;
+    tokens->id = gpu->id;
     for (int level = 0; level < session.hierarchy.depth; level++) {
         struct ledger_file *file = session.hierarchy.levels[level].file;
-        budget->slots[level] = account->slots[level].slot_index;
-        budget->gpus[level] = &file->gpus[gpu->numbers[level]];
-        budget->rows[level] = &file->rows[gpu->numbers[level]][budget->slots[level]];
+        tokens->slots[level] = account->slots[level].slot_index;
+        tokens->gpus[level] = &file->gpus[gpu->numbers[level]];
+        tokens->rows[level] = &file->rows[gpu->numbers[level]][tokens->slots[level]];
     }
-    budget->next = budgets;
-    budgets = budget;
-    return budget;
+    tokens->next = all_tokens;
+    all_tokens = tokens;
+    return tokens;
 }
 
-struct budget *budget_for(const uint8_t uuid[16])
+struct tokens *tokens_for(const uint8_t uuid[16])
 {
     static bool has_warned;
     struct gpu *gpu;
@@ -63,175 +63,175 @@ struct budget *budget_for(const uint8_t uuid[16])
     session_lock();
     fail(&error, "the library did not see it being opened");
     struct account *account = objects_find_user(uuid, &gpu);
-    struct budget *budget =
+    struct tokens *tokens =
         account && account_prepare(account, gpu, account->fd, &error) ? find_or_add(account, gpu) : NULL;
-    if (!budget && !has_warned)
+    if (!tokens && !has_warned)
         log_msg("warning: time on %s is neither measured nor limited: %s", uuid_text(uuid, 8).text,
                 error.text);
-    has_warned |= !budget;
+    has_warned |= !tokens;
     session_unlock();
-    return budget;
+    return tokens;
 }
 
-static uint32_t share_at(const struct budget *budget, int level)
+static uint32_t share_at(const struct tokens *tokens, int level)
 {
-    uint32_t share = ledger_compute_share(&session.hierarchy.levels[level], &budget->id);
+    uint32_t share = ledger_compute_share(&session.hierarchy.levels[level], &tokens->id);
     return share < SHARE_WHOLE ? share : 0;
 }
 
-bool budget_has_share(const struct budget *budget)
+bool tokens_have_share(const struct tokens *tokens)
 {
     for (int level = 0; level < session.hierarchy.depth; level++)
-        if (share_at(budget, level))
+        if (share_at(tokens, level))
             return true;
     return false;
 }
 
 /* Its share is 0 if this level holds nothing back just now. */
-static struct pace pace_at(const struct budget *budget, int level, int64_t now)
+static struct pace pace_at(const struct tokens *tokens, int level, int64_t now)
 {
-    struct pace pace = {budget->gpus[level], share_at(budget, level), budget->slots[level]};
-    const struct overseer *overseer = compute_overseer;
+    struct pace pace = {tokens->gpus[level], share_at(tokens, level), tokens->slots[level]};
+    const struct monitor_ops *monitor = compute_monitor;
     bool bursts = ledger_option(&session.hierarchy.levels[level], OPTION_COMPUTE_POLICY) == POLICY_BURST;
     /* The overseer speaks for the scheduler's quota, not for any inside it or around it. */
     if ((bursts && pace.gpu->capped_until < now) ||
-        (overseer && &session.hierarchy.levels[level] == session.hierarchy.hami && !overseer->is_capping()))
+        (monitor && &session.hierarchy.levels[level] == session.hierarchy.hami && !monitor->is_capping()))
         pace.share = 0;
     return pace;
 }
 
-struct turn budget_book(struct budget *budget, int64_t now, int64_t cost)
+struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost)
 {
     int64_t length = 0, start = now;
     for (int level = 0; level < session.hierarchy.depth; level++) {
-        struct pace pace = pace_at(budget, level, now);
-        int64_t wanted = pace.share ? pace_turn_length(pace, now, cost, budget->contended_until > now) : 0;
+        struct pace pace = pace_at(tokens, level, now);
+        int64_t wanted = pace.share ? pace_turn_length(pace, now, cost, tokens->contended_until > now) : 0;
         /* The innermost share sets the turn, unless one further out goes round in longer ones. */
         if (!length || (wanted > length && wanted > PACE_PERIOD))
             length = wanted;
     }
     /* Those who book behind a long turn sleep through it, even if it is handed back. */
-    if (length > PACE_CONTENDED_TURN && atomic_exchange(&budget->handed_turn_back, false))
+    if (length > PACE_CONTENDED_TURN && atomic_exchange(&tokens->returned_quantum, false))
         length = cost > PACE_CONTENDED_TURN ? cost : PACE_CONTENDED_TURN;
     for (int level = 0; length && level < session.hierarchy.depth; level++) {
-        struct pace pace = pace_at(budget, level, now);
+        struct pace pace = pace_at(tokens, level, now);
         int64_t booked = pace.share ? pace_book(pace, now, length) : now;
         start = booked > start ? booked : start;
     }
-    return (struct turn){start, cost, length ? length - cost : PACE_PERIOD};
+    return (struct quantum){start, cost, length ? length - cost : PACE_PERIOD};
 }
 
 /* Changes whenever a share is set or lifted at some level. */
-static uint64_t shares_in_force(const struct budget *budget, int64_t now)
+static uint64_t shares_in_force(const struct tokens *tokens, int64_t now)
 {
     uint64_t shares = 0;
     for (int level = 0; level < session.hierarchy.depth; level++)
-        shares = shares * (SHARE_WHOLE + 1) + pace_at(budget, level, now).share;
+        shares = shares * (SHARE_WHOLE + 1) + pace_at(tokens, level, now).share;
     return shares;
 }
 
-void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn)
+void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum)
 {
     int64_t began = now;
-    uint64_t shares = shares_in_force(budget, now);
-    while (now < turn.start && shares && shares_in_force(budget, now) == shares) {
-        sleep_ns(turn.start - now < WATCH_PERIOD ? turn.start - now : WATCH_PERIOD);
+    uint64_t shares = shares_in_force(tokens, now);
+    while (now < quantum.start && shares && shares_in_force(tokens, now) == shares) {
+        sleep_ns(quantum.start - now < WATCH_PERIOD ? quantum.start - now : WATCH_PERIOD);
         now = clock_ns(CLOCK_MONOTONIC);
     }
     for (int level = 0; now > began && level < session.hierarchy.depth; level++) {
-        budget->gpus[level]->wait_ns += now - began;
-        budget->rows[level]->wait_ns += now - began;
+        tokens->gpus[level]->wait_ns += now - began;
+        tokens->rows[level]->wait_ns += now - began;
     }
-    budget->last_launch = now;
-    budget->allowance += turn.spare;
-    budget->unpublished += turn.first + turn.spare;
+    tokens->last_launch = now;
+    tokens->balance += quantum.spare;
+    tokens->unpublished += quantum.first + quantum.spare;
 }
 
-void budget_correct(struct budget *budget, int64_t gpu_ns)
+void tokens_correct(struct tokens *tokens, int64_t gpu_ns)
 {
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     /* At guesses this low, what is left of the turn would last far too long. */
     if (gpu_ns > PACE_PERIOD)
-        gpu_ns -= atomic_exchange(&budget->allowance, 0);
-    budget->unpublished += gpu_ns;
+        gpu_ns -= atomic_exchange(&tokens->balance, 0);
+    tokens->unpublished += gpu_ns;
     for (int level = 0; level < session.hierarchy.depth; level++) {
-        struct pace pace = pace_at(budget, level, now);
+        struct pace pace = pace_at(tokens, level, now);
         if (pace.share)
             pace_correct(pace, now, gpu_ns);
     }
 }
 
-void budget_note_probe(struct budget *budget, bool was_present)
+void tokens_note_probe(struct tokens *tokens, bool was_present)
 {
-    budget->probes++;
-    budget->absences += !was_present;
+    tokens->probes++;
+    tokens->absences += !was_present;
 }
 
 /* The counters only ever rise: a guess that was too high is set against later use. */
-static void publish(struct budget *budget)
+static void publish(struct tokens *tokens)
 {
-    int64_t used = budget->unpublished;
-    used -= budget->allowance;
+    int64_t used = tokens->unpublished;
+    used -= tokens->balance;
     if (used <= 0)
         return;
-    budget->unpublished -= used;
-    budget->published += used;
+    tokens->unpublished -= used;
+    tokens->published += used;
     for (int level = 0; level < session.hierarchy.depth; level++) {
-        budget->gpus[level]->gpu_ns += used;
-        budget->rows[level]->gpu_ns += used;
+        tokens->gpus[level]->gpu_ns += used;
+        tokens->rows[level]->gpu_ns += used;
     }
 }
 
 /* Time off the GPU that the quota's other processes do not account for has gone to a neighbour. */
-static void watch_for_neighbours(struct budget *budget, int64_t now)
+static void watch_for_neighbours(struct tokens *tokens, int64_t now)
 {
-    unsigned probes = atomic_exchange(&budget->probes, 0), absences = atomic_exchange(&budget->absences, 0);
+    unsigned probes = atomic_exchange(&tokens->probes, 0), absences = atomic_exchange(&tokens->absences, 0);
     bool is_contended = absences >= 2 && absences * 12 > probes;
-    int64_t absent = (now - budget->watch.start) / budget->watch.ticks * absences;
+    int64_t absent = (now - tokens->watch.start) / tokens->watch.ticks * absences;
     if (is_contended)
-        budget->contended_until = now + NEIGHBOUR_MEMORY;
+        tokens->contended_until = now + NEIGHBOUR_MEMORY;
     for (int level = 0; level < session.hierarchy.depth; level++) {
-        uint64_t all = budget->gpus[level]->gpu_ns;
+        uint64_t all = tokens->gpus[level]->gpu_ns;
         double others =
-            (double)(all - budget->watch.all[level]) - (double)(budget->published - budget->watch.own);
+            (double)(all - tokens->watch.all[level]) - (double)(tokens->published - tokens->watch.own);
         if (is_contended && (double)absent > 1.5 * others)
-            budget->gpus[level]->capped_until = now + NEIGHBOUR_MEMORY;
-        budget->watch.all[level] = all;
+            tokens->gpus[level]->capped_until = now + NEIGHBOUR_MEMORY;
+        tokens->watch.all[level] = all;
     }
-    budget->watch.own = budget->published;
-    budget->watch.start = now;
-    budget->watch.ticks = 0;
+    tokens->watch.own = tokens->published;
+    tokens->watch.start = now;
+    tokens->watch.ticks = 0;
 }
 
-static void report(struct budget *budget, int64_t now)
+static void report(struct tokens *tokens, int64_t now)
 {
-    const struct overseer *overseer = compute_overseer;
+    const struct monitor_ops *monitor = compute_monitor;
     int64_t percent =
-        100 * (budget->published - budget->published_when_reported) / (now - budget->reported_at);
-    if (overseer)
-        overseer->report(&budget->id, percent < 100 ? (unsigned)percent : 100);
-    budget->published_when_reported = budget->published;
-    budget->reported_at = now;
+        100 * (tokens->published - tokens->published_when_reported) / (now - tokens->reported_at);
+    if (monitor)
+        monitor->report(&tokens->id, percent < 100 ? (unsigned)percent : 100);
+    tokens->published_when_reported = tokens->published;
+    tokens->reported_at = now;
 }
 
-void budgets_tick(int64_t now)
+void tokens_tick(int64_t now)
 {
-    for (struct budget *budget = budgets; budget; budget = budget->next) {
-        publish(budget);
+    for (struct tokens *tokens = all_tokens; tokens; tokens = tokens->next) {
+        publish(tokens);
         /* A long turn that is not being used goes back to the others. */
-        if (budget->allowance > PACE_CONTENDED_TURN && now - budget->last_launch > IDLE_AFTER) {
-            budget_correct(budget, -atomic_exchange(&budget->allowance, 0));
-            budget->handed_turn_back = true;
+        if (tokens->balance > PACE_CONTENDED_TURN && now - tokens->last_launch > IDLE_AFTER) {
+            tokens_correct(tokens, -atomic_exchange(&tokens->balance, 0));
+            tokens->returned_quantum = true;
         }
-        budget->watch.ticks++;
-        if (now - budget->watch.start >= WATCH_PERIOD)
-            watch_for_neighbours(budget, now);
-        if (now - budget->reported_at >= SECOND)
-            report(budget, now);
+        tokens->watch.ticks++;
+        if (now - tokens->watch.start >= WATCH_PERIOD)
+            watch_for_neighbours(tokens, now);
+        if (now - tokens->reported_at >= SECOND)
+            report(tokens, now);
     }
 }
 
-void budgets_after_fork(void)
+void tokens_after_fork(void)
 {
-    budgets = NULL;
+    all_tokens = NULL;
 }

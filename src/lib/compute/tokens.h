@@ -2,19 +2,19 @@
 #pragma once
 #include "lib/compute/compute.h"
 
-struct budget {
-    struct budget *next; /* never freed */
+struct tokens {
+    struct tokens *next; /* never freed */
     struct gpu_id id;
     struct ledger_gpu *gpus[LEVELS_MAX];
     struct ledger_row *rows[LEVELS_MAX];
     uint32_t slots[LEVELS_MAX];
 
-    _Atomic int64_t allowance;   /* booked, and not yet spent on launches */
+    _Atomic int64_t balance;     /* booked, and not yet spent on launches */
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
     _Atomic unsigned probes, absences;
-    atomic_bool handed_turn_back;
+    atomic_bool returned_quantum;
 
     /* The rest is the pacing thread's. */
     int64_t published; /* in all */
@@ -27,37 +27,37 @@ struct budget {
 };
 
 /* NULL, with a warning, if the GPU is not one that the library has seen being opened. */
-struct budget *budget_for(const uint8_t uuid[16]);
+struct tokens *tokens_for(const uint8_t uuid[16]);
 
 /* Whether a share applies at all, as opposed to GPU time just being measured. */
-bool budget_has_share(const struct budget *budget);
+bool tokens_have_share(const struct tokens *tokens);
 
 /* No locked instruction: one would wait for the last launch's writes to reach the card. Two threads that pass
  * here within nanoseconds pay for one launch between them. */
-static inline bool budget_try_spend(struct budget *budget, int64_t cost)
+static inline bool tokens_try_spend(struct tokens *tokens, int64_t cost)
 {
-    int64_t allowance = atomic_load_explicit(&budget->allowance, memory_order_relaxed);
-    if (allowance >= cost)
-        atomic_store_explicit(&budget->allowance, allowance - cost, memory_order_relaxed);
-    return allowance >= cost;
+    int64_t balance = atomic_load_explicit(&tokens->balance, memory_order_relaxed);
+    if (balance >= cost)
+        atomic_store_explicit(&tokens->balance, balance - cost, memory_order_relaxed);
+    return balance >= cost;
 }
 
-struct turn {
+struct quantum {
     int64_t start;
     int64_t first, spare; /* GPU time for the launch that it was booked for, and beyond */
 };
 
 /* For when the allowance does not cover a launch. Beginning sleeps until the start, unless the
  * share changes. */
-struct turn budget_book(struct budget *budget, int64_t now, int64_t cost);
-void budget_begin_turn(struct budget *budget, int64_t now, struct turn turn);
+struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost);
+void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum);
 
 /* Measurement has found this much more GPU time than was spent on it, or less. */
-void budget_correct(struct budget *budget, int64_t gpu_ns);
+void tokens_correct(struct tokens *tokens, int64_t gpu_ns);
 
-void budget_note_probe(struct budget *budget, bool was_present);
+void tokens_note_probe(struct tokens *tokens, bool was_present);
 
 /* For the pacing thread. */
-void budgets_tick(int64_t now);
+void tokens_tick(int64_t now);
 
-void budgets_after_fork(void);
+void tokens_after_fork(void);

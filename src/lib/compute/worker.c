@@ -16,38 +16,38 @@
 static atomic_bool has_started, is_exiting, is_ticking;
 
 /* Returns how soon the meter wants the next visit. */
-static int64_t visit(struct meter *meter, int64_t now)
+static int64_t visit(struct event_timer *timer, int64_t now)
 {
-    if (!meter->context || !meter->budget)
+    if (!timer->context || !timer->tokens)
         return TICK_IDLE;
-    if ((meter->queued_batches || meter->probe_count) &&
-        cuda()->cuCtxSetCurrent(meter->context) == CUDA_SUCCESS) {
-        meter_collect(meter);
+    if ((timer->queued_batches || timer->probe_count) &&
+        cuda()->cuCtxSetCurrent(timer->context) == CUDA_SUCCESS) {
+        event_timer_poll(timer);
         /* A probe from an idle context would only cost the neighbours a switch. */
-        if (meter->running)
-            meter_probe(meter, now);
+        if (timer->running)
+            event_timer_probe(timer, now);
         cuda()->cuCtxSetCurrent(NULL);
     }
-    if (!meter->running && now - meter->budget->last_launch > SECOND)
+    if (!timer->running && now - timer->tokens->last_launch > SECOND)
         return TICK_IDLE;
-    if (meter->budget->contended_until <= now)
+    if (timer->tokens->contended_until <= now)
         return TICK_BUSY;
     /* Long kernels put probes off, and then every slice must be caught beginning. */
-    return meter->timeline.kernels_are_long ? TICK_EVERY_SLICE : TICK_CONTENDED;
+    return timer->contention.kernels_are_long ? TICK_EVERY_SLICE : TICK_CONTENDED;
 }
 
 static int64_t tick(void)
 {
     int64_t now = clock_ns(CLOCK_MONOTONIC), pause = TICK_IDLE;
-    for (struct meter *meter = meters(); meter; meter = meter->next) {
+    for (struct event_timer *timer = event_timer_list(); timer; timer = timer->next) {
         int64_t wanted = TICK_BUSY;
-        if (meter_try_claim(meter)) {
-            wanted = visit(meter, now);
-            meter_unclaim(meter);
+        if (event_timer_trylock(timer)) {
+            wanted = visit(timer, now);
+            event_timer_unlock(timer);
         }
         pause = wanted < pause ? wanted : pause;
     }
-    budgets_tick(now);
+    tokens_tick(now);
     return pause;
 }
 
@@ -76,16 +76,16 @@ static void stop(void)
         sleep_ns(100 * MICROSECOND);
     if (is_ticking)
         return;
-    for (struct meter *meter = meters(); meter; meter = meter->next)
-        if (meter_try_claim(meter)) {
-            if (meter->context && meter->budget)
-                meter_collect_here(meter);
-            meter_unclaim(meter);
+    for (struct event_timer *timer = event_timer_list(); timer; timer = timer->next)
+        if (event_timer_trylock(timer)) {
+            if (timer->context && timer->tokens)
+                event_timer_poll_inline(timer);
+            event_timer_unlock(timer);
         }
-    budgets_tick(clock_ns(CLOCK_MONOTONIC));
+    tokens_tick(clock_ns(CLOCK_MONOTONIC));
 }
 
-void ticker_start(void)
+void worker_start(void)
 {
     if (has_started || atomic_exchange(&has_started, true))
         return;
@@ -104,7 +104,7 @@ void ticker_start(void)
     atexit(stop);
 }
 
-void ticker_after_fork(void)
+void worker_after_fork(void)
 {
     has_started = is_ticking = false;
 }

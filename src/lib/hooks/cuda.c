@@ -177,18 +177,18 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
         outcome;                                        \
     })
 
-#define PACED(call, code, shape, stream)                                \
-    __extension__({                                                     \
-        struct lane *lane = compute_before_launch(code, shape, stream); \
-        CUresult outcome = (call);                                      \
-        if (lane)                                                       \
-            compute_after_launch(lane, outcome == CUDA_SUCCESS);        \
-        outcome;                                                        \
+#define PACED(call, code, shape, stream)                                                \
+    __extension__({                                                                     \
+        struct stream_state *stream_state = compute_before_launch(code, shape, stream); \
+        CUresult outcome = (call);                                                      \
+        if (stream_state)                                                               \
+            compute_after_launch(stream_state, outcome == CUDA_SUCCESS);                \
+        outcome;                                                                        \
     })
 
-#define PACED_BY_CONFIG(call, code, config, stream_0)                           \
-    (!(config) ? (call)                                                         \
-               : PACED(call, code, work_shape((config)->grid, (config)->block), \
+#define PACED_BY_CONFIG(call, code, config, stream_0)                             \
+    (!(config) ? (call)                                                           \
+               : PACED(call, code, launch_shape((config)->grid, (config)->block), \
                        (config)->stream ? (config)->stream : (stream_0)))
 
 #define WAITING(call, stream) (compute_before_wait(stream), call)

@@ -13,7 +13,7 @@
     CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, \
     unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **values
 #define LAUNCH_ARGUMENTS function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, values
-#define LAUNCH_SHAPE work_shape((unsigned[]){grid_x, grid_y, grid_z}, (unsigned[]){block_x, block_y, block_z})
+#define LAUNCH_SHAPE launch_shape((unsigned[]){grid_x, grid_y, grid_z}, (unsigned[]){block_x, block_y, block_z})
 
 /* Each of these comes twice: in the second form, stream 0 is the thread's own. */
 #define STREAM_HOOKS(HOOK, form, stream_0) \
