@@ -246,4 +246,4 @@ def test_dashboard_alerts_and_manual_name_real_metrics(site):
 
     real = {family["name"] for family in site.json("metrics", "--hami-names")["metrics"]}
     assert named_in(DASHBOARD) | named_in(ALERTS) <= real
-    assert named_in(ROOT / "docs/metrics.md") == real
+    assert named_in(ROOT / "docs/monitoring.md") == real

@@ -1,4 +1,4 @@
-/* The metrics, as docs/metrics.md lists them, in Prometheus's text format or as JSON. */
+/* The metrics, as docs/monitoring.md lists them, in Prometheus's text format or as JSON. */
 #pragma once
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-/* A quota in JSON, as docs/json.md describes it. Keys may be added, but never removed or changed. */
+/* A quota in JSON, as docs/monitoring.md describes it. Keys may be added, but never removed or changed. */
 #pragma once
 #include "cli/output/json.h"
 #include "ledger/snapshot.h"
