@@ -34,7 +34,7 @@ demo: all
 
 test: tests
 	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
-	$(PYTHON) -m pytest -q -ra -n $(TEST_PROCESSES) --dist loadgroup tests/model tests/system $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest -q -ra -n $(TEST_PROCESSES) --dist loadgroup tests/model tests/sim tests/system $(PYTEST_FLAGS)
 
 test-gpu: tests
 	$(if $(shell $(GPU_PYTHON) -c 'import pytest' 2>&1),$(PYTHON),$(GPU_PYTHON)) -m pytest -q -ra tests/gpu $(PYTEST_FLAGS)

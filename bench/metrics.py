@@ -23,7 +23,7 @@ RUNS = 21
 # One process forks the tenants, each before it has touched a GPU. They stay until their input ends.
 TENANTS = """
 import ctypes, os, sys
-from simlib import MIB, cuda
+from harness import MIB, cuda
 cuda.load()
 for number in range(int(sys.argv[1])):
     ready, report = os.pipe()
@@ -53,7 +53,7 @@ def tenants(count: int, in_namespaces: bool) -> Iterator[None]:
     preload = f'LD_PRELOAD={built("libgpuquota.so")}:$LD_PRELOAD exec "$@"'
     command = [built("gpuquota-sim"), "--gpus", "1", "--memory", "2T", "--", "sh", "-c", preload, "sh",
                sys.executable, "-c", TENANTS, str(count), str(in_namespaces)]
-    settings = {"GPUQUOTA_MEMORY": "1G", "PYTHONPATH": str(HERE.parent / "tests" / "system")}
+    settings = {"GPUQUOTA_MEMORY": "1G", "PYTHONPATH": str(HERE.parent / "tests")}
     with subprocess.Popen(command, env={**os.environ, **settings}, stdin=subprocess.PIPE,
                           stdout=subprocess.PIPE, text=True) as process:
         assert process.stdin and process.stdout

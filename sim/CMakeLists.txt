@@ -16,7 +16,7 @@ endfunction()
 gpusim_library(gpusim-kernel gpusim-kernel
   kernel/alloc.c kernel/controls.c kernel/files.c kernel/ioctl.c kernel/machine.c kernel/memory.c
   kernel/objects.c kernel/pids.c kernel/process.c kernel/scheduler.c kernel/sharing.c kernel/store.c
-  kernel/truth.c)
+  kernel/state.c)
 
 gpusim_library(gpusim-preload gpusim preload/open.c preload/stat.c)
 target_link_libraries(gpusim-preload PRIVATE gpusim-kernel ${CMAKE_DL_LIBS})

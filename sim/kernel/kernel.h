@@ -70,7 +70,7 @@ EXPORT uint32_t gpusim_mark(struct channel_name channel, uint64_t position);
 EXPORT uint64_t gpusim_mark_time(struct channel_name channel, uint32_t mark);
 EXPORT void gpusim_unmark(struct channel_name channel, uint32_t mark);
 
-EXPORT bool gpusim_print_truth(FILE *out);
+EXPORT bool gpusim_print_state(FILE *out);
 struct heap_usage {
     uint64_t used, peak;
 };

@@ -1,4 +1,4 @@
-/* gpuquota-sim: makes or joins a simulated machine, and runs a command on it or asks it for the truth. */
+/* gpuquota-sim: makes or joins a simulated machine, and runs a command on it or prints its state. */
 #include "options.h"
 
 #include <errno.h>
@@ -92,8 +92,8 @@ static void enter(const struct options *options, const char *folder)
         gpusim_fail_next(options->failures);
     if (options->reset_peak)
         gpusim_reset_peaks();
-    if (options->truth && !gpusim_print_truth(stdout))
-        fail("cannot print the truth: %s", strerror(errno));
+    if (options->prints_state && !gpusim_print_state(stdout))
+        fail("cannot print the state: %s", strerror(errno));
 }
 
 static __attribute__((noreturn)) void become(char **command)

@@ -9,7 +9,7 @@
 
 static const char usage[] =
     "Usage: gpuquota-sim [OPTION]... -- COMMAND...\n"
-    "       gpuquota-sim [--dir FOLDER] --truth | --fail-next N | --reset-peak\n"
+    "       gpuquota-sim [--dir FOLDER] --state | --fail-next N | --reset-peak\n"
     "Runs a command, and all that it starts, on a simulated NVIDIA machine.\n\n"
     "The machine:\n"
     "  --gpus N              how many GPUs, 1 to 32 (default 2)\n"
@@ -21,7 +21,7 @@ static const char usage[] =
     "  --grow-alloc BYTES    lengthen the RM_ALLOC request, as a future driver might\n"
     "  --dir FOLDER          keep the machine in FOLDER, or join the one that is there\n\n"
     "Inside a machine, or with --dir:\n"
-    "  --truth               print what the simulated driver holds, as JSON\n"
+    "  --state               print what the simulated driver holds, as JSON\n"
     "  --fail-next N         refuse the next N requests for video memory\n"
     "  --reset-peak          bring each GPU's high-water mark down to its use\n";
 
@@ -175,7 +175,8 @@ struct options parse_options(int argc, char **argv)
         {"grow-alloc", required_argument, NULL, 'a'},
         {"dir", required_argument, NULL, 'd'},
         {"fail-next", required_argument, NULL, 'n'},
-        {"truth", no_argument, NULL, 't'},
+        {"state", no_argument, NULL, 't'},
+        {"truth", no_argument, NULL, 't'}, /* the name of --state in 0.1.0 */
         {"reset-peak", no_argument, NULL, 'r'},
         {"help", no_argument, NULL, 'h'},
         {NULL, 0, NULL, 0},
@@ -190,7 +191,7 @@ struct options parse_options(int argc, char **argv)
         } else if (option == 'd') {
             options.folder = optarg;
         } else if (option == 't') {
-            options.truth = true;
+            options.prints_state = true;
         } else if (option == 'r') {
             options.reset_peak = true;
         } else if (option == 'n') {
@@ -203,7 +204,7 @@ struct options parse_options(int argc, char **argv)
     }
     build_cards(&options.hardware, size);
     options.command = optind < argc ? argv + optind : NULL;
-    if (!options.command && !options.folder && !options.truth && !options.reset_peak &&
+    if (!options.command && !options.folder && !options.prints_state && !options.reset_peak &&
         !options.sets_failures)
         fail("no command to run; try --help");
     return options;

@@ -12,7 +12,7 @@ enum {
 
 struct options {
     struct hardware hardware;
-    bool describes_hardware, truth, reset_peak, sets_failures;
+    bool describes_hardware, prints_state, reset_peak, sets_failures;
     uint32_t failures;
     const char *folder;
     char **command; /* NULL if there is none */

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from shiplib import BUILD_DIR, CLI, FILL, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled, output, run
+from harness.deploy import BUILD_DIR, CLI, FILL, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled, output, run
 
 VERSION = output(run(CLI, "--version")).split()[1]
 TARBALL = f"gpuquota-{VERSION}-linux-{platform.machine()}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shiplib import BUILD_DIR, CARD_MIB, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled, output, run
+from harness.deploy import BUILD_DIR, CARD_MIB, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled, output, run
 
 X86, ARM = (BUILD_DIR / "portable" / processor for processor in ("x86_64", "aarch64"))
 FILL = "tests/deploy/fill-gpu"
@@ -61,10 +61,10 @@ def test_a_run_in_a_root_that_has_only_glibc_2_17():
 
 
 def test_a_run_of_a_new_program_on_this_glibc(variables):
-    program = "from simlib import cuda; cuda.start(); print(cuda.code_of(cuda.alloc, 1 << 30), " \
+    program = "from harness import cuda; cuda.start(); print(cuda.code_of(cuda.alloc, 1 << 30), " \
               "cuda.code_of(cuda.alloc, 1 << 30))"
     result = run(X86 / "gpuquota-sim", "--", X86 / "gpuquota", "run", "--memory", "2G", "--", "python3", "-c",
-                 program, env={**variables, "PYTHONPATH": str(ROOT / "tests/system")})
+                 program, env={**variables, "PYTHONPATH": str(ROOT / "tests")})
     assert output(result) == "0 2\n"
 
 

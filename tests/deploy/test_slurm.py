@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from shiplib import (BUILD_DIR, CARD_MIB, CONTEXT_MIB, FILL, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled,
+from harness.deploy import (BUILD_DIR, CARD_MIB, CONTEXT_MIB, FILL, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled,
                      output, wait_until)
-from simlib import MIB
+from harness import MIB
 
 HOME = "/run/cluster"
 UID = 65534

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from gpu_harness import GPUQUOTA, HERE, Machine
-from gpu_judge import Card
+from harness.gpu import GPUQUOTA, HERE, Machine
+from harness.gpu_oracle import Card
 
 
 def pytest_configure(config):

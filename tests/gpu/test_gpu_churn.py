@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from gpu_harness import GIB, MIB, mib, python_workload, record, settled
+from harness.gpu import GIB, MIB, mib, python_workload, record, settled
 
 SECONDS = float(os.environ.get("GPU_TEST_CHURN_SECONDS") or 0)
 LIMIT = 6 * GIB

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from gpu_harness import NCCL_SETTINGS, python_workload, record
+from harness.gpu import NCCL_SETTINGS, python_workload, record
 
 # Small, so that a dozen of these tests side by side still have to wait for their share.
 SHARE = 5

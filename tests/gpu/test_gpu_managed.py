@@ -1,7 +1,7 @@
 """Managed memory is charged at its full size, as a kind of its own: the driver's figure leaves it out."""
 import pytest
 
-from gpu_harness import GIB, MIB, QUOTA, cuda_workload, mib, record, same_mib
+from harness.gpu import GIB, MIB, QUOTA, cuda_workload, mib, record, same_mib
 
 ROUTES = {"managed-driver": "CUDA_ERROR_OUT_OF_MEMORY", "managed-runtime": "cudaErrorMemoryAllocation",
           "managed-context": "CUDA_ERROR_OUT_OF_MEMORY"}
@@ -17,7 +17,7 @@ def room_on_the_card(card):
 
 def managed_bytes(quota):
     status = quota.status()
-    drivers = quota.judge.total()
+    drivers = quota.oracle.total()
     assert same_mib(status["used_bytes"], drivers + status["managed_bytes"]), f"driver: {drivers}; {status}"
     assert status["used_bytes"] <= QUOTA
     return status["managed_bytes"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_harness import (GIB, GPUQUOTA, MIB, cuda_workload, mib, python_workload, record, same_mib, settled,
+from harness.gpu import (GIB, GPUQUOTA, MIB, cuda_workload, mib, python_workload, record, same_mib, settled,
                          vulkan_workload)
 
 LIMIT = 3000 * MIB  # no card has this size
@@ -73,7 +73,7 @@ def test_cuda_nvml_and_nvidia_smi_agree(machine, quota):
     inspector = quota.start(inspector_command(machine))
     idle = inspector.do("memory")["sources"]
     assert idle == {source: [LIMIT, 0, LIMIT] for source in ("nvml-v1", "nvml-v2", "nvidia-smi")}
-    assert quota.judge.by_process() == {}, "looking made a context"
+    assert quota.oracle.by_process() == {}, "looking made a context"
 
     inspector.do("hold", GIB)
     sources = inspector.do("memory")["sources"]
@@ -95,7 +95,7 @@ def test_pytorch_total(quota):
 
 
 def test_vulkan_total_and_graphics_list(machine, quota):
-    quota.judge.graphics = True
+    quota.oracle.graphics = True
     member = quota.start(vulkan_workload(machine.card))
     neighbour = machine.start(vulkan_workload(machine.card))
     for workload in member, neighbour:
@@ -104,7 +104,7 @@ def test_vulkan_total_and_graphics_list(machine, quota):
     assert member.do("memory")["total"] == LIMIT
     assert neighbour.pid in machine.card.processes(graphics=True)
     sources = quota.start(inspector_command(machine)).do("processes", "Graphics")["sources"]
-    assert_lists(sources, {member.pid: quota.judge.by_process()[member.pid]})
+    assert_lists(sources, {member.pid: quota.oracle.by_process()[member.pid]})
 
 
 def test_devices_command(machine, quota):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_harness import (ANSWER_SECONDS, GIB, GPUQUOTA, HERE, MIB, NCCL_SETTINGS, QUOTA, mib, python_workload,
+from harness.gpu import (ANSWER_SECONDS, GIB, GPUQUOTA, HERE, MIB, NCCL_SETTINGS, QUOTA, mib, python_workload,
                          record, same_mib)
 
 TRAINING = """

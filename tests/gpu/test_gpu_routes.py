@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from gpu_harness import (GIB, MIB, NCCL_SETTINGS, QUOTA, cuda_workload, mib, python_workload, record,
+from harness.gpu import (GIB, MIB, NCCL_SETTINGS, QUOTA, cuda_workload, mib, python_workload, record,
                          same_mib, settled, vulkan_workload)
 
 RUNTIME = "cudaErrorMemoryAllocation"
@@ -32,17 +32,17 @@ def walk_route(quota, workload, route, expected_error, least_growth=GIB // 2):
     refusal = errors.pop("twice the quota")
     record(route, ours_mib="/".join(mib(ours) for ours, _ in counts.values()),
            driver_mib="/".join(mib(drivers) for _, drivers in counts.values()),
-           driver_max_mib=mib(quota.judge.maximum), our_peak_mib=mib(status["peak_bytes"]),
+           driver_max_mib=mib(quota.oracle.maximum), our_peak_mib=mib(status["peak_bytes"]),
            refusals=status["refusals"], error=repr(refusal[:80]))
 
-    assert quota.judge.maximum <= QUOTA
+    assert quota.oracle.maximum <= QUOTA
     assert {step: error for step, error in errors.items() if error != "no error"} == {}
     assert re.search(expected_error, refusal), f"twice the quota gave: {refusal}"
     assert {step: (mib(ours), mib(drivers)) for step, (ours, drivers) in counts.items()
             if not same_mib(ours, drivers)} == {}, "our count and the driver's differ"
     assert counts["1 GiB"][1] > 0, "the judge does not see the workload"
     assert counts["1 GiB"][1] - counts["start"][1] >= least_growth, "the route took too little memory"
-    assert quota.judge.maximum - MIB < status["peak_bytes"] <= QUOTA
+    assert quota.oracle.maximum - MIB < status["peak_bytes"] <= QUOTA
 
 
 @pytest.mark.parametrize("route", CUDA_ROUTES)
@@ -65,7 +65,7 @@ def test_libcuda_opened_at_run_time(machine, route):
 
 def test_vulkan(machine):
     quota = machine.quota()
-    quota.judge.graphics = True
+    quota.oracle.graphics = True
     workload = quota.start(vulkan_workload(machine.card))
     workload.do("init")
     walk_route(quota, workload, "vulkan", "VK_ERROR_OUT_OF_DEVICE_MEMORY")
@@ -86,7 +86,7 @@ def test_jax_preallocates_from_the_quota(machine):
     pool = workload.do("init")["pool"]
     walk_route(quota, workload, "jax", "RESOURCE_EXHAUSTED", least_growth=0)
     assert pool == pytest.approx(0.75 * QUOTA, rel=0.01)
-    assert quota.judge.maximum > pool
+    assert quota.oracle.maximum > pool
 
 
 @pytest.mark.lengthy
@@ -134,9 +134,9 @@ def test_sleep_gives_memory_back_and_wake_takes_it_again(machine):
     error = workload.error_of("wake")
     quota.agreed_count("after a refused wake")
     record("sleep-and-wake", awake_mib=mib(awake), asleep_mib=mib(asleep),
-           driver_max_mib=mib(quota.judge.maximum), error=repr(error[:80]))
+           driver_max_mib=mib(quota.oracle.maximum), error=repr(error[:80]))
     assert DRIVER in error
-    assert quota.judge.maximum <= QUOTA
+    assert quota.oracle.maximum <= QUOTA
 
 
 def everyone(workloads, *words):
@@ -156,20 +156,20 @@ def test_four_processes_race_and_inherit_from_a_killed_one(machine):
     full = quota.agreed_count("after the race")
     assert QUOTA - piece < full <= QUOTA
 
-    before = quota.judge.by_process()
+    before = quota.oracle.by_process()
     assert len(before) == 4
     victim = max(racers, key=lambda racer: before[racer.pid])
     racers.remove(victim)
     victim.kill()
     # No `status` here: the survivors must find out by themselves that the memory is free.
-    assert victim.pid not in settled(quota.judge.by_process, lambda listed: victim.pid not in listed)
+    assert victim.pid not in settled(quota.oracle.by_process, lambda listed: victim.pid not in listed)
     errors = everyone(racers, "take", "driver", QUOTA)
     refilled = quota.agreed_count("after the kill")
     record("race-of-four", full_mib=mib(full), killed_held_mib=mib(before[victim.pid]),
-           refilled_mib=mib(refilled), driver_max_mib=mib(quota.judge.maximum))
+           refilled_mib=mib(refilled), driver_max_mib=mib(quota.oracle.maximum))
     assert all(DRIVER in error for error in errors), errors
     assert QUOTA - piece < refilled
-    assert quota.judge.maximum <= QUOTA
+    assert quota.oracle.maximum <= QUOTA
 
 
 def test_quota_smaller_than_a_context(machine):
@@ -178,9 +178,9 @@ def test_quota_smaller_than_a_context(machine):
     error = workload.error_of("init")
     ours, drivers = quota.counts()
     record("smaller-than-a-context", ours_mib=mib(ours), driver_mib=mib(drivers),
-           driver_max_mib=mib(quota.judge.maximum), error=repr(error[:80]), said=workload.messages())
+           driver_max_mib=mib(quota.oracle.maximum), error=repr(error[:80]), said=workload.messages())
     assert DRIVER in error
     assert same_mib(ours, drivers)
-    assert quota.judge.maximum <= 64 * MIB
+    assert quota.oracle.maximum <= 64 * MIB
     refusals = [line for line in workload.messages() if "out of memory" in line]
     assert len(refusals) == 1 and "context" in refusals[0]

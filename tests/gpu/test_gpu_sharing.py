@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpu_harness import GIB, MIB, cuda_workload, mib, python_workload, record, same_mib, settled
+from harness.gpu import GIB, MIB, cuda_workload, mib, python_workload, record, same_mib, settled
 
 BLOCK = 512 * MIB
 SLACK = 8 * MIB  # libcuda may take a few pages of its own on first use of a feature
@@ -26,7 +26,7 @@ class Pair:
             self.importer = quota.start(cuda_workload(), descriptors=[self.importer_end])
         self.both(["init"], ["init"])
         quota.agreed_count("before sharing")
-        self.contexts = quota.judge.by_process()
+        self.contexts = quota.oracle.by_process()
 
     def both(self, for_exporter, for_importer):
         self.exporter.send(*for_exporter)
@@ -56,7 +56,7 @@ class Pair:
             self.quota.used()
             time.sleep(0.1)
         ours = settled(lambda: self.quota.used() - contexts, lambda extra: abs(extra - size) <= SLACK)
-        self.charges.append(f"{when}: {mib(ours)} (driver {mib(self.quota.judge.total() - contexts)})")
+        self.charges.append(f"{when}: {mib(ours)} (driver {mib(self.quota.oracle.total() - contexts)})")
         assert abs(ours - size) <= SLACK, f"expected {mib(size)} MiB at the last of {self.charges}"
 
 
@@ -183,7 +183,7 @@ def test_no_drift(machine, kind, count):
 def test_torch_multiprocessing(machine):
     quota = machine.quota()
     parent = quota.start(python_workload("torch_sharing.py", needs=["torch"]))
-    quota.judge.watch(parent.do("init")["child"])
+    quota.oracle.watch(parent.do("init")["child"])
     start = quota.agreed_count("before sharing")
     assert parent.do("share", BLOCK)["seen"] == 1
     shared = quota.agreed_count("shared")

@@ -2,7 +2,7 @@
 import json
 import subprocess
 
-from gpu_harness import (ANSWER_SECONDS, GIB, GPUQUOTA, MIB, QUOTA, cuda_workload, mib, record, same_mib,
+from harness.gpu import (ANSWER_SECONDS, GIB, GPUQUOTA, MIB, QUOTA, cuda_workload, mib, record, same_mib,
                          settled)
 
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "cuda_calls.h"
-#include "rig.h"
+#include "util.h"
 
 #define MUST(call) ((call) == 0 ? (void)0 : give_up("%s failed", #call))
 
@@ -48,7 +48,7 @@ static void make_a_call(const struct scene *scene, void *own_stream, uint64_t *d
         allocations++;
     } else if (kind < 15) {
         MUST(cuMemGetInfo_v2(&free_bytes, &total));
-        if (total != judge_limit())
+        if (total != expected_limit())
             give_up("the quota is not in force");
     } else {
         MUST(cuStreamSynchronize(stream));

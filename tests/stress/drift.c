@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "rig.h"
+#include "util.h"
 
 enum {
     PROCESSES = 5,
@@ -135,13 +135,13 @@ static void supervise(uint64_t seed, uint64_t operations)
         char when[48];
         play_turn(pids);
         snprintf(when, sizeof when, "at check %" PRIu64, ++checks);
-        judge_counts(&shared->commons, when);
+        check_counts(&shared->commons, when);
     }
     for (int number = 0; number < PROCESSES; number++)
         if (kill(pids[number], SIGKILL) == 0)
             waitpid(pids[number], NULL, 0);
     commons_empty_post(&shared->commons);
-    if (judge_counts(&shared->commons, "at the end"))
+    if (check_counts(&shared->commons, "at the end"))
         give_up("the simulator still holds memory");
 
     printf("{\"operations\": %" PRIu64 ", \"checks\": %" PRIu64 ", \"forks\": %" PRIu64

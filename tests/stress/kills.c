@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "rig.h"
+#include "util.h"
 #include "util/clock.h"
 
 enum {
@@ -79,7 +79,7 @@ static void do_timed(uint32_t place, uint64_t *dice)
         tenant_act(place, dice);
     } else if (place == AT_STARTING) {
         tenant_start(&shared->commons);
-        tenant_take_a_little(roll(dice, RIG_GPUS));
+        tenant_take_a_little(roll(dice, STRESS_GPUS));
     } else {
         shared->meddled[place - AT_OPENING] += meddle_with_ledger(place - AT_OPENING);
     }
@@ -249,10 +249,10 @@ static uint64_t check(const char *when)
     checks++;
     /* A duplicate is never refused, and is charged after the call. So only descriptors keep this promise. */
     for (uint32_t gpu = 0; gpu < FIRST_DUP_GPU; gpu++)
-        if (driver_peak(gpu) > judge_limit())
+        if (driver_peak(gpu) > expected_limit())
             give_up("%s: GPU %u has held %" PRIu64 " bytes, more than the limit", when, gpu,
                     driver_peak(gpu));
-    return judge_counts(&shared->commons, when);
+    return check_counts(&shared->commons, when);
 }
 
 static void play_epoch(void)

@@ -1,4 +1,4 @@
-/* The rig's side that speaks to the simulated driver, in raw requests. */
+/* A tenant: sends random raw requests to the simulated driver. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "client/rm.h"
-#include "rig.h"
+#include "util.h"
 
 enum {
     SLOTS = 8, /* handles on each GPU; few, so that they are reused all the time */
@@ -23,9 +23,9 @@ const char *const act_names[ACT_COUNT] = {ACTS(AS_NAME)};
 static struct tenant {
     struct commons *commons;
     struct session session;
-    struct attachment gpus[RIG_GPUS];
+    struct attachment gpus[STRESS_GPUS];
     pthread_rwlock_t lock; /* as in CUDA, a reset runs alone, and one thread at a time uses a handle */
-    atomic_bool is_claimed[RIG_GPUS][SLOTS];
+    atomic_bool is_claimed[STRESS_GPUS][SLOTS];
 } tenant;
 
 struct place {
@@ -53,7 +53,7 @@ static void make_device(uint32_t gpu)
 static void make_client(void)
 {
     require(rm_open(&tenant.session, false), "opening the driver");
-    for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++)
+    for (uint32_t gpu = 0; gpu < STRESS_GPUS; gpu++)
         make_device(gpu);
 }
 
@@ -61,7 +61,7 @@ void tenant_start(struct commons *commons)
 {
     const struct hardware *hardware = gpusim_hardware();
     tenant = (struct tenant){.commons = commons, .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
-    for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++)
+    for (uint32_t gpu = 0; gpu < STRESS_GPUS; gpu++)
         tenant.gpus[gpu] = (struct attachment){.instance = hardware->cards[gpu].instance,
                                                .fd = gpusim_open((int)gpu, O_RDWR | O_CLOEXEC),
                                                .device = FIRST_DEVICE + gpu,
@@ -86,7 +86,7 @@ uint64_t tenant_sees_used(uint32_t gpu)
     require(rm_fb_info(&tenant.session, FIRST_SUBDEVICE + gpu,
                        (uint32_t[]){FB_HEAP_SIZE, FB_HEAP_FREE, FB_VGPU_TAX}, bytes),
             "a memory query");
-    if (bytes[0] != judge_limit() || bytes[1] > bytes[0])
+    if (bytes[0] != expected_limit() || bytes[1] > bytes[0])
         give_up("a query shows %ju bytes free of %ju", (uintmax_t)bytes[1], (uintmax_t)bytes[0]);
     return bytes[0] - bytes[1];
 }
@@ -254,7 +254,7 @@ void tenant_act(enum act act, uint64_t *dice)
 #define AS_FUNCTION(name) act_##name,
     static bool (*const acts[ACT_COUNT])(struct place) = {ACTS(AS_FUNCTION)};
     uint32_t first = act == ACT_offer || act == ACT_duplicate ? FIRST_DUP_GPU : 0;
-    uint32_t gpu = first + roll(dice, RIG_GPUS - first), slot = roll(dice, SLOTS);
+    uint32_t gpu = first + roll(dice, STRESS_GPUS - first), slot = roll(dice, SLOTS);
     uint64_t own_dice = new_dice(*dice, act); /* so that how an act goes does not change the next choice */
     (act == ACT_reset ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&tenant.lock);
     while (atomic_exchange(&tenant.is_claimed[gpu][slot], true))
@@ -268,8 +268,8 @@ void tenant_act(enum act act, uint64_t *dice)
 
 void commons_open(struct commons *commons)
 {
-    if (!gpusim_hardware() || gpusim_hardware()->gpu_count != RIG_GPUS)
-        give_up("this needs a simulated machine with %d GPUs", RIG_GPUS);
+    if (!gpusim_hardware() || gpusim_hardware()->gpu_count != STRESS_GPUS)
+        give_up("this needs a simulated machine with %d GPUs", STRESS_GPUS);
     if (socketpair(AF_UNIX, SOCK_DGRAM, 0, commons->post) != 0)
         give_up("no socket");
 }

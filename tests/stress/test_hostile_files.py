@@ -6,29 +6,29 @@ import os
 import random
 
 import pytest
-from private_host import SIMULATED, TOTAL, PrivateHost
-from simlib import CONTEXT_BYTES, MIB
-from simlib.site import ledger_path
-from stresslib import IS_FULL, SEED
-from watching import GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, hold, patch, shrinking
+from harness.host import SIMULATED, TOTAL, PrivateHost
+from harness import CONTEXT_BYTES, MIB
+from harness.site import ledger_path
+from harness.stress import IS_FULL, SEED
+from harness.monitoring import GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, hold, patch, shrinking
 
 FAILURE_AT = 225280 + 16512
 
 
 @pytest.fixture
-def honest(site):
+def honest(machine):
     """The quota q, with a refusal on record."""
-    job = site.job("2G")
+    job = machine.job("2G")
     hold(job, 100)
     job("cuda.code_of(cuda.alloc, 4 * GIB)")
     return ledger_path()
 
 
-def is_read(site, path):
+def is_read(machine, path):
     """Each verb must give sound output or one line. Returns whether they could read it."""
     outcomes = set()
     for words in ["status"], ["explain"], ["status", "--json"], ["explain", "--json"]:
-        done = site.cli(*words, path)
+        done = machine.cli(*words, path)
         assert done.returncode in (0, 1) and "\x1b" not in done.stdout + done.stderr, done.stderr
         assert len(done.stderr.splitlines()) == done.returncode
         if done.returncode == 0 and "--json" in words:
@@ -37,14 +37,14 @@ def is_read(site, path):
     return all(outcomes)
 
 
-def assert_the_honest_one_is_told_truly(site):
-    [quota] = [quota for quota in site.json("status")["quotas"] if quota["ledger"] == str(ledger_path())]
+def assert_the_honest_one_is_told_truly(machine):
+    [quota] = [quota for quota in machine.json("status")["quotas"] if quota["ledger"] == str(ledger_path())]
     assert quota["gpus"][0]["used_bytes"] == CONTEXT_BYTES + 100 * MIB
-    assert site.cli("explain").returncode == 0
-    assert site.json("explain", "q")["quota"]["gpus"][0]["used_bytes"] == CONTEXT_BYTES + 100 * MIB
+    assert machine.cli("explain").returncode == 0
+    assert machine.json("explain", "q")["quota"]["gpus"][0]["used_bytes"] == CONTEXT_BYTES + 100 * MIB
 
 
-def test_files_that_are_no_ledgers(site, honest):
+def test_files_that_are_no_ledgers(machine, honest):
     os.mkfifo(ledger_path("fifo"))
     ledger_path("link").symlink_to(honest)
     ledger_path("zero").symlink_to("/dev/zero")
@@ -53,18 +53,18 @@ def test_files_that_are_no_ledgers(site, honest):
     os.truncate(ledger_path("huge"), 1 << 40)
     os.truncate(copy_ledger(honest, ledger_path("short")), 20000)
     for name in "fifo", "link", "zero", "folder", "huge", "short":
-        assert not is_read(site, ledger_path(name))
-    assert_the_honest_one_is_told_truly(site)
+        assert not is_read(machine, ledger_path(name))
+    assert_the_honest_one_is_told_truly(machine)
 
 
 @pytest.mark.parametrize("parent", ["liar", "fifo", "missing"])
-def test_a_parent_that_leads_nowhere(site, honest, parent):
+def test_a_parent_that_leads_nowhere(machine, honest, parent):
     os.mkfifo(ledger_path("fifo"))
     patch(copy_ledger(honest, ledger_path("liar")), PARENT_AT, bytes(ledger_path(parent)))
-    assert is_read(site, ledger_path("liar"))
+    assert is_read(machine, ledger_path("liar"))
 
 
-def test_wild_counts(site, honest):
+def test_wild_counts(machine, honest):
     dice = random.Random(SEED)
     regions = [(72, 2800), (GPUS_AT, GPU_SIZE), (MEMBERS_AT, 192), (FAILURE_AT, 256), (ROWS_AT, 128)]
     readable = 0
@@ -74,17 +74,17 @@ def test_wild_counts(site, honest):
             start, size = dice.choice(regions)
             patch(ledger, start + dice.randrange(size // 4) * 4,
                   dice.choice([b"\xff" * 8, dice.randbytes(4)]))
-        readable += is_read(site, ledger)
+        readable += is_read(machine, ledger)
     assert readable
-    assert_the_honest_one_is_told_truly(site)
+    assert_the_honest_one_is_told_truly(machine)
 
 
-def test_a_file_that_shrinks_under_the_reader(site, honest):
+def test_a_file_that_shrinks_under_the_reader(machine, honest):
     ledger = copy_ledger(honest, ledger_path("shrinking"))
     with shrinking(ledger):
         for _ in range(15):
-            is_read(site, ledger)
-        assert_the_honest_one_is_told_truly(site)
+            is_read(machine, ledger)
+        assert_the_honest_one_is_told_truly(machine)
 
 
 @pytest.fixture

@@ -2,21 +2,21 @@
 
 import itertools
 
-from simlib import GIB, KIB, MIB, rm
-from simlib.machine import Machine
+from harness import GIB, KIB, MIB, rm
+from harness.machine import Machine
 
 
-def test_a_hundred_thousand_handles(site):
+def test_a_hundred_thousand_handles(machine):
     """tests/unit/test_table.c shows that the work for each does not grow."""
-    job = site.job("8G")
+    job = machine.job("8G")
     job("c = rm.Client()\nfor _ in range(100000): c.allocate(1)")
-    assert site.agreed() == 100000 * 64 * KIB
+    assert machine.agreed() == 100000 * 64 * KIB
     job("c.free(c.device)")
-    assert site.agreed() == 0
+    assert machine.agreed() == 0
 
 
-def test_a_thousand_and_twenty_four_processes_share_one_quota(site):
-    job = site.job("1G")
+def test_a_thousand_and_twenty_four_processes_share_one_quota(machine):
+    job = machine.job("1G")
     job("""
         release, hold = os.pipe()
         ready, report = os.pipe()
@@ -31,14 +31,14 @@ def test_a_thousand_and_twenty_four_processes_share_one_quota(site):
             assert os.read(ready, 1) == b"\\n"
     """)
     assert job("c = rm.Client(); rm.status_of(c.allocate, 1)") == rm.NO_MEMORY
-    assert site.holders() == site.figures()
-    assert site.agreed() == GIB
+    assert machine.holders() == machine.figures()
+    assert machine.agreed() == GIB
     job("os.close(hold)\nfor _ in range(1024): os.wait()\nc.allocate(GIB)")
 
 
-def test_ten_thousand_rounds_in_every_order_do_not_drift(site):
-    exporter, importer = site.job("6M"), site.job("6M")
-    out, back = (end.fileno() for end in site.post)
+def test_ten_thousand_rounds_in_every_order_do_not_drift(machine):
+    exporter, importer = machine.job("6M"), machine.job("6M")
+    out, back = (end.fileno() for end in machine.post)
     steps = list(itertools.permutations(["free", "close", "release", "close the copy"]))
     # Both walk through the same steps, and meet after each one of their own.
     common = f"""
@@ -62,8 +62,8 @@ def test_ten_thousand_rounds_in_every_order_do_not_drift(site):
             [fd] = socket.recv_fds(link, 1, 1)[1]; [handle] = c.import_(fd); link.send(b"x")
             walk(number, {{"release": lambda: c.free(handle), "close the copy": lambda: os.close(fd)}})""")
     exporter.receive(), importer.receive()
-    account = site.account()
-    assert account["used_bytes"] == site.used() == 4 * MIB
+    account = machine.account()
+    assert account["used_bytes"] == machine.used() == 4 * MIB
     assert (account["peak_bytes"], account["refusals"]) == (6 * MIB, 0)
 
 

@@ -9,8 +9,8 @@ import signal
 import time
 
 import pytest
-from simlib import cuda
-from simlib.site import CLI, wait_until
+from harness import cuda
+from harness.site import CLI, wait_until
 
 MS = 1_000_000
 CREDIT = 0.1
@@ -28,15 +28,15 @@ PREPARE = """
 """
 
 
-def start(site, *flags, name="q", before=()):
-    job = site.worker(*before, CLI, "run", "--name", name, *flags, "--")
+def start(machine, *flags, name="q", before=()):
+    job = machine.worker(*before, CLI, "run", "--name", name, *flags, "--")
     job(PREPARE)
     return job
 
 
-def true_seconds(site, job, minor=0):
+def true_seconds(machine, job, minor=0):
     pid = job("os.getpid()")
-    return sum(row["gpu_time_ns"] for row in site.gpu(minor)["processes"] if row["pid"] == pid) / 1e9
+    return sum(row["gpu_time_ns"] for row in machine.gpu(minor)["processes"] if row["pid"] == pid) / 1e9
 
 
 def assert_within(share, used, elapsed, slack=0.03):
@@ -57,8 +57,8 @@ LAUNCHES = {
 
 
 @pytest.mark.parametrize("form", LAUNCHES)
-def test_every_way_to_launch_is_paced_and_counted(site, form):
-    job = start(site, "--compute", "25%")
+def test_every_way_to_launch_is_paced_and_counted(machine, form):
+    job = start(machine, "--compute", "25%")
     job(f"""
         other = cuda.stream()
         cuda.begin_capture(stream)
@@ -66,24 +66,24 @@ def test_every_way_to_launch_is_paced_and_counted(site, form):
             cuda.launch(kernel, {MS // 100}, stream)
         graph = cuda.end_capture(stream)""")
     elapsed = job(f"repeat(lambda: {LAUNCHES[form]}, 0.6)")
-    used = true_seconds(site, job)
+    used = true_seconds(machine, job)
     assert_within(0.25, used, elapsed)
     assert job.finish() == 0
-    account = site.account()
+    account = machine.account()
     assert account["compute_percent"] == 25
     assert used * 0.8 <= account["gpu_seconds"] <= max(2 * used, 0.3)
 
 
-def test_waiting_is_counted_and_shown(site):
-    job = start(site, "--compute", "10")
+def test_waiting_is_counted_and_shown(machine):
+    job = start(machine, "--compute", "10")
     elapsed = job(f"repeat(lambda: cuda.launch(kernel, {10 * MS}, stream), 0.8)")
-    assert 0.2 < site.account()["wait_seconds"] < elapsed
-    text = site.cli("status", "q").stdout
+    assert 0.2 < machine.account()["wait_seconds"] < elapsed
+    text = machine.cli("status", "q").stdout
     assert "compute 10% (cap)" in text and "GPU time" in text and "waited" in text
 
 
-def test_a_kernel_that_grows_cannot_run_up_a_long_queue(site):
-    job = start(site, "--compute", "50")
+def test_a_kernel_that_grows_cannot_run_up_a_long_queue(machine):
+    job = start(machine, "--compute", "50")
     job("repeat(lambda: cuda.launch(kernel, 100_000, stream), 0.2)")
     queued = job(f"""
         end, queued = time.monotonic() + 0.4, 0
@@ -104,15 +104,15 @@ HARD_TO_GUESS = {
 
 
 @pytest.mark.parametrize("form", HARD_TO_GUESS)
-def test_the_share_holds_where_guesses_fail(site, form):
-    job = start(site, "--compute", "25")
+def test_the_share_holds_where_guesses_fail(machine, form):
+    job = start(machine, "--compute", "25")
     job("other = cuda.stream()")
     elapsed = job(f"repeat(lambda: ({HARD_TO_GUESS[form]}), 1.5)")
-    assert_within(0.25, true_seconds(site, job), elapsed, slack=0.25)
+    assert_within(0.25, true_seconds(machine, job), elapsed, slack=0.25)
 
 
-def test_a_cheap_kernel_that_grows_late_in_a_loop_is_found_out(site):
-    job = start(site, "--compute", "10")
+def test_a_cheap_kernel_that_grows_late_in_a_loop_is_found_out(machine):
+    job = start(machine, "--compute", "10")
     job("""
         growing = cuda.function("spin_growing")
         def step(ns):
@@ -122,37 +122,37 @@ def test_a_cheap_kernel_that_grows_late_in_a_loop_is_found_out(site):
         for _ in range(20):
             step(3000)""")
     job(f"repeat(lambda: step({5 * MS}), 4)")
-    before = true_seconds(site, job)
+    before = true_seconds(machine, job)
     elapsed = job(f"repeat(lambda: step({5 * MS}), 1)")
-    assert_within(0.1, true_seconds(site, job) - before, elapsed)
+    assert_within(0.1, true_seconds(machine, job) - before, elapsed)
 
 
-def test_inner_quotas_take_equal_turns_of_an_outer_share(site):
+def test_inner_quotas_take_equal_turns_of_an_outer_share(machine):
     outer = [CLI, "run", "--name", "outer", "--compute", "25", "--"]
-    jobs = [start(site, "--compute", "50", name=name, before=outer) for name in "ab"]
+    jobs = [start(machine, "--compute", "50", name=name, before=outer) for name in "ab"]
     for job, length in zip(jobs, (MS // 2, 50 * MS)):
         job.send(f"repeat(lambda: cuda.launch(kernel, {length}, stream), 2)")
     for job in jobs:
         job.receive()
-    used = [true_seconds(site, job) for job in jobs]
+    used = [true_seconds(machine, job) for job in jobs]
     assert min(used) > sum(used) / 5
 
 
-def test_workers_share_one_share_and_none_starves(site):
-    jobs = [start(site, "--compute", "25") for _ in range(2)]
+def test_workers_share_one_share_and_none_starves(machine):
+    jobs = [start(machine, "--compute", "25") for _ in range(2)]
     began = time.monotonic()
     for job, length in zip(jobs, (MS // 5, 10 * MS)):
         job.send(f"repeat(lambda: cuda.launch(kernel, {length}, stream), 1.5)")
     for job in jobs:
         job.receive()
     elapsed = time.monotonic() - began
-    used = [true_seconds(site, job) for job in jobs]
+    used = [true_seconds(machine, job) for job in jobs]
     assert_within(0.25, sum(used), elapsed, slack=0.1)
     assert min(used) > sum(used) / 8
 
 
-def test_threads_and_contexts_share_it_too(site):
-    job = start(site, "--compute", "20")
+def test_threads_and_contexts_share_it_too(machine):
+    job = start(machine, "--compute", "20")
     elapsed = job(f"""
         def in_own_context():
             cuda.create_context()
@@ -162,12 +162,12 @@ def test_threads_and_contexts_share_it_too(site):
         others = [threading.Thread(target=in_own_context) for _ in range(3)]
         [other.start() for other in others], [other.join() for other in others]
         time.monotonic() - began""")
-    assert_within(0.2, true_seconds(site, job), elapsed, slack=0.06)
+    assert_within(0.2, true_seconds(machine, job), elapsed, slack=0.06)
 
 
-def test_idle_time_between_two_threads_on_one_stream_is_not_charged(site):
+def test_idle_time_between_two_threads_on_one_stream_is_not_charged(machine):
     """As PyTorch's forward and backward passes are."""
-    job = start(site, "--compute", "100")
+    job = start(machine, "--compute", "100")
     job(f"""
         from concurrent.futures import ThreadPoolExecutor
         other = ThreadPoolExecutor(1)
@@ -177,76 +177,76 @@ def test_idle_time_between_two_threads_on_one_stream_is_not_charged(site):
             cuda.launch(long_one, {5 * MS}, stream)
             other.submit(lambda: [cuda.launch(kernel, 200_000, stream) for _ in range(count)]).result()
             cuda.synchronize(); time.sleep(0.1)""")
-    used = true_seconds(site, job)
+    used = true_seconds(machine, job)
     job.finish()
-    assert site.account()["gpu_seconds"] < used + 0.15  # it was idle for 1.2 s
+    assert machine.account()["gpu_seconds"] < used + 0.15  # it was idle for 1.2 s
 
 
-def test_a_stream_of_a_context_that_is_not_current_is_paced(site):
-    job = start(site, "--compute", "25")
+def test_a_stream_of_a_context_that_is_not_current_is_paced(machine):
+    job = start(machine, "--compute", "25")
     job("cuda.create_context()")
     elapsed = job(f"""repeat(lambda: (cuda.launch(kernel, {5 * MS}, stream),
                                     cuda.call("cuStreamSynchronize", stream)), 0.6)""")
-    assert_within(0.25, true_seconds(site, job), elapsed)
+    assert_within(0.25, true_seconds(machine, job), elapsed)
 
 
-def test_a_raised_share_ends_the_wait_for_the_old_one(site):
-    job = start(site, "--compute", "1")
+def test_a_raised_share_ends_the_wait_for_the_old_one(machine):
+    job = start(machine, "--compute", "1")
     job(f"cuda.launch(kernel, {300 * MS}); cuda.synchronize()")  # a debt of 30 s
-    wait_until(lambda: site.account()["gpu_seconds"] > 0.25)
+    wait_until(lambda: machine.account()["gpu_seconds"] > 0.25)
     job.send(f"cuda.launch(kernel, {MS})")
-    assert site.cli("set", "q", "--compute", "90").returncode == 0
+    assert machine.cli("set", "q", "--compute", "90").returncode == 0
     job.receive()
-    assert site.account()["wait_seconds"] < 20
+    assert machine.account()["wait_seconds"] < 20
 
 
-def test_each_gpu_has_a_share_of_its_own(site):
-    job = start(site, "--compute", "1")
+def test_each_gpu_has_a_share_of_its_own(machine):
+    job = start(machine, "--compute", "1")
     job(f"cuda.launch(kernel, {200 * MS}); cuda.synchronize()")  # a debt of 20 s on the first GPU
-    wait_until(lambda: site.account()["gpu_seconds"] > 0.15)
+    wait_until(lambda: machine.account()["gpu_seconds"] > 0.15)
     job("cuda.start(1); cuda.launch(cuda.function(), 1000); cuda.synchronize()")
-    assert site.account(index=1)["wait_seconds"] == 0
+    assert machine.account(index=1)["wait_seconds"] == 0
 
 
-def test_a_neighbours_slices_are_not_charged(site):
-    neighbour = site.worker()
+def test_a_neighbours_slices_are_not_charged(machine):
+    neighbour = machine.worker()
     neighbour(PREPARE)
     neighbour(f"cuda.launch(kernel, {600_000 * MS})")
-    job = start(site, "--compute", "30")
+    job = start(machine, "--compute", "30")
     job(f"repeat(lambda: cuda.launch(kernel, {40 * MS}, stream), 2)")
-    used = true_seconds(site, job)
+    used = true_seconds(machine, job)
     job.finish()
-    assert used * 0.6 < site.account()["gpu_seconds"] < used * 1.5  # by the clock it took twice as long
+    assert used * 0.6 < machine.account()["gpu_seconds"] < used * 1.5  # by the clock it took twice as long
 
 
-def test_burst_takes_an_idle_gpu_and_gives_way_to_a_neighbour(site):
-    job, neighbour = start(site, "--compute", "10", "--compute-policy", "burst"), site.worker()
+def test_burst_takes_an_idle_gpu_and_gives_way_to_a_neighbour(machine):
+    job, neighbour = start(machine, "--compute", "10", "--compute-policy", "burst"), machine.worker()
     neighbour(PREPARE)
     load = f"repeat(lambda: cuda.launch(kernel, {20 * MS}, stream), 1)"
     job(load)
-    assert true_seconds(site, job) > 0.5
+    assert true_seconds(machine, job) > 0.5
     neighbour(f"cuda.launch(kernel, {600_000 * MS})")
     job(load)
-    before = true_seconds(site, job)
+    before = true_seconds(machine, job)
     elapsed = job(load)
-    assert true_seconds(site, job) - before < 0.3 * elapsed  # unpaced, it would have half
+    assert true_seconds(machine, job) - before < 0.3 * elapsed  # unpaced, it would have half
 
 
-def test_an_inner_share_cannot_lift_an_outer_one(site):
-    job = start(site, "--compute", "90", before=[CLI, "run", "--name", "outer", "--compute", "20", "--"])
+def test_an_inner_share_cannot_lift_an_outer_one(machine):
+    job = start(machine, "--compute", "90", before=[CLI, "run", "--name", "outer", "--compute", "20", "--"])
     elapsed = job(f"repeat(lambda: cuda.launch(kernel, {MS}, stream), 0.6)")
-    assert_within(0.2, true_seconds(site, job), elapsed)
+    assert_within(0.2, true_seconds(machine, job), elapsed)
 
 
-def test_a_light_service_is_not_delayed(site):
-    job = start(site, "--compute", "50")
+def test_a_light_service_is_not_delayed(machine):
+    job = start(machine, "--compute", "50")
     job(f"for _ in range(30): cuda.launch(kernel, {MS // 2}, stream); cuda.synchronize(); time.sleep(0.02)")
-    assert site.account()["wait_seconds"] == 0
+    assert machine.account()["wait_seconds"] == 0
 
 
 @pytest.mark.parametrize("mode", [cuda.GLOBAL, cuda.THREAD_LOCAL, cuda.RELAXED])
-def test_capture_is_unbroken_beside_a_paced_thread(site, mode):
-    job = start(site, "--compute", "50")
+def test_capture_is_unbroken_beside_a_paced_thread(machine, mode):
+    job = start(machine, "--compute", "50")
     job(f"""
         context = cuda.get("cuCtxGetCurrent")
         stream, busy_stream, done = cuda.stream(True), cuda.stream(True), threading.Event()
@@ -263,64 +263,64 @@ def test_capture_is_unbroken_beside_a_paced_thread(site, mode):
             time.sleep(0.005)
             cuda.call("cuGraphLaunch", cuda.end_capture(stream), stream)
         done.set(); busy.join(); cuda.synchronize()""")
-    assert site.account()["gpu_seconds"] > 0 and site.said(job) == []
+    assert machine.account()["gpu_seconds"] > 0 and machine.said(job) == []
 
 
-def test_the_gate_does_not_wait_for_work_that_never_ends(site):
-    job = start(site, "--compute", "50")
+def test_the_gate_does_not_wait_for_work_that_never_ends(machine):
+    job = start(machine, "--compute", "50")
     assert job(f"len([cuda.launch(kernel, {3_600_000 * MS}, stream) for _ in range(3)])") == 3
 
 
-def test_nccl_kernels_are_neither_paced_nor_charged(site):
-    job = start(site, "--compute", "1")
+def test_nccl_kernels_are_neither_paced_nor_charged(machine):
+    job = start(machine, "--compute", "1")
     job(f"""
         waiter = cuda.function("spin_nccl_all_reduce")
         for _ in range(5):
             cuda.launch(waiter, {50 * MS}, stream); cuda.synchronize()""")
     job.finish()
-    assert site.account()["wait_seconds"] == 0 and site.account()["gpu_seconds"] < 0.01
+    assert machine.account()["wait_seconds"] == 0 and machine.account()["gpu_seconds"] < 0.01
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_killed_or_stopped_worker_holds_nobody_up(site, blow):
-    victim, survivor = (start(site, "--compute", "50") for _ in range(2))
+def test_a_killed_or_stopped_worker_holds_nobody_up(machine, blow):
+    victim, survivor = (start(machine, "--compute", "50") for _ in range(2))
     pid = victim("os.getpid()")
     victim.send(f"repeat(lambda: cuda.launch(kernel, {MS}, stream), 600)")
-    wait_until(lambda: site.account()["wait_seconds"] > 0)
+    wait_until(lambda: machine.account()["wait_seconds"] > 0)
     os.kill(pid, blow)
     try:
         survivor(f"[cuda.launch(kernel, {MS}, stream) for _ in range(100)]; cuda.synchronize()")
-        assert true_seconds(site, survivor) == pytest.approx(0.1, rel=0.05)
+        assert true_seconds(machine, survivor) == pytest.approx(0.1, rel=0.05)
     finally:
         if blow == signal.SIGSTOP:
             os.kill(pid, signal.SIGKILL)
 
 
-def test_pacing_outlives_contexts_and_streams(site):
-    job = start(site, "--compute", "25")
+def test_pacing_outlives_contexts_and_streams(machine):
+    job = start(machine, "--compute", "25")
     for _ in range(3):
         job(f"""
             [cuda.launch(kernel, {MS}, stream) for _ in range(5)]
             cuda.call("cuStreamDestroy_v2", stream)
             cuda.reset()
             cuda.start(); kernel = cuda.function(); stream = cuda.stream()""")
-    before = true_seconds(site, job)
+    before = true_seconds(machine, job)
     elapsed = job(f"repeat(lambda: cuda.launch(kernel, {MS}, stream), 0.6)")
-    assert_within(0.25, true_seconds(site, job) - before, elapsed)
+    assert_within(0.25, true_seconds(machine, job) - before, elapsed)
 
 
-def test_there_is_a_thread_only_with_a_share(site):
-    plain, paced = start(site, "--memory", "4G", name="plain"), start(site, "--compute", "50")
+def test_there_is_a_thread_only_with_a_share(machine):
+    plain, paced = start(machine, "--memory", "4G", name="plain"), start(machine, "--compute", "50")
     for job in plain, paced:
         job(f"cuda.launch(kernel, {MS}); cuda.synchronize()")
     wait_until(lambda: "gpuquota\n" in paced("threads()"))
     assert len(plain("threads()")) == 1
-    assert site.account("plain")["gpu_seconds"] == 0
+    assert machine.account("plain")["gpu_seconds"] == 0
 
 
 @pytest.mark.parametrize("text, cause", [("0", "1 to 100"), ("101", "1 to 100"), ("0.25", "for a quarter"),
                                          ("half", "not a number"), ("-5", "negative"), ("", "empty")])
-def test_a_bad_share_is_refused_with_the_cause(site, text, cause):
-    result = site.cli("run", "--compute", text, "--", "echo", "ran")
+def test_a_bad_share_is_refused_with_the_cause(machine, text, cause):
+    result = machine.cli("run", "--compute", text, "--", "echo", "ran")
     assert (result.returncode, result.stdout) == (125, "")
     assert "--compute" in result.stderr and cause in result.stderr

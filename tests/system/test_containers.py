@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 
-from shiplib import (BUILD_DIR, CARD_MIB, CLI, CONTEXT_MIB, FILL, Namespaces, copy_libraries, filled, output,
+from harness.deploy import (BUILD_DIR, CARD_MIB, CLI, CONTEXT_MIB, FILL, Namespaces, copy_libraries, filled, output,
                      run, wait_until)
-from simlib import GIB, MIB
-from simlib.machine import SIMULATOR
+from harness import GIB, MIB
+from harness.machine import SIMULATOR
 
 pytestmark = pytest.mark.xdist_group("podman")
 

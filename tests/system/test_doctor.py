@@ -8,10 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from simlib import GIB, MIB
-from simlib.machine import BUILD_DIR, NEW_PID_NAMESPACE, SANITIZER_RUNTIME
-from simlib.site import CLI, LIBRARY, ledger_path, needs_namespaces, preloading, wait_until
-from watching import ALICE, hold, needs_root, private_host
+from harness import GIB, MIB
+from harness.machine import BUILD_DIR, NEW_PID_NAMESPACE, SANITIZER_RUNTIME
+from harness.site import CLI, LIBRARY, ledger_path, needs_namespaces, preloading, wait_until
+from harness.monitoring import ALICE, hold, needs_root, private_host
 
 
 def findings(done):
@@ -20,8 +20,8 @@ def findings(done):
     return [f"{check['status']} {check['name']}: {check['message']}" for check in report["checks"]]
 
 
-def doctor(site, *prefix, **env):
-    return site.run(*prefix, CLI, "doctor", "--json", env=env)
+def doctor(machine, *prefix, **env):
+    return machine.run(*prefix, CLI, "doctor", "--json", env=env)
 
 
 def in_quota(*options):
@@ -47,62 +47,62 @@ def stand_in(folder, name, source):
 
 
 @pytest.mark.parametrize("driver", ["515", "535", "580"])
-def test_outside_a_quota_it_proves_a_temporary_one(new_site, driver):
-    site = new_site("--driver", driver)
-    passes(doctor(site), "ok enforcement: GPU 0: counted 526 MiB", "ok enforcement: GPU 1: counted 526 MiB")
-    assert site.gpu()["peak"] == 526 * MIB and site.used() == 0
+def test_outside_a_quota_it_proves_a_temporary_one(new_machine, driver):
+    machine = new_machine("--driver", driver)
+    passes(doctor(machine), "ok enforcement: GPU 0: counted 526 MiB", "ok enforcement: GPU 1: counted 526 MiB")
+    assert machine.gpu()["peak"] == 526 * MIB and machine.used() == 0
     assert list(ledger_path().parent.iterdir()) == []
 
 
-def test_inside_a_quota_it_leaves_no_mark(site):
-    job = site.job("2G")
+def test_inside_a_quota_it_leaves_no_mark(machine):
+    job = machine.job("2G")
     hold(job, 1000)
-    terms = site.quota()["memory_limits"]
-    done = doctor(site, *in_quota())
+    terms = machine.quota()["memory_limits"]
+    done = doctor(machine, *in_quota())
     passes(done, "ok limit: GPU 0: 2 GiB", "ok enforcement: GPU 0: counted 8 MiB",
            f"ok ledger: .*{ledger_path()}")
-    assert done.stderr == "" and site.quota()["memory_limits"] == terms
-    account = site.account()
+    assert done.stderr == "" and machine.quota()["memory_limits"] == terms
+    account = machine.account()
     assert (account["refusals"], account["driver_failures"]) == (0, 0)
-    assert account["peak_bytes"] == site.agreed() + 8 * MIB
+    assert account["peak_bytes"] == machine.agreed() + 8 * MIB
     assert sorted(path.name for path in ledger_path().parent.iterdir()) == ["q.ledger", "q.ledger.so"]
     assert job("cuda.code_of(cuda.alloc, GIB)") == 2
 
 
-def test_a_full_quota_is_no_failure_and_gets_no_refusal(site):
-    hold(site.job("1G"), 500)
-    passes(doctor(site, *in_quota()), "warning enforcement: GPU 0: only 6 MiB is free", "ok limit: GPU 0")
-    assert site.account()["refusals"] == 0
+def test_a_full_quota_is_no_failure_and_gets_no_refusal(machine):
+    hold(machine.job("1G"), 500)
+    passes(doctor(machine, *in_quota()), "warning enforcement: GPU 0: only 6 MiB is free", "ok limit: GPU 0")
+    assert machine.account()["refusals"] == 0
 
 
-def test_as_a_containers_first_process(site, tmp_path):
+def test_as_a_containers_first_process(machine, tmp_path):
     ledger = tmp_path / "container.ledger"
-    done = doctor(site, *preloading(LIBRARY), GPUQUOTA_LEDGER=str(ledger), GPUQUOTA_MEMORY="25%")
+    done = doctor(machine, *preloading(LIBRARY), GPUQUOTA_LEDGER=str(ledger), GPUQUOTA_MEMORY="25%")
     passes(done, "ok limit: GPU 1: 3.94 GiB", "ok enforcement: GPU 1")
-    assert site.preloaded(LEDGER=ledger)("cuda.start(); cuda.code_of(cuda.alloc, 4 * GIB)") == 2
+    assert machine.preloaded(LEDGER=ledger)("cuda.start(); cuda.code_of(cuda.alloc, 4 * GIB)") == 2
 
 
-def test_in_a_hami_pod(site, tmp_path):
+def test_in_a_hami_pod(machine, tmp_path):
     library = shutil.copy(LIBRARY, tmp_path / "libvgpu.so")
-    done = doctor(site, *preloading(library), CUDA_DEVICE_MEMORY_LIMIT="3000m",
+    done = doctor(machine, *preloading(library), CUDA_DEVICE_MEMORY_LIMIT="3000m",
                   CUDA_DEVICE_MEMORY_SHARED_CACHE=f"{tmp_path}/one.cache")
     passes(done, "ok library: .*libvgpu.so", "ok limit: GPU 0: 2.93 GiB", "ok enforcement: GPU 0")
-    assert site.account(tmp_path / "one.cache")["refusals"] == 0
+    assert machine.account(tmp_path / "one.cache")["refusals"] == 0
 
 
-def test_nested_quotas_are_all_tested(site):
-    done = doctor(site, *in_quota("--memory", "1G"), CLI, "run", "--name", "inner", "--memory", "2G", "--")
+def test_nested_quotas_are_all_tested(machine):
+    done = doctor(machine, *in_quota("--memory", "1G"), CLI, "run", "--name", "inner", "--memory", "2G", "--")
     passes(done, "ok limit: GPU 0: 1 GiB", "ok ledger: .*/q.ledger", "ok ledger: .*/inner.ledger")
 
 
 @needs_namespaces
 @pytest.mark.parametrize("driver", ["525", "550", "580"])
-def test_in_a_pid_namespace(new_site, driver):
-    passes(doctor(new_site("--driver", driver), *NEW_PID_NAMESPACE), "ok enforcement: GPU 0")
+def test_in_a_pid_namespace(new_machine, driver):
+    passes(doctor(new_machine("--driver", driver), *NEW_PID_NAMESPACE), "ok enforcement: GPU 0")
 
 
-def test_a_quota_without_a_limit_gets_a_warning(site):
-    passes(doctor(site, *in_quota("--memory", "0=1G")), "ok limit: GPU 0",
+def test_a_quota_without_a_limit_gets_a_warning(machine):
+    passes(doctor(machine, *in_quota("--memory", "0=1G")), "ok limit: GPU 0",
            "warning limit: GPU 1: .*no memory limit")
 
 
@@ -114,78 +114,78 @@ def test_a_quota_without_a_limit_gets_a_warning(site):
     ({"GPUQUOTA_DIR": "/proc/none"}, "ledger: cannot create the quota directory"),
     ({"CUDA_VISIBLE_DEVICES": ""}, "enforcement: starting CUDA failed"),
 ])
-def test_bad_surroundings(site, env, cause):
-    fails(doctor(site, **env), cause)
+def test_bad_surroundings(machine, env, cause):
+    fails(doctor(machine, **env), cause)
 
 
-def test_a_preload_that_names_no_file(site):
-    fails(doctor(site, *preloading("/nowhere/libgpuquota.so")), "library: .*not loaded.*/nowhere")
+def test_a_preload_that_names_no_file(machine):
+    fails(doctor(machine, *preloading("/nowhere/libgpuquota.so")), "library: .*not loaded.*/nowhere")
 
 
 @pytest.mark.parametrize("policy", ["fail", "allow"])
-def test_a_damaged_ledger(site, tmp_path, policy):
+def test_a_damaged_ledger(machine, tmp_path, policy):
     (tmp_path / "bad.ledger").write_text("garbage")
-    done = doctor(site, *preloading(LIBRARY), GPUQUOTA_LEDGER=f"{tmp_path}/bad.ledger", GPUQUOTA_MEMORY="1G",
+    done = doctor(machine, *preloading(LIBRARY), GPUQUOTA_LEDGER=f"{tmp_path}/bad.ledger", GPUQUOTA_MEMORY="1G",
                   GPUQUOTA_ON_ERROR=policy)
     fails(done, "ledger: .*is not a gpuquota ledger")
 
 
-def test_warn_mode_does_not_hold(site):
-    fails(doctor(site, *in_quota("--memory", "1G"), GPUQUOTA_MODE="warn"), "limit: .*only warns")
+def test_warn_mode_does_not_hold(machine):
+    fails(doctor(machine, *in_quota("--memory", "1G"), GPUQUOTA_MODE="warn"), "limit: .*only warns")
 
 
-def test_a_newer_driver_is_judged_by_the_proof(new_site):
-    passes(doctor(new_site("--driver", "620.10")), "warning driver: .*newer", "ok enforcement")
-    changed = new_site("--driver", "620.10", "--grow-alloc", "8")
+def test_a_newer_driver_is_judged_by_the_proof(new_machine):
+    passes(doctor(new_machine("--driver", "620.10")), "warning driver: .*newer", "ok enforcement")
+    changed = new_machine("--driver", "620.10", "--grow-alloc", "8")
     fails(doctor(changed), "enforcement: .*cannot read")
     assert doctor(changed, *in_quota("--memory", "1G"), GPUQUOTA_ON_ERROR="allow").returncode == 1
 
 
-def test_memory_that_passes_the_library_unseen(site):
+def test_memory_that_passes_the_library_unseen(machine):
     """Without its preload, the simulator's libcuda reaches the driver by a way of its own."""
-    fails(doctor(site, "env", "-u", "LD_PRELOAD"), "enforcement: GPU 0")
+    fails(doctor(machine, "env", "-u", "LD_PRELOAD"), "enforcement: GPU 0")
 
 
-def test_mps(site, tmp_path):
-    passes(doctor(site, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)))
+def test_mps(machine, tmp_path):
+    passes(doctor(machine, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)))
     os.mkfifo(tmp_path / "control")
-    fails(doctor(site, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "platform: .*MPS")
+    fails(doctor(machine, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "platform: .*MPS")
 
 
 @needs_root
-def test_wsl(site, tmp_path):
+def test_wsl(machine, tmp_path):
     (tmp_path / "release").write_text("5.15.153.1-microsoft-standard-WSL2\n")
     disguise = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /proc/sys/kernel/osrelease && exec "$@"']
-    fails(doctor(site, *disguise, tmp_path / "release"), "platform: this is WSL")
+    fails(doctor(machine, *disguise, tmp_path / "release"), "platform: this is WSL")
 
 
 @pytest.mark.parametrize("library, function, check", [("libnvidia-ml.so.1", "nvmlInit_v2", "driver: NVML"),
                                                       ("libcuda.so.1", "cuInit", "enforcement: CUDA")])
-def test_a_driver_that_hangs(site, tmp_path, library, function, check):
+def test_a_driver_that_hangs(machine, tmp_path, library, function, check):
     source = f"""#include <stdio.h>
         #include <unistd.h>
         int {function}(void) {{
             FILE *note = fopen("{tmp_path}/pid", "w"); fprintf(note, "%d", getpid()); fclose(note);
             for (;;) pause();
         }}"""
-    done = site.run(*stand_in(tmp_path, library, source), CLI, "doctor", "--json", "--timeout", "2")
+    done = machine.run(*stand_in(tmp_path, library, source), CLI, "doctor", "--json", "--timeout", "2")
     fails(done, f"{check} gave no answer within 2 s")
     command_line = Path(f"/proc/{(tmp_path / 'pid').read_text()}/cmdline")
     wait_until(lambda: not subprocess.run(["cat", command_line], capture_output=True).stdout)
     assert list(ledger_path().parent.iterdir()) == []
 
 
-def test_a_driver_that_crashes(site, tmp_path):
+def test_a_driver_that_crashes(machine, tmp_path):
     source = "#include <signal.h>\nint nvmlInit_v2(void) { return raise(SIGKILL); }"
-    fails(doctor(site, *stand_in(tmp_path, "libnvidia-ml.so.1", source)), "driver: the check crashed in NVML")
+    fails(doctor(machine, *stand_in(tmp_path, "libnvidia-ml.so.1", source)), "driver: the check crashed in NVML")
 
 
-def test_text_ends_with_the_verdict(site):
-    assert site.cli("doctor").stdout.endswith("would hold.\n")
-    done = site.cli("doctor", env={"GPUQUOTA_MEMORY": "1G"})
+def test_text_ends_with_the_verdict(machine):
+    assert machine.cli("doctor").stdout.endswith("would hold.\n")
+    done = machine.cli("doctor", env={"GPUQUOTA_MEMORY": "1G"})
     assert done.returncode == 1 and re.search(r"^failed +library ", done.stdout, re.M)
     assert done.stdout.endswith("cannot be relied on here.\n")
-    assert site.cli("doctor", "--timeout", "soon").returncode == 2
+    assert machine.cli("doctor", "--timeout", "soon").returncode == 2
 
 
 @needs_root

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from simlib.machine import BUILD_DIR, Machine
+from harness.machine import BUILD_DIR, Machine
 
 GPUQUOTA = BUILD_DIR / "gpuquota"
 SIMULATOR = str(BUILD_DIR / "sim" / "libgpusim.so")
 OWN = "librt.so.1"
-TOTAL = "from simlib import cuda; cuda.start(); print(cuda.memory_info()[1] >> 20)"
+TOTAL = "from harness import cuda; cuda.start(); print(cuda.memory_info()[1] >> 20)"
 PRELUDE = """
 import ctypes, os, subprocess, sys
 libc = ctypes.CDLL(None, use_errno=True)

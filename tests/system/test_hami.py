@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from hami_cache import Cache, leave_as_hami_core
-from private_host import PrivateHost
-from simlib import CONTEXT_BYTES, GIB, MIB
-from simlib.machine import BUILD_DIR, SYSTEM_TESTS, Machine
+from harness.hami_cache import Cache, leave_as_hami_core
+from harness.host import PrivateHost
+from harness import CONTEXT_BYTES, GIB, MIB
+from harness.machine import BUILD_DIR, TESTS, Machine
 
 CARD = 16 * GIB - 256 * MIB
 OUT_OF_MEMORY = 2
@@ -108,7 +108,7 @@ def test_an_indexed_limit_wins_and_counts_by_nvml_index(pod):
     assert (total(worker, 0), total(worker, 1)) == (2 * GIB, 3 * GIB)
     cache = Cache(pod.cache_path)
     assert [(cache.limit(gpu), cache.sm_limit(gpu)) for gpu in (0, 1)] == [(3 * GIB, 30), (2 * GIB, 100)]
-    assert cache.uuids() == [gpu["uuid"] for gpu in pod.machine.truth()["gpus"]]
+    assert cache.uuids() == [gpu["uuid"] for gpu in pod.machine.state()["gpus"]]
 
 
 def test_the_cache_shows_the_drivers_figures(pod):
@@ -417,7 +417,7 @@ def test_the_first_process_of_a_pod_may_have_lost_the_variables(tmp_path):
 
 
 def test_the_exporters_manifest_finds_each_schedulers_containers(tmp_path):
-    manifest = (SYSTEM_TESTS.parents[1] / "deploy" / "kubernetes" / "exporter.yaml").read_text()
+    manifest = (TESTS.parent / "deploy" / "kubernetes" / "exporter.yaml").read_text()
     places = " ".join(f"--dir {place}" for place in re.findall(r"- --dir\n +- (\S+)", manifest))
     uid = "0f3a1c52-7d1e-4b7a-9c55-2f1f6a0d8e1"
     with PrivateHost(tmp_path) as host:

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from shiplib import BUILD_DIR, CLI, PLAIN_ENVIRONMENT, ROOT, TIMEOUT, output, run
+from harness.deploy import BUILD_DIR, CLI, PLAIN_ENVIRONMENT, ROOT, TIMEOUT, output, run
 
 VERBS = re.findall(r"^  (\w+) ", output(run(CLI, "--help")), re.M)
 

@@ -1,8 +1,8 @@
 """Every way of taking and giving back video memory, judged by the simulated driver's own figures."""
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB, KIB, MIB, cuda, rm
-from simlib.site import CLI
+from harness import CONTEXT_BYTES, GIB, KIB, MIB, cuda, rm
+from harness.site import CLI
 
 GENERATIONS = ["515", "520", "525", "530", "535", "545", "550", "560", "570", "580", "590", "595"]
 WRAPPED = pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
@@ -10,9 +10,9 @@ WRAPPED = pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapp
 
 @WRAPPED
 @pytest.mark.parametrize("driver", GENERATIONS)
-def test_every_request_form_is_counted_refused_and_refunded(new_site, driver, wrapped):
-    site = new_site("--driver", driver)
-    job = site.job("64M")
+def test_every_request_form_is_counted_refused_and_refunded(new_machine, driver, wrapped):
+    machine = new_machine("--driver", driver)
+    job = machine.job("64M")
     job(f"c = rm.Client(wrapped={wrapped})")
     for way in job("rm.ways()"):
         sizes = job(f"""
@@ -20,13 +20,13 @@ def test_every_request_form_is_counted_refused_and_refunded(new_site, driver, wr
                     c.allocate(8192, {way!r}, attr=rm.SMALL_PAGES)]
             [size for _, size in held]""")
         assert sizes == [6 * MIB, 64 * KIB, 8 * KIB]
-        assert site.agreed() == sum(sizes)
+        assert machine.agreed() == sum(sizes)
         assert job(f"rm.status_of(c.allocate, 58 * MIB, {way!r})") == rm.NO_MEMORY
         job("for (handle, _), how in zip(held, ['free', 'heap', 'free']): c.free(handle, how)")
         assert job("c.heap_info()[:2]") == (64 * MIB, 64 * MIB)
         job(f"c.free(c.allocate(64 * MIB, {way!r})[0])")
-    assert site.agreed() == 0
-    assert site.gpu()["peak"] == site.account()["peak_bytes"] == 64 * MIB
+    assert machine.agreed() == 0
+    assert machine.gpu()["peak"] == machine.account()["peak_bytes"] == 64 * MIB
 
 
 ROUTES = {
@@ -39,44 +39,44 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("driver", ["515", "525", "535", "550", "595"])
-def test_cuda_routes(new_site, driver):
-    site = new_site("--driver", driver)
-    job = site.job("2G")
+def test_cuda_routes(new_machine, driver):
+    machine = new_machine("--driver", driver)
+    job = machine.job("2G")
     job("cuda.start()")
     for take, give_back in ROUTES.values():
         job(f"take = lambda size: {take}; taken = take(GIB)")
-        assert site.agreed() >= CONTEXT_BYTES + GIB
+        assert machine.agreed() >= CONTEXT_BYTES + GIB
         assert job("cuda.code_of(take, 4 * GIB)") == cuda.OUT_OF_MEMORY
         job(f"{give_back}; taken = take(64 * MIB); {give_back}")
-        assert site.agreed() == CONTEXT_BYTES
-    assert site.gpu()["peak"] <= 2 * GIB
+        assert machine.agreed() == CONTEXT_BYTES
+    assert machine.gpu()["peak"] <= 2 * GIB
     job("cuda.reset()")
-    assert site.agreed() == 0
+    assert machine.agreed() == 0
 
 
-def test_contexts_are_counted_and_told_from_data(site):
-    job = site.job("2G")
+def test_contexts_are_counted_and_told_from_data(machine):
+    job = machine.job("2G")
     job("contexts = [cuda.create_context() for _ in range(3)]; cuda.alloc(64 * MIB)")
     assert job("cuda.code_of(cuda.create_context)") == cuda.OUT_OF_MEMORY
-    account = site.account()
+    account = machine.account()
     assert (account["context_bytes"], account["data_bytes"]) == (3 * CONTEXT_BYTES, 64 * MIB)
     job("cuda.destroy_context(contexts[2])")
-    assert site.agreed() == 2 * CONTEXT_BYTES
+    assert machine.agreed() == 2 * CONTEXT_BYTES
 
 
-def test_memory_released_while_mapped_stays_charged_through_sleep_and_wake(site):
-    job = site.job("2G")
+def test_memory_released_while_mapped_stays_charged_through_sleep_and_wake(machine):
+    job = machine.job("2G")
     job("cuda.start()")
     for _ in range(2):
         job("handle = cuda.vmm_create(GIB); address = cuda.vmm_map(handle, GIB); cuda.vmm_release(handle)")
-        assert site.agreed() == CONTEXT_BYTES + GIB
+        assert machine.agreed() == CONTEXT_BYTES + GIB
         assert job("cuda.code_of(cuda.vmm_create, GIB)") == cuda.OUT_OF_MEMORY
         job("cuda.vmm_unmap(address, GIB)")
-        assert site.agreed() == CONTEXT_BYTES
+        assert machine.agreed() == CONTEXT_BYTES
 
 
-def test_what_takes_no_video_memory_is_not_charged(site):
-    job = site.job("2M")
+def test_what_takes_no_video_memory_is_not_charged(machine):
+    job = machine.job("2M")
     job("""
         c = rm.Client(); c.register()
         c.allocate(GIB, class_id=rm.SYSTEM_MEMORY, attr=rm.IN_HOST_MEMORY)
@@ -84,21 +84,21 @@ def test_what_takes_no_video_memory_is_not_charged(site):
         c.allocate(GIB, "heap", flags=rm.FLAG_VIRTUAL)
         c.alloc_memory(rm.VIDEO_MEMORY)
         c.allocate(2 * MIB)""")
-    assert site.agreed() == 2 * MIB
+    assert machine.agreed() == 2 * MIB
 
 
 @WRAPPED
 @pytest.mark.parametrize("parent, left", [("c.subdevice", 6), ("c.device", 4), ("c.handle", 4)])
-def test_a_parent_takes_its_children_along(site, parent, left, wrapped):
-    job = site.job("16M")
+def test_a_parent_takes_its_children_along(machine, parent, left, wrapped):
+    job = machine.job("16M")
     job(f"""
         other, c = rm.Client(), rm.Client(wrapped={wrapped})
         other.allocate(4 * MIB); c.allocate(2 * MIB); c.allocate(8 * MIB, parent=c.subdevice)
         c.free({parent})""")
-    assert site.agreed() == left * MIB
+    assert machine.agreed() == left * MIB
 
 
-def test_requests_that_the_driver_rejects_change_nothing(site):
+def test_requests_that_the_driver_rejects_change_nothing(machine):
     code = """
         c = rm.Client(); handle, _ = c.allocate(2 * MIB)
         def errno_of(*arguments):
@@ -111,54 +111,54 @@ def test_requests_that_the_driver_rejects_change_nothing(site):
          errno_of(c.fd, rm.ALLOC, None, 48), errno_of(c.fd, rm.ALLOC, rm.block(44)),
          errno_of(c.fd, rm.TRANSFER, rm.block(16, "IIQ", rm.ALLOC, 48, 0)),
          errno_of(os.open("/dev/null", os.O_RDWR), rm.FREE, rm.block(16, "III", c.handle, 0, handle))]"""
-    answers = site.job("1G")(code)
-    assert site.agreed() == 2 * MIB
-    assert all(answers) and answers == site.worker()(code)
+    answers = machine.job("1G")(code)
+    assert machine.agreed() == 2 * MIB
+    assert all(answers) and answers == machine.worker()(code)
 
 
-def test_a_failure_of_the_driver_is_not_a_refusal(site):
-    job = site.job("1G")
+def test_a_failure_of_the_driver_is_not_a_refusal(machine):
+    job = machine.job("1G")
     job("c = rm.Client()")
-    site.fail_next(1)
+    machine.fail_next(1)
     assert job("rm.status_of(c.allocate, GIB), rm.status_of(c.allocate, GIB)") == (rm.NO_MEMORY, 0)
-    account = site.account()
-    assert (account["driver_failures"], account["refusals"], site.said(job)) == (1, 0, [])
+    account = machine.account()
+    assert (account["driver_failures"], account["refusals"], machine.said(job)) == (1, 0, [])
 
 
-def test_closing_the_control_file_refunds_at_its_last_reference(site):
-    job = site.job("8M")
+def test_closing_the_control_file_refunds_at_its_last_reference(machine):
+    job = machine.job("8M")
     job("other, c = rm.Client(), rm.Client(); c.allocate(8 * MIB); copy = os.dup(c.fd); c.close()")
-    assert site.agreed() == 8 * MIB
+    assert machine.agreed() == 8 * MIB
     assert job("rm.status_of(other.allocate, MIB)") == rm.NO_MEMORY
     job("os.close(copy)")
-    assert site.agreed() == 0
+    assert machine.agreed() == 0
     job("other.allocate(8 * MIB); c = rm.Client()")
-    assert site.agreed() == 8 * MIB
+    assert machine.agreed() == 8 * MIB
 
 
-def test_a_process_whose_main_thread_has_ended_is_still_refunded(site):
-    job = site.job("8M")
+def test_a_process_whose_main_thread_has_ended_is_still_refunded(machine):
+    job = machine.job("8M")
     job("""
-        import ctypes, sys, threading, simlib.worker
+        import ctypes, sys, threading, harness.repl
         def carry_on():
             while open("/proc/self/stat").read().rsplit(")")[-1].split()[0] != "Z": time.sleep(0.01)
             os.write(1, b'[true, "0"]\\n'); sys.stdout = sys.__stdout__
-            simlib.worker.main(); os._exit(0)
+            harness.repl.main(); os._exit(0)
         threading.Thread(target=carry_on).start(); ctypes.CDLL(None).pthread_exit(None)""")
     job("c = rm.Client(); c.allocate(8 * MIB); c.close()")
-    assert site.count() == site.used() == 0
+    assert machine.count() == machine.used() == 0
 
 
-def test_clients_that_come_and_go_do_not_use_up_the_seats(site):
-    site.job("2M")("for _ in range(1200): c = rm.Client(); c.allocate(2 * MIB); c.close()")
-    assert site.agreed() == 0
+def test_clients_that_come_and_go_do_not_use_up_the_seats(machine):
+    machine.job("2M")("for _ in range(1200): c = rm.Client(); c.allocate(2 * MIB); c.close()")
+    assert machine.agreed() == 0
 
 
-def test_a_program_that_closes_every_descriptor_stays_limited(site):
-    job = site.job("8M")
+def test_a_program_that_closes_every_descriptor_stays_limited(machine):
+    job = machine.job("8M")
     job("rm.Client().allocate(8 * MIB); os.closerange(3, 1024); c = rm.Client(); c.allocate(6 * MIB)")
     assert job("rm.status_of(c.allocate, 4 * MIB)") == rm.NO_MEMORY
-    assert site.agreed() == 6 * MIB
+    assert machine.agreed() == 6 * MIB
 
 
 IN_A_CHILD = """
@@ -179,118 +179,118 @@ IN_A_CHILD = """
 """
 
 
-def test_a_forked_child_shares_the_quota_and_is_refunded_alone(site):
-    job = site.job("8M")
+def test_a_forked_child_shares_the_quota_and_is_refunded_alone(machine):
+    job = machine.job("8M")
     job(IN_A_CHILD)
     job("c = rm.Client(); c.allocate(4 * MIB); first, _ = in_a_child(lambda: rm.Client().allocate(4 * MIB))")
     assert job("second, status = in_a_child(lambda: rm.Client().allocate(MIB)); status") == rm.NO_MEMORY
-    assert site.holders() == site.figures()
+    assert machine.holders() == machine.figures()
     job("end(first); end(second)")
-    assert site.agreed() == 4 * MIB
+    assert machine.agreed() == 4 * MIB
 
 
-def test_a_forked_child_works_on_its_parents_client(site):
-    job = site.job("16M")
+def test_a_forked_child_works_on_its_parents_client(machine):
+    job = machine.job("16M")
     job(IN_A_CHILD)
     job("c = rm.Client(); handle, _ = c.allocate(8 * MIB); end(in_a_child(lambda: c.free(handle))[0])")
-    assert site.agreed() == 0
+    assert machine.agreed() == 0
     job("end(in_a_child(lambda: c.allocate(4 * MIB, handle=0))[0])")
-    assert site.agreed() == 4 * MIB
+    assert machine.agreed() == 4 * MIB
     job("c.close()")
-    assert site.agreed() == 0
+    assert machine.agreed() == 0
 
 
-def test_a_dead_parents_memory_stays_charged_while_its_descriptor_lives(site):
-    job, heir = site.job("8M"), site.job("8M")
+def test_a_dead_parents_memory_stays_charged_while_its_descriptor_lives(machine):
+    job, heir = machine.job("8M"), machine.job("8M")
     job("c = rm.Client(); c.allocate(8 * MIB); fd = c.fd")
-    site.hand_over(job, heir)
-    site.kill(job)
+    machine.pass_fd(job, heir)
+    machine.kill(job)
     assert heir("c = rm.Client(); rm.status_of(c.allocate, MIB)") == rm.NO_MEMORY
-    assert site.count() == site.used() == 8 * MIB
+    assert machine.count() == machine.used() == 8 * MIB
     assert heir("os.close(fd); rm.status_of(c.allocate, 8 * MIB)") == 0
 
 
 @pytest.mark.parametrize("inherited", [False, True])
-def test_exec_keeps_the_quota_and_what_the_driver_keeps(site, inherited):
-    job = site.job("8M")
+def test_exec_keeps_the_quota_and_what_the_driver_keeps(machine, inherited):
+    job = machine.job("8M")
     job(f"""
         import sys
         c = rm.Client(); c.allocate(6 * MIB); os.set_inheritable(c.fd, {inherited})""")
-    job("os.write(1, b'[true, \"0\"]\\n'); os.execv(sys.executable, [sys.executable, '-m', 'simlib.worker'])")
+    job("os.write(1, b'[true, \"0\"]\\n'); os.execv(sys.executable, [sys.executable, '-m', 'harness.repl'])")
     assert job("c = rm.Client(); rm.status_of(c.allocate, 4 * MIB)") == (rm.NO_MEMORY if inherited else 0)
-    assert site.agreed() == (6 if inherited else 4) * MIB
+    assert machine.agreed() == (6 if inherited else 4) * MIB
 
 
-def test_a_newer_driver_is_served_with_one_warning(new_site):
-    site = new_site("--driver", "615.71.09")
-    job = site.job("1G")
+def test_a_newer_driver_is_served_with_one_warning(new_machine):
+    machine = new_machine("--driver", "615.71.09")
+    job = machine.job("1G")
     job("cuda.start(); rm.Client().allocate(2 * MIB)")
-    [line] = site.said(job)
+    [line] = machine.said(job)
     assert "warning" in line and "615" in line
     assert job("cuda.code_of(cuda.alloc, GIB)") == cuda.OUT_OF_MEMORY
-    assert site.agreed() == CONTEXT_BYTES + 2 * MIB
+    assert machine.agreed() == CONTEXT_BYTES + 2 * MIB
 
 
 @pytest.mark.parametrize("policy", ["fail", "allow"])
 @pytest.mark.parametrize("driver", ["620.10", "580.999"])
-def test_a_driver_that_cannot_be_read_is_never_silently_unlimited(new_site, driver, policy):
-    site = new_site("--driver", driver, "--grow-alloc", "8")
-    job = site.job("1G", env={"GPUQUOTA_ON_ERROR": policy})
+def test_a_driver_that_cannot_be_read_is_never_silently_unlimited(new_machine, driver, policy):
+    machine = new_machine("--driver", driver, "--grow-alloc", "8")
+    job = machine.job("1G", env={"GPUQUOTA_ON_ERROR": policy})
     started = [job("cuda.code_of(cuda.start)") == 0 for _ in range(2)]
     assert started == [policy == "allow"] * 2
-    assert site.used() == (CONTEXT_BYTES if policy == "allow" else 0)
+    assert machine.used() == (CONTEXT_BYTES if policy == "allow" else 0)
     job.finish()
-    [line] = site.said(job)
+    [line] = machine.said(job)
     assert f"driver {driver[:3]}" in line and ("warning" in line) == (policy == "allow")
 
 
-def test_each_of_sixteen_gpus_has_its_own_limit(new_site):
-    site = new_site("--gpus", "16")
-    job = site.job(*(f"{gpu}={2 * gpu + 2}M" for gpu in range(16)))
+def test_each_of_sixteen_gpus_has_its_own_limit(new_machine):
+    machine = new_machine("--gpus", "16")
+    job = machine.job(*(f"{gpu}={2 * gpu + 2}M" for gpu in range(16)))
     assert job("""
         clients = [rm.Client(gpu) for gpu in range(16)]
         {(rm.status_of(c.allocate, (2 * gpu + 2) * MIB), rm.status_of(c.allocate, 1))
          for gpu, c in enumerate(clients)}""") == {(0, rm.NO_MEMORY)}
-    ours = {gpu["uuid"]: gpu["used_bytes"] for gpu in site.quota()["gpus"]}
-    assert ours == {gpu["uuid"]: gpu["used"] for gpu in site.truth()["gpus"]}
+    ours = {gpu["uuid"]: gpu["used_bytes"] for gpu in machine.quota()["gpus"]}
+    assert ours == {gpu["uuid"]: gpu["used"] for gpu in machine.state()["gpus"]}
 
 
-def test_an_inner_quota_is_charged_to_both_and_rolled_back(site):
-    sibling = site.job("16M", name="outer")
+def test_an_inner_quota_is_charged_to_both_and_rolled_back(machine):
+    sibling = machine.job("16M", name="outer")
     sibling("c = rm.Client(); c.allocate(10 * MIB)")
-    inner = site.job("8M", name="inner", before=[CLI, "run", "--name", "outer", "--"])
+    inner = machine.job("8M", name="inner", before=[CLI, "run", "--name", "outer", "--"])
     inner("c = rm.Client(); c.allocate(4 * MIB)")
     assert inner("c.heap_info()[:2]") == (8 * MIB, 2 * MIB)
     assert inner("rm.status_of(c.allocate, 4 * MIB)") == rm.NO_MEMORY
-    assert "quota outer" in site.said(inner)[0]
-    assert (site.count("inner"), site.agreed("outer")) == (4 * MIB, 14 * MIB)
+    assert "quota outer" in machine.said(inner)[0]
+    assert (machine.count("inner"), machine.agreed("outer")) == (4 * MIB, 14 * MIB)
     sibling.finish()
     assert inner("rm.status_of(c.allocate, 6 * MIB), rm.status_of(c.allocate, 4 * MIB)") == (rm.NO_MEMORY, 0)
-    assert site.quota("inner")["parent"] == "outer"
+    assert machine.quota("inner")["parent"] == "outer"
 
 
-def test_quotas_nest_four_deep_and_a_larger_inner_one_lifts_nothing(site):
+def test_quotas_nest_four_deep_and_a_larger_inner_one_lifts_nothing(machine):
     def runs(*sizes):
         return [word for size in sizes for word in (CLI, "run", "--memory", size, "--")]
-    assert site.worker(*runs("1G", "50%", "4G", "50%"))("rm.Client().heap_info()[0]") == 256 * MIB
-    result = site.run(*runs(*["1G"] * 5), "echo", "ran")
+    assert machine.worker(*runs("1G", "50%", "4G", "50%"))("rm.Client().heap_info()[0]") == 256 * MIB
+    result = machine.run(*runs(*["1G"] * 5), "echo", "ran")
     assert (result.returncode, result.stdout) == (125, "") and "4 deep" in result.stderr
 
 
-def test_the_peak_is_exact_and_leaves_out_refusals_and_the_dead(site):
-    first, second = site.job("1G"), site.job("1G")
+def test_the_peak_is_exact_and_leaves_out_refusals_and_the_dead(machine):
+    first, second = machine.job("1G"), machine.job("1G")
     second("c = rm.Client(); c.allocate(2 * MIB)")
     first("c = rm.Client(); c.free(c.allocate(600 * MIB)[0]); c.allocate(400 * MIB)")
     assert first("rm.status_of(c.allocate, GIB)") == rm.NO_MEMORY
-    site.kill(first)
+    machine.kill(first)
     second("c.allocate(500 * MIB)")
-    assert site.account()["peak_bytes"] == site.gpu()["peak"] == 602 * MIB
-    site.kill(second)
-    assert (site.agreed(), site.account()["peak_bytes"]) == (0, 602 * MIB)
+    assert machine.account()["peak_bytes"] == machine.gpu()["peak"] == 602 * MIB
+    machine.kill(second)
+    assert (machine.agreed(), machine.account()["peak_bytes"]) == (0, 602 * MIB)
 
 
-def test_racing_processes_fill_the_quota_exactly_and_inherit_from_the_dead(site):
-    jobs = [site.job("1G") for _ in range(4)]
+def test_racing_processes_fill_the_quota_exactly_and_inherit_from_the_dead(machine):
+    jobs = [machine.job("1G") for _ in range(4)]
     for job in jobs:
         job("c = rm.Client(); c.allocate(2 * MIB)")
     fill = "while not rm.status_of(c.allocate, 2 * MIB): pass"
@@ -299,12 +299,12 @@ def test_racing_processes_fill_the_quota_exactly_and_inherit_from_the_dead(site)
             job.send(fill)
         for job in jobs:
             job.receive()
-        assert site.agreed() == site.gpu()["peak"] == GIB
-        site.kill(jobs.pop())
+        assert machine.agreed() == machine.gpu()["peak"] == GIB
+        machine.kill(jobs.pop())
 
 
-def test_of_two_requests_that_fit_only_alone_exactly_one_wins(site):
-    jobs = [site.job("1G") for _ in range(2)]
+def test_of_two_requests_that_fit_only_alone_exactly_one_wins(machine):
+    jobs = [machine.job("1G") for _ in range(2)]
     for job in jobs:
         job("c = rm.Client()")
     for _ in range(200):
@@ -315,8 +315,8 @@ def test_of_two_requests_that_fit_only_alone_exactly_one_wins(site):
         jobs[statuses.index(0)]("c.free(7)")
 
 
-def test_threads_and_kills_at_any_moment_leave_the_count_exact(site):
-    job = site.job("64M")
+def test_threads_and_kills_at_any_moment_leave_the_count_exact(machine):
+    job = machine.job("64M")
     job("""
         import random, threading
         def churn(rounds, publish):
@@ -335,22 +335,22 @@ def test_threads_and_kills_at_any_moment_leave_the_count_exact(site):
                 finally: os._exit(1)
             time.sleep(random.uniform(0.002, 0.01)); os.kill(pid, 9); os.waitpid(pid, 0)
         kept.allocate(62 * MIB)""")
-    assert site.agreed() == site.gpu()["peak"] == 64 * MIB
+    assert machine.agreed() == machine.gpu()["peak"] == 64 * MIB
 
 
-def test_a_refusal_prints_one_line_per_process_and_all_are_counted(site):
-    job = site.job("1=1G", "2G")
+def test_a_refusal_prints_one_line_per_process_and_all_are_counted(machine):
+    job = machine.job("1=1G", "2G")
     job(IN_A_CHILD)
     job("c = rm.Client(1); c.allocate(768 * MIB)\nfor _ in range(50): rm.status_of(c.allocate, 512 * MIB)")
-    [line] = site.said(job)
+    [line] = machine.said(job)
     assert all(part in line for part in ("GPU 1", "1 GiB", "768 MiB", "512 MiB"))
-    assert site.account(index=1)["refusals"] == 50
+    assert machine.account(index=1)["refusals"] == 50
     job("end(in_a_child(lambda: rm.Client(1).allocate(GIB))[0])")
-    assert len(site.said(job)) == 2
+    assert len(machine.said(job)) == 2
 
 
-def test_a_refusal_survives_a_closed_stderr_and_keeps_errno(site):
-    assert site.job("2M")("""
+def test_a_refusal_survives_a_closed_stderr_and_keeps_errno(machine):
+    assert machine.job("2M")("""
         import ctypes, signal
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         reader, writer = os.pipe(); os.dup2(writer, 2); os.close(reader)
@@ -358,8 +358,8 @@ def test_a_refusal_survives_a_closed_stderr_and_keeps_errno(site):
         rm.status_of(c.allocate, GIB), ctypes.get_errno()""") == (rm.NO_MEMORY, 77)
 
 
-def test_a_quota_smaller_than_a_context_fails_cleanly_and_says_why(site):
-    job = site.job("256M")
+def test_a_quota_smaller_than_a_context_fails_cleanly_and_says_why(machine):
+    job = machine.job("256M")
     assert job("cuda.code_of(cuda.start)") == cuda.OUT_OF_MEMORY
-    assert "too small for this process's CUDA context" in site.said(job)[0]
-    assert site.agreed() == 0
+    assert "too small for this process's CUDA context" in machine.said(job)[0]
+    assert machine.agreed() == 0

@@ -12,10 +12,10 @@ import urllib.parse
 from pathlib import Path
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB, MIB
-from simlib.machine import TIMEOUT
-from simlib.site import CLI, ledger_path, wait_until
-from watching import AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, hold, of_quota, samples, value
+from harness import CONTEXT_BYTES, GIB, MIB
+from harness.machine import TIMEOUT
+from harness.site import CLI, ledger_path, wait_until
+from harness.monitoring import AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, hold, of_quota, samples, value
 
 ROOT = Path(__file__).resolve().parents[2]
 DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
@@ -23,10 +23,10 @@ ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
 
 
 @contextlib.contextmanager
-def serving(site, *options, address="127.0.0.1:0"):
+def serving(machine, *options, address="127.0.0.1:0"):
     """Gives the port. The server must end cleanly."""
     command = ["sh", "-c", 'echo $$ >&2; exec "$@"', "sh", CLI, "metrics", "--listen", address, *options]
-    with subprocess.Popen([*site.prefix, "--", *command], stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen([*machine.prefix, "--", *command], stderr=subprocess.PIPE, text=True) as server:
         pid = int(server.stderr.readline())
         try:
             line = server.stderr.readline()
@@ -58,95 +58,95 @@ def answer_to(port, request):
     return received
 
 
-def test_the_figures_are_the_drivers(site):
-    job = site.job("2G")
+def test_the_figures_are_the_drivers(machine):
+    job = machine.job("2G")
     hold(job, 100)
     job("cuda.free(cuda.alloc(GIB)); cuda.code_of(cuda.alloc, 2 * GIB)")
-    hold(site.worker(), 50)
-    report = site.json("metrics")
-    expected = {"memory_limit_bytes": 2 * GIB, "memory_used_bytes": site.figures()[job("os.getpid()")],
+    hold(machine.worker(), 50)
+    report = machine.json("metrics")
+    expected = {"memory_limit_bytes": 2 * GIB, "memory_used_bytes": machine.figures()[job("os.getpid()")],
                 "memory_peak_bytes": CONTEXT_BYTES + 100 * MIB + GIB, "memory_context_bytes": CONTEXT_BYTES,
                 "memory_data_bytes": 100 * MIB, "refusals_total": 2, "processes": 1}
     assert {name: of_quota(report, f"gpuquota_{name}") for name in expected} == expected
-    assert value(report, "gpuquota_card_memory_used_bytes", gpu="0") == site.used()
+    assert value(report, "gpuquota_card_memory_used_bytes", gpu="0") == machine.used()
     assert value(report, "gpuquota_card_memory_unmetered_bytes", gpu="0") == CONTEXT_BYTES + 50 * MIB
     assert samples(report, "gpuquota_memory_excess_bytes", ledger=str(ledger_path())) == []
 
-    text = site.cli("metrics").stdout
+    text = machine.cli("metrics").stdout
     check_with_promtool(text)
     assert re.search(rf'^gpuquota_memory_limit_bytes{{quota="q",.*{ledger_path()}.*}} {2 * GIB}$', text, re.M)
-    site.kill(job)
-    report = site.json("metrics")
+    machine.kill(job)
+    report = machine.json("metrics")
     assert value(report, "gpuquota_active", ledger=str(ledger_path())) == 0
     assert of_quota(report, "gpuquota_memory_used_bytes") == 0
     assert of_quota(report, "gpuquota_refusals_total") == 2
 
 
-def test_gpu_time_and_waiting(site):
-    job = site.worker(CLI, "run", "--name", "q", "--compute", "25", "--")
+def test_gpu_time_and_waiting(machine):
+    job = machine.worker(CLI, "run", "--name", "q", "--compute", "25", "--")
     job("""
         cuda.start(); kernel = cuda.function()
         for _ in range(40):
             cuda.launch(kernel, 5_000_000); cuda.synchronize()""")
     job.finish()
-    report, account = site.json("metrics"), site.account()
+    report, account = machine.json("metrics"), machine.account()
     assert of_quota(report, "gpuquota_compute_limit_ratio") == 0.25
     assert of_quota(report, "gpuquota_gpu_seconds_total") == account["gpu_seconds"] > 0
     assert of_quota(report, "gpuquota_wait_seconds_total") == account["wait_seconds"]
 
 
-def test_warn_mode_shows_the_excess(site):
-    hold(site.job("1G", env={"GPUQUOTA_MODE": "warn"}), 1000)
-    report = site.json("metrics")
+def test_warn_mode_shows_the_excess(machine):
+    hold(machine.job("1G", env={"GPUQUOTA_MODE": "warn"}), 1000)
+    report = machine.json("metrics")
     assert of_quota(report, "gpuquota_memory_excess_bytes") == CONTEXT_BYTES + 1000 * MIB - GIB
     assert [of_quota(report, f"gpuquota_{name}_total") for name in ("overruns", "refusals")] == [1, 0]
 
 
-def test_a_name_stays_text(site):
-    hold(site.job("1G", name=AWKWARD_NAME), 2)
-    text = site.cli("metrics").stdout
+def test_a_name_stays_text(machine):
+    hold(machine.job("1G", name=AWKWARD_NAME), 2)
+    text = machine.cli("metrics").stdout
     check_with_promtool(text)
     assert r'{quota="a\"b\\c??[31m{x=\"y\"}",' in text
-    assert value(site.json("metrics"), "gpuquota_active", quota=AWKWARD_SHOWN) == 1
+    assert value(machine.json("metrics"), "gpuquota_active", quota=AWKWARD_SHOWN) == 1
 
 
-def test_pods_and_hamis_names(site, tmp_path):
+def test_pods_and_hamis_names(machine, tmp_path):
     folder = tmp_path / "containers" / f"{POD_UID}_main"
     folder.mkdir(parents=True)
-    hold(site.preloaded(LEDGER=folder / "5d1c.cache", MEMORY="3G"), 10)
+    hold(machine.preloaded(LEDGER=folder / "5d1c.cache", MEMORY="3G"), 10)
     options = ["--dir", folder.parent, "--hami-names"]
-    assert value(site.json("metrics", *options), "gpuquota_active", pod=POD_UID, container="main") == 1
-    assert "hami_" not in site.cli("metrics", "--dir", folder.parent).stdout.replace(str(tmp_path), "")
+    assert value(machine.json("metrics", *options), "gpuquota_active", pod=POD_UID, container="main") == 1
+    assert "hami_" not in machine.cli("metrics", "--dir", folder.parent).stdout.replace(str(tmp_path), "")
 
     (tmp_path / "logs" / f"research_train-0_{POD_UID}").mkdir(parents=True)
     options += ["--pod-logs", tmp_path / "logs"]
-    report = site.json("metrics", *options, env={"NODE_NAME": "node-3"})
+    report = machine.json("metrics", *options, env={"NODE_NAME": "node-3"})
     pod = dict(namespace="research", pod="train-0", container="main")
-    device = dict(pod, vdevice_index="0", device_uuid=site.gpu()["uuid"])
-    assert value(report, "gpuquota_memory_used_bytes", gpu="0", **pod) == site.used()
-    assert value(report, "hami_vgpu_memory_used_bytes", **device) == site.used()
+    device = dict(pod, vdevice_index="0", device_uuid=machine.gpu()["uuid"])
+    assert value(report, "gpuquota_memory_used_bytes", gpu="0", **pod) == machine.used()
+    assert value(report, "hami_vgpu_memory_used_bytes", **device) == machine.used()
     assert value(report, "hami_vgpu_memory_limit_bytes", **device) == 3 * GIB
-    assert value(report, "hami_host_gpu_memory_used_bytes", node="node-3", device_index="0") == site.used()
+    assert value(report, "hami_host_gpu_memory_used_bytes", node="node-3", device_index="0") == machine.used()
 
     # The same container in a second place must not repeat HAMi's series, whose labels name no ledger.
     subprocess.run(["cp", "-r", "--sparse=always", folder.parent, tmp_path / "copy"], check=True)
-    check_with_promtool(site.cli("metrics", *options, "--dir", tmp_path / "copy").stdout)
+    check_with_promtool(machine.cli("metrics", *options, "--dir", tmp_path / "copy").stdout)
 
 
-def test_quotas_are_reported_without_a_driver(site, tmp_path):
-    hold(site.job("1G"), 2)
+def test_quotas_are_reported_without_a_driver(machine, tmp_path):
+    hold(machine.job("1G"), 2)
     (tmp_path / "libnvidia-ml.so.1").touch()
-    done = site.run("env", f"LD_LIBRARY_PATH={tmp_path}", CLI, "metrics", "--json")
+    done = machine.run("env", f"LD_LIBRARY_PATH={tmp_path}", CLI, "metrics", "--json")
     report = json.loads(done.stdout)
     assert value(report, "gpuquota_driver_up") == 0
     assert value(report, "gpuquota_memory_used_bytes", ledger=str(ledger_path()),
-                 uuid=site.gpu()["uuid"]) == site.used()
+                 uuid=machine.gpu()["uuid"]) == machine.used()
 
 
-def test_each_scrape_is_fresh(site):
-    job = site.job("1G")
+def test_each_scrape_is_fresh(machine):
+    job = machine.job("1G")
     hold(job, 2)
-    with serving(site, address="0") as port:
+    with serving(machine, address="0") as port:
         for size in 520, 620:
             status, text, headers = fetch(port)
             assert status == 200 and headers["Content-Type"].startswith("text/plain; version=0.0.4")
@@ -154,12 +154,12 @@ def test_each_scrape_is_fresh(site):
             job("cuda.alloc(100 * MIB)")
         assert fetch(port, method="HEAD")[:2] == (200, "")
         assert [fetch(port, "/")[0], fetch(port, method="POST")[0]] == [404, 405]
-        taken = site.cli("metrics", "--listen", port)
+        taken = machine.cli("metrics", "--listen", port)
         assert taken.returncode == 1 and "Address already in use" in taken.stderr
 
 
-def test_bad_requests_are_refused(site):
-    with serving(site) as port:
+def test_bad_requests_are_refused(machine):
+    with serving(machine) as port:
         for request in [b"\x00\xff nonsense\r\n\r\n", b"GET /metrics HTTP/9.9\r\n\r\n",
                         b"GET /metrics HTTP/1.1\r\nno colon\r\n\r\n",
                         b"GET /" + b"a" * 100_000 + b" HTTP/1.1\r\n\r\n",
@@ -169,8 +169,8 @@ def test_bad_requests_are_refused(site):
         assert fetch(port)[0] == 200
 
 
-def test_slow_clients_are_cut_off_and_hold_nobody_up(site):
-    with serving(site) as port, contextlib.ExitStack() as stack:
+def test_slow_clients_are_cut_off_and_hold_nobody_up(machine):
+    with serving(machine) as port, contextlib.ExitStack() as stack:
         idlers = [stack.enter_context(connect(port)) for _ in range(200)]
         assert fetch(port)[0] == 200
         dripping = stack.enter_context(connect(port))
@@ -185,14 +185,14 @@ def test_slow_clients_are_cut_off_and_hold_nobody_up(site):
 @pytest.mark.parametrize("address, cause", [
     ("127.0.0.1", "must end in a port"), (":70000", "must end in a port"), ("", "must end in a port"),
     ("::1:0", "must start with an IP"), ("127.0.0.1.1:0", "must start with an IP")])
-def test_a_bad_address(site, address, cause):
-    done = site.cli("metrics", f"--listen={address}")
+def test_a_bad_address(machine, address, cause):
+    done = machine.cli("metrics", f"--listen={address}")
     assert done.returncode == 2 and cause in done.stderr
 
 
-def test_without_the_http_library(site, tmp_path):
+def test_without_the_http_library(machine, tmp_path):
     (tmp_path / "libmicrohttpd.so.12").touch()
-    done = site.run("env", f"LD_LIBRARY_PATH={tmp_path}", CLI, "metrics", "--listen", "0")
+    done = machine.run("env", f"LD_LIBRARY_PATH={tmp_path}", CLI, "metrics", "--listen", "0")
     assert done.returncode == 1 and "install the package libmicrohttpd12" in done.stderr
 
 
@@ -201,8 +201,8 @@ def dashboard_queries():
             for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]]
 
 
-def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(site, tmp_path):
-    hold(site.job("1G", name=AWKWARD_NAME), 2)
+def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(machine, tmp_path):
+    hold(machine.job("1G", name=AWKWARD_NAME), 2)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         web_port = spare.getsockname()[1]
 
@@ -216,7 +216,7 @@ def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(site, tmp_path):
         with contextlib.suppress(ConnectionError):
             return fetch(web_port, "/-/ready")[0] == 200 and query("up == 1")
 
-    with serving(site) as port:
+    with serving(machine) as port:
         job = {"job_name": "gpuquota", "scrape_interval": "1s",
                "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
         config = {"scrape_configs": [job], "rule_files": [str(ALERTS)]}
@@ -228,7 +228,7 @@ def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(site, tmp_path):
                 wait_until(has_scraped)
                 rows = query('gpuquota_memory_used_bytes{gpu="0"}')
                 used = {row["metric"]["quota"]: int(row["value"][1]) for row in rows}
-                assert used[AWKWARD_SHOWN] == site.used()
+                assert used[AWKWARD_SHOWN] == machine.used()
                 assert sum(bool(query(expression)) for expression in dashboard_queries()) >= 10
             finally:
                 prometheus.kill()
@@ -240,10 +240,10 @@ def test_the_alert_rules_pass_their_tests():
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_dashboard_alerts_and_manual_name_real_metrics(site):
+def test_dashboard_alerts_and_manual_name_real_metrics(machine):
     def named_in(path):
         return set(re.findall(r"\b(?:gpuquota|hami)_[a-z_]+", path.read_text()))
 
-    real = {family["name"] for family in site.json("metrics", "--hami-names")["metrics"]}
+    real = {family["name"] for family in machine.json("metrics", "--hami-names")["metrics"]}
     assert named_in(DASHBOARD) | named_in(ALERTS) <= real
     assert named_in(ROOT / "docs/monitoring.md") == real

@@ -7,14 +7,14 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-import stand_ins
-from simlib import CONTEXT_BYTES, GIB, MIB
-from simlib.site import CLI, python, wait_until
+from harness import frameworks
+from harness import CONTEXT_BYTES, GIB, MIB
+from harness.site import CLI, python, wait_until
 
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    return stand_ins.build(tmp_path_factory.mktemp("libraries"))
+    return frameworks.build(tmp_path_factory.mktemp("libraries"))
 
 
 def counters(path):
@@ -31,12 +31,12 @@ def peaks(path, prefix):
             if name.startswith(prefix)}
 
 
-def profiled(site, path, *inside):
-    return site.worker(CLI, "run", "--name", "q", f"--profile={path}", "--", *inside)
+def profiled(machine, path, *inside):
+    return machine.worker(CLI, "run", "--name", "q", f"--profile={path}", "--", *inside)
 
 
-def test_the_report_has_the_briefest_spike_of_each_gpu_and_process(site, tmp_path):
-    result = site.cli("run", "--memory", "4G", "--report", f"--report={tmp_path}/r.json", "--", *python("""
+def test_the_report_has_the_briefest_spike_of_each_gpu_and_process(machine, tmp_path):
+    result = machine.cli("run", "--memory", "4G", "--report", f"--report={tmp_path}/r.json", "--", *python("""
 if os.fork() == 0:
     cuda.start(1); cuda.alloc(GIB); os._exit(0)
 os.wait()
@@ -51,8 +51,8 @@ cuda.start(0); cuda.free(cuda.alloc(3 * GIB)); cuda.code_of(cuda.alloc, 8 * GIB)
     assert [gpu["refusals"] > 0 for gpu in report["gpus"]] == [True, False]
 
 
-def test_the_report_has_gpu_time_without_a_share(site, tmp_path):
-    site.cli("run", f"--report={tmp_path}/r.json", "--", *python("""
+def test_the_report_has_gpu_time_without_a_share(machine, tmp_path):
+    machine.cli("run", f"--report={tmp_path}/r.json", "--", *python("""
 cuda.start(); kernel = cuda.function()
 for _ in range(40):
     cuda.launch(kernel, 10_000_000)
@@ -69,8 +69,8 @@ cuda.synchronize()"""))
     ("load('tensorflow'); cuda.start()\nfor n in range(1, 11): take('tensorflow', MIB << n)", {}, None),
     ("cuda.start(); take('torch', 3 * GIB)", {}, None),
 ])
-def test_preallocation_is_pointed_out(site, libraries, tmp_path, code, env, framework):
-    result = site.cli("run", "--memory", "4G", "--report", f"--report={tmp_path}/r.json", "--",
+def test_preallocation_is_pointed_out(machine, libraries, tmp_path, code, env, framework):
+    result = machine.cli("run", "--memory", "4G", "--report", f"--report={tmp_path}/r.json", "--",
                       *python(libraries + code), env=env)
     assert result.returncode == 0, result.stderr
     expected = [framework] if framework else []
@@ -83,34 +83,34 @@ def test_preallocation_is_pointed_out(site, libraries, tmp_path, code, env, fram
     (["--report=absent/r"], "No such file"), (["--profile=."], "Is a directory"), (["--report="], "needs"),
     (["--report=same", "--profile=./same"], "both name"),
 ])
-def test_a_bad_file_costs_no_run(site, tmp_path, flags, cause):
-    result = site.cli("run", *flags, "--", "echo", "ran", cwd=tmp_path)
+def test_a_bad_file_costs_no_run(machine, tmp_path, flags, cause):
+    result = machine.cli("run", *flags, "--", "echo", "ran", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (125, "") and cause in result.stderr
 
 
-def test_a_report_that_cannot_be_written_is_no_success(site):
-    result = site.cli("run", "--report=/dev/full", "--", "true")
+def test_a_report_that_cannot_be_written_is_no_success(machine):
+    result = machine.cli("run", "--report=/dev/full", "--", "true")
     assert result.returncode == 125 and "No space left" in result.stderr
 
 
 @pytest.mark.parametrize("inside", [(), (CLI, "run", "--")], ids=["plain", "nested"])
-def test_the_profile_names_the_library_behind_each_allocation(site, libraries, tmp_path, inside):
-    job = profiled(site, tmp_path / "p.json", *inside)
+def test_the_profile_names_the_library_behind_each_allocation(machine, libraries, tmp_path, inside):
+    job = profiled(machine, tmp_path / "p.json", *inside)
     job(libraries + "cuda.start(); take('nccl', 64 * MIB); take('cublas', 32 * MIB)\n"
         "cuda.free(take('torch', GIB))")
     assert job.finish() == 0
     assert peaks(tmp_path / "p.json", "library: ") == {
         "CUDA driver": CONTEXT_BYTES, "NCCL": 64 * MIB, "cuBLAS": 32 * MIB, "PyTorch": GIB}
-    assert peaks(tmp_path / "p.json", "total") == {"": site.account()["peak_bytes"]}
+    assert peaks(tmp_path / "p.json", "total") == {"": machine.account()["peak_bytes"]}
     assert not list(Path(os.environ["GPUQUOTA_DIR"]).glob("*.profile"))
 
 
-def test_a_killed_process_ends_in_the_profile_when_it_does(site, tmp_path):
-    job = profiled(site, tmp_path / "p.json")
+def test_a_killed_process_ends_in_the_profile_when_it_does(machine, tmp_path):
+    job = profiled(machine, tmp_path / "p.json")
     job("None")
-    doomed = site.job()
+    doomed = machine.job()
     pid = doomed("cuda.start(); cuda.alloc(2 * GIB); os.getpid()")
-    site.kill(doomed)
+    machine.kill(doomed)
     job("time.sleep(0.5); cuda.start(); cuda.alloc(GIB)")
     job.finish()
     [points] = [points for name, points in counters(tmp_path / "p.json").items() if f"PID {pid}:" in name]
@@ -121,13 +121,13 @@ def test_a_killed_process_ends_in_the_profile_when_it_does(site, tmp_path):
     assert peaks(tmp_path / "p.json", "total") == {"": 2 * GIB + CONTEXT_BYTES}
 
 
-def test_shared_memory_is_in_the_profile_once_and_outlives_its_exporter(site, tmp_path):
-    importer = profiled(site, tmp_path / "p.json")
+def test_shared_memory_is_in_the_profile_once_and_outlives_its_exporter(machine, tmp_path):
+    importer = profiled(machine, tmp_path / "p.json")
     importer("cuda.start()")
-    exporter = site.job()
+    exporter = machine.job()
     handle = exporter("cuda.start(); cuda.ipc_export(cuda.alloc(GIB))")
     importer(f"cuda.ipc_open({handle})")
-    site.kill(exporter)
+    machine.kill(exporter)
     importer("cuda.alloc(2 * GIB)")
     importer.finish()
     assert peaks(tmp_path / "p.json", "total") == {"": 3 * GIB + CONTEXT_BYTES}
@@ -147,8 +147,8 @@ class Page(HTMLParser):
         self.text.append(data)
 
 
-def test_the_page_is_self_contained_keeps_a_spike_and_escapes_text(site, libraries, tmp_path):
-    site.cli("run", "--name", "<script>", "--memory", "4G", f"--profile={tmp_path}/p.html", "--", *python(
+def test_the_page_is_self_contained_keeps_a_spike_and_escapes_text(machine, libraries, tmp_path):
+    machine.cli("run", "--name", "<script>", "--memory", "4G", f"--profile={tmp_path}/p.html", "--", *python(
         f"#</code><script>\n{libraries}\ncuda.start(); take('odd', 2 * MIB); time.sleep(0.5)\n"
         "cuda.free(take('torch', 3 * GIB)); cuda.code_of(cuda.alloc, 8 * GIB)"))
     page = Page(tmp_path / "p.html")
@@ -161,26 +161,26 @@ def test_the_page_is_self_contained_keeps_a_spike_and_escapes_text(site, librari
     assert torch / driver == pytest.approx((3 * GIB + CONTEXT_BYTES) / CONTEXT_BYTES, rel=0.01)
 
 
-def test_a_log_left_by_a_killed_run_goes_with_its_ledger(site, tmp_path):
-    job = profiled(site, tmp_path / "p.json")
+def test_a_log_left_by_a_killed_run_goes_with_its_ledger(machine, tmp_path):
+    job = profiled(machine, tmp_path / "p.json")
     job("cuda.start()")
     job.kill()
     job.finish()
     folder = Path(os.environ["GPUQUOTA_DIR"])
-    wait_until(lambda: not site.quota()["active"])
+    wait_until(lambda: not machine.quota()["active"])
     assert (folder / "q.ledger.profile").exists()
     os.utime(folder / "q.ledger", (0, 0))
-    site.cli("run", "--", "true")
+    machine.cli("run", "--", "true")
     assert list(folder.iterdir()) == []
 
 
-def test_an_unmetered_descendant_gets_one_warning_and_a_metered_one_none(site):
-    job = site.job("4G")
+def test_an_unmetered_descendant_gets_one_warning_and_a_metered_one_none(machine):
+    job = machine.job("4G")
     # The raw system call is a way past the hooks that put the preload back.
     pid = job("""
 import ctypes, subprocess, sys, platform
 cuda.start()
-script = "from simlib import cuda; import sys; cuda.start(); print(flush=True); sys.stdin.read()"
+script = "from harness import cuda; import sys; cuda.start(); print(flush=True); sys.stdin.read()"
 def start(code):
     child = subprocess.Popen([sys.executable, '-c', code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     child.stdout.readline()
@@ -195,15 +195,15 @@ ctypes.CDLL(None).syscall({59 if platform.machine() == "x86_64" else 221}, {sys.
                           array({environment}))'''
 children = start(script), start(escape)
 children[1].pid""")
-    wait_until(lambda: site.said(job))
+    wait_until(lambda: machine.said(job))
     job("time.sleep(1.2)")
     job.finish()
-    [line] = site.said(job)
+    [line] = machine.said(job)
     assert f"PID {pid} " in line and "unmetered" in line
 
 
-def test_a_limit_that_held_nothing_is_pointed_out(site):
-    assert "nothing under this quota opened a GPU" in site.cli("run", "--memory", "1G", "--", "true").stderr
-    assert site.cli("run", "--", "true").stderr == ""
-    assert site.cli("run", "--memory", "1G", "--", *python("cuda.start()")).stderr == ""
-    assert "nothing under" not in site.cli("run", "--memory", "1G", "--", "/absent").stderr
+def test_a_limit_that_held_nothing_is_pointed_out(machine):
+    assert "nothing under this quota opened a GPU" in machine.cli("run", "--memory", "1G", "--", "true").stderr
+    assert machine.cli("run", "--", "true").stderr == ""
+    assert machine.cli("run", "--memory", "1G", "--", *python("cuda.start()")).stderr == ""
+    assert "nothing under" not in machine.cli("run", "--memory", "1G", "--", "/absent").stderr

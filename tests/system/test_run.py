@@ -9,9 +9,9 @@ import signal
 import subprocess
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB, MIB, rm
-from simlib.machine import NEW_PID_NAMESPACE, TIMEOUT
-from simlib.site import CLI, LIBRARY, PROGRAMS, ledger_path, needs_namespaces, preloading, wait_until
+from harness import CONTEXT_BYTES, GIB, MIB, rm
+from harness.machine import NEW_PID_NAMESPACE, TIMEOUT
+from harness.site import CLI, LIBRARY, PROGRAMS, ledger_path, needs_namespaces, preloading, wait_until
 
 
 def gpuquota(*words, program=CLI, **run):
@@ -44,8 +44,8 @@ def test_help_version_and_mistaken_verbs():
 
 @pytest.mark.parametrize("size, expected", [
     ("4g", 4 * GIB), (" '4 GiB' ", 4 * GIB), ("1.5G", 1536 * MIB), ("4096m", 4 * GIB), ("25%", 4032 * MIB)])
-def test_sizes_as_people_type_them(site, size, expected):
-    assert site.job(size)("rm.Client().heap_info()[0]") == expected
+def test_sizes_as_people_type_them(machine, size, expected):
+    assert machine.job(size)("rm.Client().heap_info()[0]") == expected
 
 
 @pytest.mark.parametrize("words, cause", [
@@ -55,8 +55,8 @@ def test_sizes_as_people_type_them(site, size, expected):
     (["--memory", "7=4G"], "no GPU 7"), (["--memory", "GPU-0123456=4G"], "no GPU GPU-0123456"),
     (["--memory", "1G", "--memory", "2G"], "already 1 GiB"), (["--compute", "101"], "1 to 100"),
     (["--name", ""], "1 to 64"), (["--name", "x" * 65], "1 to 64"), (["--nonsense"], "no option --nonsense")])
-def test_bad_input_is_named_and_nothing_is_run(site, words, cause):
-    result = site.cli("run", *words, "--", "echo", "ran")
+def test_bad_input_is_named_and_nothing_is_run(machine, words, cause):
+    result = machine.cli("run", *words, "--", "echo", "ran")
     assert (result.returncode, result.stdout) == (125, "")
     [line] = result.stderr.splitlines()
     assert cause in line
@@ -65,22 +65,22 @@ def test_bad_input_is_named_and_nothing_is_run(site, words, cause):
 
 @pytest.mark.parametrize("name, value", [
     ("MEMORY", "lots"), ("ON_ERROR", "maybe"), ("DIR", "relative"), ("DIR", "/dev/null/quotas")])
-def test_a_bad_variable_is_named_and_nothing_is_run(site, name, value):
-    result = site.cli("run", "--", "echo", "ran", env={f"GPUQUOTA_{name}": value})
+def test_a_bad_variable_is_named_and_nothing_is_run(machine, name, value):
+    result = machine.cli("run", "--", "echo", "ran", env={f"GPUQUOTA_{name}": value})
     assert (result.returncode, result.stdout) == (125, "")
     assert f"GPUQUOTA_{name}" in result.stderr and value in result.stderr
 
 
-def test_an_unknown_variable_gets_one_warning_with_the_nearest_name(site):
-    for job in site.job("1G", env={"GPUQUOTA_MEMROY": "4G"}), site.preloaded(MEMROY="4G"):
+def test_an_unknown_variable_gets_one_warning_with_the_nearest_name(machine):
+    for job in machine.job("1G", env={"GPUQUOTA_MEMROY": "4G"}), machine.preloaded(MEMROY="4G"):
         job("cuda.start()")
-        [line] = site.said(job)
+        [line] = machine.said(job)
         assert "GPUQUOTA_MEMROY" in line and "GPUQUOTA_MEMORY?" in line
 
 
-def test_a_gpu_left_without_a_limit_gets_a_warning(site):
-    assert "GPU 1 has no limit" in site.cli("run", "--memory", "0=1G", "--", "true").stderr
-    assert "has no limit" not in site.cli("run", "--memory", "0=1G", "--memory", "2G", "--", "true").stderr
+def test_a_gpu_left_without_a_limit_gets_a_warning(machine):
+    assert "GPU 1 has no limit" in machine.cli("run", "--memory", "0=1G", "--", "true").stderr
+    assert "has no limit" not in machine.cli("run", "--memory", "0=1G", "--memory", "2G", "--", "true").stderr
 
 
 @pytest.mark.parametrize("command, status", [
@@ -128,51 +128,51 @@ def test_as_pid_1_it_reaps_orphans_and_passes_signals_on():
         assert process.wait(TIMEOUT) == 128 + signal.SIGTERM
 
 
-def test_a_live_name_keeps_its_limit_and_an_ended_one_takes_a_new_one(site):
-    job = site.job("1G")
+def test_a_live_name_keeps_its_limit_and_an_ended_one_takes_a_new_one(machine):
+    job = machine.job("1G")
     job("cuda.start()")
-    result = site.cli("run", "--name", "q", "--memory", "2G", "--", "echo", "ran")
+    result = machine.cli("run", "--name", "q", "--memory", "2G", "--", "echo", "ran")
     assert (result.returncode, result.stdout) == (125, "") and "gpuquota set q" in result.stderr
-    assert site.job()("rm.Client().heap_info()[:2]") == (GIB, GIB - CONTEXT_BYTES)
-    for worker in site.workers:
+    assert machine.job()("rm.Client().heap_info()[:2]") == (GIB, GIB - CONTEXT_BYTES)
+    for worker in machine.workers:
         worker.finish()
-    assert site.job("2G")("rm.Client().heap_info()[0]") == 2 * GIB
+    assert machine.job("2G")("rm.Client().heap_info()[0]") == 2 * GIB
 
 
-def test_runs_that_start_at_once_share_one_quota(site):
-    jobs = [site.job("8M") for _ in range(8)]
+def test_runs_that_start_at_once_share_one_quota(machine):
+    jobs = [machine.job("8M") for _ in range(8)]
     assert sorted(job("rm.status_of(rm.Client().allocate, 2 * MIB)") for job in jobs) == [0] * 4 + [0x51] * 4
-    assert site.agreed() == 8 * MIB
+    assert machine.agreed() == 8 * MIB
 
 
-def test_odd_names_and_commands_stay_text(site):
+def test_odd_names_and_commands_stay_text(machine):
     name = '../a b:"ü"\\'
-    site.job("1G", name=name, inside=["sh", "-c", 'exec "$@"', "\x1b[2J\n"])("cuda.start()")
-    [quota] = site.json("status")["quotas"]
+    machine.job("1G", name=name, inside=["sh", "-c", 'exec "$@"', "\x1b[2J\n"])("cuda.start()")
+    [quota] = machine.json("status")["quotas"]
     assert quota["name"] == name and "?[2J?" in quota["command"]
     assert os.path.dirname(quota["ledger"]) == os.environ["GPUQUOTA_DIR"]
 
 
-def test_no_variable_of_a_childs_lifts_the_limit(site, tmp_path):
+def test_no_variable_of_a_childs_lifts_the_limit(machine, tmp_path):
     lifted = ["GPUQUOTA_MEMORY=8G", f"GPUQUOTA_LEDGER={tmp_path}/mine", "GPUQUOTA_MODE=warn"]
     for changes in lifted, ["-u", "GPUQUOTA_LEDGER", "-u", "GPUQUOTA_DIR"]:
-        job = site.job("1G", inside=["env", *changes])
+        job = machine.job("1G", inside=["env", *changes])
         assert job("rm.status_of(rm.Client().allocate, 2 * GIB)") == rm.NO_MEMORY
 
 
-def test_a_daemon_keeps_the_quota_after_run_has_gone(site):
-    daemon = site.worker(CLI, "run", "--memory", "1G", "--", "sh", "-c", 'exec 9<&0; "$@" <&9 &', "sh")
+def test_a_daemon_keeps_the_quota_after_run_has_gone(machine):
+    daemon = machine.worker(CLI, "run", "--memory", "1G", "--", "sh", "-c", 'exec 9<&0; "$@" <&9 &', "sh")
     assert daemon.process.wait(TIMEOUT) == 0
-    assert site.cli("run", "true").returncode == 0
+    assert machine.cli("run", "true").returncode == 0
     assert daemon("c = rm.Client(); [rm.status_of(c.allocate, GIB) for _ in range(2)]") == [0, rm.NO_MEMORY]
-    [quota] = site.json("status")["quotas"]
+    [quota] = machine.json("status")["quotas"]
     assert quota["active"] and quota["gpus"][0]["used_bytes"] == GIB
     daemon.process.stdin.close()
-    wait_until(lambda: not site.quota(quota["name"])["active"])
+    wait_until(lambda: not machine.quota(quota["name"])["active"])
 
 
-def test_old_quotas_are_cleaned_up_and_live_ones_are_not(site):
-    site.job("1G", name="live")("cuda.start()")
+def test_old_quotas_are_cleaned_up_and_live_ones_are_not(machine):
+    machine.job("1G", name="live")("cuda.start()")
     for name in "old", "recent":
         gpuquota("run", "--name", name, "true")
     for name in "old", "live":
@@ -204,37 +204,37 @@ def test_a_library_that_cannot_load_stops_the_run(tmp_path, content, cause):
     assert (result.returncode, result.stdout) == (125, "") and cause in result.stderr
 
 
-def test_status_shows_limit_use_peak_refusals_and_processes(site):
-    assert "No quotas" in site.cli("status").stdout
-    job = site.job("2G", env={"RANK": "3"})
+def test_status_shows_limit_use_peak_refusals_and_processes(machine):
+    assert "No quotas" in machine.cli("status").stdout
+    job = machine.job("2G", env={"RANK": "3"})
     job("cuda.start(); cuda.free(cuda.alloc(GIB))")
     pid = job("rm.status_of(rm.Client().allocate, 2 * GIB); os.getpid()")
-    text = site.cli("status").stdout
+    text = machine.cli("status").stdout
     assert "518 MiB used of 2 GiB, peak 1.51 GiB, 1 refused" in text and f" {pid} " in text
-    account = site.account()
+    account = machine.account()
     assert (account["limit_bytes"], account["free_bytes"]) == (2 * GIB, 2 * GIB - CONTEXT_BYTES)
     [process] = account["processes"]  # once, though it has two clients
     assert [process[key] for key in ("pid", "rank", "used_bytes", "peak_bytes", "refusals")] == [
         pid, 3, CONTEXT_BYTES, CONTEXT_BYTES + GIB, 1]
-    site.kill(job)
-    quota = site.quota()
+    machine.kill(job)
+    quota = machine.quota()
     assert (quota["active"], quota["signal"], quota["gpus"][0]["processes"]) == (False, signal.SIGKILL, [])
 
 
-def test_status_gives_each_gpu_its_own_compute_share(site, tmp_path):
+def test_status_gives_each_gpu_its_own_compute_share(machine, tmp_path):
     cache = tmp_path / "pod.cache"
     shares = {"CUDA_DEVICE_SM_LIMIT": "30", "CUDA_DEVICE_SM_LIMIT_1": "60"}
-    job = site.worker(*preloading(LIBRARY), env={"CUDA_DEVICE_MEMORY_SHARED_CACHE": str(cache), **shares})
+    job = machine.worker(*preloading(LIBRARY), env={"CUDA_DEVICE_MEMORY_SHARED_CACHE": str(cache), **shares})
     job("for gpu in 0, 1: rm.Client(gpu).allocate(MIB)")
-    assert [gpu["compute_percent"] for gpu in site.quota(cache)["gpus"]] == [30, 60]
+    assert [gpu["compute_percent"] for gpu in machine.quota(cache)["gpus"]] == [30, 60]
 
 
-def test_status_names_what_it_cannot_read_and_shows_the_rest(site):
+def test_status_names_what_it_cannot_read_and_shows_the_rest(machine):
     gpuquota("run", "--name", "good", "true")
     ledger_path("junk").write_text("junk")
     os.mkfifo(ledger_path("pipe"))
-    result = site.cli("status")
+    result = machine.cli("status")
     assert "good" in result.stdout and "junk.ledger" in result.stderr and "pipe.ledger" in result.stderr
     for name in "junk", "absent":
-        result = site.cli("status", name)
+        result = machine.cli("status", name)
         assert result.returncode == 1 and name in result.stderr

@@ -5,10 +5,10 @@ import random
 import struct
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB, MIB
-from simlib.machine import Worker
-from simlib.site import CLI, ledger_path, preloading
-from watching import (ALICE, BOB, GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, POD_UID, ROWS_AT,
+from harness import CONTEXT_BYTES, GIB, MIB
+from harness.machine import Worker
+from harness.site import CLI, ledger_path, preloading
+from harness.monitoring import (ALICE, BOB, GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, POD_UID, ROWS_AT,
                       check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch, private_host,
                       samples, value, shrinking)
 
@@ -32,23 +32,23 @@ def host():
 
 
 @pytest.fixture
-def tenant(site, tmp_path):
+def tenant(machine, tmp_path):
     """A container's folder under a place to search, beside an honest quota."""
-    hold(site.job("2G"), 100)
+    hold(machine.job("2G"), 100)
     folder = tmp_path / "place" / f"{POD_UID}_main"
     folder.mkdir(parents=True)
     return folder
 
 
-def survives(site, tenant):
+def survives(machine, tenant):
     """Both verbs must still tell the truth of the honest quota."""
     place = ["--dir", tenant.parent]
-    text = site.cli("metrics", "--hami-names", *place)
+    text = machine.cli("metrics", "--hami-names", *place)
     assert text.returncode == 0
     check_with_promtool(text.stdout)
-    top = site.cli("top", "--all", *place)
+    top = machine.cli("top", "--all", *place)
     assert top.returncode == 0 and "618 MiB" in top.stdout
-    report = site.json("metrics", *place)
+    report = machine.json("metrics", *place)
     assert of_quota(report, USED) == CONTEXT_BYTES + 100 * MIB
     return report
 
@@ -132,20 +132,20 @@ def test_a_forged_pid_or_name_hides_nobody(host, forger, victim, place):
     assert top["gpus"][0]["committed_bytes"] == 3 * GIB
 
 
-def test_dir_goes_two_levels_down_and_lists_each_ledger_once(site, tenant):
+def test_dir_goes_two_levels_down_and_lists_each_ledger_once(machine, tenant):
     place = tenant.parent
     for path in "a", "x/b", "x/y/c", "x/y/z/too-deep":
         copy_ledger(ledger_path(), place / f"{path}.ledger")
     (place / "link").symlink_to(ledger_path().parent)
-    quotas = site.json("top", "--all", "--dir", place, "--dir", place, "--dir", f"{place}/link/")["quotas"]
+    quotas = machine.json("top", "--all", "--dir", place, "--dir", place, "--dir", f"{place}/link/")["quotas"]
     ours = [q["name"] for q in quotas if q["ledger"].startswith((str(place), str(ledger_path().parent)))]
     assert sorted(ours) == ["a", "b", "c", "q"]
-    done = site.cli("top", "--dir", place / "missing")
+    done = machine.cli("top", "--dir", place / "missing")
     assert done.returncode == 2 and "missing: No such file" in done.stderr
 
 
-def test_files_that_are_no_ledgers_are_counted_and_passed_over(site, tenant):
-    before = value(survives(site, tenant), "gpuquota_unreadable_ledgers")
+def test_files_that_are_no_ledgers_are_counted_and_passed_over(machine, tenant):
+    before = value(survives(machine, tenant), "gpuquota_unreadable_ledgers")
     os.mkfifo(tenant / "fifo.ledger")
     (tenant / "link.ledger").symlink_to(ledger_path())
     (tenant / "zero.ledger").symlink_to("/dev/zero")
@@ -157,12 +157,12 @@ def test_files_that_are_no_ledgers_are_counted_and_passed_over(site, tenant):
     twice = copy_ledger(ledger_path(), tenant / "twice.ledger")
     patch(twice, GPUS_AT + 5 * GPU_SIZE, twice.read_bytes()[GPUS_AT:GPUS_AT + 44])
     (tenant / "elsewhere").symlink_to(ledger_path().parent)
-    report = survives(site, tenant)
+    report = survives(machine, tenant)
     assert value(report, "gpuquota_unreadable_ledgers") == before + 8
     assert samples(report, "gpuquota_active", pod=POD_UID) == []
 
 
-def test_wild_counts_and_names(site, tenant):
+def test_wild_counts_and_names(machine, tenant):
     chance = random.Random(1)
     regions = [(72, 2800), (GPUS_AT, 2 * GPU_SIZE), (MEMBERS_AT, 192), (ROWS_AT, 128)]
     for number in range(60):
@@ -172,43 +172,43 @@ def test_wild_counts_and_names(site, tenant):
             start, size = chance.choice(regions)
             damage = chance.choice([b"\xff" * 8, chance.randbytes(4)])
             patch(ledger, start + chance.randrange(size // 4) * 4, damage)
-    assert len(samples(survives(site, tenant), "gpuquota_active", pod=POD_UID)) > 20
+    assert len(samples(survives(machine, tenant), "gpuquota_active", pod=POD_UID)) > 20
 
 
-def test_a_ledger_that_shrinks_under_the_reader(site, tenant):
+def test_a_ledger_that_shrinks_under_the_reader(machine, tenant):
     ledger = copy_ledger(ledger_path(), tenant / "container.ledger")
     with shrinking(ledger):
         for _ in range(5):
-            survives(site, tenant)
+            survives(machine, tenant)
 
 
-def test_a_crowded_folder_cuts_off_only_its_own_tenant(site, tenant):
+def test_a_crowded_folder_cuts_off_only_its_own_tenant(machine, tenant):
     neighbour = copy_ledger(ledger_path(), tenant.parent / f"{POD_UID}_sidecar" / "container.ledger")
     for number in range(3000):
         os.symlink("nowhere", tenant / f"{number}.ledger")
-    report = survives(site, tenant)
+    report = survives(machine, tenant)
     assert value(report, "gpuquota_truncated_tenants") == 1
     assert value(report, "gpuquota_active", container="sidecar", ledger=str(neighbour)) == 0
 
 
-def test_a_container_cannot_pose_as_another_pod(site, tenant):
+def test_a_container_cannot_pose_as_another_pod(machine, tenant):
     copy_ledger(ledger_path(), tenant / f"{POD_UID.replace('a', 'e')}_victim" / "container.ledger")
-    report = site.json("metrics", "--hami-names", "--dir", tenant.parent)
+    report = machine.json("metrics", "--hami-names", "--dir", tenant.parent)
     assert samples(report, "gpuquota_active", container="victim") == []
     assert len(samples(report, "gpuquota_active", pod=POD_UID, container="main")) == 1
     assert samples(report, "hami_vgpu_memory_used_bytes", pod=POD_UID) == []
 
 
-def test_nested_limits_count_once_and_a_cycle_ends(new_site):
-    site = new_site("--gpus", "7")
+def test_nested_limits_count_once_and_a_cycle_ends(new_machine):
+    machine = new_machine("--gpus", "7")
     inner = [CLI, "run", "--name", "inner", "--memory", "3G", "--"]
-    hold(site.job("5G", name="outer", inside=inner), 2, gpu=6)
+    hold(machine.job("5G", name="outer", inside=inner), 2, gpu=6)
     limited = [CLI, "run", "--name", "limited", "--memory", "1G", "--"]
-    hold(site.job(name="measuring", inside=limited), 2, gpu=6)
-    top = site.json("top")
+    hold(machine.job(name="measuring", inside=limited), 2, gpu=6)
+    top = machine.json("top")
     parents = {quota["name"]: quota["parent_ledger"] for quota in top["quotas"]}
     assert (parents["inner"], parents["outer"]) == (str(ledger_path("outer")), None)
     assert top["gpus"][6]["committed_bytes"] == 6 * GIB
     patch(ledger_path("outer"), PARENT_AT, os.fsencode(ledger_path("inner")))
-    assert site.json("top")["gpus"][6]["committed_bytes"] in (4 * GIB, 6 * GIB)
-    assert site.cli("top").stdout.count("3 GiB") == 1
+    assert machine.json("top")["gpus"][6]["committed_bytes"] in (4 * GIB, 6 * GIB)
+    assert machine.cli("top").stdout.count("3 GiB") == 1

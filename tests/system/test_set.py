@@ -3,40 +3,40 @@
 import json
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB
-from simlib.cuda import OUT_OF_MEMORY
-from simlib.site import CLI, python
+from harness import CONTEXT_BYTES, GIB
+from harness.cuda import OUT_OF_MEMORY
+from harness.site import CLI, python
 
 
-def test_raising_the_limit_admits_more_and_the_total_follows(site):
-    job = site.job("2G")
+def test_raising_the_limit_admits_more_and_the_total_follows(machine):
+    job = machine.job("2G")
     assert job("cuda.start(); cuda.code_of(cuda.alloc, 3 * GIB)") == OUT_OF_MEMORY
-    assert site.json("set", "q", "--memory", "6G")["gpus"][0]["limit_bytes"] == 6 * GIB
+    assert machine.json("set", "q", "--memory", "6G")["gpus"][0]["limit_bytes"] == 6 * GIB
     assert job("cuda.alloc(3 * GIB); cuda.memory_info()") == (3 * GIB - CONTEXT_BYTES, 6 * GIB)
     assert job("cuda.total_memory()") == 6 * GIB
 
 
-def test_shrinking_takes_nothing_away_and_refuses_new_requests(site):
-    job = site.job("4G")
+def test_shrinking_takes_nothing_away_and_refuses_new_requests(machine):
+    job = machine.job("4G")
     job("cuda.start(); block = cuda.alloc(2 * GIB)")
-    result = site.cli("set", "q", "--memory", "1G")
+    result = machine.cli("set", "q", "--memory", "1G")
     assert result.returncode == 0 and "nothing is taken away" in result.stderr
-    assert site.agreed() == 2 * GIB + CONTEXT_BYTES
+    assert machine.agreed() == 2 * GIB + CONTEXT_BYTES
     assert job("cuda.memory_info(), cuda.code_of(cuda.alloc, 2 * MIB)") == ((0, GIB), OUT_OF_MEMORY)
     assert job("cuda.free(block); cuda.code_of(cuda.alloc, 2 * MIB)") == 0
 
 
-def test_only_what_is_given_changes(site):
-    job = site.job("4G")
+def test_only_what_is_given_changes(machine):
+    job = machine.job("4G")
     job("cuda.start()")
-    site.json("set", "q", "--memory", "1=1G", "--compute", "30")
-    quota = site.json("set", "q", "--compute-policy", "burst")
+    machine.json("set", "q", "--memory", "1=1G", "--compute", "30")
+    quota = machine.json("set", "q", "--compute-policy", "burst")
     assert (quota["compute_percent"], quota["compute_policy"]) == (30, "burst")
     assert job("cuda.memory_info()[1], cuda.start(1) and cuda.memory_info()[1]") == (4 * GIB, GIB)
 
 
-def test_a_nested_quota_cannot_lift_the_outer_one(site):
-    job = site.job("2G", name="outer", inside=[CLI, "run", "--name", "inner", "--memory", "1G", "--"])
+def test_a_nested_quota_cannot_lift_the_outer_one(machine):
+    job = machine.job("2G", name="outer", inside=[CLI, "run", "--name", "inner", "--memory", "1G", "--"])
     job("import subprocess; cuda.start()")
 
     def set_from_inside(*words):
@@ -50,8 +50,8 @@ def test_a_nested_quota_cannot_lift_the_outer_one(site):
     assert job("cuda.memory_info()[1], cuda.code_of(cuda.alloc, 2 * GIB)") == (2 * GIB, OUT_OF_MEMORY)
 
 
-def test_a_benchmark_gets_the_exact_peak_of_each_phase(site):
-    result = site.cli("run", "--", *python(f"""
+def test_a_benchmark_gets_the_exact_peak_of_each_phase(machine):
+    result = machine.cli("run", "--", *python(f"""
 import json, subprocess
 def gpuquota(*words):
     return subprocess.run([{str(CLI)!r}, *words], check=True, stdout=subprocess.PIPE).stdout
@@ -65,12 +65,12 @@ for size in 3 * GIB, GIB:
         [size + CONTEXT_BYTES] * 2 for size in (3 * GIB, GIB)], result.stderr
 
 
-def test_a_reset_peak_leaves_out_the_dead(site):
-    site.job()("cuda.start()")
-    doomed = site.job()
+def test_a_reset_peak_leaves_out_the_dead(machine):
+    machine.job()("cuda.start()")
+    doomed = machine.job()
     doomed("cuda.start(); cuda.alloc(GIB)")
-    site.kill(doomed)
-    assert site.json("set", "q", "--reset-peak")["gpus"][0]["peak_bytes"] == CONTEXT_BYTES
+    machine.kill(doomed)
+    assert machine.json("set", "q", "--reset-peak")["gpus"][0]["peak_bytes"] == CONTEXT_BYTES
 
 
 @pytest.mark.parametrize("words, status, cause", [
@@ -82,23 +82,23 @@ def test_a_reset_peak_leaves_out_the_dead(site):
     (["absent", "--memory", "1G"], 1, "absent"),
     (["q", "--memory", "1G"], 1, "has ended"),
 ])
-def test_mistakes_are_named(site, words, status, cause):
-    site.cli("run", "--name", "q", "--", "true")
-    result = site.cli("set", *words)
+def test_mistakes_are_named(machine, words, status, cause):
+    machine.cli("run", "--name", "q", "--", "true")
+    result = machine.cli("set", *words)
     assert (result.returncode, result.stdout) == (status, "") and cause in result.stderr
 
 
-def test_a_ledger_may_be_named_by_a_relative_path(site, tmp_path):
-    worker = site.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY="1G")
+def test_a_ledger_may_be_named_by_a_relative_path(machine, tmp_path):
+    worker = machine.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY="1G")
     worker("cuda.start()")
-    assert site.cli("set", "job.ledger", "--memory", "2G", cwd=tmp_path).returncode == 0
+    assert machine.cli("set", "job.ledger", "--memory", "2G", cwd=tmp_path).returncode == 0
     assert worker("cuda.total_memory()") == 2 * GIB
-    assert "used of 2 GiB" in site.cli("status", "./job.ledger", cwd=tmp_path).stdout
+    assert "used of 2 GiB" in machine.cli("status", "./job.ledger", cwd=tmp_path).stdout
 
 
-def test_a_ledger_left_by_an_earlier_job_says_that_it_keeps_its_limit(site, tmp_path):
+def test_a_ledger_left_by_an_earlier_job_says_that_it_keeps_its_limit(machine, tmp_path):
     for memory, warnings in ("4G", 0), ("4G", 0), ("2G", 1):
-        worker = site.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY=memory)
+        worker = machine.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY=memory)
         assert worker("cuda.start(); cuda.total_memory()") == 4 * GIB
         worker.finish()
-        assert ["keeps its limit of 4 GiB" in line for line in site.said(worker)] == [True] * warnings
+        assert ["keeps its limit of 4 GiB" in line for line in machine.said(worker)] == [True] * warnings

@@ -10,10 +10,10 @@ import tempfile
 import time
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB, MIB
-from simlib.machine import TIMEOUT
-from simlib.site import CLI, ledger_path
-from watching import AWKWARD_NAME, AWKWARD_SHOWN, hold
+from harness import CONTEXT_BYTES, GIB, MIB
+from harness.machine import TIMEOUT
+from harness.site import CLI, ledger_path
+from harness.monitoring import AWKWARD_NAME, AWKWARD_SHOWN, hold
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -21,9 +21,9 @@ COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 class Terminal:
     """A shell with job control, in a tmux server of its own."""
 
-    def __init__(self, site, folder):
+    def __init__(self, machine, folder):
         self.tmux = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
-        shell = [*site.prefix, "--", "env", "PS1=ready>", "LC_ALL=C.UTF-8", "NO_COLOR=", "dash", "-i"]
+        shell = [*machine.prefix, "--", "env", "PS1=ready>", "LC_ALL=C.UTF-8", "NO_COLOR=", "dash", "-i"]
         self.do("new-session", "-d", "-x", "140", "-y", "60", shlex.join(shell))
         self.wait_for("ready>")
         self.modes = self.line_modes()
@@ -59,77 +59,77 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal(site):
+def terminal(machine):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        terminal = Terminal(site, folder)
+        terminal = Terminal(machine, folder)
         yield terminal
         terminal.do("kill-server")
 
 
-def test_json_tells_metered_from_unmetered(site):
-    inside, outside = hold(site.job("2G"), 100), hold(site.worker(), 50)
-    top = site.json("top")
+def test_json_tells_metered_from_unmetered(machine):
+    inside, outside = hold(machine.job("2G"), 100), hold(machine.worker(), 50)
+    top = machine.json("top")
     card = top["gpus"][0]
-    assert (card["uuid"], card["used_bytes"]) == (site.gpu()["uuid"], site.used())
+    assert (card["uuid"], card["used_bytes"]) == (machine.gpu()["uuid"], machine.used())
     [unmetered] = card["unmetered"]
     assert (unmetered["pid"], unmetered["used_bytes"]) == (outside, CONTEXT_BYTES + 50 * MIB)
-    assert unmetered["certain"] and "simlib.worker" in unmetered["command"]
+    assert unmetered["certain"] and "harness.repl" in unmetered["command"]
     [quota] = [quota for quota in top["quotas"] if quota["ledger"] == str(ledger_path())]
-    assert quota["owner_uid"] == os.geteuid() and site.quota().items() <= quota.items()
+    assert quota["owner_uid"] == os.geteuid() and machine.quota().items() <= quota.items()
     assert [process["pid"] for process in quota["gpus"][0]["processes"]] == [inside]
 
 
-def test_inside_a_quota_it_shows_the_real_card(site):
-    outside = hold(site.worker(), 50)
-    card = json.loads(site.cli("run", "--memory", "1G", "--", CLI, "top", "--json").stdout)["gpus"][0]
-    assert card["size_bytes"] == site.gpu()["heap_size"] and card["unmetered"][0]["pid"] == outside
+def test_inside_a_quota_it_shows_the_real_card(machine):
+    outside = hold(machine.worker(), 50)
+    card = json.loads(machine.cli("run", "--memory", "1G", "--", CLI, "top", "--json").stdout)["gpus"][0]
+    assert card["size_bytes"] == machine.gpu()["heap_size"] and card["unmetered"][0]["pid"] == outside
 
 
-def test_mig_instances_have_their_own_processes(new_site):
-    site = new_site("--mig", "0=4G,4G")
-    outside = hold(site.worker(), 2)
-    hold(site.job("1G"), 2)
+def test_mig_instances_have_their_own_processes(new_machine):
+    machine = new_machine("--mig", "0=4G,4G")
+    outside = hold(machine.worker(), 2)
+    hold(machine.job("1G"), 2)
     found = [(gpu["index"], gpu["mig_instance"], process["pid"])
-             for gpu in site.json("top")["gpus"] for process in gpu["unmetered"]]
+             for gpu in machine.json("top")["gpus"] for process in gpu["unmetered"]]
     assert found == [(0, 1, outside)]
 
 
-def test_plain_text_off_a_terminal(site):
+def test_plain_text_off_a_terminal(machine):
     inner = [CLI, "run", "--name", "inner", "--memory", "1G", "--"]
-    inside = hold(site.job("2G", name=AWKWARD_NAME, inside=inner), 250)
-    outside = hold(site.worker(), 50)
-    text = site.cli("top").stdout
+    inside = hold(machine.job("2G", name=AWKWARD_NAME, inside=inner), 250)
+    outside = hold(machine.worker(), 50)
+    text = machine.cli("top").stdout
     assert "\x1b" not in text and text.isascii() and text.count(f" {inside} ") == 1
     assert re.search(rf"^  {re.escape(AWKWARD_SHOWN)} .* 768 MiB +2 GiB .*\n"
                      rf"    inner .* #{{15}}\.{{5}} +768 MiB +1 GiB .*\n      {inside} ", text, re.M)
-    assert re.search(rf"^  {outside} unmetered .* 568 MiB .*simlib.worker", text, re.M)
+    assert re.search(rf"^  {outside} unmetered .* 568 MiB .*harness.repl", text, re.M)
 
 
-def test_ended_quotas_show_only_on_request(site):
-    job = site.job("1G", name="finished-job")
+def test_ended_quotas_show_only_on_request(machine):
+    job = machine.job("1G", name="finished-job")
     hold(job, 2)
     job.finish()
-    assert "finished-job" not in site.cli("top").stdout
-    assert re.search(r"finished-job .*520 MiB .*\(ended\)", site.cli("top", "--all").stdout)
+    assert "finished-job" not in machine.cli("top").stdout
+    assert re.search(r"finished-job .*520 MiB .*\(ended\)", machine.cli("top", "--all").stdout)
 
 
-def test_says_when_the_limits_exceed_the_card(new_site):
-    site = new_site("--gpus", "6")
-    hold(site.job("10G", name="one"), 2, gpu=5)
-    assert "GPU 5 add up" not in site.cli("top").stdout
-    hold(site.job("10G", name="two"), 2, gpu=5)
+def test_says_when_the_limits_exceed_the_card(new_machine):
+    machine = new_machine("--gpus", "6")
+    hold(machine.job("10G", name="one"), 2, gpu=5)
+    assert "GPU 5 add up" not in machine.cli("top").stdout
+    hold(machine.job("10G", name="two"), 2, gpu=5)
     warning = "the limits on GPU 5 add up to 20 GiB, more than its 15.8 GiB"
-    assert warning in site.cli("top").stdout
-    top = site.json("top")
+    assert warning in machine.cli("top").stdout
+    top = machine.json("top")
     assert warning in top["warnings"]
     sums = [(gpu["committed_bytes"], gpu["overcommitted"]) for gpu in top["gpus"][4:]]
     assert sums == [(0, False), (20 * GIB, True)]
-    doctor = site.cli("doctor")
+    doctor = machine.cli("doctor")
     assert doctor.returncode == 0 and re.search(f"warning +capacity +{warning}", doctor.stdout)
 
 
-def test_an_interval_keeps_printing(site):
-    done = site.run("sh", "-c", f"{CLI} top --json --interval 0.1 | grep -m 3 '\"time\"'")
+def test_an_interval_keeps_printing(machine):
+    done = machine.run("sh", "-c", f"{CLI} top --json --interval 0.1 | grep -m 3 '\"time\"'")
     times = [float(number) for number in re.findall(r"[\d.]+", done.stdout)]
     assert len(times) == 3 and times[2] - times[0] >= 0.2
 
@@ -137,16 +137,16 @@ def test_an_interval_keeps_printing(site):
 @pytest.mark.parametrize("words, cause", [
     (["--interval", "0"], "from 0.1"), (["--interval", "nan"], "from 0.1"),
     (["--sort", "size"], "must be memory"), (["q"], "too many")])
-def test_bad_arguments(site, words, cause):
-    done = site.cli("top", *words)
+def test_bad_arguments(machine, words, cause):
+    done = machine.cli("top", *words)
     assert done.returncode == 2 and cause in done.stderr
 
 
-def test_live_history_sorting_scrolling_and_resizing(site, terminal):
-    growing = site.job("4G", name="aa-job")
+def test_live_history_sorting_scrolling_and_resizing(machine, terminal):
+    growing = machine.job("4G", name="aa-job")
     hold(growing, 2)
-    hold(site.job("4G", name="bb-job"), 1000)
-    hold(site.job("4G", name="cc\x1b]0;x\x07漢字"), 500)
+    hold(machine.job("4G", name="bb-job"), 1000)
+    hold(machine.job("4G", name="cc\x1b]0;x\x07漢字"), 500)
     terminal.start_top()
     screen = terminal.wait_for("bb-job.*cc.*aa-job")
     rows = [line for line in screen.splitlines() if re.match(r"  (aa-job|cc\?\]0;x\?漢字)", line)]
@@ -169,8 +169,8 @@ def test_live_history_sorting_scrolling_and_resizing(site, terminal):
     terminal.wait_for("HISTORY.*GPU 0.*aa-job")
 
 
-def test_no_color(site, terminal):
-    hold(site.job("1G", name="aa-job"), 2)
+def test_no_color(machine, terminal):
+    hold(machine.job("1G", name="aa-job"), 2)
     terminal.start_top("NO_COLOR=1")
     terminal.wait_for("aa-job")
     assert not COLOUR.search(terminal.do("capture-pane", "-p", "-e"))

@@ -4,11 +4,11 @@ import json
 import subprocess
 
 import pytest
-from simlib import MIB, replay, rm
-from simlib.machine import SYSTEM_TESTS, Machine, Worker
-from simlib.site import CLI, PROGRAMS
+from harness import MIB, replay, rm
+from harness.machine import TESTS, Machine, Worker
+from harness.site import CLI, PROGRAMS
 
-TRACES = pytest.mark.parametrize("trace", sorted((SYSTEM_TESTS.parent / "traces").glob("*.trace")),
+TRACES = pytest.mark.parametrize("trace", sorted((TESTS / "traces").glob("*.trace")),
                                  ids=lambda path: path.stem)
 
 
@@ -19,7 +19,7 @@ def start(trace):
     def start(limit):
         env = Machine.environment({"LD_PRELOAD": str(PROGRAMS / "libreplay_driver.so")})
         players.append(Worker([CLI, "run", "--name", "q", "--memory", f"{limit}B", "--"], env))
-        players[-1](f"from simlib import replay; player = replay.Player({str(trace)!r})")
+        players[-1](f"from harness import replay; player = replay.Player({str(trace)!r})")
         return players[-1]
     yield start
     assert [player.finish() for player in players] == [0] * len(players)

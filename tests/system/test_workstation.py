@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from private_host import SIMULATED, TOTAL, USERS, PrivateHost
+from harness.host import SIMULATED, TOTAL, USERS, PrivateHost
 
 CONF = "/etc/gpuquota.conf"
 PER_USER = "[users]\nmemory = 2G\n[user bob, 61003]\nmemory = 3G\n[user root]\nmemory = none\n"
@@ -103,7 +103,7 @@ def test_a_setuid_program_takes_no_path_from_the_environment(host):
     configure(host, "memory = 2G\n")
     host.check(f"cp {os.path.realpath(sys.executable)} /stage/python && chmod 4755 /stage/python && "
                "ldconfig -X /stage/sim && mkdir -m 700 /root/secret")
-    program = ("import os, sys; sys.path.append('/stage'); from simlib import cuda; cuda.start(); "
+    program = ("import os, sys; sys.path.append('/stage'); from harness import cuda; cuda.start(); "
                "print(os.geteuid(), cuda.memory_info()[1] >> 20)")
     variables = {"GPUQUOTA_LEDGER": "/root/secret/a", "GPUQUOTA_DIR": "/root/secret", "GPUQUOTA_MEMORY": "1G",
                  "CUDA_DEVICE_MEMORY_SHARED_CACHE": "/root/secret/b.cache"}

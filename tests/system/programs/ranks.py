@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from simlib import GIB, MIB, cuda
+from harness import GIB, MIB, cuda
 
 CHECKPOINT, MODEL, ACTIVATIONS = 814 * MIB, 4 * GIB, 6 * GIB
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from gpu_judge import Judge
+from harness.gpu_oracle import Oracle
 
 MIB = 1 << 20
 GIB = 1 << 30
 QUOTA = 4 * GIB
-HERE = Path(__file__).resolve().parent
+HERE = Path(__file__).resolve().parents[1] / "gpu"
 BUILD = Path(os.environ.get("BUILD_DIR") or HERE.parents[1] / "build").resolve()
 GPUQUOTA = BUILD / "gpuquota"
 ANSWER_SECONDS = float(os.environ.get("GPU_TEST_TIMEOUT", 60))
@@ -196,7 +196,7 @@ class Machine:
         for workload in self.workloads:
             workload.finish()
         for quota in self.quotas:
-            quota.judge.stop()
+            quota.oracle.stop()
 
 
 class Quota:
@@ -204,11 +204,11 @@ class Quota:
         self.machine = machine
         self.name = name
         self.run = [str(GPUQUOTA), "run", "--name", name, *options, "--"]
-        self.judge = Judge(machine.card)
+        self.oracle = Oracle(machine.card)
 
     def start(self, command, settings=None, descriptors=()):
         workload = self.machine.start(self.run + command, settings, descriptors)
-        self.judge.watch(workload.pid)
+        self.oracle.watch(workload.pid)
         return workload
 
     def start_cuda(self, settings=None, descriptors=()):
@@ -229,7 +229,7 @@ class Quota:
 
     def counts(self):
         """Our count and the driver's, while the workloads stand still."""
-        return settled(lambda: (self.used(), self.judge.total()), lambda pair: same_mib(*pair))
+        return settled(lambda: (self.used(), self.oracle.total()), lambda pair: same_mib(*pair))
 
     def agreed_count(self, when):
         ours, drivers = self.counts()

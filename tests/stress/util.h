@@ -1,4 +1,4 @@
-/* What the stress programs share: dice, the judge, and a tenant that does random things on the simulator.
+/* What the stress programs share: dice, the oracle, and a tenant that does random things on the simulator.
  * The programs run with the library preloaded, and GPUQUOTA_LEDGER and GPUQUOTA_MEMORY (in MiB) set. */
 #pragma once
 #include <stdatomic.h>
@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 enum {
-    RIG_GPUS = 4,
+    STRESS_GPUS = 4,
     FIRST_DUP_GPU = 2, /* memory on the GPUs before it is shared by descriptor only */
     OFFERS = 16,
 };
@@ -27,7 +27,7 @@ extern const char *const act_names[ACT_COUNT];
 /* In memory that all processes share. */
 struct commons {
     int post[2]; /* a socket for exported descriptors */
-    _Atomic uint64_t offers[RIG_GPUS][OFFERS];
+    _Atomic uint64_t offers[STRESS_GPUS][OFFERS];
     _Atomic uint64_t done[ACT_COUNT], succeeded[ACT_COUNT];
 };
 
@@ -45,11 +45,11 @@ uint64_t tenant_sees_used(uint32_t gpu);
 uint64_t driver_used(uint32_t gpu);
 uint64_t driver_peak(uint32_t gpu);
 
-uint64_t judge_limit(void);
+uint64_t expected_limit(void);
 
 /* While nobody acts: the ledger, and what a new process is told, must both agree with the driver.
  * Returns the bytes in use on all GPUs. */
-uint64_t judge_counts(struct commons *commons, const char *when);
+uint64_t check_counts(struct commons *commons, const char *when);
 
 /* What `run` and its clean-up do to a ledger: 0 opens and closes it, 1 replaces it, 2 removes it. */
 bool meddle_with_ledger(uint32_t how);

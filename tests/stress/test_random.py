@@ -5,22 +5,22 @@ import platform
 import subprocess
 
 import pytest
-from simlib.machine import BUILD_DIR, SYSTEM_TESTS
-from stresslib import IS_FULL, SEED, STRESS, figures, under_quota
+from harness.machine import BUILD_DIR, TESTS
+from harness.stress import IS_FULL, SEED, STRESS, figures, under_quota
 
 LONGEST_WAIT_MS = 100
 PATIENCE = 3000 if IS_FULL else 300
 
 
 @pytest.fixture
-def site(new_site):
-    return new_site("--gpus", 4)
+def machine(new_machine):
+    return new_machine("--gpus", 4)
 
 
 @pytest.fixture(scope="module")
 def watched_build():
     folder = BUILD_DIR / "thread-sanitized"
-    configure = ["-S", SYSTEM_TESTS.parents[1], "-B", folder, "-DGPUQUOTA_TESTS=ON",
+    configure = ["-S", TESTS.parent, "-B", folder, "-DGPUQUOTA_TESTS=ON",
                  "-DGPUQUOTA_SANITIZE=thread"]
     build = ["--build", folder, "-j", str(os.cpu_count()),
              "--target", "gpuquota_library", "drift", "cuda_threads"]
@@ -29,18 +29,18 @@ def watched_build():
     return folder
 
 
-def watched(site, build, memory, program, *arguments, **env):
+def watched(machine, build, memory, program, *arguments, **env):
     """Reports give offsets for addr2line, since the runtime can hang when it looks for names itself."""
     # Older runtimes cannot cope with the address randomisation of newer kernels.
     fixed = ["setarch", platform.machine(), "-R"]
     before = fixed if subprocess.run([*fixed, "true"], capture_output=True).returncode == 0 else []
-    return under_quota(site, memory, build / "tests" / "stress" / program, *arguments, before=before,
+    return under_quota(machine, memory, build / "tests" / "stress" / program, *arguments, before=before,
                        build=build, timeout=PATIENCE,
                        env={"TSAN_OPTIONS": "halt_on_error=1:symbolize=0", **env})
 
 
-def test_kills_and_stops(site):
-    done = under_quota(site, "32M", STRESS / "kills", SEED, 10_000 if IS_FULL else 1_000, timeout=PATIENCE)
+def test_kills_and_stops(machine):
+    done = under_quota(machine, "32M", STRESS / "kills", SEED, 10_000 if IS_FULL else 1_000, timeout=PATIENCE)
     # A killed process lets go of the ledger a moment before the driver. If the ledger is removed in between,
     # the next process is right to say so.
     found = figures("kills", done, ("out of memory", "was deleted while in use, and its processes still run"))
@@ -50,22 +50,22 @@ def test_kills_and_stops(site):
         assert found["longest_ms"] <= LONGEST_WAIT_MS
 
 
-def test_random_operations_do_not_drift(site):
+def test_random_operations_do_not_drift(machine):
     operations = 1_000_000 if IS_FULL else 100_000
-    done = under_quota(site, "64M", STRESS / "drift", SEED, operations, "forks", timeout=PATIENCE)
+    done = under_quota(machine, "64M", STRESS / "drift", SEED, operations, "forks", timeout=PATIENCE)
     found = figures("drift", done)
     assert found["operations"] >= operations and found["forks"] and found["execs"]
     assert all(succeeded for succeeded, _ in found["succeeded_of"].values())
 
 
-def test_requests_from_many_threads_do_not_race(site, watched_build):
-    done = watched(site, watched_build, "64M", "drift", SEED, 100_000 if IS_FULL else 10_000, "threads")
+def test_requests_from_many_threads_do_not_race(machine, watched_build):
+    done = watched(machine, watched_build, "64M", "drift", SEED, 100_000 if IS_FULL else 10_000, "threads")
     assert figures("requests under TSan", done)["checks"]
 
 
 @pytest.mark.parametrize("policy", ["cap", "burst"])
-def test_launches_from_many_threads_do_not_race(site, watched_build, policy):
-    done = watched(site, watched_build, "4096M", "cuda_threads", SEED, 60 if IS_FULL else 8,
+def test_launches_from_many_threads_do_not_race(machine, watched_build, policy):
+    done = watched(machine, watched_build, "4096M", "cuda_threads", SEED, 60 if IS_FULL else 8,
                    GPUQUOTA_COMPUTE="50", GPUQUOTA_COMPUTE_POLICY=policy)
     assert figures(f"launches under TSan, {policy}", done, ())["launches"]
-    assert site.account()["gpu_seconds"] > 0
+    assert machine.account()["gpu_seconds"] > 0

@@ -8,8 +8,8 @@ import subprocess
 import tempfile
 
 import pytest
-from simlib import GIB
-from simlib.machine import BUILD_DIR, SIMULATOR, Machine
+from harness import GIB
+from harness.machine import BUILD_DIR, SIMULATOR, Machine
 
 
 def simulate(*arguments, simulator=SIMULATOR, env=None, **run):
@@ -38,7 +38,7 @@ def test_signals_reach_the_command():
     ("--memory 9T", "and 2T"), ("--driver 470", "from 515 on"), ("--driver 535.x", "from 515 on"),
     ("--mig 2=1G", "no GPU 2"), ("--mig 0=9G,9G", "more than its memory"), ("--mig 1G", "GPU=SIZE"),
     ("--fastest 5", "no GPU 5"), ("--cgroup-limit 1G", "--driver 615"), ("--grow-alloc 9", "multiple of 8"),
-    ("--truth", "not inside"), ("", "no command")])
+    ("--state", "not inside"), ("", "no command")])
 def test_mistakes_are_named(arguments, cause):
     result = simulate(*arguments.split())
     assert result.returncode == 125 and cause in result.stderr
@@ -46,8 +46,8 @@ def test_mistakes_are_named(arguments, cause):
 
 def test_a_kept_machine_is_joined_only_as_it_is(tmp_path):
     assert simulate("--dir", tmp_path, "--gpus", "3").returncode == 0
-    assert len(json.loads(simulate("--dir", tmp_path, "--gpus", "3", "--truth").stdout)["gpus"]) == 3
-    assert "not the one described" in simulate("--dir", tmp_path, "--gpus", "4", "--truth").stderr
+    assert len(json.loads(simulate("--dir", tmp_path, "--gpus", "3", "--state").stdout)["gpus"]) == 3
+    assert "not the one described" in simulate("--dir", tmp_path, "--gpus", "4", "--state").stderr
 
 
 def test_it_comes_last_among_the_preloads():
@@ -60,7 +60,7 @@ def test_a_copy_works_elsewhere_and_for_any_user():
         os.chmod(folder, 0o755)
         copy = shutil.copy(SIMULATOR, folder)
         shutil.copytree(BUILD_DIR / "sim", f"{folder}/sim", ignore=shutil.ignore_patterns("CMakeFiles"))
-        script = f"test -c /dev/nvidia0 && grep -q {folder}/sim/ /proc/$$/maps && {copy} --truth"
+        script = f"test -c /dev/nvidia0 && grep -q {folder}/sim/ /proc/$$/maps && {copy} --state"
         result = simulate("--memory", "1.5G", "--", "sh", "-c", script, simulator=copy, cwd="/",
                           user=65534 if os.getuid() == 0 else None)
     assert [gpu["size"] for gpu in json.loads(result.stdout)["gpus"]] == [1.5 * GIB] * 2

@@ -5,8 +5,8 @@ import os
 import socket
 
 import pytest
-from simlib import GIB, KIB, MIB, rm
-from simlib.machine import Machine
+from harness import GIB, KIB, MIB, rm
+from harness.machine import Machine
 
 DRIVERS = ["515.43.04", "515", "520", "525", "530", "535", "545", "550", "560", "570", "580", "595", "700"]
 

@@ -1,4 +1,4 @@
-/* The judge's view of the machine, as JSON, read straight from the tables. */
+/* The state of the machine, as JSON, read straight from the tables. */
 #include "files.h"
 #include "machine.h"
 #include "process.h"
@@ -96,7 +96,7 @@ static void print_gpu(FILE *out, uint32_t gpu, struct usages *usages)
     fputs("}", out);
 }
 
-bool gpusim_print_truth(FILE *out)
+bool gpusim_print_state(FILE *out)
 {
     struct usages *usages = calloc(1, sizeof *usages);
     if (!usages)

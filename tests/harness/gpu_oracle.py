@@ -42,7 +42,7 @@ class Card:
             return set()
 
 
-class Judge:
+class Oracle:
     """The driver's count for the processes of one quota: now, and the most it has been."""
 
     def __init__(self, card):

@@ -1,5 +1,6 @@
-/* hosts SCENARIO: programs that treat the library badly. Each ends with status 0 only if the quota held and
- * its count is the driver's. Built a second time as a library, whose constructor and destructor call CUDA. */
+/* host_programs SCENARIO: programs that treat the library badly. Each ends with status 0 only if the quota
+ * held and its count is the driver's. Built a second time as a library, whose constructor and destructor call
+ * CUDA. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from simlib.machine import BUILD_DIR, SANITIZER_RUNTIME, SYSTEM_TESTS, TIMEOUT, Worker
+from harness.machine import BUILD_DIR, SANITIZER_RUNTIME, TESTS, TIMEOUT, Worker
 
 USERS = {"alice": 61001, "bob": 61002, "carol": 61003}
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -47,7 +47,7 @@ def plain_build():
     if not SANITIZER_RUNTIME:
         return BUILD_DIR
     folder = BUILD_DIR / "unsanitized"
-    for step in (["-S", SYSTEM_TESTS.parents[1], "-B", folder],
+    for step in (["-S", TESTS.parent, "-B", folder],
                  ["--build", folder, "-j", "2", "--target", "gpuquota", "gpuquota_library"]):
         subprocess.run(["cmake", *step], check=True, stdout=subprocess.DEVNULL)
     return folder
@@ -84,9 +84,9 @@ class PrivateHost:
         for file in plain_build() / "gpuquota", plain_build() / "libgpuquota.so", BUILD_DIR / "gpuquota-sim":
             shutil.copy(file, self.path("/stage"))
         shutil.copytree(BUILD_DIR / "sim", self.path("/stage/sim"), ignore=shutil.ignore_patterns("CMake*"))
-        shutil.copytree(SYSTEM_TESTS / "simlib", self.path("/stage/simlib"))
+        shutil.copytree(TESTS / "harness", self.path("/stage/harness"))
         self.write(TOTAL, f"#!/bin/sh\ncd /stage && exec {SIMULATED} {sys.executable} -c "
-                          "'from simlib import cuda; cuda.start(); print(cuda.memory_info()[1] >> 20)'\n")
+                          "'from harness import cuda; cuda.start(); print(cuda.memory_info()[1] >> 20)'\n")
         self.path(TOTAL).chmod(0o755)
         for name, uid in USERS.items():
             self.write("/etc/passwd", f"{name}:x:{uid}:{uid}::/home/{name}:/bin/sh\n", "a")

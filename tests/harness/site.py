@@ -26,7 +26,7 @@ def preloading(*libraries):
 
 def python(code):
     """A command that runs code with a worker's names."""
-    return [sys.executable, "-c", f"import os; from simlib import GIB, MIB, cuda, nvml, rm\n{code}"]
+    return [sys.executable, "-c", f"import os; from harness import GIB, MIB, cuda, nvml, rm\n{code}"]
 
 
 def wait_until(condition):
@@ -51,7 +51,7 @@ class Site(Machine):
             end.close()
 
     def worker(self, *prefix, env=None):
-        """Its stderr is kept for said(), and it can take part in hand_over()."""
+        """Its stderr is kept for said(), and it can take part in pass_fd()."""
         log = tempfile.TemporaryFile()
         worker = super().worker(*prefix, env=env, stderr=log, pass_fds=[end.fileno() for end in self.post])
         self.logs[worker] = log
@@ -76,7 +76,7 @@ class Site(Machine):
         os.kill(job("os.getpid()"), signal.SIGKILL)
         job.process.wait(TIMEOUT)
 
-    def hand_over(self, sender, receiver):
+    def pass_fd(self, sender, receiver):
         """Moves the descriptor called `fd` from one worker to another, through SCM_RIGHTS."""
         out, back = (f"socket.socket(fileno=os.dup({end.fileno()}))" for end in self.post)
         sender(f"import socket; socket.send_fds({out}, [b'x'], [fd]); os.close(fd)")

@@ -9,8 +9,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-SYSTEM_TESTS = Path(__file__).resolve().parents[1]
-BUILD_DIR = Path(os.environ.get("BUILD_DIR", SYSTEM_TESTS.parents[1] / "build")).resolve()
+TESTS = Path(__file__).resolve().parents[1]
+BUILD_DIR = Path(os.environ.get("BUILD_DIR", TESTS.parent / "build")).resolve()
 SIMULATOR = BUILD_DIR / "gpuquota-sim"
 NEW_PID_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
 TIMEOUT = 120
@@ -41,7 +41,7 @@ class Worker:
 
     def __init__(self, prefix, env, **popen):
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "simlib.worker"],
+            [*prefix, sys.executable, "-m", "harness.repl"],
             env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **popen)
 
     def send(self, code):
@@ -95,7 +95,7 @@ class Machine:
     @staticmethod
     def environment(extra=None):
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_", "GPUSIM_"))}
-        return {**kept, "PYTHONPATH": str(SYSTEM_TESTS), **(extra or {})}
+        return {**kept, "PYTHONPATH": str(TESTS), **(extra or {})}
 
     def run(self, *command, env=None, **run):
         return subprocess.run([*self.prefix, "--", *map(str, command)], env=self.environment(env),
@@ -112,11 +112,11 @@ class Machine:
     def ask(self, *options):
         return subprocess.run([*self.prefix, *options], stdout=subprocess.PIPE, check=True).stdout
 
-    def truth(self):
-        return json.loads(self.ask("--truth"))
+    def state(self):
+        return json.loads(self.ask("--state"))
 
     def gpu(self, minor=0):
-        return self.truth()["gpus"][minor]
+        return self.state()["gpus"][minor]
 
     def used(self, minor=0):
         return self.gpu(minor)["used"]

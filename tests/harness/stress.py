@@ -3,19 +3,19 @@
 import json
 import os
 
-from simlib.machine import BUILD_DIR, SANITIZER_RUNTIME
-from simlib.site import ledger_path, preloading
+from harness.machine import BUILD_DIR, SANITIZER_RUNTIME
+from harness.site import ledger_path, preloading
 
 SEED = int(os.environ.get("STRESS_SEED", 1))
 IS_FULL = os.environ.get("STRESS_FORM") == "full"
 STRESS = BUILD_DIR / "tests" / "stress"
 
 
-def under_quota(site, memory, *command, before=(), build=BUILD_DIR, env=None, **run):
+def under_quota(machine, memory, *command, before=(), build=BUILD_DIR, env=None, **run):
     """Runs a command with the library alone, in the quota q."""
     libraries = [build / "libgpuquota.so", *filter(None, [build == BUILD_DIR and SANITIZER_RUNTIME])]
     settings = {"GPUQUOTA_MEMORY": memory, "GPUQUOTA_LEDGER": str(ledger_path()), **(env or {})}
-    return site.run(*before, *preloading(*libraries), *command, env=settings, **run)
+    return machine.run(*before, *preloading(*libraries), *command, env=settings, **run)
 
 
 def figures(name, done, expected_lines=("out of memory",)):

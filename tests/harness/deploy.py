@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from simlib import CONTEXT_BYTES, MIB
-from simlib.machine import BUILD_DIR, SYSTEM_TESTS, TIMEOUT
+from harness import CONTEXT_BYTES, MIB
+from harness.machine import BUILD_DIR, TESTS, TIMEOUT
 
-ROOT = SYSTEM_TESTS.parents[1]
+ROOT = TESTS.parent
 CLI = BUILD_DIR / "gpuquota"
 FILL = BUILD_DIR / "tests/deploy/fill-gpu"
 CONTEXT_MIB = CONTEXT_BYTES // MIB

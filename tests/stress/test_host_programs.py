@@ -6,10 +6,10 @@ import signal
 import subprocess
 
 import pytest
-from simlib import GIB, MIB, rm
-from simlib.machine import NEW_PID_NAMESPACE, SANITIZER_RUNTIME, TIMEOUT
-from simlib.site import CLI, LIBRARY, needs_namespaces, preloading, python
-from stresslib import STRESS, under_quota
+from harness import GIB, MIB, rm
+from harness.machine import NEW_PID_NAMESPACE, SANITIZER_RUNTIME, TIMEOUT
+from harness.site import CLI, LIBRARY, needs_namespaces, preloading, python
+from harness.stress import STRESS, under_quota
 
 TAKE = "c = rm.Client(); rm.status_of(c.allocate, {})".format
 
@@ -18,33 +18,33 @@ TAKE = "c = rm.Client(); rm.status_of(c.allocate, {})".format
     ("fork_beside_a_thread", ""), ("orphan", "the orphan got the whole quota\n"), ("close_everything", ""),
     ("dup2_over_everything", ""), ("print_to_a_closed_stdout", ""), ("cancelled_thread", ""),
     ("exit_handler", "checked in an exit handler\n")])
-def test_the_quota_holds_and_ends_at_zero(site, scenario, output):
-    done = under_quota(site, "1G", STRESS / "hosts", scenario)
+def test_the_quota_holds_and_ends_at_zero(machine, scenario, output):
+    done = under_quota(machine, "1G", STRESS / "host_programs", scenario)
     assert (done.returncode, done.stdout) == (0, output), done.stderr
     assert all("out of memory" in line for line in done.stderr.splitlines())
-    assert site.account()["refusals"] and site.count() == site.used() == 0
+    assert machine.account()["refusals"] and machine.count() == machine.used() == 0
 
 
-def test_a_raw_fork_takes_a_seat_of_its_own(site):
-    command = [*site.prefix, "--", CLI, "run", "--name", "q", "--memory", "1G", "--",
-               STRESS / "hosts", "raw_fork"]
+def test_a_raw_fork_takes_a_seat_of_its_own(machine):
+    command = [*machine.prefix, "--", CLI, "run", "--name", "q", "--memory", "1G", "--",
+               STRESS / "host_programs", "raw_fork"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
         child = int(job.stdout.readline())
-        held = site.holders()
+        held = machine.holders()
         job.communicate("\n", TIMEOUT)
     assert held.get(child) == 8 * MIB and job.returncode == 0
 
 
 @pytest.mark.parametrize("place", ["before", "after"])
-def test_calls_from_another_librarys_constructor_and_destructor(site, place):
+def test_calls_from_another_librarys_constructor_and_destructor(machine, place):
     libraries = [LIBRARY, STRESS / "libearly_and_late.so"][::1 if place == "after" else -1]
-    done = site.run(*preloading(*libraries, *filter(None, [SANITIZER_RUNTIME])), "/bin/true",
+    done = machine.run(*preloading(*libraries, *filter(None, [SANITIZER_RUNTIME])), "/bin/true",
                     env={"GPUQUOTA_MEMORY": "1G"})
     assert (done.returncode, done.stdout) == (0, "checked in a destructor\n"), done.stderr
 
 
 @pytest.mark.parametrize("driver", ["515", "530", "580"])
-def test_null_pointers_and_wrong_sizes_get_the_drivers_own_errors(new_site, driver):
+def test_null_pointers_and_wrong_sizes_get_the_drivers_own_errors(new_machine, driver):
     code = """
         c = rm.Client(); c.allocate(2 * MIB)
         def answer(escape, buffer, size, wrapped):
@@ -63,16 +63,16 @@ def test_null_pointers_and_wrong_sizes_get_the_drivers_own_errors(new_site, driv
                 for params in None, rm.block(4000):
                     answers += [rm.status_of(c.control, c.subdevice, command, params, size)]
         answers"""
-    site = new_site("--driver", driver)
-    job = site.job("1G")
+    machine = new_machine("--driver", driver)
+    job = machine.job("1G")
     answers = job(code)
-    assert site.agreed() == 2 * MIB and not site.said(job)
-    assert answers == site.worker()(code)
+    assert machine.agreed() == 2 * MIB and not machine.said(job)
+    assert answers == machine.worker()(code)
 
 
 @needs_namespaces
-def test_a_reused_pid_neither_keeps_nor_frees_memory(site):
-    done = under_quota(site, "1G", *python("""
+def test_a_reused_pid_neither_keeps_nor_frees_memory(machine):
+    done = under_quota(machine, "1G", *python("""
 import signal, time
 def child(size, pid=None):
     if pid:
@@ -92,26 +92,26 @@ for size in 2 * MIB, GIB:
 
 
 @needs_namespaces
-def test_processes_of_one_pid_in_nested_namespaces_are_told_apart(site):
-    jobs = [site.job("1G", inside=NEW_PID_NAMESPACE * depth) for depth in (1, 2, 3)]
+def test_processes_of_one_pid_in_nested_namespaces_are_told_apart(machine):
+    jobs = [machine.job("1G", inside=NEW_PID_NAMESPACE * depth) for depth in (1, 2, 3)]
     for job in jobs:
         assert job(TAKE(300 * MIB)) == 0 and job("os.getpid()") == 1
-    assert site.holders() == site.figures() and len(site.holders()) == 3
+    assert machine.holders() == machine.figures() and len(machine.holders()) == 3
     assert jobs[2](TAKE(300 * MIB)) == rm.NO_MEMORY
     assert jobs[0].finish() == 0
-    assert jobs[2](TAKE(424 * MIB)) == 0 and site.agreed() == GIB
+    assert jobs[2](TAKE(424 * MIB)) == 0 and machine.agreed() == GIB
 
 
-def test_a_second_copy_that_is_opened_later_counts_nothing_twice(site, tmp_path):
-    job = site.job("1G")
+def test_a_second_copy_that_is_opened_later_counts_nothing_twice(machine, tmp_path):
+    job = machine.job("1G")
     job("c = rm.Client(); c.allocate(256 * MIB)")
     other = str(shutil.copy(LIBRARY, tmp_path / "other.so"))
     job(f"import ctypes; _ = ctypes.CDLL({other!r}, os.RTLD_GLOBAL)")
-    assert job(TAKE(768 * MIB)) == 0 and job(TAKE(1)) == rm.NO_MEMORY and site.agreed() == GIB
+    assert job(TAKE(768 * MIB)) == 0 and job(TAKE(1)) == rm.NO_MEMORY and machine.agreed() == GIB
 
 
-def test_a_forked_child_pays_for_what_it_duplicates_from_its_parent(site):
-    job = site.job("1G")
+def test_a_forked_child_pays_for_what_it_duplicates_from_its_parent(machine):
+    job = machine.job("1G")
     child = job("""
         import signal
         c = rm.Client(); down, up = os.pipe(), os.pipe()
@@ -122,24 +122,24 @@ def test_a_forked_child_pays_for_what_it_duplicates_from_its_parent(site):
     try:
         job("h, _ = c.allocate(64 * MIB); c.share(h); os.write(down[1], b'%d' % h)")
         job("os.read(up[0], 1); c.free(h)")
-        assert site.count() == site.used() == 64 * MIB
+        assert machine.count() == machine.used() == 64 * MIB
     finally:
         os.kill(child, signal.SIGKILL)
 
 
-def test_a_duplicate_from_another_control_file_of_the_same_number(site):
-    job = site.job("1G")
+def test_a_duplicate_from_another_control_file_of_the_same_number(machine):
+    job = machine.job("1G")
     job("""
         old = rm.Client(); handle, _ = old.allocate(64 * MIB); old.share(handle)
         kept = os.dup(old.fd); os.dup2(rm.open_control(), old.fd)
         rm.Client(fd=old.fd).dup(old.handle, handle); os.close(kept)""")
-    assert site.agreed() == 64 * MIB
+    assert machine.agreed() == 64 * MIB
 
 
 @needs_namespaces
-def test_a_request_waits_for_an_exiting_sibling_but_not_for_ever(site):
+def test_a_request_waits_for_an_exiting_sibling_but_not_for_ever(machine):
     """A namespace's first process cannot finish exiting until all the others in it have been reaped."""
-    done = under_quota(site, "1G", *python("""
+    done = under_quota(machine, "1G", *python("""
 import ctypes, signal, time
 c = rm.Client(); c.allocate(2 * MIB)
 def start(size):

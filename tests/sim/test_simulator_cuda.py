@@ -1,8 +1,8 @@
 """The stand-ins for libcuda and NVML: devices and memory."""
 
 import pytest
-from simlib import CONTEXT_BYTES, GIB, MIB, cuda
-from simlib.machine import Machine
+from harness import CONTEXT_BYTES, GIB, MIB, cuda
+from harness.machine import Machine
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def beyond_context(machine):
     ({"CUDA_VISIBLE_DEVICES": "{3},{1:.8}"}, [3, 1]), ({"GPUSIM_VISIBLE": "1,3"}, [1, 3]),
     ({"GPUSIM_VISIBLE": "1,3", "CUDA_VISIBLE_DEVICES": "1"}, [3])])
 def test_device_order(simulated, env, minors):
-    gpus = simulated.truth()["gpus"]
+    gpus = simulated.state()["gpus"]
     worker = simulated.worker(env={k: v.format(*(gpu["uuid"] for gpu in gpus)) for k, v in env.items()})
     assert worker("[(cuda.uuid(i), cuda.pci_address(i).lower()) for i in range(cuda.device_count())]") == [
         (gpus[minor]["uuid"], gpus[minor]["pci"]) for minor in minors]

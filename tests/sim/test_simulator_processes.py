@@ -5,8 +5,8 @@ import random
 import signal
 
 import pytest
-from simlib import CONTEXT_BYTES, MIB
-from simlib.machine import NEW_PID_NAMESPACE, Machine, has_pid_namespaces
+from harness import CONTEXT_BYTES, MIB
+from harness.machine import NEW_PID_NAMESPACE, Machine, has_pid_namespaces
 
 needs_namespaces = pytest.mark.skipif(not has_pid_namespaces(), reason="cannot make a PID namespace here")
 START_ON_A_THREAD = """

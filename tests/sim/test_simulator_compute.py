@@ -4,8 +4,8 @@ Times here are the simulated scheduler's, or lower bounds on the clock, so a bus
 """
 
 import pytest
-from simlib import cuda
-from simlib.machine import Machine
+from harness import cuda
+from harness.machine import Machine
 
 MS = 10**6
 AN_HOUR = 3600 * 10**9

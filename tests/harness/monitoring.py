@@ -10,9 +10,9 @@ import threading
 from pathlib import Path
 
 import pytest
-from simlib import MIB
-from simlib.machine import BUILD_DIR, TIMEOUT
-from simlib.site import ledger_path
+from harness import MIB
+from harness.machine import BUILD_DIR, TIMEOUT
+from harness.site import ledger_path
 
 POD_UID = "0b1c2d3e-aaaa-bbbb-cccc-0123456789ab"
 AWKWARD_NAME = 'a"b\\c\n\x1b[31m{x="y"}'
@@ -135,7 +135,7 @@ def private_host():
             shutil.copy(BUILD_DIR / file, folder)
         shutil.copytree(BUILD_DIR / "sim", folder / "sim", symlinks=True,
                         ignore=shutil.ignore_patterns("CMakeFiles"))
-        shutil.copytree(Path(__file__).parent / "simlib", folder / "simlib")
+        shutil.copytree(Path(__file__).parent, folder / "harness")
         subprocess.run([folder / "gpuquota-sim", "--dir", folder / "machine"], check=True)
         subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
         with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], stdin=subprocess.PIPE,

@@ -6,8 +6,8 @@ import os
 import signal
 
 import pytest
-from simlib.machine import SANITIZER_RUNTIME
-from simlib.site import Site
+from harness.machine import SANITIZER_RUNTIME
+from harness.site import Site
 
 # nohup and a shell's & leave these ignored, which children would inherit. A handler ends at exec.
 for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
@@ -28,7 +28,7 @@ def isolated_settings(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def new_site(tmp_path):
+def new_machine(tmp_path):
     """Makes simulated machines from gpuquota-sim's options, and ends their workers after the test."""
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
@@ -36,5 +36,5 @@ def new_site(tmp_path):
 
 
 @pytest.fixture
-def site(new_site):
-    return new_site()
+def machine(new_machine):
+    return new_machine()

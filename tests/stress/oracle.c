@@ -1,4 +1,4 @@
-/* The rig's side that knows the product's ledger. */
+/* The oracle: compares the ledger with the simulated driver. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "ledger/snapshot.h"
-#include "rig.h"
+#include "util.h"
 
 void give_up(const char *format, ...)
 {
@@ -39,19 +39,19 @@ static const char *setting(const char *name)
     return value;
 }
 
-uint64_t judge_limit(void)
+uint64_t expected_limit(void)
 {
     return strtoull(setting("GPUQUOTA_MEMORY"), NULL, 10) << 20;
 }
 
-static void ask_a_newcomer(struct commons *commons, const uint64_t used[RIG_GPUS], const char *when)
+static void ask_a_newcomer(struct commons *commons, const uint64_t used[STRESS_GPUS], const char *when)
 {
     pid_t child = fork();
     if (child == 0) {
         tenant_start(commons);
-        for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++) {
+        for (uint32_t gpu = 0; gpu < STRESS_GPUS; gpu++) {
             uint64_t seen = tenant_sees_used(gpu);
-            if (seen != (used[gpu] < judge_limit() ? used[gpu] : judge_limit()))
+            if (seen != (used[gpu] < expected_limit() ? used[gpu] : expected_limit()))
                 give_up("%s: a query shows %" PRIu64 " bytes on GPU %u, the driver %" PRIu64, when, seen, gpu,
                         used[gpu]);
         }
@@ -62,19 +62,19 @@ static void ask_a_newcomer(struct commons *commons, const uint64_t used[RIG_GPUS
         give_up("%s: a new process failed", when);
 }
 
-uint64_t judge_counts(struct commons *commons, const char *when)
+uint64_t check_counts(struct commons *commons, const char *when)
 {
     static struct quota_snapshot view;
     struct error error;
-    uint64_t used[RIG_GPUS], counted[RIG_GPUS] = {0}, sum = 0;
+    uint64_t used[STRESS_GPUS], counted[STRESS_GPUS] = {0}, sum = 0;
     struct ctl_file ctl = ctl_file_of(open("/dev/nvidiactl", O_RDONLY | O_CLOEXEC));
     if (!snapshot_read(&view, setting("GPUQUOTA_LEDGER"), &ctl, SNAPSHOT_NO_PIDS, &error))
         give_up("%s: %s", when, error.text);
     for (size_t i = 0; i < view.gpu_count; i++)
-        counted[(uint32_t)view.gpus[i].id.index % RIG_GPUS] = view.gpus[i].used;
+        counted[(uint32_t)view.gpus[i].id.index % STRESS_GPUS] = view.gpus[i].used;
     snapshot_free(&view);
     close(ctl.fd);
-    for (uint32_t gpu = 0; gpu < RIG_GPUS; gpu++) {
+    for (uint32_t gpu = 0; gpu < STRESS_GPUS; gpu++) {
         sum += used[gpu] = driver_used(gpu);
         if (counted[gpu] != used[gpu])
             give_up("%s: the ledger counts %" PRIu64 " bytes on GPU %u, the driver %" PRIu64, when,
@@ -95,7 +95,7 @@ static bool open_ledger(struct ledger *ledger, const struct ledger_params *plan)
 bool meddle_with_ledger(uint32_t how)
 {
     static const char *const companions[] = {".so"};
-    struct ledger_params plan = {&(struct limits){.memory = judge_limit()}, "", 0600, false};
+    struct ledger_params plan = {&(struct limits){.memory = expected_limit()}, "", 0600, false};
     struct ledger ledger;
     if (how == 1)
         return ledger_replace(setting("GPUQUOTA_LEDGER"), &plan);
@@ -112,5 +112,5 @@ void hold_ledger(bool held)
     ledger_close(&ledger);
     if (held)
         open_ledger(&ledger,
-                    &(struct ledger_params){&(struct limits){.memory = judge_limit()}, "", 0600, false});
+                    &(struct ledger_params){&(struct limits){.memory = expected_limit()}, "", 0600, false});
 }
