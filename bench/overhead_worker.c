@@ -125,7 +125,7 @@ static void obey(char *line)
     const char *name = strsep(&line, " ");
     for (size_t i = 0; line && i < sizeof cases / sizeof *cases; i++) {
         if (strcmp(name, cases[i].name) == 0) {
-            printf("{\"seconds\": %.6e}\n", seconds_per_call(&cases[i], strtod(line, NULL)));
+            printf("@{\"seconds\": %.6e}\n", seconds_per_call(&cases[i], strtod(line, NULL)));
             return;
         }
     }
@@ -148,7 +148,7 @@ int main(int argc, char **argv)
     size_t free_bytes = 0, total_bytes = 0;
     CUDA(device_name, name, sizeof name, 0);
     CUDA(memory_info, &free_bytes, &total_bytes);
-    printf("{\"pid\": %d, \"began\": %.6f, \"ready\": %.6f, \"gpu\": \"%s\", \"total\": %zu}\n", getpid(),
+    printf("@{\"pid\": %d, \"began\": %.6f, \"ready\": %.6f, \"gpu\": \"%s\", \"total\": %zu}\n", getpid(),
            began, ready, name, total_bytes);
     while (fflush(stdout) == 0 && fgets(line, sizeof line, stdin))
         obey(line);

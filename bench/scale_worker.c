@@ -198,7 +198,7 @@ static void time_crowd(int count)
     struct crowd crowd = start_crowd(count);
     uint64_t total;
     start(&total);
-    printf("{\"total\": %ju, \"p99\": %.9f, \"cpu\": %.9f}\n", (uintmax_t)total,
+    printf("@{\"total\": %ju, \"p99\": %.9f, \"cpu\": %.9f}\n", (uintmax_t)total,
            quantile(crowd.ready, count, 0.99) - crowd.began, quantile(crowd.cpu, count, 0.5));
 }
 
@@ -221,7 +221,7 @@ static void time_private_memory(void)
 {
     uint64_t total;
     start(&total);
-    printf("{\"total\": %ju, \"kib\": %ld}\n", (uintmax_t)total, private_kib());
+    printf("@{\"total\": %ju, \"kib\": %ld}\n", (uintmax_t)total, private_kib());
 }
 
 /* Through the library and past it in turn, in one process, so that both meet the same driver. */
@@ -240,7 +240,7 @@ static void time_charges(int most)
             free_memory(side ? &limited : &bare, PASSING_MEMORY);
             seconds[side][i / 2] = now() - began;
         }
-        printf("{\"total\": %ju, \"members\": %d, \"bare\": %.10f, \"limited\": %.10f}\n", (uintmax_t)total,
+        printf("@{\"total\": %ju, \"members\": %d, \"bare\": %.10f, \"limited\": %.10f}\n", (uintmax_t)total,
                goal, quantile(seconds[0], SAMPLES, 0.5), quantile(seconds[1], SAMPLES, 0.5));
         fflush(stdout);
     }
@@ -264,7 +264,7 @@ static void time_true(const char *library)
         seconds[side][i / 2] = now() - began;
     }
     free(preload);
-    printf("{\"bare\": %.9f, \"limited\": %.9f}\n", quantile(seconds[0], SAMPLES / 3, 0.5),
+    printf("@{\"bare\": %.9f, \"limited\": %.9f}\n", quantile(seconds[0], SAMPLES / 3, 0.5),
            quantile(seconds[1], SAMPLES / 3, 0.5));
 }
 

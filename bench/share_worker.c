@@ -133,7 +133,7 @@ static void calibrate(void)
         double seconds = time_batch(&job);
         least = seconds < least ? seconds : least;
     }
-    printf("{\"steps_per_second\": %.0f}\n", (double)job.steps / least);
+    printf("@{\"steps_per_second\": %.0f}\n", (double)job.steps / least);
 }
 
 static const struct {
@@ -155,7 +155,7 @@ static void run(const char *mode, char *numbers)
         fail("expected MODE START END STEPS BATCH");
     time_count = 0;
     modes[chosen].run(&job);
-    printf("{\"times\": [");
+    printf("@{\"times\": [");
     for (int i = 0; i < time_count; i++)
         printf("%s%.7f", i ? "," : "", times[i]);
     printf("]}\n");
@@ -168,7 +168,7 @@ int main(void)
     kernel = load_spin_kernel();
     char name[128] = "", line[256];
     CUDA(device_name, name, sizeof name, 0);
-    printf("{\"pid\": %d, \"gpu\": \"%s\"}\n", getpid(), name);
+    printf("@{\"pid\": %d, \"gpu\": \"%s\"}\n", getpid(), name);
     while (fflush(stdout) == 0 && fgets(line, sizeof line, stdin)) {
         char *rest = line;
         const char *command = strsep(&rest, " \n");

@@ -86,10 +86,10 @@ def main() -> None:
         command, *words = line.split()
         if command == "prepare":
             load.prepare([int(word) for word in words])
-            print(json.dumps({"pid": os.getpid()}), flush=True)
+            print("@" + json.dumps({"pid": os.getpid()}), flush=True)
         else:
             start, end, _, batch = words
-            print(json.dumps({"times": run(load, float(start), float(end), int(batch))}), flush=True)
+            print("@" + json.dumps({"times": run(load, float(start), float(end), int(batch))}), flush=True)
     os._exit(0)  # PyTorch takes seconds to shut down in good order
 
 

@@ -1,13 +1,19 @@
-"""Keeps every test away from the user's own quotas, and lets a sanitized library run in ordinary programs."""
+"""The fixtures that all tests share."""
 
+import compileall
 import contextlib
 import itertools
 import os
 import signal
 
 import pytest
-from harness.machine import SANITIZER_RUNTIME
-from harness.site import Site
+
+pytest.register_assert_rewrite("harness.machine", "harness.host")
+
+from harness.host import PrivateHost  # noqa: E402
+from harness.machine import Machine  # noqa: E402
+from harness.needs import require_user_namespaces  # noqa: E402
+from harness.paths import SANITIZER_RUNTIME, TESTS  # noqa: E402
 
 # nohup and a shell's & leave these ignored, which children would inherit. A handler ends at exec.
 for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
@@ -15,8 +21,19 @@ for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
         signal.signal(number, lambda *_: None)
 
 
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, every worker would compile its modules anew."""
+    compileall.compile_dir(TESTS / "harness", quiet=2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_namespaces"):
+        require_user_namespaces()
+
+
 @pytest.fixture(autouse=True)
 def isolated_settings(tmp_path_factory, monkeypatch):
+    """Keeps every test away from the user's quotas, and lets a sanitized library run in ordinary programs."""
     for name in [name for name in os.environ if name.startswith("GPUQUOTA_")]:
         monkeypatch.delenv(name)
     # Not in tmp_path, which tests hand to the simulator or expect to be empty.
@@ -32,9 +49,15 @@ def new_machine(tmp_path):
     """Makes simulated machines from gpuquota-sim's options, and ends their workers after the test."""
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
-        yield lambda *options: stack.enter_context(Site(tmp_path / f"machine{next(numbers)}", *options))
+        yield lambda *options: stack.enter_context(Machine(tmp_path / f"machine{next(numbers)}", *options))
 
 
 @pytest.fixture
 def machine(new_machine):
     return new_machine()
+
+
+@pytest.fixture
+def host(tmp_path):
+    with PrivateHost(tmp_path) as private:
+        yield private

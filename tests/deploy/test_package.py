@@ -5,8 +5,10 @@ import platform
 import shutil
 
 import pytest
-
-from harness.deploy import BUILD_DIR, CLI, FILL, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled, output, run
+from harness.deploy import filled
+from harness.host import STAGED_CLI, STAGED_LIBRARY, PrivateHost
+from harness.paths import BUILD_DIR, CLI, ROOT
+from harness.process import PLAIN_ENVIRONMENT, output, run
 
 VERSION = output(run(CLI, "--version")).split()[1]
 TARBALL = f"gpuquota-{VERSION}-linux-{platform.machine()}"
@@ -39,51 +41,49 @@ def packages(request):
 
 
 @pytest.fixture
-def machine():
-    """Has the simulator and fill-gpu in /run/test."""
-    with Namespaces(["/run", "/dev/shm"]) as machine:
-        shutil.copytree(BUILD_DIR / "sim", machine.path("/run/test/sim"),
-                        ignore=shutil.ignore_patterns("CMakeFiles"))
-        for program in FILL, BUILD_DIR / "gpuquota-sim":
-            shutil.copy(program, machine.path("/run/test"))
-        yield machine
+def host(tmp_path_factory):
+    """It shares the temporary folders, where the clone is, and what dpkg needs."""
+    shared = [tmp_path_factory.getbasetemp(), "/var"]
+    with PrivateHost(tmp_path_factory.mktemp("host"), shared=shared) as host:
+        for product in STAGED_CLI, STAGED_LIBRARY:
+            host.path(product).unlink()
+        yield host
 
 
-def check_installation(machine, prefix, sources):
+def check_installation(host, prefix, sources):
     for folder in sources:
-        output(machine.run("mount", "-t", "tmpfs", "tmpfs", folder))
-    as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    limited = [f"{prefix}/bin/gpuquota", "run", "--memory", "3G", "--", "/run/test/fill-gpu"]
-    assert output(machine.run(*as_nobody, "/run/test/gpuquota-sim", "--", *limited)) == filled(3072)
-    assert f'"{prefix}/lib/gpuquota/libgpuquota.so"' in output(machine.run(f"{prefix}/bin/gpuquota", "cdi"))
+        host.hide(folder)
+    limited = [f"{prefix}/bin/gpuquota", "run", "--memory", "3G", "--", "/stage/fill-gpu"]
+    assert output(host.run("/stage/gpuquota-sim", "--", *limited, user="alice")) == filled(3072)
+    assert f'"{prefix}/lib/gpuquota/libgpuquota.so"' in output(host.run(f"{prefix}/bin/gpuquota", "cdi"))
     for pattern in SHARED_FILES:
-        (file,) = machine.path(f"{prefix}/share").glob(pattern + "*")
+        (file,) = host.path(f"{prefix}/share").glob(pattern + "*")
         assert file.stat().st_size and file.stat().st_mode & 0o044 == 0o044
 
 
-def test_the_deb(machine, packages):
+def test_the_deb(host, packages):
     assert output(run("dpkg-deb", "--field", packages / DEB, "Recommends")) == "libmicrohttpd12\n"
-    for folder in "usr", "var", "etc":
-        machine.overlay(f"/{folder}", f"/run/{folder}")
+    changes = host.overlay("/usr")
+    host.overlay("/var")
     # Some machines are set to leave manuals out.
-    output(machine.run("dpkg", "--no-triggers", "--path-include=*", "--install", packages / DEB))
-    assert output(machine.run("dpkg", "--verify", "gpuquota")) == ""
-    check_installation(machine, "/usr", [packages.parent, ROOT])
-    assert machine.run("gpuquota", "cdi").stderr == ""
-    output(machine.run("dpkg", "--no-triggers", "--purge", "gpuquota"))
-    assert output(machine.run("find", "/run/usr/upper", "-path", "*gpuquota*")) == ""
+    output(host.run("dpkg", "--no-triggers", "--path-include=*", "--install", packages / DEB))
+    assert output(host.run("dpkg", "--verify", "gpuquota")) == ""
+    check_installation(host, "/usr", [packages.parent, ROOT])
+    assert host.run("gpuquota", "cdi").stderr == ""
+    output(host.run("dpkg", "--no-triggers", "--purge", "gpuquota"))
+    assert output(host.run("find", changes, "-path", "*gpuquota*")) == ""
 
 
-def test_the_tarball_runs_from_anywhere(machine, packages):
-    output(machine.run("tar", "-C", "/run", "-xf", packages / f"{TARBALL}.tar.gz"))
-    output(machine.run("mv", f"/run/{TARBALL}", "/run/some where"))
-    check_installation(machine, "/run/some where", [packages.parent, ROOT])
+def test_the_tarball_runs_from_anywhere(host, packages):
+    output(host.run("tar", "-C", "/run", "-xf", packages / f"{TARBALL}.tar.gz"))
+    output(host.run("mv", f"/run/{TARBALL}", "/run/some where"))
+    check_installation(host, "/run/some where", [packages.parent, ROOT])
 
 
-def test_make_install_from_a_clone(machine, clone, tmp_path):
+def test_make_install_from_a_clone(host, clone, tmp_path):
     output(make(clone, "install", "PREFIX=/run/opt", f"DESTDIR={tmp_path}"))
-    output(machine.run("cp", "-a", tmp_path / "run/opt", "/run"))
-    check_installation(machine, "/run/opt", [clone, ROOT])
+    output(host.run("cp", "-a", tmp_path / "run/opt", "/run"))
+    check_installation(host, "/run/opt", [clone, ROOT])
 
 
 def test_a_missing_micromamba_is_explained(tmp_path):

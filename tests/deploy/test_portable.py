@@ -7,8 +7,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-
-from harness.deploy import BUILD_DIR, CARD_MIB, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled, output, run
+from harness import CARD_MIB
+from harness.deploy import filled
+from harness.paths import BUILD_DIR, ROOT, TESTS
+from harness.process import PLAIN_ENVIRONMENT, output, run
 
 X86, ARM = (BUILD_DIR / "portable" / processor for processor in ("x86_64", "aarch64"))
 FILL = "tests/deploy/fill-gpu"
@@ -40,31 +42,30 @@ def test_nothing_is_needed_but_glibc_2_17(build, product):
     assert not re.findall(r"GLOBAL +DEFAULT +UND [^@\n]+$", symbols, re.M)
 
 
-def test_a_run_in_a_root_that_has_only_glibc_2_17():
-    with Namespaces(["/run"]) as spaces:
-        root = spaces.path("/run/root")
-        shutil.copytree(sysroot(X86) / "lib64", root / "lib64", symlinks=True,
-                        ignore=shutil.ignore_patterns("*.a", "gconv", "locale"))
-        for folder in "proc", "tmp", "build":
-            (root / folder).mkdir()
-        output(spaces.run("mount", "--rbind", "/proc", "/run/root/proc"))
-        output(spaces.run("mount", "--bind", "-o", "ro", X86, "/run/root/build"))
-        inside = ["chroot", "/run/root"]
-        assert "version 2.17" in output(spaces.run(*inside, "/lib64/libc.so.6"))
+def test_a_run_in_a_root_that_has_only_glibc_2_17(host):
+    root = host.path("/run/root")
+    shutil.copytree(sysroot(X86) / "lib64", root / "lib64", symlinks=True,
+                    ignore=shutil.ignore_patterns("*.a", "gconv", "locale"))
+    for folder in "proc", "tmp", "build":
+        (root / folder).mkdir()
+    output(host.run("mount", "--rbind", "/proc", "/run/root/proc"))
+    output(host.run("mount", "--bind", "-o", "ro", X86, "/run/root/build"))
+    inside = ["chroot", "/run/root"]
+    assert "version 2.17" in output(host.run(*inside, "/lib64/libc.so.6"))
 
-        limited = ["/build/gpuquota", "run", "--name", "old", "--memory", "2G", "--compute", "50", "--"]
-        result = spaces.run(*inside, "/build/gpuquota-sim", "--", *limited, f"/build/{FILL}")
-        assert output(result) == filled(2048)
-        status = spaces.run(*inside, "/build/gpuquota", "status", "old", "--json")
-        (quota,) = json.loads(output(status))["quotas"]
-        assert sum(gpu["refusals"] for gpu in quota["gpus"]) > 0
+    limited = ["/build/gpuquota", "run", "--name", "old", "--memory", "2G", "--compute", "50", "--"]
+    result = host.run(*inside, "/build/gpuquota-sim", "--", *limited, f"/build/{FILL}")
+    assert output(result) == filled(2048)
+    status = host.run(*inside, "/build/gpuquota", "status", "old", "--json")
+    (quota,) = json.loads(output(status))["quotas"]
+    assert sum(gpu["refusals"] for gpu in quota["gpus"]) > 0
 
 
 def test_a_run_of_a_new_program_on_this_glibc(variables):
     program = "from harness import cuda; cuda.start(); print(cuda.code_of(cuda.alloc, 1 << 30), " \
               "cuda.code_of(cuda.alloc, 1 << 30))"
     result = run(X86 / "gpuquota-sim", "--", X86 / "gpuquota", "run", "--memory", "2G", "--", "python3", "-c",
-                 program, env={**variables, "PYTHONPATH": str(ROOT / "tests")})
+                 program, env={**variables, "PYTHONPATH": str(TESTS)})
     assert output(result) == "0 2\n"
 
 

@@ -5,14 +5,14 @@ import shutil
 import subprocess
 
 import pytest
-
-from harness.deploy import (BUILD_DIR, CARD_MIB, CONTEXT_MIB, FILL, PLAIN_ENVIRONMENT, ROOT, Namespaces, filled,
-                     output, wait_until)
-from harness import MIB
+from harness import CARD_MIB, CONTEXT_MIB, MIB
+from harness.deploy import filled
+from harness.host import SIMULATED, PrivateHost, as_user
+from harness.paths import ROOT
+from harness.process import output, wait_until
 
 HOME = "/run/cluster"
 UID = 65534
-AS_USER = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
 SHARD_MIB = CARD_MIB // 8  # on GPU 0; GPU 1 is cut into two
 
 SLURM_CONF = f"""
@@ -45,43 +45,35 @@ Name=shard Count=2 File=/run/nvidia1
 """
 
 
-class Cluster(Namespaces):
-    def __init__(self):
-        super().__init__(["/run", "/dev/shm"], "--net", "--uts", "--pid", "--mount-proc")
-        self.environment = {**PLAIN_ENVIRONMENT, "PATH": f"{HOME}/bin:/usr/bin:/bin",
-                            "SLURM_CONF": f"{HOME}/slurm.conf"}
+class Cluster(PrivateHost):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.environment["SLURM_CONF"] = f"{HOME}/slurm.conf"
 
     def install(self, gres, gres_conf):
         home = self.path(HOME)
         shutil.copytree(ROOT / "deploy/slurm", home / "share/gpuquota/slurm")
-        shutil.copytree(BUILD_DIR / "sim", home / "bin/sim", ignore=shutil.ignore_patterns("CMakeFiles"))
-        for file in FILL, *(BUILD_DIR / name for name in ("gpuquota", "libgpuquota.so", "gpuquota-sim")):
-            shutil.copy(file, home / "bin")
+        shutil.copytree(self.path("/stage"), home / "bin", symlinks=True)
         (home / "slurm.conf").write_text(SLURM_CONF.format(gres=gres))
         (home / "gres.conf").write_text(gres_conf)
-        self.overlay("/etc", "/run/etc")
         output(self.run("sh", "-ec", f"""
-            rm -f /etc/default/gpuquota-slurm
-            chmod 755 /run
             mkdir -m 1777 /run/jobs
             hostname localhost
             ip link set lo up
             ip address add 127.0.0.2/8 dev lo  # getaddrinfo wants an address besides 127.0.0.1
             ln -s /dev/null /run/nvidia0; ln -s /dev/zero /run/nvidia1
-            {HOME}/bin/gpuquota-sim --dir {HOME}/machine
             mungekey --create --keyfile {HOME}/munge.key
             munged --socket {HOME}/munge.socket --key-file {HOME}/munge.key --pid-file {HOME}/munge.pid \
                 --log-file {HOME}/munge.log --seed-file {HOME}/munge.seed
-            export SLURM_CONF={HOME}/slurm.conf
             slurmctld; slurmd"""))
-        wait_until(lambda: self.run("sinfo", "-ho", "%t", env=self.environment).stdout == "idle\n", "slurmd")
+        wait_until(lambda: self.run("sinfo", "-ho", "%t").stdout == "idle\n", "slurmd")
 
-    def as_user(self, *command):
-        simulated = ["gpuquota-sim", "--dir", f"{HOME}/machine", "--"]
-        return ["env", "-C", "/run/jobs", *AS_USER, *simulated, *command]
+    def submitting(self, *command):
+        path = f"PATH={HOME}/bin:/usr/bin:/bin"
+        return ["env", "-C", "/run/jobs", path, *as_user(UID), *SIMULATED.split(), *command]
 
     def user(self, *command, **variables):
-        return self.run(*self.as_user(*command), env={**self.environment, **variables})
+        return self.run(*self.submitting(*command), env=variables)
 
     def batch(self, flags, script):
         """Runs a batch job to its end. Gives its id and its stdout."""
@@ -103,8 +95,8 @@ class Cluster(Namespaces):
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as cluster:
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.install("gpu:fine:1,gpu:coarse:1,shard:10", TYPED_GPUS)
         yield cluster
 
@@ -115,8 +107,8 @@ def test_shards_become_a_limit(cluster):
 
 def test_each_gpu_has_its_own_number_of_shards(cluster):
     """With the first GPU taken whole, the shard is one of the second's two."""
-    first = cluster.start(*cluster.as_user("srun", "--gres=gpu:fine:1", "sh", "-c", "echo held; cat"),
-                          env=cluster.environment, stdin=subprocess.PIPE)
+    first = cluster.start(*cluster.submitting("srun", "--gres=gpu:fine:1", "sh", "-c", "echo held; cat"),
+                          stdin=subprocess.PIPE)
     assert first.stdout.readline() == "held\n"
     result = cluster.user("srun", "--gres=shard:1", "fill-gpu")
     first.communicate()
@@ -176,8 +168,8 @@ def test_a_task_that_cannot_be_limited_does_not_start(cluster, setting, cause):
     assert result.returncode and cause in result.stdout and "taken" not in result.stdout
 
 
-def test_gpus_without_types():
-    with Cluster() as cluster:
+def test_gpus_without_types(tmp_path):
+    with Cluster(tmp_path) as cluster:
         cluster.install("gpu:2,shard:8", "Name=gpu File=/run/nvidia[0-1]\nName=shard Count=8\n")
         assert output(cluster.user("srun", "--gres=shard:1", "fill-gpu")) == filled(CARD_MIB // 4)
         with cluster.site_settings("shards_per_gpu='2 6'"):

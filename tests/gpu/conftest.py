@@ -1,4 +1,4 @@
-"""Tests on a real GPU. They judge only their own processes, so they can run in parallel (pytest -n 12).
+"""Tests on a real GPU. They look only at their own processes, so they can run in parallel (pytest -n 12).
 
 BUILD_DIR         the build folder (default: build)
 GPU_TEST_RESULTS  a file to which each test adds a line of figures
@@ -8,9 +8,9 @@ import itertools
 from pathlib import Path
 
 import pytest
-
-from harness.gpu import GPUQUOTA, HERE, Machine
+from harness.gpu import GpuMachine
 from harness.gpu_oracle import Card
+from harness.paths import CLI, TESTS
 
 
 def pytest_configure(config):
@@ -19,7 +19,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Lengthy tests go first, each beside a short one, because xdist deals tests out in pairs."""
-    places = [place for place, item in enumerate(items) if HERE in item.path.resolve().parents]
+    places = [place for place, item in enumerate(items) if TESTS / "gpu" in item.path.resolve().parents]
     lengthy = [items[place] for place in places if items[place].get_closest_marker("lengthy")]
     short = [items[place] for place in places if items[place] not in lengthy]
     ordered = [item for pair in itertools.zip_longest(lengthy, short) for item in pair if item]
@@ -31,24 +31,24 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item):
     report = (yield).get_result()
     machine = getattr(item, "funcargs", {}).get("machine")
-    if report.failed and isinstance(machine, Machine):
+    if report.failed and isinstance(machine, GpuMachine):
         report.sections.append(("stderr of the workloads", machine.logs()))
 
 
 @pytest.fixture(scope="session")
 def card():
-    nvml = pytest.importorskip("pynvml", reason="the judge needs the Python package nvidia-ml-py")
+    nvml = pytest.importorskip("pynvml", reason="the oracle needs the Python package nvidia-ml-py")
     try:
         found = Card(nvml)
     except nvml.NVMLError as error:
         pytest.skip(f"no NVIDIA GPU: {error}")
-    assert GPUQUOTA.exists(), f"{GPUQUOTA} is not built; run make, or set BUILD_DIR"
-    assert "libgpuquota" not in Path("/proc/self/maps").read_text(), "the judge must run outside any quota"
+    assert CLI.exists(), f"{CLI} is not built; run make, or set BUILD_DIR"
+    assert "libgpuquota" not in Path("/proc/self/maps").read_text(), "the oracle must run outside any quota"
     return found
 
 
 @pytest.fixture
 def machine(card, tmp_path):
-    started = Machine(card, tmp_path)
+    started = GpuMachine(card, tmp_path)
     yield started
     started.close()

@@ -11,8 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-
-from harness.gpu import GIB, MIB, mib, python_workload, record, settled
+from harness import GIB, MIB
+from harness.gpu import mib, python_workload, record, settled
 
 SECONDS = float(os.environ.get("GPU_TEST_CHURN_SECONDS") or 0)
 LIMIT = 6 * GIB
@@ -43,18 +43,18 @@ class Tenant:
         self.failures[kind] += answer["failures"]
 
     def play_round(self, kind, deadline):
-        jobs = [self.started(self.nursery.do("start", kind, self.dice.getrandbits(30)), kind)
+        jobs = [self.started(self.nursery.ask("start", kind, self.dice.getrandbits(30)), kind)
                 for _ in range(JOBS)]
         for _ in range(KILLS_PER_ROUND[kind]):
             time.sleep(self.dice.uniform(0, LONGEST_PAUSE))
             if time.monotonic() > deadline:
                 break
             place = self.dice.randrange(JOBS)
-            answer = self.nursery.do("replace", jobs[place], kind, self.dice.getrandbits(30))
+            answer = self.nursery.ask("replace", jobs[place], kind, self.dice.getrandbits(30))
             jobs[place] = self.started(answer, kind)
             self.ended(answer, kind)
         for job in jobs:
-            self.ended(self.nursery.do("kill", job), kind)
+            self.ended(self.nursery.ask("kill", job), kind)
 
     def churn(self, deadline):
         refusals = 0

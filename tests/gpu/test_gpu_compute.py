@@ -2,7 +2,6 @@
 import time
 
 import pytest
-
 from harness.gpu import NCCL_SETTINGS, python_workload, record
 
 # Small, so that a dozen of these tests side by side still have to wait for their share.
@@ -22,7 +21,7 @@ def quota(machine):
 def with_times(quota, workload, *words):
     """The answer to a command, with the GPU time and the waiting that the quota counted during it."""
     before = quota.status()
-    answer = workload.do(*words)
+    answer = workload.ask(*words)
     after = quota.status()
     return {**answer, **{key: after[key] - before[key] for key in ("gpu_seconds", "wait_seconds")}}
 
@@ -75,24 +74,24 @@ def test_stream_capture_is_unbroken(quota, mode):
 @pytest.mark.parametrize("what", ["streams", "contexts"])
 def test_destroying_while_paced(quota, what):
     workload = quota.start_cuda()
-    workload.do(f"destroy-{what}")
+    workload.ask(f"destroy-{what}")
     assert_paced(quota, workload, ["runtime-plain"], f"after-{what}")
     quota.agreed_count(f"after destroying {what}")
 
 
 def test_device_reset_while_paced(quota):
     workload = quota.start_cuda()
-    workload.do("reset-device")
+    workload.ask("reset-device")
     time.sleep(0.3)  # time for a pacing thread to bring the context back, if it were going to
     assert quota.counts() == (0, 0)
-    workload.do("init")
+    workload.ask("init")
     assert_paced(quota, workload, ["runtime-plain"], "after-reset")
 
 
 @pytest.mark.lengthy
 def test_nccl_and_pytorch_graphs_while_paced(quota):
     workload = quota.start(python_workload("frameworks.py", "nccl", needs=["torch"]), NCCL_SETTINGS)
-    workload.do("init")
+    workload.ask("init")
     run = with_times(quota, workload, "multiply-and-reduce", 1500)
     record("paced-nccl", gpu_seconds=round(run["gpu_seconds"], 3), wait_seconds=round(run["wait_seconds"], 3))
     assert run["results"] == [1]

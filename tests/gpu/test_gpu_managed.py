@@ -1,7 +1,7 @@
 """Managed memory is charged at its full size, as a kind of its own: the driver's figure leaves it out."""
 import pytest
-
-from harness.gpu import GIB, MIB, QUOTA, cuda_workload, mib, record, same_mib
+from harness import GIB, MIB
+from harness.gpu import QUOTA, cuda_workload, mib, record, same_mib
 
 ROUTES = {"managed-driver": "CUDA_ERROR_OUT_OF_MEMORY", "managed-runtime": "cudaErrorMemoryAllocation",
           "managed-context": "CUDA_ERROR_OUT_OF_MEMORY"}
@@ -28,14 +28,14 @@ def test_charged_refused_and_refunded(machine, route):
     quota = machine.quota()
     workload = quota.start_cuda()
     charges = [managed_bytes(quota)]
-    workload.do("take", route, GIB)
+    workload.ask("take", route, GIB)
     charges.append(managed_bytes(quota))
-    workload.do("release")
+    workload.ask("release")
     charges.append(managed_bytes(quota))
     error = workload.error_of("take", route, PAST_THE_QUOTA)
     fullest = managed_bytes(quota)
-    workload.do("release")
-    workload.do("take", route, 256 * MIB)
+    workload.ask("release")
+    workload.ask("take", route, 256 * MIB)
     charges.append(managed_bytes(quota))
     record(route, managed_mib="/".join(map(mib, charges)), when_refused_mib=mib(fullest),
            error=repr(error[:80]))
@@ -48,8 +48,8 @@ def test_ignore_is_a_setting_of_the_whole_quota(machine):
     quota = machine.quota()
     without_the_variable = ["env", "-u", "GPUQUOTA_MANAGED", *cuda_workload()]
     workload = quota.start(without_the_variable, {"GPUQUOTA_MANAGED": "ignore"})
-    workload.do("init")
-    workload.do("take", "managed-driver", PAST_THE_QUOTA)
+    workload.ask("init")
+    workload.ask("take", "managed-driver", PAST_THE_QUOTA)
     quota.agreed_count("with managed memory ignored")
-    workload.do("release")
+    workload.ask("release")
     assert "CUDA_ERROR_OUT_OF_MEMORY" in workload.error_of("take", "driver", PAST_THE_QUOTA)

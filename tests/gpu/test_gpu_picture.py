@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from harness.gpu import (GIB, GPUQUOTA, MIB, cuda_workload, mib, python_workload, record, same_mib, settled,
-                         vulkan_workload)
+from harness import GIB, MIB
+from harness.gpu import cuda_workload, mib, python_workload, record, same_mib, settled, vulkan_workload
+from harness.paths import CLI
 
 LIMIT = 3000 * MIB  # no card has this size
 UNSHARE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -29,7 +29,7 @@ def inspector_command(machine, child=()):
 
 def start_neighbour(machine):
     neighbour = machine.start(cuda_workload())
-    neighbour.do("init")
+    neighbour.ask("init")
     return neighbour
 
 
@@ -71,12 +71,12 @@ def assert_lists(sources, expected):
 
 def test_cuda_nvml_and_nvidia_smi_agree(machine, quota):
     inspector = quota.start(inspector_command(machine))
-    idle = inspector.do("memory")["sources"]
+    idle = inspector.ask("memory")["sources"]
     assert idle == {source: [LIMIT, 0, LIMIT] for source in ("nvml-v1", "nvml-v2", "nvidia-smi")}
     assert quota.oracle.by_process() == {}, "looking made a context"
 
-    inspector.do("hold", GIB)
-    sources = inspector.do("memory")["sources"]
+    inspector.ask("hold", GIB)
+    sources = inspector.ask("memory")["sources"]
     drivers = quota.agreed_count("holding 1 GiB")
     record("total/used/free", driver_mib=mib(drivers),
            **{source: "/".join(map(mib, figures)) for source, figures in sources.items()})
@@ -88,8 +88,8 @@ def test_cuda_nvml_and_nvidia_smi_agree(machine, quota):
 @pytest.mark.lengthy
 def test_pytorch_total(quota):
     workload = quota.start(python_workload("frameworks.py", "torch", needs=["torch"]))
-    workload.do("init")
-    memory = workload.do("memory")
+    workload.ask("init")
+    memory = workload.ask("memory")
     assert (memory["total"], memory["device_total"]) == (LIMIT, LIMIT)
     assert same_mib(memory["free"], LIMIT - quota.agreed_count("after start"))
 
@@ -99,18 +99,18 @@ def test_vulkan_total_and_graphics_list(machine, quota):
     member = quota.start(vulkan_workload(machine.card))
     neighbour = machine.start(vulkan_workload(machine.card))
     for workload in member, neighbour:
-        workload.do("init")
-        workload.do("take", "vulkan", 256 * MIB)
-    assert member.do("memory")["total"] == LIMIT
+        workload.ask("init")
+        workload.ask("take", "vulkan", 256 * MIB)
+    assert member.ask("memory")["total"] == LIMIT
     assert neighbour.pid in machine.card.processes(graphics=True)
-    sources = quota.start(inspector_command(machine)).do("processes", "Graphics")["sources"]
+    sources = quota.start(inspector_command(machine)).ask("processes", "Graphics")["sources"]
     assert_lists(sources, {member.pid: quota.oracle.by_process()[member.pid]})
 
 
 def test_devices_command(machine, quota):
     quota.start_cuda()
     used = quota.agreed_count("with one context")
-    devices = json.loads(machine.output([*quota.run, str(GPUQUOTA), "devices", "--json"]))["devices"]
+    devices = json.loads(machine.output([*quota.run, str(CLI), "devices", "--json"]))["devices"]
     [device] = [device for device in devices if device["uuid"] == machine.card.uuid]
     assert (device["cuda_ordinal"], device["index"], device["limit_bytes"]) == (0, 0, LIMIT)
     assert device["minor"] == machine.card.nvml.nvmlDeviceGetMinorNumber(machine.card.handle)
@@ -121,20 +121,20 @@ def test_devices_command(machine, quota):
 
 def test_a_neighbour_moves_none_of_our_figures(machine, quota):
     inspector = quota.start(inspector_command(machine))
-    inspector.do("hold", GIB)
+    inspector.ask("hold", GIB)
     neighbour = start_neighbour(machine)
 
     def figures():
         status = quota.status()
-        return inspector.do("memory")["sources"], status["used_bytes"], status["free_bytes"]
+        return inspector.ask("memory")["sources"], status["used_bytes"], status["free_bytes"]
 
     before = figures()
-    neighbour.do("take", "driver", 2 * GIB)
+    neighbour.ask("take", "driver", 2 * GIB)
     assert machine.card.processes()[neighbour.pid] > 2 * GIB
     if machine.card.memory().free < LIMIT:
         pytest.skip("the card has less left than the quota")
     assert figures() == before
-    neighbour.do("release")
+    neighbour.ask("release")
     assert figures() == before
 
 
@@ -142,24 +142,24 @@ def test_a_neighbour_moves_none_of_our_figures(machine, quota):
 def test_process_lists_beside_a_busy_neighbour(machine, quota, where):
     prefix = namespace_prefix() if where == "pid-namespace" else []
     inspector = machine.start(prefix + quota.run + inspector_command(machine, cuda_workload()))
-    child = inspector.do("start-child")["child"]
+    child = inspector.ask("start-child")["child"]
     seen_by_us = our_pids_by_local_pid(inspector.process.pid)
     assert (seen_by_us[child] != child) == bool(prefix)
-    inspector.do("hold", 256 * MIB)
-    inspector.do("tell-child", "init")
-    inspector.do("tell-child", "take", "driver", 512 * MIB)
+    inspector.ask("hold", 256 * MIB)
+    inspector.ask("tell-child", "init")
+    inspector.ask("tell-child", "take", "driver", 512 * MIB)
     neighbour = start_neighbour(machine)
-    neighbour.do("stay-busy")
-    inspector.do("tell-child", "stay-busy")
+    neighbour.ask("stay-busy")
+    inspector.ask("tell-child", "stay-busy")
 
     real = machine.card.processes()
     expected = {pid: real[seen_by_us[pid]] for pid in (inspector.pid, child)}
     assert neighbour.pid in real
-    compute = inspector.do("processes", "Compute")["sources"]
-    graphics = inspector.do("processes", "Graphics")["sources"]
-    memory = inspector.do("memory")["sources"]
+    compute = inspector.ask("processes", "Compute")["sources"]
+    graphics = inspector.ask("processes", "Graphics")["sources"]
+    memory = inspector.ask("memory")["sources"]
     outsiders = settled(lambda: machine.card.sampled_pids() - set(seen_by_us.values()) - {0}, bool)
-    sampled = set(inspector.do("samples")["pids"])
+    sampled = set(inspector.ask("samples")["pids"])
     record(f"processes-{where}", driver=expected, nvidia_smi=compute["nvidia-smi"],
            sampled_inside=sorted(sampled), outsiders_sampled_outside=len(outsiders))
 
@@ -182,10 +182,10 @@ MONITORS = {
 def test_monitors_show_the_quota_and_not_its_neighbour(machine, monitor):
     if not importlib.util.find_spec(monitor):
         pytest.skip(f"needs the Python package {monitor}")
-    machine.start(cuda_workload()).do("init")
+    machine.start(cuda_workload()).ask("init")
     quota = machine.quota("--memory", "3000M")
     job = quota.start_cuda()
-    job.do("take", "driver", GIB)
+    job.ask("take", "driver", GIB)
     total, processes = json.loads(machine.output([*quota.run, sys.executable, "-c", MONITORS[monitor]]))
     record(monitor, total_mib=total, processes=processes)
     assert (total, processes) == (3000, {str(job.pid): quota.agreed_count("after the monitor") // MIB})

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-
-from harness.gpu import (ANSWER_SECONDS, GIB, GPUQUOTA, HERE, MIB, NCCL_SETTINGS, QUOTA, mib, python_workload,
-                         record, same_mib)
+from harness import GIB, MIB
+from harness.gpu import (ANSWER_SECONDS, NCCL_SETTINGS, QUOTA, WORKLOADS, mib, python_workload, record,
+                         same_mib)
+from harness.paths import CLI
 
 TRAINING = """
 import torch
@@ -42,7 +43,7 @@ UNITS = {"B": 1, "KiB": 1 << 10, "MiB": MIB, "GiB": GIB}
 
 
 def ask(machine, *words):
-    return json.loads(machine.output([str(GPUQUOTA), *words, "--json"]))
+    return json.loads(machine.output([str(CLI), *words, "--json"]))
 
 
 def end(workload):
@@ -60,13 +61,13 @@ def test_a_refusal_is_explained_mended_and_reported(machine, card, tmp_path):
     report = tmp_path / "report.json"
     quota = machine.quota("--memory", f"{QUOTA // MIB}M", f"--report={report}")
     workload = quota.start(python_workload("frameworks.py", "torch", needs=["torch"]))
-    workload.do("init")
+    workload.ask("init")
     assert ask(machine, "explain", quota.name)["outcome"] == "healthy"
 
     assert "out of memory" in workload.error_of("take", "torch", 2 * QUOTA)
     held = quota.agreed_count("after the refusal")
     found = ask(machine, "explain", quota.name)
-    print(machine.output([str(GPUQUOTA), "explain", quota.name]))
+    print(machine.output([str(CLI), "explain", quota.name]))
     assert (found["outcome"], found["cause"]) == ("out_of_memory", "quota_full")
     [holder] = found["holders"]
     record("explain", cause=found["cause"], asked_mib=mib(found["failure"]["asked_bytes"]),
@@ -75,18 +76,18 @@ def test_a_refusal_is_explained_mended_and_reported(machine, card, tmp_path):
     assert holder["data_bytes"] > holder["context_bytes"] > 0
 
     ask(machine, "set", quota.name, "--memory", f"{2 * QUOTA // MIB}M")
-    workload.do("take", "torch", 2 * GIB)
-    memory = workload.do("memory")
+    workload.ask("take", "torch", 2 * GIB)
+    memory = workload.ask("memory")
     assert memory["free"] <= memory["total"] == 2 * QUOTA
     assert quota.agreed_count("after set") > QUOTA
     assert ask(machine, "explain", quota.name)["outcome"] == "recovered"
 
-    workload.do("release")
+    workload.ask("release")
     quota.agreed_count("after the release")
     ask(machine, "set", quota.name, "--reset-peak")
-    workload.do("take", "torch", GIB)
+    workload.ask("take", "torch", GIB)
     phase_peak = quota.agreed_count("in the second phase")
-    workload.do("release")
+    workload.ask("release")
     end(workload)
     gpu = reported_gpu(report, card)
     record("report", peak_mib=mib(gpu["peak_bytes"]), driver_mib=mib(phase_peak), refusals=gpu["refusals"])
@@ -100,10 +101,10 @@ def test_the_profile_of_a_training_run_names_its_libraries(machine, card, tmp_pa
     page = (Path(results).resolve().parent if results else tmp_path) / "gpt2-profile.html"
     report, script = tmp_path / "report.json", tmp_path / "train_gpt2.py"
     script.write_text(TRAINING)
-    search_path = os.pathsep.join(filter(None, [str(HERE / "workloads"), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [str(WORKLOADS), os.environ.get("PYTHONPATH")]))
     quota = machine.quota("--memory", "6G", f"--profile={page}", f"--report={report}")
     workload = quota.start([python, str(script)], {**NCCL_SETTINGS, "PYTHONPATH": search_path})
-    reserved = workload.do("train")["reserved"]
+    reserved = workload.ask("train")["reserved"]
     end(workload)
 
     gpu, text = reported_gpu(report, card), page.read_text()

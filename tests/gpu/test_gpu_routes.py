@@ -2,9 +2,9 @@
 import re
 
 import pytest
-
-from harness.gpu import (GIB, MIB, NCCL_SETTINGS, QUOTA, cuda_workload, mib, python_workload, record,
-                         same_mib, settled, vulkan_workload)
+from harness import GIB, MIB
+from harness.gpu import (NCCL_SETTINGS, QUOTA, cuda_workload, mib, python_workload, record, same_mib, settled,
+                         vulkan_workload)
 
 RUNTIME = "cudaErrorMemoryAllocation"
 DRIVER = "CUDA_ERROR_OUT_OF_MEMORY"
@@ -40,7 +40,7 @@ def walk_route(quota, workload, route, expected_error, least_growth=GIB // 2):
     assert re.search(expected_error, refusal), f"twice the quota gave: {refusal}"
     assert {step: (mib(ours), mib(drivers)) for step, (ours, drivers) in counts.items()
             if not same_mib(ours, drivers)} == {}, "our count and the driver's differ"
-    assert counts["1 GiB"][1] > 0, "the judge does not see the workload"
+    assert counts["1 GiB"][1] > 0, "the oracle does not see the workload"
     assert counts["1 GiB"][1] - counts["start"][1] >= least_growth, "the route took too little memory"
     assert quota.oracle.maximum - MIB < status["peak_bytes"] <= QUOTA
 
@@ -50,14 +50,14 @@ def test_cuda(machine, route):
     quota = machine.quota()
     workload = quota.start_cuda()
     walk_route(quota, workload, route, CUDA_ROUTES[route])
-    workload.do("launch")
+    workload.ask("launch")
 
 
 @pytest.mark.parametrize("route", ["dlopen", "deepbind"])
 def test_libcuda_opened_at_run_time(machine, route):
     quota = machine.quota()
     workload = quota.start(python_workload("frameworks.py", route))
-    workload.do("init")
+    workload.ask("init")
     walk_route(quota, workload, route, DRIVER)
     assert quota.status()["refusals"] > 0
     assert len([line for line in workload.messages() if "out of memory" in line]) == 1
@@ -67,7 +67,7 @@ def test_vulkan(machine):
     quota = machine.quota()
     quota.oracle.graphics = True
     workload = quota.start(vulkan_workload(machine.card))
-    workload.do("init")
+    workload.ask("init")
     walk_route(quota, workload, "vulkan", "VK_ERROR_OUT_OF_DEVICE_MEMORY")
 
 
@@ -75,7 +75,7 @@ def test_vulkan(machine):
 def test_gpt2_training_step(machine):
     quota = machine.quota()
     workload = quota.start(python_workload("frameworks.py", "gpt2", needs=["torch", "transformers"]))
-    workload.do("init")
+    workload.ask("init")
     walk_route(quota, workload, "gpt2-training", TORCH)
 
 
@@ -83,7 +83,7 @@ def test_gpt2_training_step(machine):
 def test_jax_preallocates_from_the_quota(machine):
     quota = machine.quota()
     workload = quota.start(python_workload("frameworks.py", "jax", needs=["jax", "jax_plugins"]))
-    pool = workload.do("init")["pool"]
+    pool = workload.ask("init")["pool"]
     walk_route(quota, workload, "jax", "RESOURCE_EXHAUSTED", least_growth=0)
     assert pool == pytest.approx(0.75 * QUOTA, rel=0.01)
     assert quota.oracle.maximum > pool
@@ -95,9 +95,9 @@ def test_pytorch(machine, allocator):
     quota = machine.quota()
     workload = quota.start(python_workload("frameworks.py", "torch", needs=["torch"]),
                            {"PYTORCH_CUDA_ALLOC_CONF": TORCH_ALLOCATORS[allocator]})
-    assert workload.do("init")["allocator"] == allocator
+    assert workload.ask("init")["allocator"] == allocator
     walk_route(quota, workload, f"torch-{allocator}", TORCH)
-    memory = workload.do("memory")
+    memory = workload.ask("memory")
     assert (memory["total"], memory["device_total"]) == (QUOTA, QUOTA)
 
 
@@ -105,7 +105,7 @@ def test_pytorch(machine, allocator):
 def test_nccl(machine):
     quota = machine.quota()
     workload = quota.start(python_workload("frameworks.py", "nccl", needs=["torch"]), NCCL_SETTINGS)
-    workload.do("init")
+    workload.ask("init")
     walk_route(quota, workload, "nccl", TORCH)
 
 
@@ -113,24 +113,24 @@ def test_nccl(machine):
 def test_cupy(machine):
     quota = machine.quota()
     workload = quota.start(python_workload("frameworks.py", "cupy", needs=["cupy"]))
-    workload.do("init")
+    workload.ask("init")
     walk_route(quota, workload, "cupy", "OutOfMemoryError")
 
 
 def test_sleep_gives_memory_back_and_wake_takes_it_again(machine):
     quota = machine.quota()
     workload = quota.start_cuda()
-    workload.do("take", "vmm", 3 * GIB)
+    workload.ask("take", "vmm", 3 * GIB)
     awake = quota.agreed_count("at first")
     for _ in range(3):
-        workload.do("sleep")
+        workload.ask("sleep")
         asleep = quota.agreed_count("asleep")
         assert asleep == awake - 3 * GIB
-        workload.do("wake")
+        workload.ask("wake")
         assert quota.agreed_count("awake") == awake
 
-    workload.do("sleep")
-    workload.do("take", "driver", 2 * GIB)
+    workload.ask("sleep")
+    workload.ask("take", "driver", 2 * GIB)
     error = workload.error_of("wake")
     quota.agreed_count("after a refused wake")
     record("sleep-and-wake", awake_mib=mib(awake), asleep_mib=mib(asleep),

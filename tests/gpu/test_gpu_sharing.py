@@ -4,8 +4,8 @@ import socket
 import time
 
 import pytest
-
-from harness.gpu import GIB, MIB, cuda_workload, mib, python_workload, record, same_mib, settled
+from harness import GIB, MIB
+from harness.gpu import cuda_workload, mib, python_workload, record, same_mib, settled
 
 BLOCK = 512 * MIB
 SLACK = 8 * MIB  # libcuda may take a few pages of its own on first use of a feature
@@ -35,15 +35,15 @@ class Pair:
         assert errors == [None, None]
 
     def export(self, kind, size=BLOCK):
-        self.exporter.do("export", kind, size, self.exporter_end)
+        self.exporter.ask("export", kind, size, self.exporter_end)
 
     def receive(self):
-        self.importer.do("receive", self.importer_end)
+        self.importer.ask("receive", self.importer_end)
 
     def share(self, kind, size=BLOCK):
         self.export(kind, size)
         self.receive()
-        self.importer.do("import")
+        self.importer.ask("import")
 
     def kill_exporter(self):
         self.exporter.kill()
@@ -66,21 +66,21 @@ def test_charged_once_until_the_last_holder_lets_go(machine, kind):
     pair.share(kind)
     pair.expect(BLOCK, "shared")
     assert pair.quota.status()["shared_bytes"] == BLOCK
-    pair.importer.do("drop")
+    pair.importer.ask("drop")
     pair.expect(BLOCK, "importer let go")
-    pair.exporter.do("drop")
+    pair.exporter.ask("drop")
     pair.expect(0, "both let go")
 
     pair.share(kind)
-    pair.exporter.do("drop")
+    pair.exporter.ask("drop")
     pair.expect(BLOCK, "exporter freed")
-    pair.importer.do("drop")
+    pair.importer.ask("drop")
     pair.expect(0, "both let go")
 
     pair.share(kind)
     pair.kill_exporter()
     pair.expect(BLOCK, "exporter killed")
-    pair.importer.do("drop")
+    pair.importer.ask("drop")
     pair.expect(0, "importer let go")
     record(f"shared-{kind}", charged_mib=pair.charges)
     pair.quota.agreed_count("at the end")
@@ -89,20 +89,20 @@ def test_charged_once_until_the_last_holder_lets_go(machine, kind):
 def test_charged_while_only_a_descriptor_holds_it(machine):
     pair = Pair(machine, machine.quota())
     pair.export("vmm")
-    pair.exporter.do("drop")
+    pair.exporter.ask("drop")
     pair.expect(BLOCK, "descriptor in the socket")
     pair.receive()
     pair.expect(BLOCK, "descriptor received")
-    pair.importer.do("close-descriptor")
+    pair.importer.ask("close-descriptor")
     pair.expect(0, "descriptor closed")
 
     pair.export("vmm")
     pair.receive()
     pair.kill_exporter()
     pair.expect(BLOCK, "exporter killed")
-    pair.importer.do("import")
+    pair.importer.ask("import")
     pair.expect(BLOCK, "imported")
-    pair.importer.do("drop")
+    pair.importer.ask("drop")
     pair.expect(0, "importer let go")
     record("shared-descriptor-only", charged_mib=pair.charges)
 
@@ -114,19 +114,19 @@ def test_import_from_outside_is_charged_and_never_refused(machine, kind):
     pair.export(kind)
     pair.receive()
     pair.expect(0, "before the import")
-    pair.importer.do("import")
+    pair.importer.ask("import")
     pair.expect(BLOCK, "imported")
-    pair.importer.do("drop")
-    pair.exporter.do("drop")
+    pair.importer.ask("drop")
+    pair.exporter.ask("drop")
     pair.expect(0, "let go")
 
     pair.share(kind, limit)
     pair.expect(limit, "past the limit")
-    assert pair.importer.do("memory")["free"] == 0
+    assert pair.importer.ask("memory")["free"] == 0
     assert pair.quota.status()["free_bytes"] == 0
     assert "CUDA_ERROR_OUT_OF_MEMORY" in pair.importer.error_of("take", "driver", 32 * MIB)
-    pair.importer.do("drop")
-    pair.importer.do("take", "driver", BLOCK)
+    pair.importer.ask("drop")
+    pair.importer.ask("take", "driver", BLOCK)
     pair.expect(BLOCK, "own memory afterwards")
     record(f"imported-{kind}", charged_mib=pair.charges)
 
@@ -139,17 +139,17 @@ def test_two_importers_of_outside_memory_pay_once(machine, kind):
     exporter, *importers = (home.start(cuda_workload(), descriptors=[end])
                             for home, end in zip([machine, quota, quota], ends))
     for workload in (exporter, *importers):
-        workload.do("init")
+        workload.ask("init")
     contexts = quota.agreed_count("before sharing")
-    exporter.do("export", kind, BLOCK, ends[0])
+    exporter.ask("export", kind, BLOCK, ends[0])
     offer, descriptors, _, _ = socket.recv_fds(ours[0], 4096, 1)
     for importer, relay, end in zip(importers, ours[1:], ends[1:]):
         socket.send_fds(relay, [offer], descriptors) if descriptors else relay.send(offer)
-        importer.do("receive", end)
-        importer.do("import")
+        importer.ask("receive", end)
+        importer.ask("import")
     charges = [quota.used() - contexts]
     for importer in importers:
-        importer.do("drop")
+        importer.ask("drop")
         charges.append(quota.used() - contexts)
     for descriptor in descriptors:
         os.close(descriptor)
@@ -183,13 +183,13 @@ def test_no_drift(machine, kind, count):
 def test_torch_multiprocessing(machine):
     quota = machine.quota()
     parent = quota.start(python_workload("torch_sharing.py", needs=["torch"]))
-    quota.oracle.watch(parent.do("init")["child"])
+    quota.oracle.watch(parent.ask("init")["child"])
     start = quota.agreed_count("before sharing")
-    assert parent.do("share", BLOCK)["seen"] == 1
+    assert parent.ask("share", BLOCK)["seen"] == 1
     shared = quota.agreed_count("shared")
-    parent.do("drop-ours")
+    parent.ask("drop-ours")
     held_by_child = quota.used()
-    parent.do("drop-theirs")
+    parent.ask("drop-theirs")
     end = quota.agreed_count("after both let go")
     record("torch-multiprocessing", start_mib=mib(start), shared_mib=mib(shared),
            held_by_child_mib=mib(held_by_child), end_mib=mib(end))

@@ -2,13 +2,14 @@
 import json
 import subprocess
 
-from harness.gpu import (ANSWER_SECONDS, GIB, GPUQUOTA, MIB, QUOTA, cuda_workload, mib, record, same_mib,
-                         settled)
+from harness import GIB, MIB
+from harness.gpu import ANSWER_SECONDS, QUOTA, cuda_workload, mib, record, same_mib, settled
+from harness.paths import CLI
 
 
 def doctor(machine, prefix=(), **settings):
     """The exit status, and each check's last finding."""
-    done = subprocess.run([*prefix, str(GPUQUOTA), "doctor", "--json"], capture_output=True, text=True,
+    done = subprocess.run([*prefix, str(CLI), "doctor", "--json"], capture_output=True, text=True,
                           env={**machine.environment, **settings}, timeout=2 * ANSWER_SECONDS)
     assert done.stdout, done.stderr
     checks = json.loads(done.stdout)["checks"]
@@ -36,14 +37,14 @@ def test_doctor_leaves_no_mark_on_its_quota(machine):
 def test_top_and_metrics_beside_an_unmetered_neighbour(machine):
     quota = machine.quota()
     inside = quota.start_cuda()
-    inside.do("take", "driver", GIB)
+    inside.ask("take", "driver", GIB)
     neighbour = machine.start(cuda_workload())
-    neighbour.do("init")
+    neighbour.ask("init")
     drivers = quota.agreed_count("before top")
     uuid, ledger = machine.card.uuid, str(machine.folder / "quotas" / f"{quota.name}.ledger")
 
     def read_top():
-        top = json.loads(machine.output([str(GPUQUOTA), "top", "--json"]))
+        top = json.loads(machine.output([str(CLI), "top", "--json"]))
         [card] = [gpu for gpu in top["gpus"] if gpu["uuid"] == uuid and gpu["mig_instance"] is None]
         return top, card, {process["pid"]: process for process in card["unmetered"]}
 
@@ -57,7 +58,7 @@ def test_top_and_metrics_beside_an_unmetered_neighbour(machine):
     assert same_mib(gpu["used_bytes"], drivers)
     assert inside.pid in [process["pid"] for process in gpu["processes"]]
 
-    lines = machine.output([str(GPUQUOTA), "metrics"]).splitlines()
+    lines = machine.output([str(CLI), "metrics"]).splitlines()
     figures = {line.partition("{")[0]: float(line.rpartition(" ")[2]) for line in lines
                if f'ledger="{ledger}"' in line and f'uuid="{uuid}"' in line}
     record("top and metrics", driver_mib=mib(drivers), metric_mib=mib(figures["gpuquota_memory_used_bytes"]),

@@ -1,7 +1,6 @@
 """The CUDA driver API through ctypes. Handles and addresses are plain integers."""
 
 import ctypes
-import uuid as uuids
 from ctypes import byref, c_char_p, c_float, c_int, c_uint, c_uint64, c_void_p
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED = 1, 2, 3
@@ -73,7 +72,8 @@ def device_count():
 def uuid(device=0):
     raw = ctypes.create_string_buffer(16)
     call("cuDeviceGetUuid", raw, device)
-    return f"GPU-{uuids.UUID(bytes=raw.raw)}"
+    text = raw.raw.hex()
+    return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
 
 def pci_address(device=0):

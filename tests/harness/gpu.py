@@ -3,24 +3,19 @@ import contextlib
 import importlib.util
 import json
 import os
-import queue
 import signal
-import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import pytest
 
-from harness.gpu_oracle import Oracle
+from . import GIB, MIB
+from .gpu_oracle import Oracle
+from .paths import BUILD_DIR, CLI, TESTS
+from .process import Worker, output, poll, run
 
-MIB = 1 << 20
-GIB = 1 << 30
 QUOTA = 4 * GIB
-HERE = Path(__file__).resolve().parents[1] / "gpu"
-BUILD = Path(os.environ.get("BUILD_DIR") or HERE.parents[1] / "build").resolve()
-GPUQUOTA = BUILD / "gpuquota"
+WORKLOADS = TESTS / "gpu" / "workloads"
 ANSWER_SECONDS = float(os.environ.get("GPU_TEST_TIMEOUT", 60))
 SETTLE_SECONDS = 3
 # Settings of the caller that would change what a test means.
@@ -31,7 +26,7 @@ NCCL_SETTINGS = {"NCCL_CUMEM_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_
 
 
 def compiled(name, needs):
-    path = BUILD / "tests" / "gpu" / name
+    path = BUILD_DIR / "tests" / "gpu" / name
     if not path.exists():
         pytest.skip(f"{path} is not built: it needs {needs} and -DGPUQUOTA_TESTS=ON")
     return [str(path)]
@@ -49,7 +44,7 @@ def python_workload(script, *arguments, needs=()):
     for module in needs:
         if importlib.util.find_spec(module) is None:
             pytest.skip(f"the Python module {module} is not installed")
-    return [sys.executable, str(HERE / "workloads" / script), *arguments]
+    return [sys.executable, str(WORKLOADS / script), *arguments]
 
 
 def mib(size):
@@ -62,10 +57,7 @@ def same_mib(one, other):
 
 def settled(read, accept):
     """Reads until the value is accepted or time is up (some frees end after their call), and returns it."""
-    deadline = time.monotonic() + SETTLE_SECONDS
-    while not accept(value := read()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return value
+    return poll(read, accept, SETTLE_SECONDS)
 
 
 def record(name, **figures):
@@ -77,52 +69,21 @@ def record(name, **figures):
             results.write(line + "\n")
 
 
-class Workload:
-    """A running workload; workloads/workload.cuh describes how it is spoken to."""
+class Workload(Worker):
+    """A running workload. Its first answer gives its PID; an answer may hold an "error" or a "skip"."""
 
-    def __init__(self, command, environment, log, descriptors):
-        self.log = log
-        self.lines = queue.SimpleQueue()
-        self.asked = "(start)"
-        self.pid = None
-        with open(log, "a") as stderr:
-            self.process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE,
-                                            stdout=subprocess.PIPE, stderr=stderr, text=True,
-                                            errors="replace", pass_fds=descriptors, start_new_session=True)
-        threading.Thread(target=self.read_lines, daemon=True).start()
+    pid = None
 
-    def read_lines(self):
-        with self.process.stdout as lines:
-            for line in lines:
-                if line.startswith("@{"):
-                    self.lines.put(line[1:])
-                elif line.strip():
-                    with open(self.log, "a") as log:
-                        log.write(line)
-        self.lines.put(None)
-
-    def send(self, *words):
-        self.asked = " ".join(map(str, words))
-        with contextlib.suppress(BrokenPipeError):  # receive() says how it ended
-            os.write(self.process.stdin.fileno(), self.asked.encode() + b"\n")
+    def describe(self):
+        return f"{super().describe()}; threads: {self.threads()}"
 
     def receive(self, may_fail=False):
-        try:
-            line = self.lines.get(timeout=ANSWER_SECONDS)
-        except queue.Empty:
-            pytest.fail(f"no answer to '{self.asked}' in {ANSWER_SECONDS:g} s; threads: {self.threads()}")
-        if line is None:
-            pytest.fail(f"the workload ended with status {self.process.wait(10)} during '{self.asked}'")
-        answer = json.loads(line)
+        answer = super().receive()
         if "skip" in answer:
             pytest.skip(answer["skip"])
         if "error" in answer and not may_fail:
-            pytest.fail(f"'{self.asked}' failed: {answer['error']}")
+            pytest.fail(f"'{self.request}' failed: {answer['error']}")
         return answer
-
-    def do(self, *words):
-        self.send(*words)
-        return self.receive()
 
     def error_of(self, *words):
         self.send(*words)
@@ -138,22 +99,15 @@ class Workload:
         return found
 
     def messages(self):
-        return [line for line in self.log.read_text(errors="replace").splitlines()
-                if line.startswith("gpuquota: ")]
+        return [line for line in self.stderr() if line.startswith("gpuquota: ")]
 
     def kill(self):
+        """Kills the workload itself, and waits for `run` to end."""
         os.kill(self.pid, signal.SIGKILL)
         self.process.wait(ANSWER_SECONDS)
 
-    def finish(self):
-        try:
-            self.process.wait(5)
-        except subprocess.TimeoutExpired:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait(ANSWER_SECONDS)
 
-
-class Machine:
+class GpuMachine:
     """Everything that one test starts."""
 
     def __init__(self, card, folder):
@@ -170,7 +124,8 @@ class Machine:
     def start(self, command, settings=None, descriptors=()):
         """Starts a workload outside any quota."""
         log = self.folder / f"workload-{len(self.workloads)}.log"
-        workload = Workload(command, {**self.environment, **(settings or {})}, log, descriptors)
+        workload = Workload(command, {**self.environment, **(settings or {})}, log, ANSWER_SECONDS,
+                            pass_fds=descriptors)
         self.workloads.append(workload)
         workload.pid = workload.receive()["pid"]
         return workload
@@ -181,10 +136,7 @@ class Machine:
         return quota
 
     def output(self, command):
-        done = subprocess.run(command, env=self.environment, capture_output=True, text=True,
-                              timeout=ANSWER_SECONDS)
-        assert done.returncode == 0, f"{command} ended with {done.returncode}: {done.stderr}"
-        return done.stdout
+        return output(run(*command, env=self.environment, timeout=ANSWER_SECONDS))
 
     def logs(self):
         return "".join(f"--- {' '.join(workload.process.args)}\n{text[-1500:]}" for workload in self.workloads
@@ -192,9 +144,9 @@ class Machine:
 
     def close(self):
         for workload in self.workloads:
-            workload.process.stdin.close()
+            workload.close_stdin()
         for workload in self.workloads:
-            workload.finish()
+            workload.close(grace=5)
         for quota in self.quotas:
             quota.oracle.stop()
 
@@ -203,7 +155,7 @@ class Quota:
     def __init__(self, machine, name, options):
         self.machine = machine
         self.name = name
-        self.run = [str(GPUQUOTA), "run", "--name", name, *options, "--"]
+        self.run = [str(CLI), "run", "--name", name, *options, "--"]
         self.oracle = Oracle(machine.card)
 
     def start(self, command, settings=None, descriptors=()):
@@ -213,12 +165,12 @@ class Quota:
 
     def start_cuda(self, settings=None, descriptors=()):
         workload = self.start(cuda_workload(), settings, descriptors)
-        workload.do("init")
+        workload.ask("init")
         return workload
 
     def status(self):
         """What `gpuquota status` says of the GPU under test."""
-        report = json.loads(self.machine.output([str(GPUQUOTA), "status", self.name, "--json"]))
+        report = json.loads(self.machine.output([str(CLI), "status", self.name, "--json"]))
         gpus = [gpu for quota in report["quotas"] for gpu in quota["gpus"]
                 if gpu["uuid"] == self.machine.card.uuid]
         assert len(gpus) == 1, f"status does not list {self.machine.card.uuid} once: {report}"

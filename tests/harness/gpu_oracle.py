@@ -1,4 +1,4 @@
-"""The judge: NVML's per-process figures, read by the test process, which has no library in it."""
+"""The oracle: NVML's per-process figures, read by the test process, which has no library in it."""
 import threading
 import time
 
@@ -86,4 +86,4 @@ class Oracle:
     def stop(self):
         self.stopped.set()
         self.poller.join()
-        assert self.failure is None, f"the judge stopped polling: {self.failure!r}"
+        assert self.failure is None, f"the oracle stopped polling: {self.failure!r}"

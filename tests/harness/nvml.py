@@ -1,11 +1,12 @@
 """NVML through ctypes. A `gpu` is an NVML index, or a UUID (of a GPU or of a MIG instance)."""
 
 import ctypes
-import functools
 import struct
 from ctypes import byref, c_uint, c_uint64, c_void_p
 
 NOT_FOUND, INSUFFICIENT_SIZE = 6, 7
+
+_library = None
 
 
 class Error(Exception):
@@ -14,13 +15,15 @@ class Error(Exception):
         self.code = code
 
 
-@functools.lru_cache(maxsize=None)
 def load():
-    library = ctypes.CDLL("libnvidia-ml.so.1")
-    code = library.nvmlInit_v2()
-    if code:
-        raise Error("nvmlInit_v2", code)
-    return library
+    global _library
+    if not _library:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+        code = library.nvmlInit_v2()
+        if code:
+            raise Error("nvmlInit_v2", code)
+        _library = library
+    return _library
 
 
 def call(name, *arguments, allow=()):

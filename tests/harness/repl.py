@@ -1,32 +1,26 @@
-"""The far end of machine.Worker: runs each line of code that it is sent."""
+"""The main loop of a PythonWorker (machine.py): runs each piece of compiled code that it is sent.
 
-import ast
-import json
+The tests start over a thousand of these, so it and the modules that it loads import as little as they can.
+"""
+
+import marshal
 import os
 import sys
 import time
-import traceback
 
-from . import GIB, KIB, MIB, cuda, nvml, rm
-
-
-def evaluate(code, names):
-    tree = ast.parse(code)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    exec(compile(tree, "<worker>", "exec"), names)
-    return eval(compile(ast.Expression(last.value), "<worker>", "eval"), names) if last else None
+from . import GIB, KIB, MIB, MS, cuda, nvml, rm
 
 
 def main():
-    names = dict(cuda=cuda, nvml=nvml, rm=rm, os=os, time=time, KIB=KIB, MIB=MIB, GIB=GIB)
-    answers, sys.stdout = sys.stdout, sys.stderr
+    names = dict(cuda=cuda, nvml=nvml, rm=rm, os=os, time=time, KIB=KIB, MIB=MIB, GIB=GIB, MS=MS)
+    sys.stdout = sys.stderr
     for line in sys.stdin:
+        statements, expression = marshal.loads(bytes.fromhex(line))
         try:
-            answer = [True, repr(evaluate(json.loads(line), names))]
+            exec(statements, names)
+            key, text = "value", repr(eval(expression, names))
         except Exception:
-            answer = [False, traceback.format_exc()]
-        print(json.dumps(answer), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            import traceback
+            key, text = "error", traceback.format_exc()
+        sys.__stdout__.write(f'@{{"{key}": "{text.encode(errors="backslashreplace").hex()}"}}\n')
+        sys.__stdout__.flush()

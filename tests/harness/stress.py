@@ -3,8 +3,9 @@
 import json
 import os
 
-from harness.machine import BUILD_DIR, SANITIZER_RUNTIME
-from harness.site import ledger_path, preloading
+from .ledger import ledger_path
+from .machine import preloading
+from .paths import BUILD_DIR, SANITIZER_RUNTIME
 
 SEED = int(os.environ.get("STRESS_SEED", 1))
 IS_FULL = os.environ.get("STRESS_FORM") == "full"

@@ -4,10 +4,8 @@ Times here are the simulated scheduler's, or lower bounds on the clock, so a bus
 """
 
 import pytest
-from harness import cuda
-from harness.machine import Machine
+from harness import MS, cuda
 
-MS = 10**6
 AN_HOUR = 3600 * 10**9
 SETUP = """
     import threading
@@ -23,12 +21,6 @@ SETUP = """
 """
 
 
-@pytest.fixture
-def simulated(tmp_path):
-    with Machine(tmp_path / "machine") as machine:
-        yield machine
-
-
 def start(machine):
     worker = machine.worker()
     worker(SETUP)
@@ -36,22 +28,22 @@ def start(machine):
 
 
 @pytest.fixture
-def program(simulated):
-    return start(simulated)
+def program(machine):
+    return start(machine)
 
 
 @pytest.mark.parametrize("suffix", ["", "_ptsz"])
 @pytest.mark.parametrize("entry", ["cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"])
-def test_a_launch_takes_its_time(simulated, program, entry, suffix):
+def test_a_launch_takes_its_time(machine, program, entry, suffix):
     assert program(f"""
         began = time.monotonic_ns()
         cuda.launch(spin, {20 * MS}, entry="{entry}{suffix}")
         cuda.call("cuStreamSynchronize{suffix}", 0)
         time.monotonic_ns() - began
     """) >= 20 * MS
-    assert simulated.gpu()["processes"][0]["gpu_time_ns"] == 20 * MS
+    assert machine.gpu()["processes"][0]["gpu_time_ns"] == 20 * MS
     program.finish()
-    assert [(p["pid"], p["gpu_time_ns"]) for p in simulated.gpu()["finished"]] == [
+    assert [(p["pid"], p["gpu_time_ns"]) for p in machine.gpu()["finished"]] == [
         (program.process.pid, 20 * MS)]
 
 
@@ -75,7 +67,7 @@ def test_the_queue_holds_1024_launches(program):
     """) >= 100 * MS
 
 
-def test_events_include_a_neighbours_slices(simulated, program):
+def test_events_include_a_neighbours_slices(machine, program):
     # The first kernel keeps the stream busy until all that is measured has been queued.
     measure = f"""
         cuda.launch(spin, {300 * MS})
@@ -83,23 +75,23 @@ def test_events_include_a_neighbours_slices(simulated, program):
         cuda.elapsed_ms(first, last)
     """
     assert program(measure) == pytest.approx(20)
-    neighbour = start(simulated)
+    neighbour = start(machine)
     neighbour(f"cuda.launch(spin, {AN_HOUR})")
     assert program(measure) == pytest.approx(40)
     neighbour.kill()
     assert program(measure) == pytest.approx(20)
 
 
-def test_an_event_on_an_idle_stream_waits_for_its_contexts_slice(simulated, program):
+def test_an_event_on_an_idle_stream_waits_for_its_contexts_slice(machine, program):
     probe = "[cuda.status('cuEventQuery', cuda.record(apart)) for _ in range(50)]"
     assert set(program(probe)) == {0}
     assert set(program(f"cuda.launch(spin, {AN_HOUR}, blocking); {probe}")) == {0}
-    neighbour = start(simulated)
+    neighbour = start(machine)
     assert cuda.NOT_READY in neighbour(probe)
     assert neighbour("cuda.elapsed_ms(cuda.record(apart), cuda.record(apart))") >= 0
 
 
-def test_a_graph_runs_what_was_captured_across_streams(simulated, program):
+def test_a_graph_runs_what_was_captured_across_streams(machine, program):
     program(f"""
         cuda.begin_capture(blocking)
         cuda.launch(spin, {3 * MS}, blocking)
@@ -108,10 +100,10 @@ def test_a_graph_runs_what_was_captured_across_streams(simulated, program):
         cuda.call("cuStreamWaitEvent", blocking, cuda.record(apart), 0)
         graph = cuda.end_capture(blocking)
     """)
-    assert simulated.gpu()["gpu_time_ns"] == 0
+    assert machine.gpu()["gpu_time_ns"] == 0
     program("cuda.call('cuGraphLaunch', graph, 0); cuda.call('cuGraphLaunch_ptsz', graph, 0)")
     program("cuda.synchronize()")
-    assert simulated.gpu()["gpu_time_ns"] == 14 * MS
+    assert machine.gpu()["gpu_time_ns"] == 14 * MS
 
 
 QUERY = "cuda.status('cuEventQuery', event)"

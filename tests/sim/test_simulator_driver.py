@@ -2,19 +2,12 @@
 
 import errno
 import os
-import socket
 
 import pytest
 from harness import GIB, KIB, MIB, rm
 from harness.machine import Machine
 
 DRIVERS = ["515.43.04", "515", "520", "525", "530", "535", "545", "550", "560", "570", "580", "595", "700"]
-
-
-@pytest.fixture
-def simulated(tmp_path):
-    with Machine(tmp_path / "machine") as machine:
-        yield machine
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -47,13 +40,13 @@ def test_every_way_to_allocate_free_and_ask(tmp_path, driver):
 @pytest.mark.parametrize("asked, attr, reported, used", [
     (4325376, 0, 6 * MIB, 6 * MIB), (1, 0, 64 * KIB, 64 * KIB), (5000, rm.SMALL_PAGES, 8 * KIB, 64 * KIB),
     (2 * MIB + 1, rm.BIG_PAGES, 2112 * KIB, 2112 * KIB), (1, rm.HUGE_PAGES, 2 * MIB, 2 * MIB)])
-def test_rounding(simulated, asked, attr, reported, used):
-    assert simulated.worker()(f"rm.Client().allocate({asked}, attr={attr})[1]") == reported
-    assert simulated.used() == used
+def test_rounding(machine, asked, attr, reported, used):
+    assert machine.worker()(f"rm.Client().allocate({asked}, attr={attr})[1]") == reported
+    assert machine.used() == used
 
 
-def test_what_takes_no_video_memory(simulated):
-    assert simulated.worker()("""
+def test_what_takes_no_video_memory(machine):
+    assert machine.worker()("""
         c = rm.Client()
         c.register()
         c.allocate(GIB, class_id=rm.SYSTEM_MEMORY)
@@ -63,14 +56,14 @@ def test_what_takes_no_video_memory(simulated):
         c.alloc_object(c.device, 0x90F1)
         c.alloc_memory(rm.VIDEO_MEMORY)[1]
     """) == 16 * GIB - 1
-    assert simulated.gpu()["peak"] == 0
+    assert machine.gpu()["peak"] == 0
 
 
 @pytest.mark.parametrize("parent, left", [("subdevice", 2 * MIB), ("device", 0), ("handle", 0)])
-def test_parents_take_their_children(simulated, parent, left):
-    worker = simulated.worker()
+def test_parents_take_their_children(machine, parent, left):
+    worker = machine.worker()
     worker(f"c = rm.Client(); c.allocate(2 * MIB); c.allocate(GIB, parent=c.subdevice); c.free(c.{parent})")
-    assert simulated.used() == left
+    assert machine.used() == left
 
 
 @pytest.mark.parametrize("keep, drop", [
@@ -83,37 +76,37 @@ def test_parents_take_their_children(simulated, parent, left):
      "os.close(socket.recv_fds(b, 1, 1)[1][0])"),
     ("r, w = os.pipe()\nif not os.fork(): os.read(r, 1); os._exit(0)", "os.write(w, b'x'); os.wait()"),
 ], ids=["dup", "registered", "export", "export-slot", "in-flight", "fork"])
-def test_memory_lives_to_the_last_reference(simulated, keep, drop):
-    worker = simulated.worker()
+def test_memory_lives_to_the_last_reference(machine, keep, drop):
+    worker = machine.worker()
     worker(f"c = rm.Client(); h, _ = c.allocate(GIB)\n{keep}\nc.close()")
-    assert simulated.used() == GIB
+    assert machine.used() == GIB
     worker(drop)
-    assert simulated.used() == 0
+    assert machine.used() == 0
 
 
 @pytest.mark.parametrize("inheritable", [False, True])
-def test_exec_ends_a_client_unless_its_descriptor_is_inherited(simulated, inheritable):
-    worker = simulated.worker()
+def test_exec_ends_a_client_unless_its_descriptor_is_inherited(machine, inheritable):
+    worker = machine.worker()
     worker(f"""
         c = rm.Client(); c.allocate(GIB); os.set_inheritable(c.fd, {inheritable})
-        os.execlp("sh", "sh", "-c", '''echo '[true, "None"]'; read line''')
+        os.execlp("sh", "sh", "-c", "echo @{{}}; read line")
     """)
-    assert simulated.used() == GIB * inheritable
+    assert machine.used() == GIB * inheritable
 
 
-def test_the_dead_do_not_raise_the_peak(simulated):
-    first, second = simulated.worker(), simulated.worker()
+def test_the_dead_do_not_raise_the_peak(machine):
+    first, second = machine.worker(), machine.worker()
     second("c = rm.Client()")
     first("rm.Client().allocate(2 * GIB)")
     first.kill()
     second("c.allocate(GIB)")
-    assert simulated.gpu()["peak"] == 2 * GIB
-    simulated.reset_peak()
-    assert simulated.gpu()["peak"] == GIB
+    assert machine.gpu()["peak"] == 2 * GIB
+    machine.reset_peak()
+    assert machine.gpu()["peak"] == GIB
 
 
-def test_ownership_and_tags_follow_a_duplicate(simulated):
-    owner, other = simulated.worker(), simulated.worker()
+def test_ownership_and_tags_follow_a_duplicate(machine):
+    owner, other = machine.worker(), machine.worker()
     name = owner("c = rm.Client(); h, _ = c.allocate(GIB); c.set_tag(h, 77); c.handle, h")
     assert other(f"c = rm.Client(); rm.status_of(c.dup, *{name})") == rm.NO_PERMISSION
     owner("c.share(h)")
@@ -125,23 +118,21 @@ def test_ownership_and_tags_follow_a_duplicate(simulated):
 
 @pytest.mark.parametrize("export, import_", [("c.export([h])", "c.import_(fd)[0]"),
                                              ("c.export_one(h)", "c.import_one(fd)")])
-def test_memory_held_by_a_descriptor_is_in_no_figure(simulated, export, import_):
-    one, two = socket.socketpair()
-    with one, two:
-        owner, other = (simulated.worker(pass_fds=[end.fileno()]) for end in (one, two))
-        for worker, end in (owner, one), (other, two):
-            worker(f"import socket; c = rm.Client(); s = socket.socket(fileno={end.fileno()})")
+def test_memory_held_by_a_descriptor_is_in_no_figure(machine, export, import_):
+    owner, other = machine.worker(), machine.worker()
+    for worker, end in zip((owner, other), machine.sockets):
+        worker(f"import socket; c = rm.Client(); s = socket.socket(fileno={end.fileno()})")
     owner(f"h, _ = c.allocate(GIB); c.set_tag(h, 5); socket.send_fds(s, [b'x'], [{export}])")
     owner.kill()
     assert other(f"fd, = socket.recv_fds(s, 1, 1)[1]; c.get_tag({import_}), c.export_instance(fd)") == (
-        5, simulated.gpu()["device_instance"])
-    assert (simulated.used(), simulated.figures()) == (GIB, {other.process.pid: 0})
+        5, machine.gpu()["device_instance"])
+    assert (machine.used(), machine.figures()) == (GIB, {other.process.pid: 0})
     other("os.close(fd)")
-    assert simulated.figures() == {other.process.pid: GIB}
+    assert machine.figures() == {other.process.pid: GIB}
 
 
-def test_a_lock_on_one_open_is_seen_through_another(simulated):
-    assert simulated.worker()("""
+def test_a_lock_on_one_open_is_seen_through_another(machine):
+    assert machine.worker()("""
         import fcntl, stat, struct
         def lock(fd, command, kind):
             return rm.field(fcntl.fcntl(fd, command, struct.pack("hhqqq", kind, 0, 1 << 40, 1, 0)), 0, "h")
@@ -154,8 +145,8 @@ def test_a_lock_on_one_open_is_seen_through_another(simulated):
     """) == (True, True, True, os.makedev(195, 255))
 
 
-def test_bad_requests_get_the_drivers_errors(simulated):
-    worker = simulated.worker()
+def test_bad_requests_get_the_drivers_errors(machine):
+    worker = machine.worker()
     worker("""
         c = rm.Client()
         def errno_of(*arguments, **keywords):
@@ -212,9 +203,9 @@ def test_cgroup_limit(tmp_path):
         assert worker("c.free(h); rm.status_of(c.allocate, 1)") == 0
 
 
-def test_planned_failures(simulated):
-    simulated.fail_next(2)
-    statuses = simulated.worker()("c = rm.Client(); [rm.status_of(c.allocate, MIB) for _ in range(3)]")
+def test_planned_failures(machine):
+    machine.fail_next(2)
+    statuses = machine.worker()("c = rm.Client(); [rm.status_of(c.allocate, MIB) for _ in range(3)]")
     assert statuses == [rm.NO_MEMORY, rm.NO_MEMORY, 0]
 
 

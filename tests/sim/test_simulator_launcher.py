@@ -9,12 +9,14 @@ import tempfile
 
 import pytest
 from harness import GIB
-from harness.machine import BUILD_DIR, SIMULATOR, Machine
+from harness.machine import Machine
+from harness.paths import BUILD_DIR, SIMULATOR
+from harness.process import TIMEOUT
 
 
 def simulate(*arguments, simulator=SIMULATOR, env=None, **run):
     return subprocess.run([simulator, *map(str, arguments)], env=Machine.environment(env),
-                          capture_output=True, text=True, timeout=60, **run)
+                          capture_output=True, text=True, timeout=TIMEOUT, **run)
 
 
 @pytest.mark.parametrize("command, status", [
@@ -26,11 +28,11 @@ def test_it_exits_as_the_command_did_and_leaves_nothing(tmp_path, command, statu
 
 
 def test_signals_reach_the_command():
-    command = [SIMULATOR, "--", "sh", "-c", "echo; exec sleep 60"]
+    command = [SIMULATOR, "--", "sh", "-c", "echo; exec sleep infinity"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.terminate()
-        assert process.wait(30) == 128 + signal.SIGTERM
+        assert process.wait(TIMEOUT) == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("arguments, cause", [
@@ -47,7 +49,7 @@ def test_mistakes_are_named(arguments, cause):
 def test_a_kept_machine_is_joined_only_as_it_is(tmp_path):
     assert simulate("--dir", tmp_path, "--gpus", "3").returncode == 0
     assert len(json.loads(simulate("--dir", tmp_path, "--gpus", "3", "--state").stdout)["gpus"]) == 3
-    assert "not the one described" in simulate("--dir", tmp_path, "--gpus", "4", "--state").stderr
+    assert "not the one described" in simulate("--dir", tmp_path, "--gpus", "4", "--truth").stderr
 
 
 def test_it_comes_last_among_the_preloads():

@@ -1,14 +1,13 @@
 """The simulated driver's view of processes: PID namespaces, kills, stops and crowds."""
 
-import os
 import random
 import signal
 
 import pytest
 from harness import CONTEXT_BYTES, MIB
-from harness.machine import NEW_PID_NAMESPACE, Machine, has_pid_namespaces
+from harness.machine import NEW_PID_NAMESPACE, Machine
+from harness.needs import needs_namespaces
 
-needs_namespaces = pytest.mark.skipif(not has_pid_namespaces(), reason="cannot make a PID namespace here")
 START_ON_A_THREAD = """
     import threading
     def start():
@@ -88,23 +87,20 @@ CHURN = """
 def test_kills_and_stops_at_any_point_leave_the_count_exact(tmp_path):
     pauses = random.Random(1)
     with Machine(tmp_path) as machine:
-        worker = machine.worker(start_new_session=True)
+        worker = machine.worker()
         worker(CHURN)
         worker("c = rm.Client(); c.allocate(6 * MIB)")
-        try:
-            for _ in range(100):
-                # A lock held by the stopped process would hang the allocation.
-                assert worker(f"""
-                    victims = spawn(), spawn()
-                    time.sleep({pauses.uniform(0.002, 0.01)})
-                    os.kill(victims[0], signal.SIGSTOP); os.waitpid(victims[0], os.WUNTRACED)
-                    c.free(c.allocate(MIB)[0])
-                    os.kill(victims[0], signal.SIGCONT)
-                    time.sleep({pauses.uniform(0, 0.002)})
-                    for pid in victims: os.kill(pid, signal.SIGKILL)
-                    ends = [os.waitpid(pid, 0)[1] for pid in victims]
-                    total, free, _ = c.heap_info()
-                    ends, total - free
-                """) == ([signal.SIGKILL] * 2, 6 * MIB)
-        finally:
-            os.killpg(worker.process.pid, signal.SIGKILL)
+        for _ in range(100):
+            # A lock held by the stopped process would hang the allocation.
+            assert worker(f"""
+                victims = spawn(), spawn()
+                time.sleep({pauses.uniform(0.002, 0.01)})
+                os.kill(victims[0], signal.SIGSTOP); os.waitpid(victims[0], os.WUNTRACED)
+                c.free(c.allocate(MIB)[0])
+                os.kill(victims[0], signal.SIGCONT)
+                time.sleep({pauses.uniform(0, 0.002)})
+                for pid in victims: os.kill(pid, signal.SIGKILL)
+                ends = [os.waitpid(pid, 0)[1] for pid in victims]
+                total, free, _ = c.heap_info()
+                ends, total - free
+            """) == ([signal.SIGKILL] * 2, 6 * MIB)

@@ -7,8 +7,10 @@ import subprocess
 
 import pytest
 from harness import GIB, MIB, rm
-from harness.machine import NEW_PID_NAMESPACE, SANITIZER_RUNTIME, TIMEOUT
-from harness.site import CLI, LIBRARY, needs_namespaces, preloading, python
+from harness.machine import NEW_PID_NAMESPACE, preloading, python
+from harness.needs import needs_namespaces
+from harness.paths import CLI, LIBRARY, SANITIZER_RUNTIME
+from harness.process import TIMEOUT
 from harness.stress import STRESS, under_quota
 
 TAKE = "c = rm.Client(); rm.status_of(c.allocate, {})".format
@@ -39,7 +41,7 @@ def test_a_raw_fork_takes_a_seat_of_its_own(machine):
 def test_calls_from_another_librarys_constructor_and_destructor(machine, place):
     libraries = [LIBRARY, STRESS / "libearly_and_late.so"][::1 if place == "after" else -1]
     done = machine.run(*preloading(*libraries, *filter(None, [SANITIZER_RUNTIME])), "/bin/true",
-                    env={"GPUQUOTA_MEMORY": "1G"})
+                       env={"GPUQUOTA_MEMORY": "1G"})
     assert (done.returncode, done.stdout) == (0, "checked in a destructor\n"), done.stderr
 
 
@@ -66,7 +68,7 @@ def test_null_pointers_and_wrong_sizes_get_the_drivers_own_errors(new_machine, d
     machine = new_machine("--driver", driver)
     job = machine.job("1G")
     answers = job(code)
-    assert machine.agreed() == 2 * MIB and not machine.said(job)
+    assert machine.agreed() == 2 * MIB and not job.stderr()
     assert answers == machine.worker()(code)
 
 

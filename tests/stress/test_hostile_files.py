@@ -6,11 +6,12 @@ import os
 import random
 
 import pytest
-from harness.host import SIMULATED, TOTAL, PrivateHost
 from harness import CONTEXT_BYTES, MIB
-from harness.site import ledger_path
+from harness.host import SIMULATED, TOTAL
+from harness.ledger import (GPUS_AT, GPU_SIZE, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, ledger_path,
+                            patch, shrinking)
+from harness.machine import hold
 from harness.stress import IS_FULL, SEED
-from harness.monitoring import GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, hold, patch, shrinking
 
 FAILURE_AT = 225280 + 16512
 
@@ -87,12 +88,6 @@ def test_a_file_that_shrinks_under_the_reader(machine, honest):
         assert_the_honest_one_is_told_truly(machine)
 
 
-@pytest.fixture
-def host(tmp_path):
-    with PrivateHost(tmp_path) as private:
-        yield private
-
-
 def run(memory):
     return ["/stage/gpuquota", "run", "--name", "job", "--memory", memory, "--"]
 
@@ -105,7 +100,7 @@ def test_another_user_can_neither_read_nor_change_nor_join_a_named_quota(host):
                     f"/stage/gpuquota set {ledger} --memory 1G", "/stage/gpuquota set job --memory 1G",
                     f"rm -f {ledger}", f"touch {folder}/next.ledger",
                     f"GPUQUOTA_DIR={folder} {' '.join(run('2G'))} true"):
-        done = host.run(f"{SIMULATED} env {attempt}", "bob")
+        done = host.shell(f"{SIMULATED} env {attempt}", "bob")
         assert done.returncode != 0 and not done.stdout, attempt
     assert host.total(f"{SIMULATED} {' '.join(run('3G'))}", "bob") == 3072
     assert alice("cuda.memory_info()") == (2048 * MIB - CONTEXT_BYTES, 2048 * MIB)
@@ -118,6 +113,6 @@ def test_another_user_can_neither_read_nor_change_nor_join_a_named_quota(host):
      "another user")])
 def test_what_another_user_put_there_first_is_never_used(host, squat, settings, cause):
     host.check(squat, "bob", settings)
-    done = host.run(f"{SIMULATED} {' '.join(run('2G'))} {TOTAL}", "alice", settings)
+    done = host.shell(f"{SIMULATED} {' '.join(run('2G'))} {TOTAL}", "alice", settings)
     assert done.returncode == 125 and cause in done.stderr
     assert host.total(f"{SIMULATED} {' '.join(run('2G'))}", "alice", {"GPUQUOTA_DIR": "/home/alice"}) == 2048

@@ -3,15 +3,16 @@
 import os
 import shutil
 import struct
-import subprocess
 import time
 
 import pytest
 from harness import GIB, MIB, rm
-from harness.machine import TIMEOUT
-from harness.site import CLI, ledger_path, python, wait_until
+from harness.ledger import LEDGER_SIZE, ledger_path, patch
+from harness.machine import python
+from harness.needs import require_success
+from harness.paths import CLI
+from harness.process import TIMEOUT, run, wait_until
 from harness.stress import under_quota
-from harness.monitoring import LEDGER_SIZE, patch
 
 TAKE = "rm.status_of(rm.Client().allocate, {})".format
 VERSION_AT, HEAD_AT = 8, 8192 + 64
@@ -21,8 +22,7 @@ PRIVATE_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 def with_mounts(script, folder):
     """A prefix that runs the script, with the folder as $0, in a mount namespace of the command's own."""
     prefix = [*PRIVATE_MOUNTS, "sh", "-ec", script + '; exec "$@"', str(folder)]
-    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make this mount here")
+    require_success(run(*prefix, "true"), "cannot make this mount here")
     return prefix
 
 
@@ -97,7 +97,7 @@ def test_a_file_that_is_damaged_while_in_use(machine, kind, policy):
     time.sleep(0.03)  # the library looks at the file's size every 10 ms at most
     assert job("c.free(handle); c.heap_info(); c.pids(); rm.status_of(c.allocate, 2 * GIB)") == (
         rm.NO_MEMORY if policy == "fail" else 0)
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert "cut short or overwritten while in use" in line and ("warning" in line) == (policy == "allow")
     assert job.finish() == 0
 
@@ -113,9 +113,9 @@ def test_a_ledger_that_is_deleted_while_in_use_gives_no_second_limit(machine, st
         shutil.rmtree(ledger_path().parent)
     new = start(machine)
     assert new(TAKE(GIB)) == new(TAKE(MIB)) == rm.NO_MEMORY
-    assert_one_line(machine.said(new), "was deleted while in use")
+    assert_one_line(new.stderr(), "was deleted while in use")
     assert old("[rm.status_of(c.allocate, size) for size in (512 * MIB, 1)]") == [0, rm.NO_MEMORY]
-    assert old(TAKE(MIB)) == rm.NO_MEMORY and "deleted or moved while in use" in machine.said(old)[-1]
+    assert old(TAKE(MIB)) == rm.NO_MEMORY and "deleted or moved while in use" in old.stderr()[-1]
     old.finish()
     assert new(TAKE(GIB)) == 0
 
@@ -135,11 +135,11 @@ def test_run_puts_a_deleted_link_back(machine, deleted):
     job, link = machine.job("1G"), ledger_path().with_suffix(".ledger.so")
     assert job(f"c = rm.Client(); rm.status_of(c.allocate, {512 * MIB})") == 0
     link.unlink() if deleted == "link" else shutil.rmtree(link.parent)
-    wait_until(lambda: machine.said(job))
+    wait_until(lambda: job.stderr())
     child = python(f"print({TAKE(GIB)}, {TAKE(MIB)})")
     answers = job(f"import subprocess; subprocess.check_output({child}, text=True)")
     assert answers == f"{rm.NO_MEMORY} {0 if deleted == 'link' else rm.NO_MEMORY}\n"
-    first, second = machine.said(job)
+    first, second = job.stderr()
     assert "was deleted, and is back" in first
     assert ("cannot open the ledger" in second) == (deleted == "directory")
 
@@ -188,9 +188,9 @@ print(newcomer()[1])
 def test_more_shares_than_the_table_holds(machine):
     job = member(machine)
     job("c = rm.Client()\nfor _ in range(4096): c.share(c.allocate(1)[0])")
-    assert not machine.said(job)
+    assert not job.stderr()
     job("for _ in range(3): c.share(c.allocate(1)[0])")
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert "room for 4096 pieces of shared memory" in line and machine.agreed() == 4099 * 65536
 
 
@@ -200,9 +200,9 @@ def test_more_shares_than_the_table_holds(machine):
 def test_a_limit_for_a_gpu_that_is_not_there(machine, memory, warns):
     job = machine.preloaded(MEMORY=memory)
     assert job(TAKE(MIB)) == job(TAKE(MIB)) == 0
-    assert ["no memory limit on GPU 0" in line for line in machine.said(job)] == [True] * warns
+    assert ["no memory limit on GPU 0" in line for line in job.stderr()] == [True] * warns
 
 
 def test_a_limit_by_uuid_for_another_gpu_is_no_mistake(machine):
     job = machine.preloaded(MEMORY=machine.gpu(1)["uuid"] + "=4G")
-    assert job(TAKE(MIB)) == 0 and not machine.said(job)
+    assert job(TAKE(MIB)) == 0 and not job.stderr()

@@ -1,14 +1,14 @@
 """Kills, stops and random operations, judged by the simulated driver; and threads under ThreadSanitizer."""
 
-import os
 import platform
 import subprocess
 
 import pytest
-from harness.machine import BUILD_DIR, TESTS
+from harness.paths import BUILD_DIR
 from harness.stress import IS_FULL, SEED, STRESS, figures, under_quota
 
 LONGEST_WAIT_MS = 100
+TSAN_BUILD = BUILD_DIR / "thread-sanitized"  # made by tests/stress/run
 PATIENCE = 3000 if IS_FULL else 300
 
 
@@ -17,25 +17,13 @@ def machine(new_machine):
     return new_machine("--gpus", 4)
 
 
-@pytest.fixture(scope="module")
-def watched_build():
-    folder = BUILD_DIR / "thread-sanitized"
-    configure = ["-S", TESTS.parent, "-B", folder, "-DGPUQUOTA_TESTS=ON",
-                 "-DGPUQUOTA_SANITIZE=thread"]
-    build = ["--build", folder, "-j", str(os.cpu_count()),
-             "--target", "gpuquota_library", "drift", "cuda_threads"]
-    for step in configure, build:
-        subprocess.run(["cmake", *step], check=True, stdout=subprocess.DEVNULL)
-    return folder
-
-
-def watched(machine, build, memory, program, *arguments, **env):
+def under_tsan(machine, memory, program, *arguments, **env):
     """Reports give offsets for addr2line, since the runtime can hang when it looks for names itself."""
     # Older runtimes cannot cope with the address randomisation of newer kernels.
     fixed = ["setarch", platform.machine(), "-R"]
     before = fixed if subprocess.run([*fixed, "true"], capture_output=True).returncode == 0 else []
-    return under_quota(machine, memory, build / "tests" / "stress" / program, *arguments, before=before,
-                       build=build, timeout=PATIENCE,
+    return under_quota(machine, memory, TSAN_BUILD / "tests" / "stress" / program, *arguments,
+                       before=before, build=TSAN_BUILD, timeout=PATIENCE,
                        env={"TSAN_OPTIONS": "halt_on_error=1:symbolize=0", **env})
 
 
@@ -58,14 +46,14 @@ def test_random_operations_do_not_drift(machine):
     assert all(succeeded for succeeded, _ in found["succeeded_of"].values())
 
 
-def test_requests_from_many_threads_do_not_race(machine, watched_build):
-    done = watched(machine, watched_build, "64M", "drift", SEED, 100_000 if IS_FULL else 10_000, "threads")
+def test_requests_from_many_threads_do_not_race(machine):
+    done = under_tsan(machine, "64M", "drift", SEED, 100_000 if IS_FULL else 10_000, "threads")
     assert figures("requests under TSan", done)["checks"]
 
 
 @pytest.mark.parametrize("policy", ["cap", "burst"])
-def test_launches_from_many_threads_do_not_race(machine, watched_build, policy):
-    done = watched(machine, watched_build, "4096M", "cuda_threads", SEED, 60 if IS_FULL else 8,
-                   GPUQUOTA_COMPUTE="50", GPUQUOTA_COMPUTE_POLICY=policy)
+def test_launches_from_many_threads_do_not_race(machine, policy):
+    done = under_tsan(machine, "4096M", "cuda_threads", SEED, 60 if IS_FULL else 8,
+                      GPUQUOTA_COMPUTE="50", GPUQUOTA_COMPUTE_POLICY=policy)
     assert figures(f"launches under TSan, {policy}", done, ())["launches"]
     assert machine.account()["gpu_seconds"] > 0

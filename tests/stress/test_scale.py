@@ -38,7 +38,7 @@ def test_a_thousand_and_twenty_four_processes_share_one_quota(machine):
 
 def test_ten_thousand_rounds_in_every_order_do_not_drift(machine):
     exporter, importer = machine.job("6M"), machine.job("6M")
-    out, back = (end.fileno() for end in machine.post)
+    out, back = (end.fileno() for end in machine.sockets)
     steps = list(itertools.permutations(["free", "close", "release", "close the copy"]))
     # Both walk through the same steps, and meet after each one of their own.
     common = f"""

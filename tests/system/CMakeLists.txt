@@ -9,6 +9,12 @@ target_link_options(static PRIVATE -static)
 
 add_library(neighbour SHARED programs/neighbour.c)
 add_library(replay_driver SHARED programs/replay_driver.c)
+add_library(relay SHARED programs/relay.c)
+
+foreach(entry cuInit nvmlInit_v2)
+  add_library(broken_${entry} SHARED programs/broken_driver.c)
+  target_compile_definitions(broken_${entry} PRIVATE ENTRY=${entry})
+endforeach()
 
 add_library(lookalikes SHARED programs/lookalikes.c)
 set_target_properties(lookalikes PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/private)

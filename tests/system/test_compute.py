@@ -9,10 +9,10 @@ import signal
 import time
 
 import pytest
-from harness import cuda
-from harness.site import CLI, wait_until
+from harness import MS, cuda
+from harness.paths import CLI
+from harness.process import wait_until
 
-MS = 1_000_000
 CREDIT = 0.1
 PREPARE = """
     import threading
@@ -263,7 +263,7 @@ def test_capture_is_unbroken_beside_a_paced_thread(machine, mode):
             time.sleep(0.005)
             cuda.call("cuGraphLaunch", cuda.end_capture(stream), stream)
         done.set(); busy.join(); cuda.synchronize()""")
-    assert machine.account()["gpu_seconds"] > 0 and machine.said(job) == []
+    assert machine.account()["gpu_seconds"] > 0 and job.stderr() == []
 
 
 def test_the_gate_does_not_wait_for_work_that_never_ends(machine):

@@ -6,21 +6,22 @@ import re
 import shutil
 
 import pytest
-
-from harness.deploy import (BUILD_DIR, CARD_MIB, CLI, CONTEXT_MIB, FILL, Namespaces, copy_libraries, filled, output,
-                     run, wait_until)
-from harness import GIB, MIB
-from harness.machine import SIMULATOR
+from harness import CARD_MIB, CONTEXT_MIB, GIB, MIB
+from harness.deploy import copy_libraries, filled
+from harness.host import PrivateHost
+from harness.needs import require_success
+from harness.paths import BUILD_DIR, CLI, FILL
+from harness.process import output, run, wait_until
 
 pytestmark = pytest.mark.xdist_group("podman")
 
 KIND = "gpuquota.local/limit"
 QUOTAS = "/run/gpuquota/containers"
-MACHINE = "/run/machine"
-SIMULATED = ["GPUSIM_DIR=/machine", "LD_LIBRARY_PATH=/sim"]
+MACHINE = "/stage/machine"
+SIMULATOR_VARIABLES = ["GPUSIM_DIR=/machine", "LD_LIBRARY_PATH=/sim"]
 # Stands in for NVIDIA's own spec.
 GPU_SPEC = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": "0", "containerEdits": {
-    "env": SIMULATED,
+    "env": SIMULATOR_VARIABLES,
     "mounts": [{"hostPath": MACHINE, "containerPath": "/machine", "options": ["bind"]},
                {"hostPath": str(BUILD_DIR / "sim"), "containerPath": "/sim", "options": ["bind", "ro"]}]}}]}
 PODMAN = ["podman", "--root", "/run/store", "--runroot", "/run/state", "--tmpdir", "/run/scratch",
@@ -29,10 +30,8 @@ PODMAN = ["podman", "--root", "/run/store", "--runroot", "/run/state", "--tmpdir
 RUN_FLAGS = ["--network=none", "--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"]
 
 
-class Host(Namespaces):
-    def __init__(self):
-        super().__init__(["/run", "/dev/shm", "/var/lib", "/var/tmp"])
-        self.images = 0
+class Host(PrivateHost):
+    images = 0
 
     def image(self):
         """A new root folder. Its /etc/ld.so.preload names the simulator, so that must be kept too."""
@@ -66,14 +65,10 @@ class Host(Namespaces):
 
 
 @pytest.fixture(scope="module")
-def host():
-    with Host() as host:
-        host.overlay("/etc", "/run/etc")
-        output(host.run("rm", "-rf", "/etc/cdi"))
-        trial = host.run(*PODMAN, "run", "--rm", *RUN_FLAGS, "--rootfs", host.image(), "true")
-        if trial.returncode:
-            pytest.skip(f"containers cannot start here: {trial.stderr.strip()}")
-        output(host.run(SIMULATOR, "--dir", MACHINE))
+def host(tmp_path_factory):
+    with Host(tmp_path_factory.mktemp("host"), sanitized=True) as host:
+        require_success(host.run(*PODMAN, "run", "--rm", *RUN_FLAGS, "--rootfs", host.image(), "true"),
+                        "containers cannot start here")
         output(host.run(CLI, "cdi", "--memory", "1.5G", "--output", "/etc/cdi/gpuquota.json"))
         host.path("/etc/cdi/nvidia.json").write_text(json.dumps(GPU_SPEC))
         yield host
@@ -126,9 +121,8 @@ def test_an_image_is_limited(host, flags):
 def test_a_container_with_users_of_its_own(host):
     image, flags = host.image(), ["--uidmap", "0:100000:65536"]
     output(host.run("chown", "-hR", "100000:100000", image))
-    trial = host.run(*PODMAN, "run", "--rm", *RUN_FLAGS, *flags, "--rootfs", image, "true")
-    if trial.returncode:
-        pytest.skip(f"containers with a user namespace cannot start here: {trial.stderr.strip()}")
+    require_success(host.run(*PODMAN, "run", "--rm", *RUN_FLAGS, *flags, "--rootfs", image, "true"),
+                    "containers with a user namespace cannot start here")
     assert output(host.contain("2g sm30", "fill-gpu", flags=flags, image=image)) == filled(2048)
 
 
@@ -142,7 +136,7 @@ def test_warn_refuses_nothing(host):
 
 
 def test_the_limit_needs_no_variable_and_no_variable_lifts_it(host):
-    bare = " ".join(["env", "-i", *SIMULATED])
+    bare = " ".join(["env", "-i", *SIMULATOR_VARIABLES])
     script = f"{bare} /bin/fill-gpu; GPUQUOTA_MEMORY=8G fill-gpu"
     assert output(host.contain("2g", "sh", "-c", script)) == 2 * filled(2048)
 
@@ -160,8 +154,7 @@ def test_two_containers_are_apart_and_the_host_sees_both(host):
     assert holders["small"].stdout.readline() == "total 2048 taken 512\n"
     assert holders["large"].stdout.readline() == "total 4096 taken 512\n"
     held = CONTEXT_MIB + 512
-    on_host = ["env", "ASAN_OPTIONS=verify_asan_link_order=0", SIMULATOR, "--dir", MACHINE, "--", CLI]
-    top, metrics = output(host.run(*on_host, "top", "--once")), output(host.run(*on_host, "metrics"))
+    top, metrics = output(host.cli("top", "--once")), output(host.cli("metrics"))
     for name, limit, share, policy in ("small", 2, 30, "burst"), ("large", 4, 50, "cap"):
         identifier = host.id_of(name)
         assert f"container {identifier[:12]}" in top
@@ -173,13 +166,13 @@ def test_two_containers_are_apart_and_the_host_sees_both(host):
         assert (gpu["limit_bytes"], gpu["used_bytes"]) == (limit * GIB, held * MIB)
         assert host.path(folder).stat().st_mode & 0o77 == 0
 
-        inside = [*PODMAN, "exec", "--user", "1000", *(f"--env={variable}" for variable in SIMULATED), name]
+        inside = [*PODMAN, "exec", "--user", "1000", *(f"--env={each}" for each in SIMULATOR_VARIABLES), name]
         assert output(host.run(*inside, "fill-gpu")) == filled(limit * 1024, held)
         search = "find / -path /proc -prune -o -path /sys -prune -o -name *.ledger -print".split()
         assert output(host.run(*PODMAN, "exec", name, *search)) == "/.gpuquota/container.ledger\n"
 
     assert "2 GiB" in output(host.run(*PODMAN, "exec", "small", "/.gpuquota/bin/gpuquota", "explain"))
-    output(host.run(*on_host, "set", f"{folder}/container.ledger", "--memory", "3G"))
+    output(host.cli("set", f"{folder}/container.ledger", "--memory", "3G"))
     assert output(host.run(*inside, "fill-gpu")) == filled(3072, held)
     for name, holder in holders.items():
         host.run(*PODMAN, "exec", name, "touch", "/dev/shm/done")

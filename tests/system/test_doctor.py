@@ -9,9 +9,13 @@ from pathlib import Path
 
 import pytest
 from harness import GIB, MIB
-from harness.machine import BUILD_DIR, NEW_PID_NAMESPACE, SANITIZER_RUNTIME
-from harness.site import CLI, LIBRARY, ledger_path, needs_namespaces, preloading, wait_until
-from harness.monitoring import ALICE, hold, needs_root, private_host
+from harness.deploy import copy_libraries
+from harness.host import STAGED_LIBRARY, PrivateHost
+from harness.ledger import ledger_path
+from harness.machine import NEW_PID_NAMESPACE, hold, preloading
+from harness.needs import needs_namespaces
+from harness.paths import CLI, LIBRARY, PROGRAMS, SANITIZER_RUNTIME, SIMULATOR
+from harness.process import wait_until
 
 
 def findings(done):
@@ -39,17 +43,16 @@ def fails(done, pattern):
     assert any(re.match(f"failed {pattern}", line) for line in findings(done)), done.stdout
 
 
-def stand_in(folder, name, source):
-    """A prefix that puts a library of this source first on the search path."""
-    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", folder / name, "-"], input=source, text=True,
-                   check=True)
+def broken_driver(folder, library, entry):
+    """A prefix that puts programs/broken_driver.c first on the search path, under this name."""
+    shutil.copy(PROGRAMS / f"libbroken_{entry}.so", folder / library)
     return ["sh", "-c", 'LD_LIBRARY_PATH="$0:$LD_LIBRARY_PATH" exec "$@"', folder]
 
 
 @pytest.mark.parametrize("driver", ["515", "535", "580"])
 def test_outside_a_quota_it_proves_a_temporary_one(new_machine, driver):
     machine = new_machine("--driver", driver)
-    passes(doctor(machine), "ok enforcement: GPU 0: counted 526 MiB", "ok enforcement: GPU 1: counted 526 MiB")
+    passes(doctor(machine), *(f"ok enforcement: GPU {gpu}: counted 526 MiB" for gpu in (0, 1)))
     assert machine.gpu()["peak"] == 526 * MIB and machine.used() == 0
     assert list(ledger_path().parent.iterdir()) == []
 
@@ -125,8 +128,8 @@ def test_a_preload_that_names_no_file(machine):
 @pytest.mark.parametrize("policy", ["fail", "allow"])
 def test_a_damaged_ledger(machine, tmp_path, policy):
     (tmp_path / "bad.ledger").write_text("garbage")
-    done = doctor(machine, *preloading(LIBRARY), GPUQUOTA_LEDGER=f"{tmp_path}/bad.ledger", GPUQUOTA_MEMORY="1G",
-                  GPUQUOTA_ON_ERROR=policy)
+    done = doctor(machine, *preloading(LIBRARY), GPUQUOTA_LEDGER=f"{tmp_path}/bad.ledger",
+                  GPUQUOTA_MEMORY="1G", GPUQUOTA_ON_ERROR=policy)
     fails(done, "ledger: .*is not a gpuquota ledger")
 
 
@@ -152,23 +155,17 @@ def test_mps(machine, tmp_path):
     fails(doctor(machine, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "platform: .*MPS")
 
 
-@needs_root
-def test_wsl(machine, tmp_path):
-    (tmp_path / "release").write_text("5.15.153.1-microsoft-standard-WSL2\n")
-    disguise = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /proc/sys/kernel/osrelease && exec "$@"']
-    fails(doctor(machine, *disguise, tmp_path / "release"), "platform: this is WSL")
+def test_wsl(host):
+    host.write("/tmp/release", "5.15.153.1-microsoft-standard-WSL2\n")
+    host.check("mount --bind /tmp/release /proc/sys/kernel/osrelease")
+    fails(host.cli("doctor", "--json"), "platform: this is WSL")
 
 
 @pytest.mark.parametrize("library, function, check", [("libnvidia-ml.so.1", "nvmlInit_v2", "driver: NVML"),
                                                       ("libcuda.so.1", "cuInit", "enforcement: CUDA")])
 def test_a_driver_that_hangs(machine, tmp_path, library, function, check):
-    source = f"""#include <stdio.h>
-        #include <unistd.h>
-        int {function}(void) {{
-            FILE *note = fopen("{tmp_path}/pid", "w"); fprintf(note, "%d", getpid()); fclose(note);
-            for (;;) pause();
-        }}"""
-    done = machine.run(*stand_in(tmp_path, library, source), CLI, "doctor", "--json", "--timeout", "2")
+    done = machine.run(*broken_driver(tmp_path, library, function), CLI, "doctor", "--json", "--timeout", "2",
+                       env={"BROKEN_DRIVER_PID": tmp_path / "pid"})
     fails(done, f"{check} gave no answer within 2 s")
     command_line = Path(f"/proc/{(tmp_path / 'pid').read_text()}/cmdline")
     wait_until(lambda: not subprocess.run(["cat", command_line], capture_output=True).stdout)
@@ -176,8 +173,8 @@ def test_a_driver_that_hangs(machine, tmp_path, library, function, check):
 
 
 def test_a_driver_that_crashes(machine, tmp_path):
-    source = "#include <signal.h>\nint nvmlInit_v2(void) { return raise(SIGKILL); }"
-    fails(doctor(machine, *stand_in(tmp_path, "libnvidia-ml.so.1", source)), "driver: the check crashed in NVML")
+    fails(doctor(machine, *broken_driver(tmp_path, "libnvidia-ml.so.1", "nvmlInit_v2")),
+          "driver: the check crashed in NVML")
 
 
 def test_text_ends_with_the_verdict(machine):
@@ -188,32 +185,24 @@ def test_text_ends_with_the_verdict(machine):
     assert machine.cli("doctor", "--timeout", "soon").returncode == 2
 
 
-@needs_root
-def test_under_the_config_file_and_ld_so_preload_as_another_user():
-    with private_host() as host:
-        (host.root / "etc/gpuquota.conf").write_text("GPUQUOTA_MEMORY=3G\n")
-        fails(host.run(host.cli, "doctor", "--json", uid=ALICE), "library: .*not loaded")
-        preloads = [SANITIZER_RUNTIME, host.library, host.folder / "sim/libgpusim.so"]
-        (host.root / "etc/ld.so.preload").write_text(" ".join(map(str, preloads)) + "\n")
-        passes(host.run(host.cli, "doctor", "--json", uid=ALICE), "ok limit: GPU 0: 3 GiB", "ok enforcement")
-        [quota] = host.json("status", "gpuquota-system")["quotas"]
-        assert [(gpu["limit_bytes"], gpu["refusals"]) for gpu in quota["gpus"]] == [(3 * GIB, 0)] * 2
+def test_under_the_config_file_and_ld_so_preload_as_another_user(tmp_path):
+    with PrivateHost(tmp_path, sanitized=True) as host:
+        host.write("/etc/gpuquota.conf", "GPUQUOTA_MEMORY=3G\n")
+        fails(host.cli("doctor", "--json", user="alice"), "library: .*not loaded")
+        host.preload(SANITIZER_RUNTIME, STAGED_LIBRARY)
+        passes(host.cli("doctor", "--json", user="alice"), "ok limit: GPU 0: 3 GiB", "ok enforcement")
+        gpus = host.quota("gpuquota-system")["gpus"]
+        assert [(gpu["limit_bytes"], gpu["refusals"]) for gpu in gpus] == [(3 * GIB, 0)] * 2
 
 
-@needs_root
 def test_in_a_bare_image(tmp_path):
     """Nothing but libc, the driver, the two files, /proc and a /tmp."""
-    needed = subprocess.check_output(["ldd", CLI, LIBRARY, BUILD_DIR / "gpuquota-sim"], text=True)
-    for path in set(re.findall(r"(/\S+) \(0x", needed)):
-        (tmp_path / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, tmp_path / path[1:])
-    for path in CLI, LIBRARY, BUILD_DIR / "gpuquota-sim":
-        shutil.copy(path, tmp_path)
-    shutil.copytree(BUILD_DIR / "sim", tmp_path / "sim", ignore=shutil.ignore_patterns("CMakeFiles"))
-    for name in "proc", "tmp":
-        (tmp_path / name).mkdir(exist_ok=True)
-    env = {name: os.environ[name] for name in ("PATH", "ASAN_OPTIONS") if name in os.environ}
-    image = ["unshare", "--pid", "--fork", f"--mount-proc={tmp_path}/proc", "chroot", tmp_path]
-    for prefix in [], ["/gpuquota", "run", "--memory", "1G", "--"]:
-        command = [*image, "/gpuquota-sim", "--", *prefix, "/gpuquota", "doctor", "--json"]
-        passes(subprocess.run(command, env=env, capture_output=True, text=True), "ok enforcement: GPU 1")
+    with PrivateHost(tmp_path, sanitized=True) as host:
+        host.check("mkdir /image /image/proc /image/tmp && mount -t proc proc /image/proc && cd /stage && "
+                   "cp -a gpuquota libgpuquota.so gpuquota-sim sim /image")
+        for program in CLI, LIBRARY, SIMULATOR:
+            copy_libraries(program, host.path("/image"))
+        for prefix in [], ["/gpuquota", "run", "--memory", "1G", "--"]:
+            done = host.run("chroot", "/image", "/gpuquota-sim", "--", *prefix, "/gpuquota", "doctor",
+                            "--json")
+            passes(done, "ok enforcement: GPU 1")

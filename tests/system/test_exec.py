@@ -4,10 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness.paths import BUILD_DIR, CLI, LIBRARY
+from harness.process import output
 
-from harness.machine import BUILD_DIR, Machine
-
-GPUQUOTA = BUILD_DIR / "gpuquota"
 SIMULATOR = str(BUILD_DIR / "sim" / "libgpusim.so")
 OWN = "librt.so.1"
 TOTAL = "from harness import cuda; cuda.start(); print(cuda.memory_info()[1] >> 20)"
@@ -41,13 +40,10 @@ CALLS = {
 
 
 @pytest.fixture
-def run(tmp_path):
-    with Machine(tmp_path / "machine") as machine:
-        def run(*command, quota=(GPUQUOTA, "run", "--name", "job", "--memory", "2G", "--"), **variables):
-            result = machine.run(*quota, *command, env={"GPUQUOTA_DIR": str(tmp_path), **variables})
-            assert result.returncode == 0, result.stderr
-            return result.stdout.strip()
-        yield run
+def run(machine, tmp_path):
+    def run(*command, quota=(CLI, "run", "--name", "job", "--memory", "2G", "--"), **variables):
+        return output(machine.run(*quota, *command, env={"GPUQUOTA_DIR": tmp_path, **variables})).strip()
+    return run
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -68,7 +64,7 @@ def test_the_shell_of_system_has_the_hooks_too(run):
 
 
 def test_the_innermost_quota_stays_first(run, tmp_path):
-    shown = run(GPUQUOTA, "run", "--name", "inner", "--", "env", f"LD_PRELOAD={tmp_path}/job.ledger.so",
+    shown = run(CLI, "run", "--name", "inner", "--", "env", f"LD_PRELOAD={tmp_path}/job.ledger.so",
                 "printenv", "LD_PRELOAD")
     names = [Path(item).name for item in shown.split(":")]
     assert names == ["inner.ledger.so", "job.ledger.so", "libgpusim.so"]
@@ -90,4 +86,4 @@ def test_no_environment_at_all_and_failure(run):
 
 
 def test_without_run_nothing_is_added(run):
-    assert run("env", "-i", "env", quota=(), LD_PRELOAD=str(BUILD_DIR / "libgpuquota.so")) == ""
+    assert run("env", "-i", "env", quota=(), LD_PRELOAD=LIBRARY) == ""

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import frameworks
-from harness import CONTEXT_BYTES, GIB, MIB
-from harness.site import CLI, ledger_path, python
+from harness import CONTEXT_BYTES, GIB, MIB, frameworks
+from harness.ledger import ledger_path
+from harness.machine import python
+from harness.paths import CLI
 
 RANKS = Path(__file__).parent / "programs" / "ranks.py"
 CRASH = "cuda.start(); cuda.alloc(GIB); cuda.alloc(2 * GIB)"
@@ -118,7 +119,7 @@ def test_contexts_of_many_workers_eat_the_quota(machine):
 def test_an_enclosing_quota_is_named_with_all_its_holders(machine):
     machine.job("3G", name="outer")("cuda.start(); cuda.alloc(GIB)")
     machine.cli("run", "--name", "outer", "--", CLI, "run", "--name", "q", "--memory", "8G", "--",
-             *python(CRASH))
+                *python(CRASH))
     found = machine.json("explain", "q")
     assert (found["failure"]["quota"], len(found["holders"])) == ("outer", 2)
     assert "enclosing quota" in found["fix"]
@@ -154,7 +155,7 @@ def test_using_every_gpu_on_purpose_is_not_stray(machine, ranks):
 
 
 def test_vllm_is_given_the_largest_fraction_that_fits(machine, tmp_path):
-    server = frameworks.build(tmp_path) + """
+    server = frameworks.install(tmp_path) + """
 load('vllm'); cuda.start(); free, total = cuda.memory_info()
 assert free >= total * float(os.environ['FRACTION'])
 cuda.alloc(2 * GIB); exit(7)"""

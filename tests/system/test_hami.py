@@ -4,18 +4,17 @@ import fcntl
 import json
 import os
 import re
-import select
 import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
-
+from harness import CONTEXT_BYTES, GIB, MIB
 from harness.hami_cache import Cache, leave_as_hami_core
 from harness.host import PrivateHost
-from harness import CONTEXT_BYTES, GIB, MIB
-from harness.machine import BUILD_DIR, TESTS, Machine
+from harness.paths import CLI, LIBRARY, ROOT
+from harness.process import poll, wait_until
 
 CARD = 16 * GIB - 256 * MIB
 OUT_OF_MEMORY = 2
@@ -34,7 +33,7 @@ class Pod:
     def __init__(self, machine, folder):
         self.machine, self.folder = machine, folder
         self.library = folder / "libvgpu.so"
-        shutil.copy(BUILD_DIR / "libgpuquota.so", self.library)
+        shutil.copy(LIBRARY, self.library)
         self.directory = folder / "containers" / "0f3a-77_main"
         self.directory.mkdir(parents=True)
         self.cache_path = self.directory / "5d1c.cache"
@@ -43,8 +42,7 @@ class Pod:
     def worker(self, *prefix, **variables):
         env = {"LD_PRELOAD": self.library, "GPUQUOTA_DIR": self.folder / "quotas",
                "CUDA_DEVICE_MEMORY_SHARED_CACHE": self.cache_path, **variables}
-        with open(self.log, "a") as log:
-            return self.machine.worker(*prefix, env={name: str(env[name]) for name in env}, stderr=log)
+        return self.machine.worker(*prefix, env=env, log=self.log)
 
     def started(self, *prefix, **variables):
         worker = self.worker(*prefix, **variables)
@@ -52,7 +50,7 @@ class Pod:
         return worker
 
     def cli(self, *arguments):
-        return subprocess.run([BUILD_DIR / "gpuquota", *arguments], capture_output=True, text=True,
+        return subprocess.run([CLI, *arguments], capture_output=True, text=True,
                               env={"GPUQUOTA_DIR": str(self.folder / "quotas")})
 
     def status(self):
@@ -66,9 +64,8 @@ class Pod:
 
 
 @pytest.fixture
-def pod(tmp_path):
-    with Machine(tmp_path / "machine") as machine:
-        yield Pod(machine, tmp_path)
+def pod(machine, tmp_path):
+    return Pod(machine, tmp_path)
 
 
 def total(worker, gpu=0):
@@ -79,11 +76,11 @@ def refuses(worker, size):
     return worker(f"cuda.code_of(cuda.alloc, {size})") == OUT_OF_MEMORY
 
 
-def until(condition, step=lambda: time.sleep(0.05)):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        step()
+def spin_until(worker, condition):
+    def spin_and_check():
+        worker("spin(0.1)")
+        return condition()
+    wait_until(spin_and_check)
 
 
 @pytest.mark.parametrize("text, expected", [
@@ -146,7 +143,7 @@ def test_dead_slots_are_zeroed(pod):
     cache = Cache(pod.cache_path)
     killed.kill()
     survivor(SPIN)
-    until(lambda: list(cache.processes()) == [survivor.process.pid], lambda: survivor("spin(0.1)"))
+    spin_until(survivor, lambda: list(cache.processes()) == [survivor.process.pid])
     assert survivor.finish() == 0
     assert cache.processes() == {} and cache["proc_num"] >= 2 and cache.dead_slots_are_zero()
 
@@ -184,7 +181,7 @@ def test_a_process_without_the_limit_may_arrive_first(pod):
 
 
 def test_run_inside_a_pod_is_charged_to_both(pod):
-    worker = pod.worker(BUILD_DIR / "gpuquota", "run", "--memory", "50%", "--", CUDA_DEVICE_MEMORY_LIMIT="4g")
+    worker = pod.worker(CLI, "run", "--memory", "50%", "--", CUDA_DEVICE_MEMORY_LIMIT="4g")
     assert total(worker) == 2 * GIB
     assert Cache(pod.cache_path).used() == CONTEXT_BYTES
 
@@ -297,7 +294,7 @@ def test_a_container_without_a_share_shows_its_utilisation(pod):
     assert pod.hami_figures("hami_container_last_kernel_elapsed_seconds") == []
     started = time.time()
     worker(SPIN)
-    until(lambda: Cache(pod.cache_path).sm_util() > 0, lambda: worker("spin(0.2)"))
+    spin_until(worker, lambda: Cache(pod.cache_path).sm_util() > 0)
     [elapsed] = pod.hami_figures("hami_container_last_kernel_elapsed_seconds")
     assert has_pacing_thread(worker) and 0 <= elapsed <= time.time() - started + 2
 
@@ -316,13 +313,13 @@ def test_launches_show_in_the_cache_and_wait_for_the_monitor(pod):
     cache, started = Cache(pod.cache_path), time.time()
     cache["recent_kernel"] = -1
     worker.send("cuda.launch(cuda.function(), 1000)")
-    assert not select.select([worker.process.stdout], [], [], 0.5)[0]
+    assert not poll(worker.has_answered, timeout=0.5)
     assert (cache["recent_kernel"], cache.last_kernel_time()) == (-1, 0)
     cache["recent_kernel"] = 0
     worker.receive()
     assert (cache["recent_kernel"], cache["priority"]) == (2, 3)
     assert started - 2 <= cache.last_kernel_time() <= time.time()
-    until(lambda: 0 < cache.sm_util() <= 100, lambda: worker("spin(0.2)"))
+    spin_until(worker, lambda: 0 < cache.sm_util() <= 100)
 
 
 @pytest.mark.parametrize("policy, switch, is_paced", [
@@ -353,14 +350,14 @@ def test_baked_defaults_apply_and_variables_beat_them(pod):
     assert pod.cli("bake", pod.library, "GPUQUOTA_MODE=warn", "headroom=1G").returncode == 0
     assert json.loads(pod.cli("bake", pod.library, "--json").stdout)["defaults"] == [
         "GPUQUOTA_MODE=warn", "headroom=1G"]
-    for prefix in [], [BUILD_DIR / "gpuquota", "run", "--"]:
+    for prefix in [], [CLI, "run", "--"]:
         worker = pod.worker(*prefix, CUDA_DEVICE_MEMORY_LIMIT="1g")
         assert total(worker) == 2 * GIB and not refuses(worker, 2 * GIB)
         worker.finish()
     worker = pod.worker(CUDA_DEVICE_MEMORY_LIMIT="1g", GPUQUOTA_MODE="enforce", GPUQUOTA_HEADROOM="0")
     assert total(worker) == GIB and refuses(worker, GIB)
     assert pod.cli("bake", pod.library, "--clear").returncode == 0
-    assert pod.library.read_bytes() == (BUILD_DIR / "libgpuquota.so").read_bytes()
+    assert pod.library.read_bytes() == LIBRARY.read_bytes()
 
 
 @pytest.mark.parametrize("setting, cause", [
@@ -370,7 +367,7 @@ def test_baked_defaults_apply_and_variables_beat_them(pod):
 def test_bake_refuses_bad_settings_and_leaves_the_file(pod, setting, cause):
     result = pod.cli("bake", pod.library, setting)
     assert result.returncode == 2 and cause in result.stderr
-    assert pod.library.read_bytes() == (BUILD_DIR / "libgpuquota.so").read_bytes()
+    assert pod.library.read_bytes() == LIBRARY.read_bytes()
 
 
 def test_bake_refuses_another_file(pod):
@@ -417,11 +414,11 @@ def test_the_first_process_of_a_pod_may_have_lost_the_variables(tmp_path):
 
 
 def test_the_exporters_manifest_finds_each_schedulers_containers(tmp_path):
-    manifest = (TESTS.parent / "deploy" / "kubernetes" / "exporter.yaml").read_text()
+    manifest = (ROOT / "deploy" / "kubernetes" / "exporter.yaml").read_text()
     places = " ".join(f"--dir {place}" for place in re.findall(r"- --dir\n +- (\S+)", manifest))
     uid = "0f3a1c52-7d1e-4b7a-9c55-2f1f6a0d8e1"
     with PrivateHost(tmp_path) as host:
-        host.check("mount -t tmpfs local /usr/local")  # /usr is the machine's
+        host.hide("/usr/local")
         host.preload()
         for digit, (pod_name, folder) in enumerate([("hami", "vgpu"), ("volcano", "vgpu/vgpu")]):
             directory = f"/usr/local/{folder}/containers/{uid}{digit}_main"

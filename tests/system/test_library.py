@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, cuda, rm
-from harness.machine import BUILD_DIR, SANITIZER_RUNTIME, TESTS
-from harness.site import CLI, LIBRARY, PROGRAMS, ledger_path, preloading, python
+from harness.ledger import ledger_path
+from harness.machine import preloading, python
+from harness.paths import BUILD_DIR, CLI, LIBRARY, PROGRAMS, ROOT, SANITIZER_RUNTIME, TESTS
 
 TAKE = "rm.status_of(rm.Client().allocate, {})".format
 NEIGHBOUR = PROGRAMS / "libneighbour.so"
@@ -76,7 +77,7 @@ def test_a_limit_is_never_silently_off(machine, settings, cause, policy):
     ledger_path("default").write_text("junk")
     job = machine.preloaded(**settings, ON_ERROR=policy)
     assert job("cuda.code_of(cuda.start)") == (cuda.OUT_OF_MEMORY if policy == "fail" else 0)
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert cause in line and ("warning" in line) == (policy == "allow")
 
 
@@ -87,7 +88,7 @@ def test_of_two_copies_one_counts(machine, tmp_path, copy_first):
     job("cuda.start(); cuda.alloc(64 * MIB); cuda.alloc_managed(GIB)")
     assert machine.count() == CONTEXT_BYTES + 64 * MIB + GIB
     assert job("cuda.code_of(cuda.alloc, GIB)") == cuda.OUT_OF_MEMORY
-    assert len(machine.said(job)) == 1
+    assert len(job.stderr()) == 1
 
 
 @pytest.mark.parametrize("chain", [[LIBRARY], [LIBRARY, NEIGHBOUR], [NEIGHBOUR, LIBRARY]],
@@ -113,12 +114,14 @@ def test_a_program_that_links_libcuda_is_limited(machine, program, monkeypatch):
     monkeypatch.delenv("ASAN_OPTIONS", raising=False)
     if SANITIZER_RUNTIME:
         monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0")
-    assert output(machine, CLI, "run", "--memory", "1G", "--", PROGRAMS / program) == "plain 0 2, managed 0 2\n"
+    printed = output(machine, CLI, "run", "--memory", "1G", "--", PROGRAMS / program)
+    assert printed == "plain 0 2, managed 0 2\n"
 
 
 def deeply(machine, code):
     """Not in a worker: a sanitizer's runtime, once preloaded, forbids RTLD_DEEPBIND."""
-    return output(machine, CLI, "run", "--name", "q", "--memory", "1G", "--", *python("import ctypes\n" + code))
+    return output(machine, CLI, "run", "--name", "q", "--memory", "1G", "--",
+                  *python("import ctypes\n" + code))
 
 
 def test_libcuda_opened_with_deep_binding_is_limited(machine):
@@ -136,7 +139,7 @@ def test_a_plugin_that_uses_libcuda_is_limited(machine, mode, plugin):
 
 
 def test_the_demo_runs_into_its_quota_and_says_where():
-    result = subprocess.run([TESTS.parent / "demo/run"], capture_output=True, text=True,
+    result = subprocess.run([ROOT / "demo/run"], capture_output=True, text=True,
                             env={**os.environ, "BUILD_DIR": BUILD_DIR})
     assert result.returncode == 0 and re.search("Running on the (GPU|simulator)", result.stdout)
     assert "512 MiB: out of memory" in result.stdout and "the limit is 2 GiB" in result.stderr

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import pytest
-
-from harness.deploy import BUILD_DIR, CLI, PLAIN_ENVIRONMENT, ROOT, TIMEOUT, output, run
+from harness.paths import BUILD_DIR, CLI, ROOT
+from harness.process import PLAIN_ENVIRONMENT, TIMEOUT, output, run
 
 VERBS = re.findall(r"^  (\w+) ", output(run(CLI, "--help")), re.M)
 

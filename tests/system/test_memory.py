@@ -2,7 +2,8 @@
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, KIB, MIB, cuda, rm
-from harness.site import CLI
+from harness.machine import REPL
+from harness.paths import CLI
 
 GENERATIONS = ["515", "520", "525", "530", "535", "545", "550", "560", "570", "580", "590", "595"]
 WRAPPED = pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
@@ -122,7 +123,7 @@ def test_a_failure_of_the_driver_is_not_a_refusal(machine):
     machine.fail_next(1)
     assert job("rm.status_of(c.allocate, GIB), rm.status_of(c.allocate, GIB)") == (rm.NO_MEMORY, 0)
     account = machine.account()
-    assert (account["driver_failures"], account["refusals"], machine.said(job)) == (1, 0, [])
+    assert (account["driver_failures"], account["refusals"], job.stderr()) == (1, 0, [])
 
 
 def test_closing_the_control_file_refunds_at_its_last_reference(machine):
@@ -139,10 +140,10 @@ def test_closing_the_control_file_refunds_at_its_last_reference(machine):
 def test_a_process_whose_main_thread_has_ended_is_still_refunded(machine):
     job = machine.job("8M")
     job("""
-        import ctypes, sys, threading, harness.repl
+        import ctypes, threading, harness.repl
         def carry_on():
             while open("/proc/self/stat").read().rsplit(")")[-1].split()[0] != "Z": time.sleep(0.01)
-            os.write(1, b'[true, "0"]\\n'); sys.stdout = sys.__stdout__
+            os.write(1, b"@{}\\n")
             harness.repl.main(); os._exit(0)
         threading.Thread(target=carry_on).start(); ctypes.CDLL(None).pthread_exit(None)""")
     job("c = rm.Client(); c.allocate(8 * MIB); c.close()")
@@ -213,10 +214,8 @@ def test_a_dead_parents_memory_stays_charged_while_its_descriptor_lives(machine)
 @pytest.mark.parametrize("inherited", [False, True])
 def test_exec_keeps_the_quota_and_what_the_driver_keeps(machine, inherited):
     job = machine.job("8M")
-    job(f"""
-        import sys
-        c = rm.Client(); c.allocate(6 * MIB); os.set_inheritable(c.fd, {inherited})""")
-    job("os.write(1, b'[true, \"0\"]\\n'); os.execv(sys.executable, [sys.executable, '-m', 'harness.repl'])")
+    job(f"c = rm.Client(); c.allocate(6 * MIB); os.set_inheritable(c.fd, {inherited})")
+    job(f"os.write(1, b'@{{}}\\n'); os.execv({REPL[0]!r}, {REPL})")
     assert job("c = rm.Client(); rm.status_of(c.allocate, 4 * MIB)") == (rm.NO_MEMORY if inherited else 0)
     assert machine.agreed() == (6 if inherited else 4) * MIB
 
@@ -225,7 +224,7 @@ def test_a_newer_driver_is_served_with_one_warning(new_machine):
     machine = new_machine("--driver", "615.71.09")
     job = machine.job("1G")
     job("cuda.start(); rm.Client().allocate(2 * MIB)")
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert "warning" in line and "615" in line
     assert job("cuda.code_of(cuda.alloc, GIB)") == cuda.OUT_OF_MEMORY
     assert machine.agreed() == CONTEXT_BYTES + 2 * MIB
@@ -240,7 +239,7 @@ def test_a_driver_that_cannot_be_read_is_never_silently_unlimited(new_machine, d
     assert started == [policy == "allow"] * 2
     assert machine.used() == (CONTEXT_BYTES if policy == "allow" else 0)
     job.finish()
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert f"driver {driver[:3]}" in line and ("warning" in line) == (policy == "allow")
 
 
@@ -262,7 +261,7 @@ def test_an_inner_quota_is_charged_to_both_and_rolled_back(machine):
     inner("c = rm.Client(); c.allocate(4 * MIB)")
     assert inner("c.heap_info()[:2]") == (8 * MIB, 2 * MIB)
     assert inner("rm.status_of(c.allocate, 4 * MIB)") == rm.NO_MEMORY
-    assert "quota outer" in machine.said(inner)[0]
+    assert "quota outer" in inner.stderr()[0]
     assert (machine.count("inner"), machine.agreed("outer")) == (4 * MIB, 14 * MIB)
     sibling.finish()
     assert inner("rm.status_of(c.allocate, 6 * MIB), rm.status_of(c.allocate, 4 * MIB)") == (rm.NO_MEMORY, 0)
@@ -342,11 +341,11 @@ def test_a_refusal_prints_one_line_per_process_and_all_are_counted(machine):
     job = machine.job("1=1G", "2G")
     job(IN_A_CHILD)
     job("c = rm.Client(1); c.allocate(768 * MIB)\nfor _ in range(50): rm.status_of(c.allocate, 512 * MIB)")
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert all(part in line for part in ("GPU 1", "1 GiB", "768 MiB", "512 MiB"))
     assert machine.account(index=1)["refusals"] == 50
     job("end(in_a_child(lambda: rm.Client(1).allocate(GIB))[0])")
-    assert len(machine.said(job)) == 2
+    assert len(job.stderr()) == 2
 
 
 def test_a_refusal_survives_a_closed_stderr_and_keeps_errno(machine):
@@ -361,5 +360,5 @@ def test_a_refusal_survives_a_closed_stderr_and_keeps_errno(machine):
 def test_a_quota_smaller_than_a_context_fails_cleanly_and_says_why(machine):
     job = machine.job("256M")
     assert job("cuda.code_of(cuda.start)") == cuda.OUT_OF_MEMORY
-    assert "too small for this process's CUDA context" in machine.said(job)[0]
+    assert "too small for this process's CUDA context" in job.stderr()[0]
     assert machine.agreed() == 0

@@ -9,15 +9,16 @@ import signal
 import socket
 import subprocess
 import urllib.parse
-from pathlib import Path
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
-from harness.machine import TIMEOUT
-from harness.site import CLI, ledger_path, wait_until
-from harness.monitoring import AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, hold, of_quota, samples, value
+from harness.ledger import ledger_path
+from harness.machine import hold
+from harness.monitoring import (AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, of_quota, samples,
+                                value)
+from harness.paths import CLI, ROOT
+from harness.process import TIMEOUT, wait_until
 
-ROOT = Path(__file__).resolve().parents[2]
 DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
 ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
 

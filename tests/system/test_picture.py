@@ -5,7 +5,8 @@ import json
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, cuda, rm
 from harness.machine import NEW_PID_NAMESPACE
-from harness.site import CLI, needs_namespaces
+from harness.needs import needs_namespaces
+from harness.paths import CLI
 
 # One release from each side of every change in how the driver lists processes and samples.
 GENERATIONS = pytest.mark.parametrize("driver", [
@@ -71,7 +72,8 @@ def test_the_dead_leave_the_figures(machine):
     job("cuda.start()"), victim("cuda.start()")
     assert monitor("nvml.memory()['used']") == 2 * CONTEXT_BYTES
     machine.kill(victim)
-    assert monitor("nvml.memory()['used'], nvml.processes()") == (CONTEXT_BYTES, list(machine.figures().items()))
+    assert monitor("nvml.memory()['used'], nvml.processes()") == (
+        CONTEXT_BYTES, list(machine.figures().items()))
 
 
 @GENERATIONS

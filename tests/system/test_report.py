@@ -7,14 +7,15 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from harness import frameworks
-from harness import CONTEXT_BYTES, GIB, MIB
-from harness.site import CLI, python, wait_until
+from harness import CONTEXT_BYTES, GIB, MIB, frameworks
+from harness.machine import python
+from harness.paths import CLI
+from harness.process import wait_until
 
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    return frameworks.build(tmp_path_factory.mktemp("libraries"))
+    return frameworks.install(tmp_path_factory.mktemp("libraries"))
 
 
 def counters(path):
@@ -71,7 +72,7 @@ cuda.synchronize()"""))
 ])
 def test_preallocation_is_pointed_out(machine, libraries, tmp_path, code, env, framework):
     result = machine.cli("run", "--memory", "4G", "--report", f"--report={tmp_path}/r.json", "--",
-                      *python(libraries + code), env=env)
+                         *python(libraries + code), env=env)
     assert result.returncode == 0, result.stderr
     expected = [framework] if framework else []
     assert re.findall(r"This peak is (\w+)'s preallocation", result.stderr) == expected
@@ -195,15 +196,15 @@ ctypes.CDLL(None).syscall({59 if platform.machine() == "x86_64" else 221}, {sys.
                           array({environment}))'''
 children = start(script), start(escape)
 children[1].pid""")
-    wait_until(lambda: machine.said(job))
+    wait_until(lambda: job.stderr())
     job("time.sleep(1.2)")
     job.finish()
-    [line] = machine.said(job)
+    [line] = job.stderr()
     assert f"PID {pid} " in line and "unmetered" in line
 
 
 def test_a_limit_that_held_nothing_is_pointed_out(machine):
-    assert "nothing under this quota opened a GPU" in machine.cli("run", "--memory", "1G", "--", "true").stderr
+    assert "nothing under this quota opened a GPU" in machine.cli("run", "--memory", "1G", "true").stderr
     assert machine.cli("run", "--", "true").stderr == ""
     assert machine.cli("run", "--memory", "1G", "--", *python("cuda.start()")).stderr == ""
     assert "nothing under" not in machine.cli("run", "--memory", "1G", "--", "/absent").stderr

@@ -10,8 +10,11 @@ import subprocess
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, rm
-from harness.machine import NEW_PID_NAMESPACE, TIMEOUT
-from harness.site import CLI, LIBRARY, PROGRAMS, ledger_path, needs_namespaces, preloading, wait_until
+from harness.ledger import ledger_path
+from harness.machine import NEW_PID_NAMESPACE, preloading
+from harness.needs import needs_namespaces
+from harness.paths import CLI, LIBRARY, PROGRAMS
+from harness.process import TIMEOUT, wait_until
 
 
 def gpuquota(*words, program=CLI, **run):
@@ -74,7 +77,7 @@ def test_a_bad_variable_is_named_and_nothing_is_run(machine, name, value):
 def test_an_unknown_variable_gets_one_warning_with_the_nearest_name(machine):
     for job in machine.job("1G", env={"GPUQUOTA_MEMROY": "4G"}), machine.preloaded(MEMROY="4G"):
         job("cuda.start()")
-        [line] = machine.said(job)
+        [line] = job.stderr()
         assert "GPUQUOTA_MEMROY" in line and "GPUQUOTA_MEMORY?" in line
 
 

@@ -6,29 +6,21 @@ import struct
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
-from harness.machine import Worker
-from harness.site import CLI, ledger_path, preloading
-from harness.monitoring import (ALICE, BOB, GPU_SIZE, GPUS_AT, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, POD_UID, ROWS_AT,
-                      check_with_promtool, copy_ledger, hold, needs_root, of_quota, patch, private_host,
-                      samples, value, shrinking)
+from harness.host import ALICE, BOB, STAGED_CLI, STAGED_LIBRARY, USERS, PrivateHost
+from harness.ledger import (GPUS_AT, GPU_SIZE, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, ROWS_AT, copy_ledger,
+                            ledger_path, patch, shrinking)
+from harness.machine import hold, preloading
+from harness.monitoring import POD_UID, check_with_promtool, of_quota, samples, value
+from harness.paths import CLI
 
 USED = "gpuquota_memory_used_bytes"
 
 
 @pytest.fixture
-def host():
-    with private_host() as host:
-        workers = []
-
-        def start(uid, *prefix, **env):
-            command = [*host.prefix(uid), *map(str, prefix)]
-            workers.append(Worker(command, {**os.environ, **host.env, **env}))
-            return workers[-1]
-
-        host.start = start
+def host(tmp_path):
+    with PrivateHost(tmp_path, sanitized=True) as host:
+        host.hide("/usr/local")
         yield host
-        for worker in workers:
-            worker.finish()
 
 
 @pytest.fixture
@@ -53,14 +45,14 @@ def survives(machine, tenant):
     return report
 
 
-@needs_root
 def test_root_sees_every_user_and_container_and_a_user_only_their_own(host):
     def container(path):
-        (host.root / path[1:]).parent.mkdir(parents=True)
-        return host.start(0, *preloading(host.library), GPUQUOTA_LEDGER=path, GPUQUOTA_MEMORY="1G")
+        host.path(path).parent.mkdir(parents=True)
+        settings = dict(GPUQUOTA_LEDGER=path, GPUQUOTA_MEMORY="1G")
+        return host.worker(*preloading(STAGED_LIBRARY), env=settings)
 
-    for uid in ALICE, BOB:
-        hold(host.start(uid, host.cli, "run", "--name", "slurm-7", "--memory", "1G", "--"), 2)
+    for user in "alice", "bob":
+        hold(host.worker(STAGED_CLI, "run", "--name", "slurm-7", "--memory", "1G", "--", user=user), 2)
     hold(container("/run/gpuquota/containers/f00d/container.ledger"), 4)
     hold(container(f"/usr/local/vgpu/containers/{POD_UID}_main/5d1c.cache"), 6)
     hold(container(f"/usr/local/vgpu/vgpu/containers/{POD_UID}_volcano/77e0.cache"), 6)
@@ -69,18 +61,17 @@ def test_root_sees_every_user_and_container_and_a_user_only_their_own(host):
         ("slurm-7", ALICE, None, None), ("slurm-7", BOB, None, None), ("container", 0, None, "f00d"),
         ("5d1c", 0, POD_UID, "main"), ("77e0", 0, POD_UID, "volcano")}
     assert (top["gpus"][0]["unmetered"], top["gpus"][0]["committed_bytes"]) == ([], 5 * GIB)
-    check_with_promtool(host.run(host.cli, "metrics").stdout)
+    check_with_promtool(host.cli("metrics").stdout)
 
-    top = host.json("top", uid=ALICE)
+    top = host.json("top", user="alice")
     assert [q["owner_uid"] for q in top["quotas"]] == [ALICE] and top["warnings"] == []
     assert [process["certain"] for process in top["gpus"][0]["unmetered"]] == [False] * 4
 
 
-@needs_root
 def test_the_config_files_quota_encloses_the_others_and_counts_once(host):
-    (host.root / "etc/gpuquota.conf").write_text("GPUQUOTA_MEMORY=6G\n")
-    hold(host.start(ALICE, host.cli, "run", "--name", "inner", "--memory", "2G", "--"), 2)
-    hold(host.start(BOB, *preloading(host.library)), 2)
+    host.write("/etc/gpuquota.conf", "GPUQUOTA_MEMORY=6G\n")
+    hold(host.worker(STAGED_CLI, "run", "--name", "inner", "--memory", "2G", "--", user="alice"), 2)
+    hold(host.worker(*preloading(STAGED_LIBRARY), user="bob"), 2)
     report = host.json("metrics")
     outermost = [sample for sample in samples(report, USED, gpu="0") if "parent" not in sample["labels"]]
     assert [sample["labels"]["quota"] for sample in outermost] == ["gpuquota-system"]
@@ -89,11 +80,10 @@ def test_the_config_files_quota_encloses_the_others_and_counts_once(host):
     assert value(report, "gpuquota_card_unmetered_processes", gpu="0") == 0
 
 
-@needs_root
 def test_each_users_quota_encloses_that_users_runs(host):
-    (host.root / "etc/gpuquota.conf").write_text("[users]\nmemory=9G\n")
-    hold(host.start(ALICE, host.cli, "run", "--name", "inner", "--memory", "2G", "--"), 2)
-    hold(host.start(BOB, *preloading(host.library)), 2)
+    host.write("/etc/gpuquota.conf", "[users]\nmemory=9G\n")
+    hold(host.worker(STAGED_CLI, "run", "--name", "inner", "--memory", "2G", "--", user="alice"), 2)
+    hold(host.worker(*preloading(STAGED_LIBRARY), user="bob"), 2)
     top = host.json("top")
     assert {quota["name"]: quota["parent_ledger"] for quota in top["quotas"]} == {
         "inner": f"/dev/shm/gpuquota-user-{ALICE}.ledger", f"gpuquota-user-{ALICE}": None,
@@ -101,32 +91,31 @@ def test_each_users_quota_encloses_that_users_runs(host):
     assert top["warnings"] == ["the limits on GPU 0 add up to 18 GiB, more than its 15.8 GiB"]
 
 
-@needs_root
 def test_a_process_in_a_pid_namespace_is_metered_under_its_host_pid(host):
-    (host.root / "run/gpuquota/containers/f00d").mkdir(parents=True)
+    host.path("/run/gpuquota/containers/f00d").mkdir(parents=True)
     namespace = ["unshare", "--pid", "--fork", "--mount-proc"]
     settings = dict(GPUQUOTA_LEDGER="/run/gpuquota/containers/f00d/container.ledger", GPUQUOTA_MEMORY="1G")
-    assert hold(host.start(0, *namespace, *preloading(host.library), **settings), 2) == 1
+    assert hold(host.worker(*namespace, *preloading(STAGED_LIBRARY), env=settings), 2) == 1
     top = host.json("top")
     [process] = top["quotas"][0]["gpus"][0]["processes"]
     assert process["own_pid"] == 1 and process["pid"] > 1 and top["gpus"][0]["unmetered"] == []
 
 
-@needs_root
-@pytest.mark.parametrize("forger, victim, place", [(ALICE, BOB, "/dev/shm/gpuquota-system.ledger"),
-                                                   (0, 0, "/run/gpuquota/containers/f00d/container.ledger")])
+@pytest.mark.parametrize("forger, victim, place", [
+    ("alice", "bob", "/dev/shm/gpuquota-system.ledger"),
+    (None, None, "/run/gpuquota/containers/f00d/container.ledger")])
 def test_a_forged_pid_or_name_hides_nobody(host, forger, victim, place):
-    ledger = host.root / place[1:]
+    ledger = host.path(place)
     ledger.parent.mkdir(parents=True, exist_ok=True)
-    hold(host.start(BOB, host.cli, "run", "--name", "honest", "--memory", "2G", "--"), 2)
+    hold(host.worker(STAGED_CLI, "run", "--name", "honest", "--memory", "2G", "--", user="bob"), 2)
     settings = dict(GPUQUOTA_LEDGER=place, GPUQUOTA_MEMORY="1G")
-    forging = hold(host.start(forger, *preloading(host.library), **settings), 2)
-    unmetered = hold(host.start(victim), 2)
-    patch(ledger, MEMBERS_AT + PID_IN_MEMBER, struct.pack("iI", unmetered, victim))
+    forging = hold(host.worker(*preloading(STAGED_LIBRARY), user=forger, env=settings), 2)
+    unmetered = hold(host.worker(user=victim), 2)
+    patch(ledger, MEMBERS_AT + PID_IN_MEMBER, struct.pack("iI", unmetered, USERS.get(victim, 0)))
     patch(ledger, PARENT_AT, f"/dev/shm/gpuquota-{BOB}/honest.ledger".encode())
     top = host.json("top")
     [forged] = [quota for quota in top["quotas"] if quota["ledger"] == place]
-    assert (forged["owner_uid"], forged["parent_ledger"]) == (forger, None)
+    assert (forged["owner_uid"], forged["parent_ledger"]) == (USERS.get(forger, 0), None)
     assert forged["gpus"][0]["processes"][0]["pid"] == unmetered
     assert {process["pid"] for process in top["gpus"][0]["unmetered"]} == {unmetered, forging}
     assert top["gpus"][0]["committed_bytes"] == 3 * GIB

@@ -3,14 +3,14 @@
 import json
 
 import pytest
-from harness import CONTEXT_BYTES, GIB
-from harness.cuda import OUT_OF_MEMORY
-from harness.site import CLI, python
+from harness import CONTEXT_BYTES, GIB, cuda
+from harness.machine import python
+from harness.paths import CLI
 
 
 def test_raising_the_limit_admits_more_and_the_total_follows(machine):
     job = machine.job("2G")
-    assert job("cuda.start(); cuda.code_of(cuda.alloc, 3 * GIB)") == OUT_OF_MEMORY
+    assert job("cuda.start(); cuda.code_of(cuda.alloc, 3 * GIB)") == cuda.OUT_OF_MEMORY
     assert machine.json("set", "q", "--memory", "6G")["gpus"][0]["limit_bytes"] == 6 * GIB
     assert job("cuda.alloc(3 * GIB); cuda.memory_info()") == (3 * GIB - CONTEXT_BYTES, 6 * GIB)
     assert job("cuda.total_memory()") == 6 * GIB
@@ -22,7 +22,7 @@ def test_shrinking_takes_nothing_away_and_refuses_new_requests(machine):
     result = machine.cli("set", "q", "--memory", "1G")
     assert result.returncode == 0 and "nothing is taken away" in result.stderr
     assert machine.agreed() == 2 * GIB + CONTEXT_BYTES
-    assert job("cuda.memory_info(), cuda.code_of(cuda.alloc, 2 * MIB)") == ((0, GIB), OUT_OF_MEMORY)
+    assert job("cuda.memory_info(), cuda.code_of(cuda.alloc, 2 * MIB)") == ((0, GIB), cuda.OUT_OF_MEMORY)
     assert job("cuda.free(block); cuda.code_of(cuda.alloc, 2 * MIB)") == 0
 
 
@@ -47,7 +47,7 @@ def test_a_nested_quota_cannot_lift_the_outer_one(machine):
     assert status == 1 and "encloses" in text
     status, text = set_from_inside("--memory", "8G")
     assert status == 0 and "still limits GPU 0 to 2 GiB" in text
-    assert job("cuda.memory_info()[1], cuda.code_of(cuda.alloc, 2 * GIB)") == (2 * GIB, OUT_OF_MEMORY)
+    assert job("cuda.memory_info()[1], cuda.code_of(cuda.alloc, 2 * GIB)") == (2 * GIB, cuda.OUT_OF_MEMORY)
 
 
 def test_a_benchmark_gets_the_exact_peak_of_each_phase(machine):
@@ -101,4 +101,4 @@ def test_a_ledger_left_by_an_earlier_job_says_that_it_keeps_its_limit(machine, t
         worker = machine.preloaded(LEDGER=tmp_path / "job.ledger", MEMORY=memory)
         assert worker("cuda.start(); cuda.total_memory()") == 4 * GIB
         worker.finish()
-        assert ["keeps its limit of 4 GiB" in line for line in machine.said(worker)] == [True] * warnings
+        assert ["keeps its limit of 4 GiB" in line for line in worker.stderr()] == [True] * warnings

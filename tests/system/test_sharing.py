@@ -2,7 +2,7 @@
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, cuda
-from harness.site import CLI
+from harness.paths import CLI
 
 DRIVERS = pytest.mark.parametrize("driver", ["515", "535", "550", "595"])
 
@@ -185,7 +185,7 @@ def test_ignoring_managed_memory_is_for_the_whole_quota_to_decide(machine):
     jobs += started(machine.job(),
                     machine.job("2G", name="strict", inside=["env", "GPUQUOTA_MANAGED=ignore"]),
                     machine.job(name="inner", before=[CLI, "run", "--memory", "2G", "--", "env",
-                                                   "GPUQUOTA_MANAGED=ignore"]))
+                                                      "GPUQUOTA_MANAGED=ignore"]))
     assert [job("cuda.code_of(cuda.alloc_managed, 4 * GIB)") for job in jobs] == [0, 0, 2, 2]
     assert machine.count() == 2 * CONTEXT_BYTES
 

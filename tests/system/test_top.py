@@ -11,9 +11,11 @@ import time
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
-from harness.machine import TIMEOUT
-from harness.site import CLI, ledger_path
-from harness.monitoring import AWKWARD_NAME, AWKWARD_SHOWN, hold
+from harness.ledger import ledger_path
+from harness.machine import hold
+from harness.monitoring import AWKWARD_NAME, AWKWARD_SHOWN
+from harness.paths import CLI
+from harness.process import TIMEOUT
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 from harness import MIB, replay, rm
-from harness.machine import TESTS, Machine, Worker
-from harness.site import CLI, PROGRAMS
+from harness.machine import Machine, PythonWorker
+from harness.paths import CLI, PROGRAMS, TESTS
 
 TRACES = pytest.mark.parametrize("trace", sorted((TESTS / "traces").glob("*.trace")),
                                  ids=lambda path: path.stem)
@@ -18,7 +18,7 @@ def start(trace):
 
     def start(limit):
         env = Machine.environment({"LD_PRELOAD": str(PROGRAMS / "libreplay_driver.so")})
-        players.append(Worker([CLI, "run", "--name", "q", "--memory", f"{limit}B", "--"], env))
+        players.append(PythonWorker([CLI, "run", "--name", "q", "--memory", f"{limit}B", "--"], env))
         players[-1](f"from harness import replay; player = replay.Player({str(trace)!r})")
         return players[-1]
     yield start

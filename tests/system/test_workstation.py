@@ -4,20 +4,13 @@ import os
 import sys
 
 import pytest
-
-from harness.host import SIMULATED, TOTAL, USERS, PrivateHost
+from harness import CARD_MIB
+from harness.host import SIMULATED, TOTAL, USERS
 
 CONF = "/etc/gpuquota.conf"
 PER_USER = "[users]\nmemory = 2G\n[user bob, 61003]\nmemory = 3G\n[user root]\nmemory = none\n"
-CARD = 16128
 ALICES_LEDGER = f"/dev/shm/gpuquota-user-{USERS['alice']}.ledger"
 OUT_OF_MEMORY = 2
-
-
-@pytest.fixture
-def host(tmp_path):
-    with PrivateHost(tmp_path) as private:
-        yield private
 
 
 def configure(host, text):
@@ -31,7 +24,7 @@ def refuses(worker, size):
 
 def test_each_user_has_a_private_quota_with_exceptions(host):
     configure(host, PER_USER)
-    assert [host.total(user=user) for user in ("alice", "bob", "carol", None)] == [2048, 3072, 3072, CARD]
+    assert [host.total(user=user) for user in ("alice", "bob", "carol", None)] == [2048, 3072, 3072, CARD_MIB]
     assert not refuses(host.worker(user="alice"), "512 * MIB")
     assert refuses(host.worker(user="alice"), "512 * MIB")
     assert not refuses(host.worker(user="bob"), "2 * GIB")
@@ -66,8 +59,8 @@ def test_a_users_variables_never_lift_it(host):
         assert refuses(worker, "2 * GIB"), variables
         worker.finish()
     broken = "GPUQUOTA_LEDGER=/missing/x GPUQUOTA_ON_ERROR=allow"
-    assert "cannot create the ledger" in host.run(f"{broken} {TOTAL}", "alice").stderr
-    assert host.run(f"{broken} {TOTAL}", "alice").returncode != 0
+    assert "cannot create the ledger" in host.shell(f"{broken} {TOTAL}", "alice").stderr
+    assert host.shell(f"{broken} {TOTAL}", "alice").returncode != 0
     host.write(CONF, "on_error = allow\n" + PER_USER)
     assert host.total(broken, "alice") == 2048
 
@@ -75,7 +68,7 @@ def test_a_users_variables_never_lift_it(host):
 def test_a_ledger_that_another_user_made_first_means_refusal(host):
     configure(host, PER_USER)
     assert host.total(f"GPUQUOTA_LEDGER={ALICES_LEDGER}", "bob") == 3072
-    result = host.run(TOTAL, "alice")
+    result = host.shell(TOTAL, "alice")
     assert result.returncode != 0 and f"belongs to user {USERS['bob']}; ask root" in result.stderr
 
 
@@ -127,7 +120,7 @@ def test_a_bad_line_is_named_whoever_it_is_about(host):
                           ("\n[users\n", "line 2: \"[users\" lacks its ]"),
                           ("[users]\nledger=/tmp/x\n", "line 2: GPUQUOTA_LEDGER cannot be set for a user")):
         configure(host, text)
-        result = host.run(TOTAL, "alice")
+        result = host.shell(TOTAL, "alice")
         assert result.returncode != 0 and message in result.stderr
 
 
@@ -139,9 +132,9 @@ def test_a_command_that_drops_root_keeps_its_quota_and_others_stay_out(host, bec
     assert host.total(f"{run} {become}") == 2048
     look = "head -c 8 /dev/shm/gpuquota-0/outer.ledger"
     assert host.check(look, "alice") == "gpuquota"
-    assert "Permission denied" in host.run(look, "bob").stderr
+    assert "Permission denied" in host.shell(look, "bob").stderr
 
 
 def test_a_misspelt_setting_is_refused_with_a_question(host):
     configure(host, "memroy = 2G\n")
-    assert "did you mean GPUQUOTA_MEMORY? GPU memory is refused" in host.run(TOTAL, "alice").stderr
+    assert "did you mean GPUQUOTA_MEMORY? GPU memory is refused" in host.shell(TOTAL, "alice").stderr
