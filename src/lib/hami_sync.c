@@ -41,7 +41,7 @@ static void sweep_and_reflect(void)
         const struct ledger_gpu *entry = &ledger->file->gpus[number];
         struct gpu *gpu = entry->has_rows ? gpu_register(&entry->id) : NULL;
         if (gpu)
-            gpu_sweep(gpu, driver_fd, SWEEP_IF_CHEAP);
+            gpu_reap(gpu, driver_fd, REAP_IF_CHEAP);
     }
     swept_at = clock_ns(CLOCK_MONOTONIC_COARSE);
     reflect(cache, ledger, scratch);
@@ -52,7 +52,7 @@ static bool sweep_is_due(void)
     return clock_ns(CLOCK_MONOTONIC_COARSE) - swept_at > SECOND / 2;
 }
 
-static void on_change(const struct block *block, bool is_charge)
+static void on_change(const struct allocation *block, bool is_charge)
 {
     if (is_charge && account_is_ours(block->account))
         driver_fd = block->account->fd;
@@ -73,10 +73,10 @@ static uint32_t next_own_member(uint32_t slot_index, const struct process_id *se
 
 static void report(const struct gpu_id *gpu, unsigned percent)
 {
-    if (session_try_lock()) {
+    if (runtime_trylock()) {
         if (sweep_is_due())
             sweep_and_reflect();
-        session_unlock();
+        runtime_unlock();
     }
     if ((uint32_t)gpu->index >= CACHE_GPUS)
         return;
@@ -160,13 +160,13 @@ void mirror_start(int fd)
     struct cache *opened = open_cache();
     if (!opened)
         return;
-    session_lock();
+    runtime_lock();
     cache = opened;
     driver_fd = fd;
     reflect_at_start(opened, ledger);
     sweep_and_reflect();
     observers_add(on_change);
-    session_unlock();
+    runtime_unlock();
     /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
     if (has_share || ledger_option(ledger, OPTION_TIMING) != OPTION_OFF)
         compute_set_monitor(&monitor);
@@ -182,9 +182,9 @@ __attribute__((destructor)) static void say_farewell(void)
     for (uint32_t slot_index = 0; (slot_index = next_own_member(slot_index, &self)) < LEDGER_SLOTS;
          slot_index++)
         reflect_farewell(cache, ledger, slot_index);
-    if (session_try_lock()) {
+    if (runtime_trylock()) {
         sweep_and_reflect();
-        session_unlock();
+        runtime_unlock();
     }
     errno = saved_errno;
 }

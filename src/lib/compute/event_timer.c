@@ -57,7 +57,7 @@ struct event_timer *event_timer_for(CUcontext context)
     if (!is_known)
         return NULL;
     struct tokens *tokens = tokens_for(uuid);
-    session_lock();
+    runtime_lock();
     if (!(timer = find(context)) && !(timer = find(NULL)) && (timer = calloc(1, sizeof *timer))) {
         pthread_mutex_init(&timer->lock, NULL);
         timer->next = all_timers;
@@ -67,7 +67,7 @@ struct event_timer *event_timer_for(CUcontext context)
         timer->tokens = tokens;
         timer->context = context;
     }
-    session_unlock();
+    runtime_unlock();
     return timer;
 }
 

@@ -60,7 +60,7 @@ struct tokens *tokens_for(const uint8_t uuid[16])
     static bool has_warned;
     struct gpu *gpu;
     struct error error;
-    session_lock();
+    runtime_lock();
     fail(&error, "the library did not see it being opened");
     struct account *account = objects_find_user(uuid, &gpu);
     struct tokens *tokens =
@@ -69,7 +69,7 @@ struct tokens *tokens_for(const uint8_t uuid[16])
         log_msg("warning: time on %s is neither measured nor limited: %s", uuid_text(uuid, 8).text,
                 error.text);
     has_warned |= !tokens;
-    session_unlock();
+    runtime_unlock();
     return tokens;
 }
 

@@ -84,17 +84,17 @@ static CUresult swap_function(CUresult result, void **function)
 /* libcuda keeps the total that it saw at start-up, but a limit can change. */
 static CUresult show_queried_total(CUresult result, size_t *total)
 {
-    if (result == CUDA_SUCCESS && total && intent.total)
-        *total = intent.total;
+    if (result == CUDA_SUCCESS && total && call_context.total)
+        *total = call_context.total;
     return result;
 }
 
 static CUresult show_device_total(CUresult result, size_t *total, CUdevice device)
 {
     uint8_t uuid[16];
-    intent.total = result == CUDA_SUCCESS && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS
-                       ? memory_total(uuid)
-                       : 0;
+    call_context.total = result == CUDA_SUCCESS && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS
+                             ? memory_total(uuid)
+                             : 0;
     return show_queried_total(result, total);
 }
 
@@ -160,12 +160,12 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
 #define IF_MANAGED managed_is_in_use()
 
 /* This only labels memory for the reports; the ioctl hook does the counting. */
-#define AS_DATA(call, size)                                         \
-    __extension__({                                                 \
-        intent = (struct intent){.is_data = true, .bytes = (size)}; \
-        CUresult outcome = (call);                                  \
-        intent = (struct intent){0};                                \
-        outcome;                                                    \
+#define AS_DATA(call, size)                                                     \
+    __extension__({                                                             \
+        call_context = (struct call_context){.is_data = true, .bytes = (size)}; \
+        CUresult outcome = (call);                                              \
+        call_context = (struct call_context){0};                                \
+        outcome;                                                                \
     })
 
 #define FREEING(call, address)                          \
@@ -192,7 +192,7 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
                        (config)->stream ? (config)->stream : (stream_0)))
 
 #define WAITING(call, stream) (compute_before_wait(stream), call)
-#define QUERYING(call, total_out) (intent.total = 0, show_queried_total(call, total_out))
+#define QUERYING(call, total_out) (call_context.total = 0, show_queried_total(call, total_out))
 #define LEFT_TO(call, function, ...) function(real, __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the parameter and argument lists bring their own

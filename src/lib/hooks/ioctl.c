@@ -46,13 +46,13 @@ static void after_fork_in_child(void)
     session_after_fork();
     memory_after_fork();
     compute_after_fork();
-    session_unlock();
+    runtime_unlock();
 }
 
 static void take_charge(void)
 {
     next_ioctl(-1, BYPASS_REQUEST, NULL);
-    pthread_atfork(session_lock, session_unlock, after_fork_in_child);
+    pthread_atfork(runtime_lock, runtime_unlock, after_fork_in_child);
 }
 
 static int serve(int fd, unsigned long number, void *argument)
@@ -67,7 +67,7 @@ static int serve(int fd, unsigned long number, void *argument)
     if (request.kind == REQUEST_OTHER)
         request_forward(&request);
     else
-        memory_serve(&request);
+        runtime_dispatch(&request);
     if (request.kind != REQUEST_OTHER && session.is_open)
         mirror_start(fd);
     pthread_setcancelstate(cancel_state, NULL);

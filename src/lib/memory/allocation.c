@@ -11,17 +11,17 @@
 
 #define LONGEST_WAIT (40 * MILLISECOND) /* CUDA asks twice before it gives up */
 
-struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind)
+struct allocation *allocation_new(struct account *account, struct gpu *gpu, enum kind kind)
 {
-    struct block *block = malloc(sizeof *block);
+    struct allocation *block = malloc(sizeof *block);
     if (block) {
-        *block = (struct block){.references = 1, .account = account, .gpu = gpu, .kind = kind};
+        *block = (struct allocation){.references = 1, .account = account, .gpu = gpu, .kind = kind};
         account->references++;
     }
     return block;
 }
 
-static void settle_levels(const struct block *block, int depth, uint64_t promised, uint64_t taken)
+static void settle_levels(const struct allocation *block, int depth, uint64_t promised, uint64_t taken)
 {
     for (int level = 0; level < depth; level++)
         ledger_commit(&session.hierarchy.levels[level], block->gpu->numbers[level],
@@ -30,7 +30,7 @@ static void settle_levels(const struct block *block, int depth, uint64_t promise
 
 /* Sweeps and asks again. If an exiting process holds what is lacking, that is worth a short wait, for which
  * this unlocks. */
-static enum charge_result promise_again(const struct block *block, int level, int fd, uint64_t bytes,
+static enum charge_result promise_again(const struct allocation *block, int level, int fd, uint64_t bytes,
                                         uint64_t limit, struct totals *totals)
 {
     struct ledger *ledger = &session.hierarchy.levels[level];
@@ -39,20 +39,20 @@ static enum charge_result promise_again(const struct block *block, int level, in
     bool may_wait = bytes <= limit && ledger_option(ledger, OPTION_MODE) != MODE_WARN;
     for (int64_t deadline = clock_ns(CLOCK_MONOTONIC) + LONGEST_WAIT;;) {
         uint64_t leaving = may_wait ? ledger_exiting_bytes(ledger, gpu, slot) : 0;
-        gpu_sweep(block->gpu, fd, SWEEP_NOW);
+        gpu_reap(block->gpu, fd, REAP_NOW);
         enum charge_result verdict = ledger_try_charge(ledger, gpu, slot, bytes, limit, totals);
         if (verdict != CHARGE_REFUSED || !leaving ||
             totals->used + totals->pending + bytes > limit + leaving ||
             clock_ns(CLOCK_MONOTONIC) + MILLISECOND > deadline)
             return verdict;
-        session_unlock();
+        runtime_unlock();
         sleep_ns(MILLISECOND);
-        session_lock();
+        runtime_lock();
     }
 }
 
 /* The dead are swept before anyone is refused, and before their memory could count towards a new peak. */
-static enum charge_result promise_level(const struct block *block, int level, int fd, uint64_t bytes,
+static enum charge_result promise_level(const struct allocation *block, int level, int fd, uint64_t bytes,
                                         uint64_t limit)
 {
     struct ledger *ledger = &session.hierarchy.levels[level];
@@ -63,7 +63,7 @@ static enum charge_result promise_level(const struct block *block, int level, in
     if (verdict == CHARGE_REFUSED) {
         verdict = promise_again(block, level, fd, bytes, limit, &totals);
     } else if (totals.used + totals.pending + bytes > totals.peak && !ledger_has_one_holder(ledger, gpu)) {
-        gpu_sweep(block->gpu, fd, SWEEP_IF_CHEAP);
+        gpu_reap(block->gpu, fd, REAP_IF_CHEAP);
     }
     if (verdict != CHARGE_REFUSED)
         return verdict;
@@ -72,7 +72,7 @@ static enum charge_result promise_level(const struct block *block, int level, in
     return only_warns ? ledger_try_charge(ledger, gpu, slot, bytes, NO_LIMIT, &totals) : verdict;
 }
 
-static enum admission promise_more(struct block *block, int fd, uint64_t bytes)
+static enum admission promise_more(struct allocation *block, int fd, uint64_t bytes)
 {
     uint64_t level_limits[LEVELS_MAX];
     gpu_limits(block->gpu, level_limits);
@@ -92,22 +92,22 @@ static enum admission promise_more(struct block *block, int fd, uint64_t bytes)
     return ADMITTED;
 }
 
-enum admission block_promise(struct block **block, struct account *account, struct gpu *gpu, int fd,
-                             enum kind kind, uint64_t bytes)
+enum admission allocation_charge(struct allocation **block, struct account *account, struct gpu *gpu, int fd,
+                                 enum kind kind, uint64_t bytes)
 {
     struct error error;
     if (!account_prepare(account, gpu, fd, &error))
         return admit_uncounted(error.text);
-    *block = block_new(account, gpu, kind);
+    *block = allocation_new(account, gpu, kind);
     if (!*block)
         return admit_uncounted("no memory for the table of allocations");
     enum admission admission = promise_more(*block, fd, bytes);
     if (admission != ADMITTED)
-        block_release(*block, fd);
+        allocation_release(*block, fd);
     return admission;
 }
 
-bool block_settle(struct block *block, int fd, uint64_t bytes)
+bool allocation_commit(struct allocation *block, int fd, uint64_t bytes)
 {
     if (bytes > block->promised && promise_more(block, fd, bytes - block->promised) == REFUSED)
         return false;
@@ -121,7 +121,7 @@ bool block_settle(struct block *block, int fd, uint64_t bytes)
     return true;
 }
 
-static void refund(const struct block *block, int fd)
+static void refund(const struct allocation *block, int fd)
 {
     struct account *writer = account_writer(block->account, block->gpu, fd);
     if (!writer)
@@ -137,7 +137,7 @@ static void refund(const struct block *block, int fd)
     account_release(writer, fd);
 }
 
-void block_release(struct block *block, int fd)
+void allocation_release(struct allocation *block, int fd)
 {
     if (--block->references > 0)
         return;

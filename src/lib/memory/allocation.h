@@ -2,7 +2,7 @@
 #pragma once
 #include "lib/runtime/client.h"
 
-struct block {
+struct allocation {
     unsigned references;
     struct account *account;
     struct gpu *gpu;
@@ -23,20 +23,20 @@ enum admission {
 
 /* Reserves the bytes at every level, innermost first. A refusal is recorded and reported.
  * This and the next may unlock while they wait for an exiting process. */
-enum admission block_promise(struct block **block, struct account *account, struct gpu *gpu, int fd,
-                             enum kind kind, uint64_t bytes);
+enum admission allocation_charge(struct allocation **block, struct account *account, struct gpu *gpu, int fd,
+                                 enum kind kind, uint64_t bytes);
 
 /* Turns the promise into a charge. False if the driver took more than was promised and that does not fit. */
-bool block_settle(struct block *block, int fd, uint64_t bytes);
+bool allocation_commit(struct allocation *block, int fd, uint64_t bytes);
 
 /* One that is not charged yet, for an import. */
-struct block *block_new(struct account *account, struct gpu *gpu, enum kind kind);
+struct allocation *allocation_new(struct account *account, struct gpu *gpu, enum kind kind);
 
 /* The last reference refunds it, or takes back its promise. */
-void block_release(struct block *block, int fd);
+void allocation_release(struct allocation *block, int fd);
 
-/* What session_cannot_count decides, as an admission. */
+/* What runtime_cannot_count decides, as an admission. */
 static inline enum admission admit_uncounted(const char *reason)
 {
-    return session_cannot_count(reason) ? REFUSED : UNCOUNTED;
+    return runtime_cannot_count(reason) ? REFUSED : UNCOUNTED;
 }

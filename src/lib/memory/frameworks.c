@@ -52,7 +52,7 @@ static bool is_set_to_preallocate(uint32_t bits)
     return bits & FRAMEWORK_TENSORFLOW && !variable_is("TF_FORCE_GPU_ALLOW_GROWTH", "true");
 }
 
-static bool could_be_a_pool(const struct block *block, uint64_t data)
+static bool could_be_a_pool(const struct allocation *block, uint64_t data)
 {
     uint64_t level_limits[LEVELS_MAX];
     return block->kind == KIND_DATA && !block->is_imported && block->bytes >= SMALLEST_POOL &&
@@ -62,7 +62,7 @@ static bool could_be_a_pool(const struct block *block, uint64_t data)
 
 /* The newest change reaches its cell only when the count is next read, which is worth doing for a
  * large one. */
-static uint64_t data_held(const struct block *block)
+static uint64_t data_held(const struct allocation *block)
 {
     const struct ledger *ledger = &session.hierarchy.levels[0];
     int gpu = block->gpu->numbers[0];
@@ -73,7 +73,7 @@ static uint64_t data_held(const struct block *block)
            LEDGER_PAGE;
 }
 
-static void observe(const struct block *block, bool is_charge)
+static void observe(const struct allocation *block, bool is_charge)
 {
     if (!is_charge)
         return;

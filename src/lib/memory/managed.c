@@ -12,7 +12,7 @@ struct range {
     struct hashtable_node node; /* its address */
     uint64_t ticket;
     CUcontext context;
-    struct block *block;
+    struct allocation *block;
 };
 
 static struct hashtable ranges;
@@ -28,13 +28,13 @@ static void enter(void)
 {
     caller_errno = errno;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &caller_cancel_state);
-    session_lock();
+    runtime_lock();
     guard_ledgers();
 }
 
 static void leave(void)
 {
-    session_unlock();
+    runtime_unlock();
     pthread_setcancelstate(caller_cancel_state, NULL);
     errno = caller_errno;
 }
@@ -43,11 +43,11 @@ static void drop_range(struct range *range)
 {
     hashtable_remove(&ranges, &range->node);
     managed_range_count = ranges.count;
-    block_release(range->block, range->block->account->fd);
+    allocation_release(range->block, range->block->account->fd);
     free(range);
 }
 
-static void add_range(CUdeviceptr address, CUcontext context, struct block *block)
+static void add_range(CUdeviceptr address, CUcontext context, struct allocation *block)
 {
     struct range *range = hashtable_find(&ranges, address);
     if (range)
@@ -74,9 +74,9 @@ static bool is_ignored(const struct gpu *gpu)
     return ignored;
 }
 
-static enum admission promise(struct block **block, const uint8_t uuid[16], size_t bytes)
+static enum admission promise(struct allocation **block, const uint8_t uuid[16], size_t bytes)
 {
-    if (!session_start())
+    if (!runtime_start())
         return admit_uncounted(session.trouble.text);
     struct gpu *gpu;
     struct account *account = objects_find_user(uuid, &gpu);
@@ -85,7 +85,7 @@ static enum admission promise(struct block **block, const uint8_t uuid[16], size
             "managed memory was requested on a GPU that the library did not see being opened");
     if (is_ignored(gpu))
         return UNCOUNTED;
-    return block_promise(block, account, gpu, account->fd, KIND_MANAGED, round_up(bytes, LEDGER_PAGE));
+    return allocation_charge(block, account, gpu, account->fd, KIND_MANAGED, round_up(bytes, LEDGER_PAGE));
 }
 
 CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned), CUdeviceptr *address,
@@ -97,21 +97,21 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
     if (!is_valid || !cuda_current_gpu(&context, uuid))
         return allocate(address, bytes, flags); /* for the driver's own error */
 
-    struct block *block = NULL;
-    intent.bytes = bytes;
+    struct allocation *block = NULL;
+    call_context.bytes = bytes;
     enter();
     enum admission admission = promise(&block, uuid, bytes);
     leave();
-    intent.bytes = 0;
+    call_context.bytes = 0;
     if (admission == REFUSED)
         return CUDA_ERROR_OUT_OF_MEMORY;
     CUresult result = allocate(address, bytes, flags);
     if (admission == ADMITTED) {
         enter();
-        if (result == CUDA_SUCCESS && block_settle(block, block->account->fd, block->promised))
+        if (result == CUDA_SUCCESS && allocation_commit(block, block->account->fd, block->promised))
             add_range(*address, context, block);
         else
-            block_release(block, block->account->fd);
+            allocation_release(block, block->account->fd);
         leave();
     }
     return result;

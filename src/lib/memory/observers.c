@@ -9,7 +9,7 @@ void observers_add(observer *function)
         observers[count++] = function;
 }
 
-void observers_tell(const struct block *block, bool is_charge)
+void observers_tell(const struct allocation *block, bool is_charge)
 {
     for (size_t i = 0; i < count; i++)
         observers[i](block, is_charge);

@@ -7,16 +7,16 @@
 
 static int64_t quiet_until;
 
-static void record(const struct block *block, int level, struct failure_facts facts)
+static void record(const struct allocation *block, int level, struct failure_facts facts)
 {
     facts.kind = block->kind;
     facts.gpu = block->gpu->numbers[level];
     facts.slot_index = block->account->slots[level].slot_index;
-    facts.asked = intent.bytes;
+    facts.asked = call_context.bytes;
     block->account->last_failures[level] = ledger_record_failure(&session.hierarchy.levels[level], &facts);
 }
 
-static const char *advice(const struct block *block, int level, uint64_t requested, uint64_t limit)
+static const char *advice(const struct allocation *block, int level, uint64_t requested, uint64_t limit)
 {
     const struct ledger_file *file = session.hierarchy.levels[level].file;
     const struct ledger_row *row =
@@ -29,8 +29,8 @@ static const char *advice(const struct block *block, int level, uint64_t request
     return " for a CUDA context or kernel code";
 }
 
-void report_refusal(const struct block *block, int level, bool only_warns, uint64_t requested, uint64_t limit,
-                    uint64_t used)
+void report_refusal(const struct allocation *block, int level, bool only_warns, uint64_t requested,
+                    uint64_t limit, uint64_t used)
 {
     struct failure_facts facts = {
         .requested = requested, .limit = limit, .used = used, .card_free = NO_LIMIT};
@@ -50,7 +50,7 @@ void report_refusal(const struct block *block, int level, bool only_warns, uint6
             size_text(used).text, size_text(requested).text, advice(block, level, requested, limit));
 }
 
-void report_driver_failure(const struct block *block, enum failure_cause cause, uint64_t card_free)
+void report_driver_failure(const struct allocation *block, enum failure_cause cause, uint64_t card_free)
 {
     uint64_t level_limits[LEVELS_MAX];
     gpu_limits(block->gpu, level_limits);

@@ -3,10 +3,10 @@
 #include "lib/memory/allocation.h"
 
 /* The quota at this level is full. At most one line a minute. */
-void report_refusal(const struct block *block, int level, bool only_warns, uint64_t requested, uint64_t limit,
-                    uint64_t used);
+void report_refusal(const struct allocation *block, int level, bool only_warns, uint64_t requested,
+                    uint64_t limit, uint64_t used);
 
 /* The quota had room, but the driver had none. The program reports that itself. */
-void report_driver_failure(const struct block *block, enum failure_cause cause, uint64_t card_free);
+void report_driver_failure(const struct allocation *block, enum failure_cause cause, uint64_t card_free);
 
 void refusals_after_fork(void);

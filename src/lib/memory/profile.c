@@ -121,7 +121,7 @@ static uint32_t exporter_of(const struct ledger *ledger, int gpu, uint32_t tag)
     return LEDGER_SLOTS;
 }
 
-__attribute__((noinline)) static void log_change(const struct block *block, bool is_charge, int level)
+__attribute__((noinline)) static void log_change(const struct allocation *block, bool is_charge, int level)
 {
     const struct ledger *ledger = &session.hierarchy.levels[level];
     struct profile_entry entry = {
@@ -144,7 +144,7 @@ __attribute__((noinline)) static void log_change(const struct block *block, bool
     append(ledger, &entry);
 }
 
-static void observe(const struct block *block, bool is_charge)
+static void observe(const struct allocation *block, bool is_charge)
 {
     for (int level = 0; level < session.hierarchy.depth; level++)
         if (ledger_option(&session.hierarchy.levels[level], OPTION_PROFILE) == OPTION_ON)

@@ -21,7 +21,7 @@ struct roll_call {
 /* The last answer to a thread, and what it rested on. */
 struct answer {
     uint32_t client, object;
-    unsigned objects_epoch;
+    unsigned handles_epoch;
     int depth;
     int64_t good_until; /* 0 if it is not to be repeated; INT64_MAX if there is nobody else who could die */
     uint64_t total, free_bytes; /* a free figure of NO_LIMIT leaves the driver's answer alone */
@@ -43,7 +43,7 @@ static uint64_t changes_of(const struct ledger_gpu *gpu)
  * how long the next need not. */
 static int64_t sweep_for_query(const struct request *request, struct gpu *gpu)
 {
-    const struct object *client = object_find(request->client, request->client);
+    const struct handle *client = handle_find(request->client, request->client);
     bool is_lazy = client && client->account && client->account->is_seated, is_alone = true;
     for (int level = 0; level < session.hierarchy.depth; level++) {
         const struct ledger *ledger = &session.hierarchy.levels[level];
@@ -52,13 +52,13 @@ static int64_t sweep_for_query(const struct request *request, struct gpu *gpu)
     }
     if (is_alone)
         return INT64_MAX;
-    gpu_sweep(gpu, request->fd, is_lazy ? SWEEP_IF_DUE : SWEEP_IF_CHEAP);
+    gpu_reap(gpu, request->fd, is_lazy ? REAP_IF_DUE : REAP_IF_CHEAP);
     return is_lazy ? gpu_next_sweep(gpu) : 0;
 }
 
 static void give_answer(const struct request *request, const struct answer *answer)
 {
-    intent.total = answer->total;
+    call_context.total = answer->total;
     if (answer->free_bytes != NO_LIMIT)
         rm_rewrite_memory(request, answer->total, answer->free_bytes);
 }
@@ -82,7 +82,7 @@ static void show_memory(const struct request *request, struct gpu *gpu)
 {
     struct answer answer = {.client = request->client,
                             .object = request->object,
-                            .objects_epoch = objects_epoch,
+                            .handles_epoch = handles_epoch,
                             .depth = session.hierarchy.depth,
                             .free_bytes = NO_LIMIT};
     /* Noted first, so that a change from here on makes the answer stale. */
@@ -112,7 +112,7 @@ bool memory_can_repeat_answer(const struct request *request)
 {
     const struct answer *answer = &last_answer;
     if (!answer->good_until || answer->client != request->client || answer->object != request->object ||
-        answer->objects_epoch != objects_epoch)
+        answer->handles_epoch != handles_epoch)
         return false;
     for (int level = 0; level < answer->depth; level++)
         if (changes_of(answer->levels[level].gpu) != answer->levels[level].changes)
@@ -170,7 +170,7 @@ static void call_the_roll(struct roll_call *call, const struct ledger *ledger, c
             continue;
         struct gpu *gpu = gpu_register(&entry->id);
         if (gpu)
-            gpu_sweep(gpu, fd, SWEEP_NOW);
+            gpu_reap(gpu, fd, REAP_NOW);
         ledger_holdings(ledger, number, &call->holdings);
         for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
             if (holdings_bytes(call->holdings.pages[slot_index]))
@@ -188,7 +188,7 @@ static void show_processes(const struct request *request, const struct gpu *gpu)
     size_t visible = 0;
     if (call) {
         call_the_roll(call, &session.hierarchy.levels[level], &gpu->id, request->fd);
-        session_unlock();
+        runtime_unlock();
         process_translate(call->pointers, call->pids, call->count);
         for (size_t i = 0; i < call->count; i++) {
             call->processes[visible] = call->processes[i];
@@ -196,34 +196,34 @@ static void show_processes(const struct request *request, const struct gpu *gpu)
             visible += call->pids[i] != 0;
         }
     } else {
-        session_unlock();
+        runtime_unlock();
     }
     rm_rewrite_processes(request, call ? call->processes : NULL, visible);
-    session_lock();
+    runtime_lock();
     free(call);
 }
 
-void picture_serve(struct request *request)
+void query_dispatch(struct request *request)
 {
     if (request_forward(request) != REQUEST_DONE || !session.is_open)
         return;
-    session_lock();
+    runtime_lock();
     guard_ledgers();
     struct gpu *gpu = object_gpu(asker_of(request), request->object);
     if (gpu && request->kind == REQUEST_MEMORY_INFO)
         show_memory(request, gpu);
     else if (gpu)
         show_processes(request, gpu);
-    session_unlock();
+    runtime_unlock();
 }
 
 uint64_t memory_total(const uint8_t uuid[16])
 {
     struct gpu *gpu;
     uint64_t level_limits[LEVELS_MAX], total = 0;
-    session_lock();
+    runtime_lock();
     if (objects_find_user(uuid, &gpu))
         total = min_u64(gpu_limits(gpu, level_limits), gpu->id.size);
-    session_unlock();
+    runtime_unlock();
     return total;
 }

@@ -4,4 +4,4 @@
 #include "nvidia/rm_decode.h"
 
 /* Takes the session lock itself. */
-void picture_serve(struct request *request);
+void query_dispatch(struct request *request);

@@ -10,7 +10,7 @@
 /* A client that imports what it holds already gets the same block again. */
 struct tagged {
     struct hashtable_node node; /* member << 32 | tag */
-    struct block *block;
+    struct allocation *block;
 };
 
 /* What this process last wrote to a slot of an export descriptor; the next write drops it. */
@@ -26,13 +26,13 @@ static uint64_t tag_key(const struct account *account, uint32_t tag)
     return (uint64_t)account->slots[0].slot_index << 32 | tag;
 }
 
-static struct block *find_tagged(const struct account *account, uint32_t tag)
+static struct allocation *find_tagged(const struct account *account, uint32_t tag)
 {
     const struct tagged *entry = hashtable_find(&tagged_blocks, tag_key(account, tag));
     return entry && entry->block->account == account ? entry->block : NULL;
 }
 
-void sharing_forget(const struct block *block)
+void sharing_forget(const struct allocation *block)
 {
     struct tagged *entry = hashtable_find(&tagged_blocks, tag_key(block->account, block->tag));
     if (entry && entry->block == block) {
@@ -61,7 +61,7 @@ static uint32_t unused_tag(void)
     return tag;
 }
 
-static struct ledger_row *row_of(const struct block *block, int level)
+static struct ledger_row *row_of(const struct allocation *block, int level)
 {
     return &session.hierarchy.levels[level]
                 .file->rows[block->gpu->numbers[level]][block->account->slots[level].slot_index];
@@ -79,7 +79,7 @@ static bool warn_of_no_share(const char *reason)
     return false;
 }
 
-static bool hold_at_level(const struct block *block, int level, const struct ctl_file *ctl)
+static bool hold_at_level(const struct allocation *block, int level, const struct ctl_file *ctl)
 {
     struct ledger *ledger = &session.hierarchy.levels[level];
     const struct ledger_slot *slot = &block->account->slots[level];
@@ -92,7 +92,7 @@ static bool hold_at_level(const struct block *block, int level, const struct ctl
         return warn_of_no_share(error.text);
     if (!shared_mem_hold(ledger, gpu, slot, ctl, &claim)) {
         /* Closing a descriptor tells us nothing, so a full table may be full of shares that have ended. */
-        gpu_sweep(block->gpu, ctl->fd, SWEEP_NOW);
+        gpu_reap(block->gpu, ctl->fd, REAP_NOW);
         if (!shared_mem_hold(ledger, gpu, slot, ctl, &claim)) {
             fail(&error,
                  "the ledger %s has room for %d pieces of shared memory on %s, and they are all in use",
@@ -106,7 +106,7 @@ static bool hold_at_level(const struct block *block, int level, const struct ctl
 }
 
 /* Where there can be no share, each holder pays in full: too much rather than too little. */
-static void hold(struct block *block, uint32_t tag, int fd)
+static void hold(struct allocation *block, uint32_t tag, int fd)
 {
     struct ctl_file ctl = ctl_file_of(fd);
     block->tag = tag;
@@ -125,7 +125,7 @@ static void hold(struct block *block, uint32_t tag, int fd)
     }
 }
 
-void sharing_let_go(const struct block *block, int level, const struct account *writer, int fd)
+void sharing_let_go(const struct allocation *block, int level, const struct account *writer, int fd)
 {
     struct ctl_file ctl = ctl_file_of(fd);
     shared_mem_release(&session.hierarchy.levels[level], block->gpu->numbers[level], &writer->slots[level],
@@ -136,43 +136,43 @@ void sharing_let_go(const struct block *block, int level, const struct account *
     }
 }
 
-static struct block *block_at(uint32_t client, uint32_t handle)
+static struct allocation *block_at(uint32_t client, uint32_t handle)
 {
-    const struct object *object = object_find(client, handle);
+    const struct handle *object = handle_find(client, handle);
     return object && object->type == OBJECT_MEMORY ? object->block : NULL;
 }
 
 /* Returns the memory's tag, or 0 if it is not video memory or takes no tag. */
 static uint32_t make_shared(struct rm_client rm, uint32_t handle)
 {
-    struct block *block = block_at(rm.client, handle);
+    struct allocation *block = block_at(rm.client, handle);
     if (!block || block->tag || block->is_imported || !account_is_ours(block->account))
         return block ? block->tag : 0;
     /* Threads that export one block at once must propose the same tag. */
     uint32_t proposal = block->proposed_tag ? block->proposed_tag : unused_tag();
     block->proposed_tag = proposal;
     block->references++;
-    session_unlock();
+    runtime_unlock();
     uint32_t tag = rm_get_or_set_tag(rm, handle, proposal);
-    session_lock();
+    runtime_lock();
     if (tag && !block->tag)
         hold(block, tag, rm.fd);
-    block_release(block, rm.fd);
+    allocation_release(block, rm.fd);
     return tag;
 }
 
-static struct block *import_block(struct account *account, struct gpu *gpu, int fd, uint32_t tag,
-                                  uint64_t bytes)
+static struct allocation *import_block(struct account *account, struct gpu *gpu, int fd, uint32_t tag,
+                                       uint64_t bytes)
 {
     struct error error;
     if (!account_prepare(account, gpu, fd, &error)) {
-        session_cannot_count(error.text);
+        runtime_cannot_count(error.text);
         return NULL;
     }
-    struct block *block = tag ? find_tagged(account, tag) : NULL;
+    struct allocation *block = tag ? find_tagged(account, tag) : NULL;
     if (block) {
         block->references++;
-    } else if ((block = block_new(account, gpu, KIND_DATA))) {
+    } else if ((block = allocation_new(account, gpu, KIND_DATA))) {
         block->is_imported = true;
         block->bytes = bytes;
         hold(block, tag, fd);
@@ -194,22 +194,22 @@ static uint32_t tag_from_origin(struct rm_client rm, uint64_t origin, uint64_t b
 
 static void import_handle(struct rm_client rm, uint32_t parent_handle, uint32_t handle, uint64_t origin)
 {
-    session_unlock();
+    runtime_unlock();
     uint64_t bytes = rm_video_memory_size(rm, handle);
-    session_lock();
+    runtime_lock();
     if (!bytes)
         return;
     uint32_t proposal = tag_from_origin(rm, origin, bytes);
-    session_unlock();
+    runtime_unlock();
     uint32_t tag = rm_get_or_set_tag(rm, handle, proposal);
-    session_lock();
+    runtime_lock();
     /* A peer mapping hangs under one GPU while the memory is on another; only the share knows which. */
     struct gpu *gpu = tag ? gpu_of_tag(tag) : NULL;
     if (!gpu && (gpu = object_gpu(rm, parent_handle)))
-        gpu_sweep(gpu, rm.fd, SWEEP_IF_CHEAP); /* it may set a new peak */
-    struct object *parent = object_find(rm.client, parent_handle);
+        gpu_reap(gpu, rm.fd, REAP_IF_CHEAP); /* it may set a new peak */
+    struct handle *parent = handle_find(rm.client, parent_handle);
     struct account *account = gpu && parent ? client_account(rm) : NULL;
-    struct block *block = account ? import_block(account, gpu, rm.fd, tag, bytes) : NULL;
+    struct allocation *block = account ? import_block(account, gpu, rm.fd, tag, bytes) : NULL;
     if (block)
         object_add_memory(rm, parent, handle, block);
 }
@@ -217,7 +217,7 @@ static void import_handle(struct rm_client rm, uint32_t parent_handle, uint32_t 
 /* A forked child's table says what its parent's clients held at the fork, which may be long out of date. */
 static bool source_is_followed(const struct request *request)
 {
-    const struct object *client = object_find(request->source_client, request->source_client);
+    const struct handle *client = handle_find(request->source_client, request->source_client);
     return client && (request->source_client == request->client || client->type != OBJECT_CLIENT ||
                       !client->account || account_is_ours(client->account));
 }
@@ -226,7 +226,7 @@ void serve_duplicate(struct request *request)
 {
     struct rm_client rm = asker_of(request);
     bool needs_import = !source_is_followed(request);
-    struct block *block = needs_import ? NULL : block_at(request->source_client, request->source);
+    struct allocation *block = needs_import ? NULL : block_at(request->source_client, request->source);
     if (block) {
         block->references++;
         /* A copy on another control file can outlive the first one's anchor, so it goes the way of an import.
@@ -241,11 +241,11 @@ void serve_duplicate(struct request *request)
     if (is_done && needs_import)
         import_handle(rm, request->object, request_handle(request, 0),
                       (uint64_t)request->source_client << 32 | request->source);
-    struct object *parent = is_done && !needs_import ? object_find(request->client, request->object) : NULL;
+    struct handle *parent = is_done && !needs_import ? handle_find(request->client, request->object) : NULL;
     if (block && parent)
         object_add_memory(rm, parent, request_handle(request, 0), block);
     else if (block)
-        block_release(block, request->fd);
+        allocation_release(block, request->fd);
 }
 
 void serve_share(struct request *request)

@@ -10,5 +10,5 @@ void serve_export(struct request *request);
 void serve_import(struct request *request);
 
 /* For a tagged block's last release. */
-void sharing_let_go(const struct block *block, int level, const struct account *writer, int fd);
-void sharing_forget(const struct block *block);
+void sharing_let_go(const struct allocation *block, int level, const struct account *writer, int fd);
+void sharing_forget(const struct allocation *block);

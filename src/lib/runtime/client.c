@@ -42,7 +42,7 @@ void guard_ledgers(void)
         struct error error;
         struct ledger *ledger = &session.hierarchy.levels[level];
         if (!ledger_guard(ledger) && !fail_for_damage(ledger, &error))
-            session_cannot_count(error.text);
+            runtime_cannot_count(error.text);
     }
 }
 
@@ -109,11 +109,11 @@ int64_t gpu_next_sweep(const struct gpu *gpu)
     return gpu->swept_at + gpu->sweep_cost * REST_PER_SWEEP;
 }
 
-void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency)
+void gpu_reap(struct gpu *gpu, int fd, enum urgency urgency)
 {
     int64_t start = clock_ns(CLOCK_MONOTONIC);
     bool is_due = start > gpu_next_sweep(gpu);
-    if (urgency != SWEEP_NOW && !is_due && (urgency == SWEEP_IF_DUE || gpu->sweep_cost > CHEAP_SWEEP))
+    if (urgency != REAP_NOW && !is_due && (urgency == REAP_IF_DUE || gpu->sweep_cost > CHEAP_SWEEP))
         return;
     /* Costed in CPU time, so that a sweep which was preempted does not put off the next ones. */
     int64_t cpu_start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
@@ -121,7 +121,7 @@ void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency)
     const struct account *writer = any_seated_account();
     for (int level = 0; level < session.hierarchy.depth; level++)
         if (gpu->numbers[level] >= 0 &&
-            (urgency == SWEEP_NOW ||
+            (urgency == REAP_NOW ||
              ledger_reap_is_due(&session.hierarchy.levels[level], gpu->numbers[level])))
             ledger_reap(&session.hierarchy.levels[level], gpu->numbers[level],
                         writer ? &writer->slots[level] : NULL, &ctl);

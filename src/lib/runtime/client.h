@@ -34,11 +34,11 @@ struct gpu *gpu_register(const struct gpu_id *id);
 uint64_t gpu_limits(const struct gpu *gpu, uint64_t level_limits[LEVELS_MAX]);
 
 enum urgency {
-    SWEEP_NOW,
-    SWEEP_IF_CHEAP, /* a quota of many processes is swept only now and then */
-    SWEEP_IF_DUE,
+    REAP_NOW,
+    REAP_IF_CHEAP, /* a quota of many processes is swept only now and then */
+    REAP_IF_DUE,
 };
-void gpu_sweep(struct gpu *gpu, int fd, enum urgency urgency);
+void gpu_reap(struct gpu *gpu, int fd, enum urgency urgency);
 int64_t gpu_next_sweep(const struct gpu *gpu);
 
 struct account *account_open(int fd);

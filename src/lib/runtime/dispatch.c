@@ -9,33 +9,33 @@
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
 
-_Thread_local struct intent intent __attribute__((tls_model("initial-exec")));
+_Thread_local struct call_context call_context __attribute__((tls_model("initial-exec")));
 
 /* Set once the driver has accepted a request that we could not read: our tables may now be wrong. */
 static bool driver_is_unreadable;
 
 enum request_result serve_forward(struct request *request)
 {
-    session_unlock();
+    runtime_unlock();
     enum request_result outcome = request_forward(request);
-    session_lock();
+    runtime_lock();
     return outcome;
 }
 
 static bool is_the_drivers(int fd)
 {
-    session_unlock();
+    runtime_unlock();
     bool owned = driver_owns(fd);
-    session_lock();
+    runtime_lock();
     return owned;
 }
 
 static enum admission admit_unreadable(int fd)
 {
     struct error reason;
-    session_unlock();
+    runtime_unlock();
     unsigned release = driver_release(fd);
-    session_lock();
+    runtime_lock();
     fail(&reason, "NVIDIA driver %u makes requests that this gpuquota cannot read (it knows %d to %d)",
          release, OLDEST_KNOWN_DRIVER, NEWEST_KNOWN_DRIVER);
     return admit_uncounted(release ? reason.text : "the NVIDIA driver's version cannot be found out");
@@ -54,16 +54,16 @@ static void add_client(const struct request *request)
 {
     static bool has_warned;
     struct rm_client rm = {request->fd, request_handle(request, 0)};
-    session_unlock();
+    runtime_unlock();
     unsigned release = driver_release(rm.fd);
-    session_lock();
+    runtime_lock();
     if (release > NEWEST_KNOWN_DRIVER && !has_warned)
         log_msg(
             "warning: NVIDIA driver %u is newer than this gpuquota knows (%d); going by the latest layouts",
             release, NEWEST_KNOWN_DRIVER);
     has_warned = true;
     objects_drop_orphans(rm.fd);
-    if (object_add(rm, NULL, rm.client, OBJECT_CLIENT))
+    if (handle_add(rm, NULL, rm.client, OBJECT_CLIENT))
         client_account(rm);
 }
 
@@ -79,10 +79,10 @@ static void add_device_part(const struct request *request)
 {
     uint32_t handle = request_handle(request, 0);
     /* A device's parent may be given as 0. */
-    struct object *parent =
-        object_find(request->client, request->type == OBJECT_DEVICE ? request->client : request->object);
-    struct object *device =
-        parent ? object_device(object_add(asker_of(request), parent, handle, request->type)) : NULL;
+    struct handle *parent =
+        handle_find(request->client, request->type == OBJECT_DEVICE ? request->client : request->object);
+    struct handle *device =
+        parent ? object_device(handle_add(asker_of(request), parent, handle, request->type)) : NULL;
     if (device && request->type == OBJECT_DEVICE) {
         device->device.instance = request->instance;
         device->device.inquiries_before = identity_inquiries(request->instance);
@@ -109,9 +109,9 @@ static void serve_create(struct request *request)
 
 static void take_back(struct request *request)
 {
-    session_unlock();
+    runtime_unlock();
     rm_free(asker_of(request), request_handle(request, 0));
-    session_lock();
+    runtime_lock();
     request_refuse(request);
 }
 
@@ -123,38 +123,38 @@ static void allocate_on_unknown_gpu(struct request *request)
         take_back(request);
 }
 
-static void report_driver_outcome(const struct request *request, const struct block *block,
+static void report_driver_outcome(const struct request *request, const struct allocation *block,
                                   enum request_result outcome)
 {
-    const struct object *device = object_device(object_find(request->client, request->object));
+    const struct handle *device = object_device(handle_find(request->client, request->object));
     if (!device || (outcome != REQUEST_CARD_FULL && outcome != REQUEST_CGROUP_FULL))
         return;
     uint32_t handle = (uint32_t)device->node.key, subdevice = device->device.subdevice;
     uint64_t size, card_free = NO_LIMIT;
-    session_unlock();
+    runtime_unlock();
     rm_gpu_memory(asker_of(request), handle, subdevice, &size, &card_free);
-    session_lock();
-    gpu_sweep(block->gpu, request->fd, SWEEP_NOW);
+    runtime_lock();
+    gpu_reap(block->gpu, request->fd, REAP_NOW);
     report_driver_failure(block, outcome == REQUEST_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT,
                           card_free);
 }
 
-static void allocate_promised(struct request *request, struct block *block, uint64_t parent_serial)
+static void allocate_promised(struct request *request, struct allocation *block, uint64_t parent_serial)
 {
     enum request_result outcome = serve_forward(request);
     if (outcome != REQUEST_DONE) {
         report_driver_outcome(request, block, outcome);
-    } else if (!block_settle(block, request->fd, request_allocated(request))) {
+    } else if (!allocation_commit(block, request->fd, request_allocated(request))) {
         take_back(request);
     } else {
         /* If another thread has freed the parent meanwhile, the memory went with it. */
-        struct object *parent = object_find_again(request->client, request->object, parent_serial);
+        struct handle *parent = object_find_again(request->client, request->object, parent_serial);
         if (parent) {
             object_add_memory(asker_of(request), parent, request_handle(request, 0), block);
             return;
         }
     }
-    block_release(block, request->fd);
+    allocation_release(block, request->fd);
 }
 
 static bool matches_any(const struct gpu_selector *selector, const struct gpu_id *gpus, size_t count)
@@ -176,9 +176,9 @@ __attribute__((cold, noinline)) static void warn_of_idle_rules(struct rm_client 
         if (!limits.gpu_limit_count ||
             ledger_limit(&session.hierarchy.levels[level], &gpu->id, gpu->id.size) != NO_LIMIT)
             continue;
-        session_unlock();
+        runtime_unlock();
         size_t count = rm_list_gpus(rm, gpus);
-        session_lock();
+        runtime_lock();
         for (uint32_t i = 0; count && i < limits.gpu_limit_count; i++)
             if (!matches_any(&limits.gpu_limits[i].gpu, gpus, count)) {
                 log_msg(
@@ -194,7 +194,7 @@ __attribute__((cold, noinline)) static void warn_of_idle_rules(struct rm_client 
 static void serve_allocate(struct request *request)
 {
     enum admission admission;
-    struct block *block = NULL;
+    struct allocation *block = NULL;
     uint64_t parent_serial = 0;
     struct account *account = NULL;
     if (!session.is_open || driver_is_unreadable) {
@@ -205,7 +205,7 @@ static void serve_allocate(struct request *request)
         struct gpu *gpu = object_gpu(asker_of(request), request->object);
         if (gpu && !gpu->has_been_used)
             warn_of_idle_rules(asker_of(request), gpu);
-        const struct object *parent = object_find(request->client, request->object);
+        const struct handle *parent = handle_find(request->client, request->object);
         if (gpu && parent)
             account = client_account(asker_of(request));
         if (!account || (account->fd != request->fd && account->node != ctl_file_of(request->fd).node)) {
@@ -213,8 +213,8 @@ static void serve_allocate(struct request *request)
             return;
         }
         parent_serial = parent->serial;
-        enum kind kind = request->is_data || intent.is_data ? KIND_DATA : KIND_CONTEXT;
-        admission = block_promise(&block, account, gpu, request->fd, kind, request->bytes);
+        enum kind kind = request->is_data || call_context.is_data ? KIND_DATA : KIND_CONTEXT;
+        admission = allocation_charge(&block, account, gpu, request->fd, kind, request->bytes);
     }
     if (admission == ADMITTED)
         allocate_promised(request, block, parent_serial);
@@ -226,16 +226,16 @@ static void serve_allocate(struct request *request)
 
 static void serve_free(struct request *request)
 {
-    struct object *object = object_find(request->client, request->object);
+    struct handle *object = handle_find(request->client, request->object);
     uint64_t serial = object ? object->serial : 0;
     if (serve_forward(request) != REQUEST_DONE || !serial)
         return;
     object = object_find_again(request->client, request->object, serial);
     if (object)
-        object_drop(object, request->fd);
+        handle_drop(object, request->fd);
 }
 
-void memory_serve(struct request *request)
+void runtime_dispatch(struct request *request)
 {
     static void (*const handlers[])(struct request *) = {
         [REQUEST_CREATE] = serve_create, [REQUEST_ALLOCATE] = serve_allocate,
@@ -244,16 +244,16 @@ void memory_serve(struct request *request)
         [REQUEST_IMPORT] = serve_import, [REQUEST_UNREADABLE] = serve_unreadable,
     };
     if (request->kind >= REQUEST_MEMORY_INFO && request->kind <= REQUEST_PROCESS_SAMPLES) {
-        picture_serve(request);
+        query_dispatch(request);
         return;
     }
-    session_lock();
+    runtime_lock();
     guard_ledgers();
-    if (session_start() || request->kind == REQUEST_ALLOCATE || request->kind == REQUEST_UNREADABLE)
+    if (runtime_start() || request->kind == REQUEST_ALLOCATE || request->kind == REQUEST_UNREADABLE)
         handlers[request->kind](request);
     else
         serve_forward(request);
-    session_unlock();
+    runtime_unlock();
 }
 
 void memory_after_fork(void)

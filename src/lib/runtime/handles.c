@@ -4,70 +4,70 @@
 #include <string.h>
 
 static struct hashtable objects;
-static struct object root; /* its children are the clients */
+static struct handle root; /* its children are the clients */
 static uint64_t last_serial;
-_Atomic unsigned objects_epoch;
+_Atomic unsigned handles_epoch;
 
-struct object *object_find(uint32_t client, uint32_t handle)
+struct handle *handle_find(uint32_t client, uint32_t handle)
 {
     return hashtable_find(&objects, (uint64_t)client << 32 | handle);
 }
 
-struct object *object_find_again(uint32_t client, uint32_t handle, uint64_t serial)
+struct handle *object_find_again(uint32_t client, uint32_t handle, uint64_t serial)
 {
-    struct object *object = object_find(client, handle);
+    struct handle *object = handle_find(client, handle);
     return object && object->serial == serial ? object : NULL;
 }
 
-struct object *object_device(struct object *object)
+struct handle *object_device(struct handle *object)
 {
     while (object && object->type != OBJECT_DEVICE)
         object = object->parent;
     return object;
 }
 
-static bool is_within(const struct object *object, const struct object *ancestor)
+static bool is_within(const struct handle *object, const struct handle *ancestor)
 {
     while (object && object != ancestor)
         object = object->parent;
     return object != NULL;
 }
 
-struct object *object_add(struct rm_client rm, struct object *parent, uint32_t handle, enum object_type type)
+struct handle *handle_add(struct rm_client rm, struct handle *parent, uint32_t handle, enum object_type type)
 {
-    struct object *stale = object_find(rm.client, handle);
+    struct handle *stale = handle_find(rm.client, handle);
     if (stale && is_within(parent, stale))
         return NULL;
     if (stale)
-        object_drop(stale, rm.fd);
-    struct object *object = malloc(sizeof *object);
+        handle_drop(stale, rm.fd);
+    struct handle *object = malloc(sizeof *object);
     if (!object)
         return NULL;
     parent = parent ? parent : &root;
-    *object = (struct object){
+    *object = (struct handle){
         .serial = ++last_serial, .type = type, .parent = parent, .next = parent->first_child, .device = {0}};
     if (object->next)
         object->next->previous = object;
     parent->first_child = object;
     if (type != OBJECT_MEMORY)
-        objects_epoch++;
+        handles_epoch++;
     hashtable_insert(&objects, &object->node, (uint64_t)rm.client << 32 | handle);
     return object;
 }
 
-void object_add_memory(struct rm_client rm, struct object *parent, uint32_t handle, struct block *block)
+void object_add_memory(struct rm_client rm, struct handle *parent, uint32_t handle, struct allocation *block)
 {
-    struct object *object = object_add(rm, parent, handle, OBJECT_MEMORY);
+    struct handle *object = handle_add(rm, parent, handle, OBJECT_MEMORY);
     /* Without an entry the block is never released: it stays charged, which is the safe side. */
     if (object)
         object->block = block;
 }
 
-static void drop_leaf(struct object *object, int fd)
+static void drop_leaf(struct handle *object, int fd)
 {
-    struct object *device = object_device(object);
+    struct handle *device = object_device(object);
     if (object->type == OBJECT_MEMORY)
-        block_release(object->block, fd);
+        allocation_release(object->block, fd);
     if (object->type == OBJECT_CLIENT && object->account)
         account_release(object->account, fd);
     if (object->type == OBJECT_SUBDEVICE && device)
@@ -80,17 +80,17 @@ static void drop_leaf(struct object *object, int fd)
     if (object->next)
         object->next->previous = object->previous;
     if (object->type != OBJECT_MEMORY)
-        objects_epoch++;
+        handles_epoch++;
     hashtable_remove(&objects, &object->node);
     free(object);
 }
 
-void object_drop(struct object *object, int fd)
+void handle_drop(struct handle *object, int fd)
 {
-    for (const struct object *above = object->parent; object != above;) {
+    for (const struct handle *above = object->parent; object != above;) {
         while (object->first_child)
             object = object->first_child;
-        struct object *leaf = object;
+        struct handle *leaf = object;
         object = leaf->parent;
         drop_leaf(leaf, fd); // NOLINT(clang-analyzer-unix.Malloc): it unlinks the leaf from its parent
     }
@@ -99,16 +99,16 @@ void object_drop(struct object *object, int fd)
 void objects_drop_orphans(int fd)
 {
     struct ctl_file ctl = ctl_file_of(fd);
-    for (struct object *client = root.first_child, *next; client; client = next) {
+    for (struct handle *client = root.first_child, *next; client; client = next) {
         next = client->next;
         if (client->account && account_is_orphaned(client->account, &ctl))
-            object_drop(client, fd);
+            handle_drop(client, fd);
     }
 }
 
 struct account *client_account(struct rm_client rm)
 {
-    struct object *client = object_find(rm.client, rm.client);
+    struct handle *client = handle_find(rm.client, rm.client);
     if (!client || client->type != OBJECT_CLIENT)
         return NULL;
     if (client->account && account_is_ours(client->account))
@@ -120,16 +120,16 @@ struct account *client_account(struct rm_client rm)
 
 struct gpu *object_gpu(struct rm_client rm, uint32_t handle)
 {
-    struct object *device = object_device(object_find(rm.client, handle));
+    struct handle *device = object_device(handle_find(rm.client, handle));
     if (!device || device->device.gpu)
         return device ? device->device.gpu : NULL;
 
-    struct object seen = *device;
+    struct handle seen = *device;
     struct inquiry inquiry;
     struct gpu_id id;
-    session_unlock();
+    runtime_unlock();
     bool answered = identity_find(&inquiry, rm, (uint32_t)seen.node.key, &seen.device, &id);
-    session_lock();
+    runtime_lock();
     device = object_find_again(rm.client, (uint32_t)seen.node.key, seen.serial);
     struct gpu *gpu =
         answered && device && device->device.partition == id.instance ? gpu_register(&id) : NULL;
@@ -145,9 +145,9 @@ struct gpu *object_gpu(struct rm_client rm, uint32_t handle)
 struct account *objects_find_user(const uint8_t uuid[16], struct gpu **gpu)
 {
     struct account *found = NULL;
-    for (const struct object *client = root.first_child; client; client = client->next) {
+    for (const struct handle *client = root.first_child; client; client = client->next) {
         struct account *account = client->account;
-        for (const struct object *child = client->first_child; account && child; child = child->next) {
+        for (const struct handle *child = client->first_child; account && child; child = child->next) {
             struct gpu *used = child->type == OBJECT_DEVICE ? child->device.gpu : NULL;
             if (!used || memcmp(used->id.uuid, uuid, sizeof used->id.uuid) != 0)
                 continue;

@@ -7,32 +7,32 @@
 #include "nvidia/rm_decode.h"
 #include "util/hashtable.h"
 
-struct object {
+struct handle {
     struct hashtable_node node; /* client << 32 | handle */
     uint64_t serial; /* handles are reused at once; this tells whether it is still the same object */
     enum object_type type;
-    struct object *parent, *first_child, *previous, *next;
+    struct handle *parent, *first_child, *previous, *next;
     union {
         struct account *account; /* of a client */
-        struct block *block;
+        struct allocation *block;
         struct device device;
     };
 };
 
 /* Rises whenever a handle may have come to mean another GPU. */
-extern _Atomic unsigned objects_epoch;
+extern _Atomic unsigned handles_epoch;
 
-struct object *object_find(uint32_t client, uint32_t handle);
-struct object *object_find_again(uint32_t client, uint32_t handle, uint64_t serial);
+struct handle *handle_find(uint32_t client, uint32_t handle);
+struct handle *object_find_again(uint32_t client, uint32_t handle, uint64_t serial);
 
 /* The parent is NULL for a client. Whatever was known under this handle is gone, so it is dropped first. */
-struct object *object_add(struct rm_client rm, struct object *parent, uint32_t handle, enum object_type type);
-void object_drop(struct object *object, int fd);
+struct handle *handle_add(struct rm_client rm, struct handle *parent, uint32_t handle, enum object_type type);
+void handle_drop(struct handle *object, int fd);
 
 /* Takes over the caller's reference to the block. */
-void object_add_memory(struct rm_client rm, struct object *parent, uint32_t handle, struct block *block);
+void object_add_memory(struct rm_client rm, struct handle *parent, uint32_t handle, struct allocation *block);
 
-struct object *object_device(struct object *object);
+struct handle *object_device(struct handle *object);
 
 /* Drops the clients whose control file has been closed. */
 void objects_drop_orphans(int fd);

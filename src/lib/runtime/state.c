@@ -11,22 +11,22 @@ struct session session;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int64_t quiet_until;
 
-void session_lock(void)
+void runtime_lock(void)
 {
     pthread_mutex_lock(&lock);
 }
 
-bool session_try_lock(void)
+bool runtime_trylock(void)
 {
     return pthread_mutex_trylock(&lock) == 0;
 }
 
-void session_unlock(void)
+void runtime_unlock(void)
 {
     pthread_mutex_unlock(&lock);
 }
 
-bool session_start(void)
+bool runtime_start(void)
 {
     if (session.has_started)
         return session.is_open;
@@ -44,7 +44,7 @@ bool session_start(void)
     }
     free(config);
     if (!session.is_open)
-        session_cannot_count(session.trouble.text);
+        runtime_cannot_count(session.trouble.text);
     return session.is_open;
 }
 
@@ -57,7 +57,7 @@ static bool has_terms(void)
     return are_whole;
 }
 
-bool session_cannot_count(const char *reason)
+bool runtime_cannot_count(const char *reason)
 {
     bool refuse = has_terms() ? hierarchy_is_strict(&session.hierarchy) : !session.is_lenient;
     for (int level = 0; level < session.hierarchy.depth; level++)

@@ -14,15 +14,15 @@ struct session {
 
 extern struct session session;
 
-void session_lock(void);
-bool session_try_lock(void);
-void session_unlock(void);
+void runtime_lock(void);
+bool runtime_trylock(void);
+void runtime_unlock(void);
 
 /* The rest need the lock. This one tries once, and says so if it fails. */
-bool session_start(void);
+bool runtime_start(void);
 
 /* Reports that memory cannot be counted, at most once a minute. True if it must be refused. */
-bool session_cannot_count(const char *reason);
+bool runtime_cannot_count(const char *reason);
 
 void session_describe_process(struct slot_params *params);
 
