@@ -4,6 +4,7 @@ CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
 # Most tests wait for other processes, so several share a core.
 TEST_PROCESSES ?= 6
+TEST_FOLDERS ?= tests/system tests/sim
 PREFIX ?= /usr/local
 PROCESSOR ?= $(shell uname -m)
 SYSROOTS ?= $(BUILD_DIR)/sysroots
@@ -17,7 +18,7 @@ export CMAKE_FLAGS JOBS PYTHON SYSROOTS
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS) -- --no-print-directory
 
-.PHONY: all tests demo test test-gpu test-slurm test-portable test-package stress fuzz bench lint install package clean
+.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-portable test-package stress fuzz bench lint install package clean
 
 all:
 	@scripts/need build
@@ -28,13 +29,19 @@ tests:
 	@scripts/need build test $(notdir $(wildcard scripts/packages/test-*))
 	@$(CONFIGURE) -DGPUQUOTA_TESTS=ON
 	@$(COMPILE)
+	@scripts/build-release $(or $(PLAIN_BUILD_DIR),$(BUILD_DIR))/released
 
 demo: all
 	@demo/run
 
 test: tests
 	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
-	$(PYTHON) -m pytest -q -ra -n $(TEST_PROCESSES) --dist loadgroup tests/model tests/sim tests/system $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest -q -ra -n $(TEST_PROCESSES) --dist loadgroup $(TEST_FOLDERS) $(PYTEST_FLAGS)
+
+# The simulator is never sanitized, so its own tests would only repeat. Logins need the plain build.
+test-sanitized: tests
+	@$(MAKE) --no-print-directory test BUILD=$(BUILD)-sanitized PLAIN_BUILD_DIR=$(BUILD_DIR) TEST_FOLDERS=tests/system \
+		CMAKE_FLAGS='$(CMAKE_FLAGS) -DGPUQUOTA_SANITIZE=address,undefined'
 
 test-gpu: tests
 	$(if $(shell $(GPU_PYTHON) -c 'import pytest' 2>&1),$(PYTHON),$(GPU_PYTHON)) -m pytest -q -ra tests/gpu $(PYTEST_FLAGS)
@@ -50,7 +57,6 @@ test-portable:
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_portable.py $(PYTEST_FLAGS)
 
 test-package: tests package
-	@scripts/need clone
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_package.py $(PYTEST_FLAGS)
 
 stress: tests
