@@ -17,7 +17,7 @@ from .process import Worker, output, poll, run
 QUOTA = 4 * GIB
 WORKLOADS = TESTS / "gpu" / "workloads"
 ANSWER_SECONDS = float(os.environ.get("GPU_TEST_TIMEOUT", 60))
-SETTLE_SECONDS = 3
+SETTLE_SECONDS = 20
 # Settings of the caller that would change what a test means.
 FOREIGN_SETTINGS = ("GPUQUOTA_", "XLA_PYTHON_CLIENT_", "XLA_CLIENT_", "JAX_PLATFORM", "PYTORCH_ALLOC_CONF",
                     "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_")

@@ -5,6 +5,7 @@ Times here are the simulated scheduler's, or lower bounds on the clock, so a bus
 
 import pytest
 from harness import MS, cuda
+from harness.process import wait_until
 
 AN_HOUR = 3600 * 10**9
 SETUP = """
@@ -68,10 +69,15 @@ def test_the_queue_holds_1024_launches(program):
 
 
 def test_events_include_a_neighbours_slices(machine, program):
-    # The first kernel keeps the stream busy until all that is measured has been queued.
-    measure = f"""
-        cuda.launch(spin, {300 * MS})
-        first = cuda.record(); cuda.launch(spin, {20 * MS}); last = cuda.record()
+    # The first kernel keeps the stream busy until all that is measured has been queued. If it was too short
+    # for that, a longer one is tried.
+    measure = """
+        head_start, is_queued = 10 * MS, False
+        while not is_queued:
+            head_start *= 2
+            cuda.launch(spin, head_start)
+            first = cuda.record(); cuda.launch(spin, 20 * MS); last = cuda.record()
+            is_queued = cuda.status("cuEventQuery", first) == cuda.NOT_READY
         cuda.elapsed_ms(first, last)
     """
     assert program(measure) == pytest.approx(20)
@@ -87,8 +93,10 @@ def test_an_event_on_an_idle_stream_waits_for_its_contexts_slice(machine, progra
     assert set(program(probe)) == {0}
     assert set(program(f"cuda.launch(spin, {AN_HOUR}, blocking); {probe}")) == {0}
     neighbour = start(machine)
-    assert cuda.NOT_READY in neighbour(probe)
-    assert neighbour("cuda.elapsed_ms(cuda.record(apart), cuda.record(apart))") >= 0
+    wait_until(lambda: neighbour("""
+        first, last = cuda.record(apart), cuda.record(apart)
+        cuda.status("cuEventQuery", first) == cuda.NOT_READY"""))
+    assert neighbour("cuda.elapsed_ms(first, last)") == 0  # both are stamped as the slice begins
 
 
 def test_a_graph_runs_what_was_captured_across_streams(machine, program):

@@ -7,6 +7,7 @@ import pytest
 from harness import CONTEXT_BYTES, MIB
 from harness.machine import NEW_PID_NAMESPACE, Machine
 from harness.needs import needs_namespaces
+from harness.process import poll
 
 START_ON_A_THREAD = """
     import threading
@@ -55,7 +56,9 @@ def test_samples_keep_outsiders(tmp_path, driver, own, marked):
         inside = machine.worker(*NEW_PID_NAMESPACE, env={"GPUSIM_HOST_PID": "9002"})
         for worker in outside, inside:
             worker("cuda.start(); cuda.launch(cuda.function(), 10**12)")
-        assert inside("time.sleep(0.41); rm.Client().samples()") == [(9001, 5000, marked), (own, 5000, False)]
+        expected = [(9001, 5000, marked), (own, 5000, False)]
+        inside("c = rm.Client()")
+        assert poll(lambda: inside("c.samples()"), expected.__eq__) == expected  # after a whole period
         assert inside("nvml.utilisation()") == [(9001, 50), (own, 50)]
 
 

@@ -23,11 +23,11 @@ TAKE = "c = rm.Client(); rm.status_of(c.allocate, {})".format
 def test_the_quota_holds_and_ends_at_zero(machine, scenario, output):
     done = under_quota(machine, "1G", STRESS / "host_programs", scenario)
     assert (done.returncode, done.stdout) == (0, output), done.stderr
-    assert all("out of memory" in line for line in done.stderr.splitlines())
+    assert {"out of memory" in line for line in done.stderr.splitlines()} == {True}
     assert machine.account()["refusals"] and machine.count() == machine.used() == 0
 
 
-def test_a_raw_fork_takes_a_seat_of_its_own(machine):
+def test_a_raw_fork_takes_a_slot_of_its_own(machine):
     command = [*machine.prefix, "--", CLI, "run", "--name", "q", "--memory", "1G", "--",
                STRESS / "host_programs", "raw_fork"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:

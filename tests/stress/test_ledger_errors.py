@@ -165,7 +165,7 @@ def test_a_ledger_on_a_containers_root_file_system_is_seen_to_be_in_use(machine)
     assert job(count) == before
 
 
-def test_more_processes_than_seats(machine):
+def test_more_processes_than_slots(machine):
     done = under_quota(machine, "1G", *python("""
 import signal
 hold, release = os.pipe()
@@ -176,9 +176,9 @@ def newcomer():
         os._exit(0)
     os.close(writing)
     with open(reading) as answer: return pid, int(os.read(answer.fileno(), 9))
-seated = [newcomer() for _ in range(1088)]
-print({status for _, status in seated}, newcomer()[1])
-os.kill(seated[500][0], signal.SIGKILL); os.waitpid(seated[500][0], 0)
+joined = [newcomer() for _ in range(1088)]
+print({status for _, status in joined}, newcomer()[1])
+os.kill(joined[500][0], signal.SIGKILL); os.waitpid(joined[500][0], 0)
 print(newcomer()[1])
 """), timeout=3 * TIMEOUT)
     assert done.stdout == f"{{0}} {rm.NO_MEMORY}\n0\n", done.stderr

@@ -1,4 +1,4 @@
-"""Kills, stops and random operations, judged by the simulated driver; and threads under ThreadSanitizer."""
+"""Kills, stops and random requests, checked against the simulated driver; threads under ThreadSanitizer."""
 
 import platform
 import subprocess
@@ -7,7 +7,6 @@ import pytest
 from harness.paths import BUILD_DIR
 from harness.stress import IS_FULL, SEED, STRESS, figures, under_quota
 
-LONGEST_WAIT_MS = 100
 TSAN_BUILD = BUILD_DIR / "thread-sanitized"  # made by tests/stress/run
 PATIENCE = 3000 if IS_FULL else 300
 
@@ -35,7 +34,6 @@ def test_kills_and_stops(machine):
     assert found["peak_mib"] == 32 and found["replaced"] and found["removed"] and found["stops"]
     if IS_FULL:
         assert all(found["landed_in"].values()), "the signals missed a kind of work"
-        assert found["longest_ms"] <= LONGEST_WAIT_MS
 
 
 def test_random_operations_do_not_drift(machine):

@@ -15,7 +15,7 @@ from harness.ledger import ledger_path
 from harness.machine import NEW_PID_NAMESPACE, hold, preloading
 from harness.needs import needs_namespaces
 from harness.paths import CLI, LIBRARY, PROGRAMS, SANITIZER_RUNTIME, SIMULATOR
-from harness.process import wait_until
+from harness.process import TIMEOUT, wait_until
 
 
 def findings(done):
@@ -164,10 +164,16 @@ def test_wsl(host):
 @pytest.mark.parametrize("library, function, check", [("libnvidia-ml.so.1", "nvmlInit_v2", "driver: NVML"),
                                                       ("libcuda.so.1", "cuInit", "enforcement: CUDA")])
 def test_a_driver_that_hangs(machine, tmp_path, library, function, check):
-    done = machine.run(*broken_driver(tmp_path, library, function), CLI, "doctor", "--json", "--timeout", "2",
-                       env={"BROKEN_DRIVER_PID": tmp_path / "pid"})
-    fails(done, f"{check} gave no answer within 2 s")
-    command_line = Path(f"/proc/{(tmp_path / 'pid').read_text()}/cmdline")
+    note, seconds = tmp_path / "pid", 1
+    while True:
+        done = machine.run(*broken_driver(tmp_path, library, function), CLI, "doctor", "--json",
+                           "--timeout", seconds, env={"BROKEN_DRIVER_PID": note})
+        if note.exists() and note.read_text():
+            break
+        seconds *= 2  # on a slow machine, the time was up before the call that hangs
+        assert seconds < TIMEOUT, done.stdout
+    fails(done, f"{check} gave no answer within {seconds} s")
+    command_line = Path(f"/proc/{note.read_text()}/cmdline")
     wait_until(lambda: not subprocess.run(["cat", command_line], capture_output=True).stdout)
     assert list(ledger_path().parent.iterdir()) == []
 

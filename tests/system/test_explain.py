@@ -210,7 +210,8 @@ def test_names_and_commands_stay_text(machine):
     result = run(machine, "#\x1b[2J%s\n" + CRASH, "--memory", "2G", name="a\x1b[31m%n")
     text = machine.cli("explain").stdout
     assert "a?[31m%n" in text and "#?[2J%s" in text and "\x1b" not in text
-    assert all("\x1b" not in line for line in result.stderr.splitlines() if line.startswith("gpuquota"))
+    ours = "".join(line for line in result.stderr.splitlines() if line.startswith("gpuquota"))
+    assert "a?[31m%n" in ours and "cause:" in ours and "\x1b" not in ours
 
 
 @pytest.mark.parametrize("file, place", [

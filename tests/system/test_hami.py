@@ -19,13 +19,11 @@ from harness.process import poll, wait_until
 CARD = 16 * GIB - 256 * MIB
 OUT_OF_MEMORY = 2
 SPIN = """
-def spin(seconds):
-    kernel, end, launches = cuda.function(), time.monotonic() + seconds, 0
-    while time.monotonic() < end:
-        cuda.launch(kernel, 10_000_000)
+def spin(launches):
+    kernel = cuda.function()
+    for _ in range(launches):
+        cuda.launch(kernel, 10 * MS)
         cuda.synchronize()
-        launches += 1
-    return launches
 """
 
 
@@ -78,7 +76,7 @@ def refuses(worker, size):
 
 def spin_until(worker, condition):
     def spin_and_check():
-        worker("spin(0.1)")
+        worker("spin(10)")
         return condition()
     wait_until(spin_and_check)
 
@@ -282,10 +280,10 @@ def test_only_a_container_that_is_paced_waits_for_the_monitor(pod, share, switch
     worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=share)
     cache = Cache(pod.cache_path)
     cache["recent_kernel"], cache["utilization_switch"] = -1, switch
-    worker(SPIN + "spin(0.1)")
+    worker(SPIN + "spin(10)")
     assert cache["recent_kernel"] == -1
     cache["recent_kernel"] = 0
-    worker("spin(0.1)")
+    worker("spin(10)")
     assert cache["recent_kernel"] == (2 if share == 50 else 0)
 
 
@@ -303,7 +301,9 @@ def test_a_container_without_a_share_shows_its_utilisation(pod):
 def test_with_timing_off_only_a_share_brings_the_thread(pod, share):
     assert pod.cli("bake", pod.library, "GPUQUOTA_TIMING=off").returncode == 0
     worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=share)
-    worker(SPIN + "spin(0.3)")
+    worker(SPIN + "spin(30)")
+    if share:
+        wait_until(lambda: has_pacing_thread(worker))
     assert has_pacing_thread(worker) == bool(share) == bool(Cache(pod.cache_path).last_kernel_time())
 
 
@@ -327,9 +327,16 @@ def test_launches_show_in_the_cache_and_wait_for_the_monitor(pod):
 def test_the_policy_and_the_monitor_decide_whether_the_share_holds(pod, policy, switch, is_paced):
     worker = pod.started(CUDA_DEVICE_SM_LIMIT=10, GPU_CORE_UTILIZATION_POLICY=policy)
     Cache(pod.cache_path)["utilization_switch"] = switch
-    worker(SPIN + "spin(1)")
-    assert worker.finish() == 0
-    assert (pod.status()["gpus"][0]["wait_seconds"] > 0.1) == is_paced
+
+    def has_waited():
+        return pod.status()["gpus"][0]["wait_seconds"] > 0
+
+    worker(SPIN)
+    if is_paced:
+        spin_until(worker, has_waited)
+    else:
+        worker("spin(30)")
+    assert worker.finish() == 0 and has_waited() == is_paced
 
 
 def test_warn_mode_refuses_nothing_and_records_the_overrun(pod):

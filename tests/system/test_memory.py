@@ -150,7 +150,7 @@ def test_a_process_whose_main_thread_has_ended_is_still_refunded(machine):
     assert machine.count() == machine.used() == 0
 
 
-def test_clients_that_come_and_go_do_not_use_up_the_seats(machine):
+def test_clients_that_come_and_go_do_not_use_up_the_slots(machine):
     machine.job("2M")("for _ in range(1200): c = rm.Client(); c.allocate(2 * MIB); c.close()")
     assert machine.agreed() == 0
 

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import re
-import select
 import signal
 import socket
 import subprocess
@@ -52,10 +51,12 @@ def connect(port):
 def answer_to(port, request):
     """What comes before the server closes the connection."""
     received = b""
-    with connect(port) as client, contextlib.suppress(ConnectionError):
-        client.sendall(request)
-        while data := client.recv(65536):
-            received += data
+    with connect(port) as client:
+        with contextlib.suppress(ConnectionError):  # it may answer before it has read everything
+            client.sendall(request)
+        with contextlib.suppress(ConnectionError):
+            while data := client.recv(65536):
+                received += data
     return received
 
 
@@ -161,12 +162,14 @@ def test_each_scrape_is_fresh(machine):
 
 def test_bad_requests_are_refused(machine):
     with serving(machine) as port:
-        for request in [b"\x00\xff nonsense\r\n\r\n", b"GET /metrics HTTP/9.9\r\n\r\n",
+        for request in [b"GET /metrics HTTP/9.9\r\n\r\n",
                         b"GET /metrics HTTP/1.1\r\nno colon\r\n\r\n",
                         b"GET /" + b"a" * 100_000 + b" HTTP/1.1\r\n\r\n",
                         b"GET /metrics HTTP/1.1\r\nHost: x\r\n" + b"X: y\r\n" * 20_000 + b"\r\n",
                         b"POST /metrics HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n\r\nx"]:
-            assert re.match(rb"HTTP/1\.[01] [45]|$", answer_to(port, request)), request[:40]
+            assert re.match(rb"HTTP/1\.[01] [45]\d\d ", answer_to(port, request)), request[:40]
+        # What is not HTTP at all needs no answer, but the connection must end.
+        assert answer_to(port, b"\x00\xff nonsense\r\n\r\n")[:12] in (b"", b"HTTP/1.1 400")
         assert fetch(port)[0] == 200
 
 
@@ -177,9 +180,7 @@ def test_slow_clients_are_cut_off_and_hold_nobody_up(machine):
         dripping = stack.enter_context(connect(port))
         dripping.sendall(b"GET /metrics HTTP/1.1\r\nX: ")
         with pytest.raises(ConnectionError):
-            for _ in range(300):  # a byte now and then does not buy more time
-                dripping.sendall(b"y")
-                select.select([], [], [], 0.1)
+            wait_until(lambda: dripping.sendall(b"y"), "the server to hang up")  # a byte buys no more time
         assert [idler.recv(1) for idler in idlers] == [b""] * len(idlers)
 
 
@@ -204,29 +205,28 @@ def dashboard_queries():
 
 def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(machine, tmp_path):
     hold(machine.job("1G", name=AWKWARD_NAME), 2)
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        web_port = spare.getsockname()[1]
+    log = tmp_path / "prometheus.log"
 
     def query(expression):
         status, text, _ = fetch(web_port, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
         assert status == 200, text
         return json.loads(text)["data"]["result"]
 
-    def has_scraped():
-        assert prometheus.poll() is None
-        with contextlib.suppress(ConnectionError):
-            return fetch(web_port, "/-/ready")[0] == 200 and query("up == 1")
+    def find_web_port():
+        assert prometheus.poll() is None, log.read_text()
+        return re.findall(r'"Listening on" .*address=127.0.0.1:(\d+)', log.read_text())
 
-    with serving(machine) as port:
+    with serving(machine) as port, open(log, "w") as stderr:
         job = {"job_name": "gpuquota", "scrape_interval": "1s",
                "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
         config = {"scrape_configs": [job], "rule_files": [str(ALERTS)]}
         (tmp_path / "config.yaml").write_text(json.dumps(config))
-        with subprocess.Popen(["prometheus", f"--config.file={tmp_path}/config.yaml", "--log.level=warn",
+        with subprocess.Popen(["prometheus", f"--config.file={tmp_path}/config.yaml",
                                f"--storage.tsdb.path={tmp_path}/data",
-                               f"--web.listen-address=127.0.0.1:{web_port}"]) as prometheus:
+                               "--web.listen-address=127.0.0.1:0"], stderr=stderr) as prometheus:
             try:
-                wait_until(has_scraped)
+                web_port = int(wait_until(find_web_port)[0])
+                wait_until(lambda: fetch(web_port, "/-/ready")[0] == 200 and query("up == 1"))
                 rows = query('gpuquota_memory_used_bytes{gpu="0"}')
                 used = {row["metric"]["quota"]: int(row["value"][1]) for row in rows}
                 assert used[AWKWARD_SHOWN] == machine.used()

@@ -117,11 +117,9 @@ def test_samples_never_show_a_neighbour(new_machine, driver):
     pids = [job(BE_BUSY + "; os.getpid()") for job in (contained, plain)]
     neighbour = machine.worker(env={"GPUSIM_HOST_PID": str(pids[0])})
     neighbour(BE_BUSY + "\nwhile len(nvml.utilisation()) < 3: time.sleep(0.05)")
-    for job, pid in zip((contained, plain), pids):
-        shown = [sample[0] for sample in job("nvml.utilisation()")]
-        # In a namespace, a driver before 570 gives only host PIDs, which cannot be told apart.
-        assert shown == [pid] or (shown == [] and driver < "570")
-    assert driver >= "570" or contained("nvml.utilisation()") == []
+    shown = [[sample[0] for sample in job("nvml.utilisation()")] for job in (contained, plain)]
+    # In a namespace, a driver before 570 gives only host PIDs, which cannot be told apart.
+    assert shown == [[pids[0]] if driver >= "570" else [], [pids[1]]]
 
 
 TOTALS = "[(cuda.uuid(d), cuda.total_memory(d)) for d in range(cuda.device_count())]"

@@ -196,11 +196,12 @@ ctypes.CDLL(None).syscall({59 if platform.machine() == "x86_64" else 221}, {sys.
                           array({environment}))'''
 children = start(script), start(escape)
 children[1].pid""")
-    wait_until(lambda: job.stderr())
-    job("time.sleep(1.2)")
+    wait_until(job.stderr)
+    # A second warning shows that `run` has looked again, and has not repeated the first.
+    later = job("children += (start(escape),); children[2].pid")
+    wait_until(lambda: len(job.stderr()) > 1)
     job.finish()
-    [line] = job.stderr()
-    assert f"PID {pid} " in line and "unmetered" in line
+    assert [re.findall(r"PID (\d+) .*unmetered", line) for line in job.stderr()] == [[str(pid)], [str(later)]]
 
 
 def test_a_limit_that_held_nothing_is_pointed_out(machine):

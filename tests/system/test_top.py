@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import tempfile
-import time
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
@@ -15,7 +14,7 @@ from harness.ledger import ledger_path
 from harness.machine import hold
 from harness.monitoring import AWKWARD_NAME, AWKWARD_SHOWN
 from harness.paths import CLI
-from harness.process import TIMEOUT
+from harness.process import poll, wait_until
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -48,10 +47,8 @@ class Terminal:
         return int(re.findall(r"top is (\d+)", self.do("capture-pane", "-p", "-a"))[-1])
 
     def wait_for(self, pattern):
-        deadline = time.monotonic() + TIMEOUT / 4
-        while not re.search(pattern, screen := self.do("capture-pane", "-p"), re.S):
-            assert time.monotonic() < deadline, f"no {pattern!r} in:\n{screen}"
-            time.sleep(0.03)
+        screen = poll(lambda: self.do("capture-pane", "-p"), lambda text: re.search(pattern, text, re.S))
+        assert re.search(pattern, screen, re.S), f"no {pattern!r} in:\n{screen}"
         return screen
 
     def check_restored(self):
@@ -155,8 +152,15 @@ def test_live_history_sorting_scrolling_and_resizing(machine, terminal):
     assert rows[0].index("4 GiB") + 2 == rows[1].index("4 GiB"), "wide characters take two cells"
     assert re.search(r"\x1b\[32m■", terminal.do("capture-pane", "-p", "-e"))
 
-    growing("cuda.alloc(3500 * MIB)")
-    terminal.wait_for(r"aa-job[^\n]*▁█+ .*bb-job")
+    def history_shows_a_rise():
+        """The small readings scroll out of sight within seconds, so a slow machine may need another try."""
+        terminal.wait_for(r"aa-job[^\n]*▁ ")
+        growing("block = cuda.alloc(3500 * MIB)")
+        if re.search(r"aa-job[^\n]*▁█+ ", terminal.wait_for(r"aa-job[^\n]*█ .*bb-job")):
+            return True
+        growing("cuda.free(block)")
+
+    wait_until(history_shows_a_rise)
     terminal.do("send-keys", "r")
     terminal.wait_for("cc.*bb-job.*aa-job")
     terminal.do("send-keys", "s", "s", "s", "s", "r")
@@ -195,13 +199,14 @@ def test_every_way_out_restores_the_terminal(terminal):
         terminal.check_restored()
 
 
-def test_ctrl_z_and_back(terminal):
+def test_ctrl_z_and_back(terminal, tmp_path):
     terminal.start_top()
-    for _ in range(2):
+    stops_again = f"until jobs >{tmp_path}/jobs; grep -q 'tty output' {tmp_path}/jobs; do sleep 0.02; done"
+    for number in range(2):
         terminal.do("send-keys", "C-z")
         terminal.check_restored()
-        terminal.do("send-keys", "bg; sleep 0.2; jobs", "Enter")
-        terminal.wait_for(r"tty output\)[^\n]*\nready>\s*$")
+        terminal.do("send-keys", f"bg; {stops_again}; echo stopped {number}", "Enter")
+        terminal.wait_for(rf"\nstopped {number}\nready>\s*$")
         terminal.check_restored()
         terminal.do("send-keys", "fg", "Enter")
         terminal.wait_for("q quit")
