@@ -9,11 +9,11 @@ struct cli_context ctx;
 bool config_is_valid(void)
 {
     const struct effective_config *config = &ctx.config;
-    if (!config->conf_is_good)
-        log_msg("%s", config->conf_error.text);
-    else if (!config->environment_is_good)
+    if (!config->file_is_valid)
+        log_msg("%s", config->file_error.text);
+    else if (!config->environment_is_valid)
         log_msg("%s", config->environment_error.text);
-    return config->conf_is_good && config->environment_is_good;
+    return config->file_is_valid && config->environment_is_valid;
 }
 
 bool own_ledger(char path[LEDGER_PATH])

@@ -11,25 +11,25 @@
 #define OVERRIDE_PATH "/overrideEnv"
 
 enum {
-    LIST_MOST = 80,
-    LARGEST_FILE = 1 << 18,
+    VARIABLES_MAX = 80,
+    FILE_SIZE_MAX = 1 << 18,
 };
 
 struct list {
     size_t count;
-    char *entries[LIST_MOST + 1]; /* "NAME=value" */
+    char *entries[VARIABLES_MAX + 1]; /* "NAME=value" */
 };
 
-static struct list overrides, remembered, adopted;
+static struct list overrides, remembered, from_init;
 
-static bool is_ours(const char *entry)
+static bool has_our_prefix(const char *entry)
 {
     return entry[0] == SETTING_PREFIX[0] && str_starts_with(entry, SETTING_PREFIX);
 }
 
 static void list_add(struct list *list, const char *entry)
 {
-    char *copy = list->count < LIST_MOST ? str_keep(entry) : NULL;
+    char *copy = list->count < VARIABLES_MAX ? str_keep(entry) : NULL;
     if (copy)
         list->entries[list->count++] = copy;
 }
@@ -47,7 +47,7 @@ void environment_remember(void)
     if (getauxval(AT_SECURE))
         return;
     for (char **entry = environ; entry && *entry; entry++)
-        if (is_ours(*entry) || hami_is_variable(*entry))
+        if (has_our_prefix(*entry) || hami_is_variable(*entry))
             list_add(&remembered, *entry);
 }
 
@@ -56,15 +56,15 @@ char *const *environment_remembered(void)
     return remembered.entries;
 }
 
-/* From the end, since a file's last word on a name is the one that counts. */
+/* Reads from the end, because the last entry for a name wins. */
 static void list_from_file(struct list *list, const char *path, char separator)
 {
-    char *text = list->count ? NULL : malloc(LARGEST_FILE);
-    for (ssize_t at = text ? file_read(path, text, LARGEST_FILE) : -1; at >= 0; at--) {
+    char *text = list->count ? NULL : malloc(FILE_SIZE_MAX);
+    for (ssize_t at = text ? file_read(path, text, FILE_SIZE_MAX) : -1; at >= 0; at--) {
         if (at > 0 && text[at - 1] != separator)
             continue;
         char *entry = str_trim(text + at);
-        if (hami_is_variable(entry) || (separator && is_ours(entry)))
+        if (hami_is_variable(entry) || (separator && has_our_prefix(entry)))
             list_add(list, entry);
         if (at > 0)
             text[at - 1] = '\0';
@@ -78,10 +78,10 @@ void environment_read_overrides(void)
         list_from_file(&overrides, OVERRIDE_PATH, '\n');
 }
 
-void environment_adopt_aliases_of_init(void)
+void environment_inherit_from_init(void)
 {
     if (!getauxval(AT_SECURE))
-        list_from_file(&adopted, "/proc/1/environ", '\0');
+        list_from_file(&from_init, "/proc/1/environ", '\0');
 }
 
 const char *environment_get(const char *name)
@@ -92,28 +92,28 @@ const char *environment_get(const char *name)
         text = list_find(&remembered, name, length);
     if (!text && !getauxval(AT_SECURE))
         text = getenv(name);
-    return text ? text : list_find(&adopted, name, length);
+    return text ? text : list_find(&from_init, name, length);
 }
 
 bool settings_from_environment(struct settings *settings, struct error *error)
 {
     *settings = (struct settings){0};
-    bool good = true;
+    bool is_valid = true;
     struct error later;
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
         const char *text = environment_get(setting->name);
-        if (text && !setting_apply(setting, setting->name, text, settings, good ? error : &later))
-            good = false;
+        if (text && !setting_apply(setting, setting->name, text, settings, is_valid ? error : &later))
+            is_valid = false;
     }
-    return good;
+    return is_valid;
 }
 
 void environment_warn_of_unknown(void)
 {
     for (char **entry = environ; entry && *entry && !getauxval(AT_SECURE); entry++) {
         char name[64];
-        if (!is_ours(*entry))
+        if (!has_our_prefix(*entry))
             continue;
         str_format(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
         if (!setting_named(name))

@@ -1,19 +1,22 @@
-/* The environment: the only caller of getenv. A setuid program has none, as far as gpuquota is concerned. */
+/* Environment variables. This is the only caller of getenv, and a setuid program sees none of them.
+ *
+ * Call these functions only from the program's own threads: getenv in a thread of ours would race with the
+ * program's setenv. */
 #pragma once
 #include "config/settings.h"
 
-/* Keeps the settings that the process started with, since a program may clear its environment before it
- * opens a GPU. Those it adds later count too. */
+/* Saves the settings that the process started with, since a program may clear its environment before it
+ * opens a GPU. Variables that it adds later are read too. */
 void environment_remember(void);
 
-/* Those entries, as NAME=value, up to a NULL. */
+/* The saved entries, as NAME=value, up to a NULL. */
 char *const *environment_remembered(void);
 
 /* HAMi's /overrideEnv: its NAME=value lines beat the environment from here on. */
 void environment_read_overrides(void);
 
 /* For a process of a pod that has lost the scheduler's variables: PID 1's fill the gaps from here on. */
-void environment_adopt_aliases_of_init(void);
+void environment_inherit_from_init(void);
 
 const char *environment_get(const char *name);
 

@@ -3,11 +3,11 @@
 #pragma once
 #include "config/settings.h"
 
-#define CONF_PATH "/etc/gpuquota.conf"
+#define CONFIG_PATH "/etc/gpuquota.conf"
 
 /* A missing file gives empty settings. Reads on after a bad line; the error names the first. */
-bool settings_from_conf(const char *path, struct settings *settings, struct error *error);
+bool settings_from_file(const char *path, struct settings *settings, struct error *error);
 
-/* The same for text in memory, which it cuts up. */
-bool settings_from_conf_text(const char *path, char *text, size_t length, struct settings *settings,
+/* The same for text in memory, which it modifies. */
+bool settings_from_text(const char *path, char *text, size_t length, struct settings *settings,
                              struct error *error);

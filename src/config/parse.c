@@ -6,15 +6,15 @@
 
 #include "util/math.h"
 
-#define LARGEST_SIZE (16384 * GIB)
+#define BYTES_MAX (16384 * GIB)
 #define BILLION UINT64_C(1000000000)
 
 enum {
-    LONGEST_VALUE = 2048
+    VALUE_MAX = 2048
 };
 
 struct number {
-    uint64_t whole; /* stops growing once it is beyond any use */
+    uint64_t whole; /* saturates above BYTES_MAX */
     uint64_t billionths;
     char unit[16];
 };
@@ -38,7 +38,7 @@ static bool parse_number(const char *text, const char *example, struct number *n
     if (!is_digit(at[*at == '.']))
         return fail(error, "it is not a number; write it like %s", example);
     for (; is_digit(*at); at++)
-        number->whole = min_u64(number->whole * 10 + (*at - '0'), LARGEST_SIZE * 2);
+        number->whole = min_u64(number->whole * 10 + (*at - '0'), BYTES_MAX * 2);
     if (*at == '.')
         for (uint64_t place = BILLION / 10; is_digit(*++at); place /= 10)
             number->billionths += place * (*at - '0');
@@ -55,7 +55,7 @@ static uint64_t scaled(const struct number *number, uint64_t factor)
     return number->whole * factor + (uint64_t)((unsigned __int128)number->billionths * factor / BILLION);
 }
 
-/* 0 if it is no unit. */
+/* Returns 0 for an unknown unit. */
 static uint64_t unit_bytes(const char *unit)
 {
     static const char letters[] = "kmgt";
@@ -76,7 +76,7 @@ static bool size_of(const struct number *number, uint64_t *bytes, struct error *
     uint64_t unit = unit_bytes(number->unit);
     if (!unit)
         return fail(error, "\"%s\" is not a unit; use K, M, G or T, as in 4G", number->unit);
-    if (number->whole > LARGEST_SIZE / unit || scaled(number, unit) > LARGEST_SIZE)
+    if (number->whole > BYTES_MAX / unit || scaled(number, unit) > BYTES_MAX)
         return fail(error, "it is too large; the most is 16T");
     *bytes = scaled(number, unit);
     return true;
@@ -91,7 +91,7 @@ bool parse_size(const char *text, uint64_t *bytes, struct error *error)
     return (!number.whole && !number.billionths && !*number.unit) || size_of(&number, bytes, error);
 }
 
-static bool parse_amount(const char *text, uint64_t *amount, struct error *error)
+static bool parse_limit_value(const char *text, uint64_t *amount, struct error *error)
 {
     struct number number;
     if (!parse_number(text, "4G or 25%", &number, error))
@@ -126,38 +126,38 @@ static bool parse_selector(const char *text, struct gpu_selector *selector, stru
                 text);
 }
 
-static bool add_rule(struct limits *limits, const struct gpu_limit *rule, struct error *error)
+static bool add_gpu_limit(struct limits *limits, const struct gpu_limit *limit, struct error *error)
 {
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        if (memcmp(&limits->gpu_limits[i].gpu, &rule->gpu, sizeof rule->gpu) == 0)
-            return limits->gpu_limits[i].amount == rule->amount ||
-                   fail(error, "GPU %s already has the limit %s; give it one", selector_text(&rule->gpu).text,
+        if (memcmp(&limits->gpu_limits[i].gpu, &limit->gpu, sizeof limit->gpu) == 0)
+            return limits->gpu_limits[i].amount == limit->amount ||
+                   fail(error, "GPU %s already has the limit %s; give it one", selector_text(&limit->gpu).text,
                         limit_value_text(limits->gpu_limits[i].amount).text);
     if (limits->gpu_limit_count == GPU_LIMITS_MAX)
         return fail(error, "at most %d GPUs can have a limit of their own", GPU_LIMITS_MAX);
-    limits->gpu_limits[limits->gpu_limit_count++] = *rule;
+    limits->gpu_limits[limits->gpu_limit_count++] = *limit;
     return true;
 }
 
 static bool parse_memory_item(char *item, struct limits *limits, struct error *error)
 {
-    struct gpu_limit rule = {0};
+    struct gpu_limit limit = {0};
     char *equals = strchr(item, '=');
     if (equals) {
         *equals = '\0';
-        return parse_selector(str_trim(item), &rule.gpu, error) &&
-               parse_amount(equals + 1, &rule.amount, error) && add_rule(limits, &rule, error);
+        return parse_selector(str_trim(item), &limit.gpu, error) &&
+               parse_limit_value(equals + 1, &limit.amount, error) && add_gpu_limit(limits, &limit, error);
     }
-    if (!parse_amount(item, &rule.amount, error))
+    if (!parse_limit_value(item, &limit.amount, error))
         return false;
-    if (limits->memory && limits->memory != rule.amount)
+    if (limits->memory && limits->memory != limit.amount)
         return fail(error, "the limit for every GPU is already %s; give one, or name the GPU as in 1=4G",
                     limit_value_text(limits->memory).text);
-    limits->memory = rule.amount;
+    limits->memory = limit.amount;
     return true;
 }
 
-/* A comma after a digit belongs to the number, where it is refused. */
+/* Splits off the first item. A comma after a digit is part of a number, and parse_number reports it. */
 static char *cut_item(char *list)
 {
     for (char *comma = list; (comma = strchr(comma, ',')); comma++)
@@ -170,9 +170,9 @@ static char *cut_item(char *list)
 
 bool parse_memory(const char *text, struct limits *limits, struct error *error)
 {
-    char copy[LONGEST_VALUE];
+    char copy[VALUE_MAX];
     if (!str_copy(copy, sizeof copy, text))
-        return fail(error, "it is longer than %d bytes", LONGEST_VALUE - 1);
+        return fail(error, "it is longer than %d bytes", VALUE_MAX - 1);
     for (char *item = str_trim(copy), *rest; item; item = rest) {
         rest = cut_item(item);
         if (!parse_memory_item(item, limits, error))

@@ -1,4 +1,4 @@
-/* Sizes and shares as people type them. A refusal names the cause and the fix; the caller adds where the
+/* Parsers for the values of settings. An error names the cause and the fix; the caller adds where the
  * text came from. */
 #pragma once
 #include "ledger/format.h"
@@ -13,10 +13,10 @@ bool parse_memory(const char *text, struct limits *limits, struct error *error);
 /* "25" or "25%", from 1 to 100. */
 bool parse_share(const char *text, uint32_t *share, struct error *error);
 
-/* An absolute one. */
+/* The path must be absolute. */
 bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);
 
-/* The ways back, in forms that the parsers accept. */
+/* These format values in a form that the parsers accept. */
 struct short_text limit_value_text(uint64_t amount);
 struct short_text selector_text(const struct gpu_selector *selector);
 struct short_text share_text(uint32_t share);

@@ -31,7 +31,7 @@ static bool set_headroom(const struct setting *setting, const char *text, struct
     return parse_size(text, &to->limits.headroom, error);
 }
 
-static bool set_choice(const struct setting *setting, const char *text, struct settings *to,
+static bool set_option(const struct setting *setting, const char *text, struct settings *to,
                        struct error *error)
 {
     char copy[32];
@@ -39,7 +39,7 @@ static bool set_choice(const struct setting *setting, const char *text, struct s
     const char *word = str_trim(copy);
     for (uint32_t i = 0; i < COUNT_OF(setting->words); i++)
         if (strcasecmp(word, setting->words[i]) == 0) {
-            to->limits.options[setting->choice] = i + 1;
+            to->limits.options[setting->option] = i + 1;
             return true;
         }
     return fail(error, "it must be %s or %s", setting->words[0], setting->words[1]);
@@ -61,12 +61,12 @@ static bool set_dir(const struct setting *setting, const char *text, struct sett
 const struct setting setting_table[] = {
     {"GPUQUOTA_MEMORY", "memory", .parse = set_memory},
     {"GPUQUOTA_COMPUTE", "compute", .parse = set_compute},
-    {"GPUQUOTA_COMPUTE_POLICY", "compute-policy", set_choice, OPTION_COMPUTE_POLICY, {"cap", "burst"}},
-    {"GPUQUOTA_MANAGED", NULL, set_choice, OPTION_MANAGED, {"charge", "ignore"}},
-    {"GPUQUOTA_MODE", NULL, set_choice, OPTION_MODE, {"enforce", "warn"}},
+    {"GPUQUOTA_COMPUTE_POLICY", "compute-policy", set_option, OPTION_COMPUTE_POLICY, {"cap", "burst"}},
+    {"GPUQUOTA_MANAGED", NULL, set_option, OPTION_MANAGED, {"charge", "ignore"}},
+    {"GPUQUOTA_MODE", NULL, set_option, OPTION_MODE, {"enforce", "warn"}},
     {"GPUQUOTA_HEADROOM", NULL, .parse = set_headroom},
-    {"GPUQUOTA_ON_ERROR", NULL, set_choice, OPTION_ON_ERROR, {"fail", "allow"}},
-    {"GPUQUOTA_TIMING", NULL, set_choice, OPTION_TIMING, {"off", "on"}},
+    {"GPUQUOTA_ON_ERROR", NULL, set_option, OPTION_ON_ERROR, {"fail", "allow"}},
+    {"GPUQUOTA_TIMING", NULL, set_option, OPTION_TIMING, {"off", "on"}},
     {"GPUQUOTA_LEDGER", NULL, .parse = set_ledger},
     {"GPUQUOTA_DIR", NULL, .parse = set_dir},
 };
@@ -80,8 +80,8 @@ const struct setting *setting_named(const char *name)
     return NULL;
 }
 
-/* Shared beginnings count for much: GPUQUOTA_MEM and GPUQUOTA_MEMORY_LIMIT both mean GPUQUOTA_MEMORY. */
-static int unlikeness(const char *name, const char *real)
+/* A common prefix weighs heavily: GPUQUOTA_MEM and GPUQUOTA_MEMORY_LIMIT both mean GPUQUOTA_MEMORY. */
+static int name_distance(const char *name, const char *real)
 {
     int common = 0;
     while (name[common] && name[common] == real[common])
@@ -93,15 +93,15 @@ const struct setting *setting_nearest(const char *name)
 {
     const struct setting *nearest = &setting_table[0];
     for (size_t i = 1; i < setting_count; i++)
-        if (unlikeness(name, setting_table[i].name) < unlikeness(name, nearest->name))
+        if (name_distance(name, setting_table[i].name) < name_distance(name, nearest->name))
             nearest = &setting_table[i];
     return nearest;
 }
 
-const char *option_word(enum quota_option choice, uint32_t value)
+const char *option_word(enum quota_option option, uint32_t value)
 {
     for (size_t i = 0; i < setting_count; i++)
-        if (setting_table[i].parse == set_choice && setting_table[i].choice == choice)
+        if (setting_table[i].parse == set_option && setting_table[i].option == option)
             return setting_table[i].words[value == 2];
     return value == OPTION_ON ? "on" : "off";
 }

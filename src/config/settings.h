@@ -1,4 +1,7 @@
-/* Every setting, in one table, whether it comes as a variable, a line of the config file or a flag. */
+/* The settings. To add one, add a row to setting_table in settings.c and describe it in gpuquota.conf(5).
+ * The row gives its variable (GPUQUOTA_ON_ERROR), and with that its key in the config file (on_error), its
+ * flag with the help text, and its parser. A setting of two words needs only a new enum quota_option; the
+ * ledger then stores it, and ledger_option reads it. quota/effective_config.h says which source wins. */
 #pragma once
 #include <stddef.h>
 
@@ -10,7 +13,7 @@
 struct settings {
     struct limits limits;
     struct limits user; /* what the config file's sections allow the user of this process */
-    bool has_headroom;  /* so that a headroom of 0 can beat a default */
+    bool has_headroom;  /* so that a headroom of 0 overrides a default */
     char ledger[LEDGER_PATH], dir[LEDGER_PATH];
 };
 
@@ -19,8 +22,8 @@ struct setting {
     const char *flag; /* of `run` and `set`; NULL if it has none */
     bool (*parse)(const struct setting *setting, const char *text, struct settings *settings,
                   struct error *error);
-    enum quota_option choice;
-    const char *words[2]; /* a choice's values 1 and 2; the first is the default */
+    enum quota_option option;
+    const char *words[2]; /* an option's values 1 and 2; the first is the default */
 };
 
 extern const struct setting setting_table[];
@@ -29,13 +32,13 @@ extern const size_t setting_count;
 const struct setting *setting_named(const char *name);
 const struct setting *setting_nearest(const char *name);
 
-/* The word for a choice's value, the default included. */
-const char *option_word(enum quota_option choice, uint32_t value);
+/* The word for an option's value, the default included. */
+const char *option_word(enum quota_option option, uint32_t value);
 
-/* The origin, such as "--memory", opens the message. */
+/* Parses the text into the settings. An error begins with the origin, such as "--memory". */
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,
                    struct settings *settings, struct error *error);
 
-/* Fills in what the settings do not give: everything but the ledger, or only the modes and the headroom. */
+/* These fill in what is not set: the first only the options and the headroom, the second all but the ledger. */
 void settings_default_modes_to(struct settings *settings, const struct settings *defaults);
 void settings_default_to(struct settings *settings, const struct settings *defaults);

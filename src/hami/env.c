@@ -13,11 +13,11 @@ enum {
     EVERY_GPU = -1
 };
 
-struct alias {
+struct variable {
     const char *name;
     bool (*parse)(const char *text, int gpu, struct hami_env *to, struct error *error);
     bool is_per_gpu; /* NAME_0 to NAME_15 exist too */
-    bool marks_a_quota;
+    bool names_a_quota;
 };
 
 /* Unlike our own sizes, a bare number is bytes and 0 is no limit. */
@@ -37,7 +37,7 @@ static bool set_memory(const char *text, int gpu, struct hami_env *to, struct er
     return true;
 }
 
-/* 0 is as good as not set, and 100 or more is no limit. */
+/* 0 means not set, and 100 or more is no limit. */
 static bool set_compute(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     char *end;
@@ -68,7 +68,7 @@ static bool set_mount(const char *text, int gpu, struct hami_env *to, struct err
     return parse_path(text, to->mount, error);
 }
 
-/* Other software uses these two names too, so a value that names no directory is passed over. */
+/* Other software uses these two names too, so a value that cannot be a file name is ignored. */
 static bool set_pod(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
@@ -92,7 +92,7 @@ static bool set_policy(const char *text, int gpu, struct hami_env *to, struct er
     return true;
 }
 
-/* The monitor makes a list as long as the number, so it is kept small. */
+/* HAMi's monitor allocates a list as long as the priority, so large values are refused. */
 static bool set_priority(const char *text, int gpu, struct hami_env *to, struct error *error)
 {
     (void)gpu, (void)error;
@@ -113,11 +113,11 @@ static bool set_log_level(const char *text, int gpu, struct hami_env *to, struct
     return true;
 }
 
-/* CUDA_OVERSUBSCRIBE, ACTIVE_OOM_KILLER and RECORD_KERNEL_INTERVAL have nothing to set here. */
-static const struct alias aliases[] = {
-    {"CUDA_DEVICE_MEMORY_LIMIT", set_memory, .is_per_gpu = true, .marks_a_quota = true},
-    {"CUDA_DEVICE_SM_LIMIT", set_compute, .is_per_gpu = true, .marks_a_quota = true},
-    {"CUDA_DEVICE_MEMORY_SHARED_CACHE", set_cache, .marks_a_quota = true},
+/* CUDA_OVERSUBSCRIBE, ACTIVE_OOM_KILLER and RECORD_KERNEL_INTERVAL have no effect. */
+static const struct variable variables[] = {
+    {"CUDA_DEVICE_MEMORY_LIMIT", set_memory, .is_per_gpu = true, .names_a_quota = true},
+    {"CUDA_DEVICE_SM_LIMIT", set_compute, .is_per_gpu = true, .names_a_quota = true},
+    {"CUDA_DEVICE_MEMORY_SHARED_CACHE", set_cache, .names_a_quota = true},
     {"CONTAINER_VGPU_MOUNT", .parse = set_mount},
     {"POD_UID", .parse = set_pod},
     {"CONTAINER_NAME", .parse = set_container},
@@ -126,51 +126,51 @@ static const struct alias aliases[] = {
     {"LIBCUDA_LOG_LEVEL", .parse = set_log_level},
 };
 
-static const struct alias *alias_of_entry(const char *entry)
+static const struct variable *variable_of_entry(const char *entry)
 {
-    for (const struct alias *alias = aliases; alias < aliases + COUNT_OF(aliases); alias++) {
-        if (*entry != *alias->name || !str_starts_with(entry, alias->name))
+    for (const struct variable *variable = variables; variable < variables + COUNT_OF(variables); variable++) {
+        if (*entry != *variable->name || !str_starts_with(entry, variable->name))
             continue;
-        const char *rest = entry + strlen(alias->name);
-        if (alias->is_per_gpu && *rest == '_')
+        const char *rest = entry + strlen(variable->name);
+        if (variable->is_per_gpu && *rest == '_')
             rest += 1 + strspn(rest + 1, DIGITS);
         if (*rest == '=')
-            return alias;
+            return variable;
     }
     return NULL;
 }
 
 bool hami_is_variable(const char *entry)
 {
-    return alias_of_entry(entry) != NULL;
+    return variable_of_entry(entry) != NULL;
 }
 
 bool hami_variable_names_a_quota(const char *entry)
 {
-    const struct alias *alias = alias_of_entry(entry);
-    return alias && alias->marks_a_quota;
+    const struct variable *variable = variable_of_entry(entry);
+    return variable && variable->names_a_quota;
 }
 
-static void read_alias(const struct alias *alias, int gpu, struct hami_env *to)
+static void read_variable(const struct variable *variable, int gpu, struct hami_env *to)
 {
     char name[64], copy[LEDGER_PATH + 1];
     struct error cause;
-    str_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", alias->name, gpu);
+    str_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", variable->name, gpu);
     const char *text = environment_get(name);
     str_copy(copy, sizeof copy, text ? text : "");
     text = str_trim(copy);
-    if (*text && !alias->parse(text, gpu, to, &cause) && to->is_good)
-        to->is_good = fail(&to->error, "%s \"%.100s\": %s", name, text, cause.text);
+    if (*text && !variable->parse(text, gpu, to, &cause) && to->is_valid)
+        to->is_valid = fail(&to->error, "%s \"%.100s\": %s", name, text, cause.text);
 }
 
 void hami_env_read(struct hami_env *hami)
 {
     memset(hami, 0, sizeof *hami);
-    hami->is_good = true;
+    hami->is_valid = true;
     hami->priority = HAMI_DEFAULT_PRIORITY;
-    for (size_t i = 0; i < COUNT_OF(aliases); i++)
-        for (int gpu = EVERY_GPU; gpu < (aliases[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
-            read_alias(&aliases[i], gpu, hami);
+    for (size_t i = 0; i < COUNT_OF(variables); i++)
+        for (int gpu = EVERY_GPU; gpu < (variables[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
+            read_variable(&variables[i], gpu, hami);
     if (hami->policy == CORE_POLICY_DISABLE) {
         struct limits *limits = &hami->settings.limits;
         limits->compute = 0;
@@ -179,4 +179,4 @@ void hami_env_read(struct hami_env *hami)
 }
 
 static_assert((int)HAMI_GPUS_MAX <= INDEXED_SHARES_MAX && (int)HAMI_GPUS_MAX <= GPU_LIMITS_MAX,
-              "every GPU that a scheduler can name needs room in the terms");
+              "every GPU that a scheduler can name needs room in struct limits");

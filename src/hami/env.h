@@ -14,13 +14,13 @@ enum {
 };
 
 struct hami_env {
-    struct settings settings; /* its ledger is "" where there is no scheduler; hami/paths.h places it */
+    struct settings settings; /* its ledger is "" where there is no scheduler; hami_read sets it */
     char cache[LEDGER_PATH];
     char mount[LEDGER_PATH], pod[256], container[256]; /* KAI gives these instead of the cache */
     enum core_policy policy;
     int32_t priority, log_level;
-    bool gives_limits; /* even if only to say that there are none */
-    bool is_good;
+    bool gives_limits; /* some limit variable is set, even if to 0 */
+    bool is_valid;
     struct error error;
 };
 
@@ -30,5 +30,5 @@ void hami_env_read(struct hami_env *hami);
 /* Whether NAME=value sets one of these variables. Safe in a signal handler. */
 bool hami_is_variable(const char *entry);
 
-/* Whether it sets a limit or the cache, and so shows that a scheduler is at work. Likewise safe. */
+/* Whether it sets a limit or the cache, and so shows that there is a scheduler. Also signal-safe. */
 bool hami_variable_names_a_quota(const char *entry);

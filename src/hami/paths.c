@@ -22,7 +22,7 @@ static void cut_last_name(char *path)
     *strrchr(path, '/') = '\0';
 }
 
-static bool looks_like_a_containers(const char *directory)
+static bool is_container_directory(const char *directory)
 {
     const char *slash = strrchr(directory, '/');
     size_t length = strlen(CONTAINERS);
@@ -30,7 +30,7 @@ static bool looks_like_a_containers(const char *directory)
            strncmp(slash - length, CONTAINERS, length) == 0;
 }
 
-/* Inside the container, only the mount table shows which of the node's directories one is. */
+/* Inside the container, only the mount table shows which of the node's directories is mounted where. */
 static bool find_mounted_directory(char point[LEDGER_PATH])
 {
     FILE *mounts = fopen("/proc/self/mountinfo", "re");
@@ -44,7 +44,7 @@ static bool find_mounted_directory(char point[LEDGER_PATH])
         for (int field = 1; field < 4 && source; field++)
             source = strtok_r(NULL, " ", &rest);
         const char *target = source ? strtok_r(NULL, " ", &rest) : NULL;
-        found = target && looks_like_a_containers(source) && str_ends_with(target, "/vgpu") &&
+        found = target && is_container_directory(source) && str_ends_with(target, "/vgpu") &&
                 str_copy(point, LEDGER_PATH, target);
     }
     free(line);
@@ -52,7 +52,7 @@ static bool find_mounted_directory(char point[LEDGER_PATH])
     return found;
 }
 
-static bool place_ledger(const char *cache, char ledger[LEDGER_PATH])
+static bool ledger_of_cache(const char *cache, char ledger[LEDGER_PATH])
 {
     return str_format(ledger, LEDGER_PATH, "%s%s", cache, ledger_start(cache) ? "" : LEDGER_SUFFIX);
 }
@@ -76,9 +76,9 @@ static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void 
     return object->dlpi_name && strstr(object->dlpi_name, "/libvgpu.so");
 }
 
-/* The plugins empty the directory before they name a new cache. Should one be left, the newest is
- * in force. */
-static void adopt_mounted_cache(struct hami_env *hami)
+/* The plugins empty the directory before they name a new cache. If an old one is left, the newest
+ * is the current one. */
+static void use_mounted_cache(struct hami_env *hami)
 {
     char point[LEDGER_PATH];
     DIR *listing = find_mounted_directory(point) ? opendir(point) : NULL;
@@ -102,17 +102,17 @@ void hami_read(struct hami_env *hami)
     hami_env_read(hami);
     /* sudo drops the variables, and a setuid program must not trust them. */
     if (!names_a_quota(hami) && dl_iterate_phdr(is_named_as_hami_core, NULL)) {
-        environment_adopt_aliases_of_init();
+        environment_inherit_from_init();
         hami_env_read(hami);
         if (!names_a_quota(hami))
-            adopt_mounted_cache(hami);
+            use_mounted_cache(hami);
     }
     if (!names_a_quota(hami))
         return;
     if (!*hami->cache && !kai_cache(hami, hami->cache))
         str_copy(hami->cache, LEDGER_PATH, FALLBACK_CACHE);
-    if (!place_ledger(hami->cache, hami->settings.ledger) && hami->is_good)
-        hami->is_good = fail(&hami->error, "the path of the cache file is too long");
+    if (!ledger_of_cache(hami->cache, hami->settings.ledger) && hami->is_valid)
+        hami->is_valid = fail(&hami->error, "the path of the cache file is too long");
 }
 
 /* Open to all, as HAMi makes them: a container's processes may belong to several users. */

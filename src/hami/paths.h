@@ -1,6 +1,6 @@
 /* Where a scheduler's quota lives. HAMi, Volcano and KAI give each container a directory on the node,
  * containers/<pod UID>_<name>, for HAMi's cache file. Their monitors want nothing else there, so the ledger
- * lodges in that file. A cache X whose name has not the usual ending has X.ledger beside it. */
+ * is embedded in that file. If a cache's name X does not end in .cache, the ledger is X.ledger beside it. */
 #pragma once
 #include "hami/env.h"
 

@@ -4,10 +4,10 @@
 #include "hami/env.h"
 
 struct effective_config {
-    struct settings conf, environment;
+    struct settings file, environment;
     struct hami_env hami;
-    bool conf_is_good, environment_is_good;
-    struct error conf_error, environment_error;
+    bool file_is_valid, environment_is_valid;
+    struct error file_error, environment_error;
     char linked_ledger[LEDGER_PATH]; /* from the library's name, or "" */
 };
 

@@ -128,7 +128,7 @@ static bool open_machine_quota(struct ledger *ledger, const struct effective_con
                                struct error *error)
 {
     char path[LEDGER_PATH];
-    const struct limits *limits = &config->conf.limits;
+    const struct limits *limits = &config->file.limits;
     return !config_machine_ledger(config, path) ||
            open_with_terms(ledger, path, limits, replace_if_limited(limits), false, error);
 }
@@ -139,7 +139,7 @@ static bool open_user_quota(struct ledger *ledger, const struct effective_config
     struct stat status;
     if (!config_user_ledger(config, path))
         return true;
-    if (!open_with_terms(ledger, path, &config->conf.user, LIMITS_FILL, true, error)) {
+    if (!open_with_terms(ledger, path, &config->file.user, LIMITS_FILL, true, error)) {
         if (lstat(path, &status) == 0 && status.st_uid != geteuid())
             fail(error, "%s should be this user's ledger but belongs to user %u; ask root to remove it", path,
                  (unsigned)status.st_uid);
@@ -147,7 +147,7 @@ static bool open_user_quota(struct ledger *ledger, const struct effective_config
     }
     /* The user owns the file and could `set` it, so every process puts the config file's terms back. */
     ledger->file->header.replaced_by = 0;
-    return ledger_change_limits(ledger, &config->conf.user, LIMITS_REPLACE) ||
+    return ledger_change_limits(ledger, &config->file.user, LIMITS_REPLACE) ||
            fail(error, "the ledger %s has no room for more limits for single GPUs; remove it", path);
 }
 
@@ -157,7 +157,7 @@ static bool open_scheduled_quota(struct ledger *ledger, const struct effective_c
 {
     const struct hami_env *hami = &config->hami;
     const struct settings *settings = &hami->settings;
-    if (!hami->is_good)
+    if (!hami->is_valid)
         return fail(error, "%s", hami->error.text);
     if (!*settings->ledger)
         return true;
@@ -215,8 +215,8 @@ bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *
 {
     hierarchy->depth = 0;
     hierarchy->hami = NULL;
-    if (!config->conf_is_good)
-        return fail(error, "%s", config->conf_error.text);
+    if (!config->file_is_valid)
+        return fail(error, "%s", config->file_error.text);
     struct imposed imposed = {0};
     bool opened = add_levels(hierarchy, &imposed, config, error);
     ledger_close(&imposed.hami);

@@ -83,7 +83,7 @@ struct quota_name quota_name(const char *path)
     return name;
 }
 
-static int take_first_link(struct dl_phdr_info *object, size_t size, void *path)
+static int copy_first_link(struct dl_phdr_info *object, size_t size, void *path)
 {
     (void)size;
     const char *name = object->dlpi_name;
@@ -94,5 +94,5 @@ static int take_first_link(struct dl_phdr_info *object, size_t size, void *path)
 /* Any copy of the library counts, not only this one; the first in the list is the innermost quota's. */
 bool quota_of_loaded_library(char path[LEDGER_PATH])
 {
-    return dl_iterate_phdr(take_first_link, path) != 0;
+    return dl_iterate_phdr(copy_first_link, path) != 0;
 }

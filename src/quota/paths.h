@@ -1,4 +1,4 @@
-/* Where quotas live. The quota NAME is the file NAME.ledger in the quota directory, with odd bytes written as
+/* Where quotas live. The quota NAME is the file NAME.ledger in the quota directory, with special bytes as
  * %XX. Beside it, NAME.ledger.so is a link to the library: a process that loads the library under that name
  * belongs to that quota, whatever its variables say. */
 #pragma once
@@ -25,7 +25,7 @@ bool quota_make_directory(const struct settings *settings, struct error *error);
 bool quota_path(const struct settings *settings, const char *name, char path[LEDGER_PATH],
                 struct error *error);
 
-/* The way back, for any ledger's or cache's path. Defused. */
+/* The name of the quota in a ledger or cache file, sanitized for printing. */
 struct quota_name {
     char text[QUOTA_NAME_MAX + 1];
 };

@@ -8,18 +8,18 @@
 #include "target.h"
 
 enum {
-    MOST_VARIABLES = 64
+    VARIABLES_MAX = 64
 };
 
 /* What was accepted can be shown, and what is shown is accepted. */
-static void check_amount(uint64_t amount)
+static void check_limit_value(uint64_t amount)
 {
     struct limits again = {0};
     struct error error;
     EXPECT(!amount || amount == LIMIT_NONE || parse_memory(limit_value_text(amount).text, &again, &error));
 }
 
-static void check_terms(const struct limits *limits)
+static void check_limits(const struct limits *limits)
 {
     EXPECT(limits->gpu_limit_count <= GPU_LIMITS_MAX && limits->compute <= SHARE_WHOLE);
     EXPECT(limits->headroom < LIMIT_FRACTION);
@@ -30,14 +30,14 @@ static void check_terms(const struct limits *limits)
                *selector_text(&limits->gpu_limits[i].gpu).text);
 }
 
-static void check(bool is_good, const struct settings *settings, const struct error *error)
+static void check(bool is_valid, const struct settings *settings, const struct error *error)
 {
-    EXPECT(is_good || *error->text);
+    EXPECT(is_valid || *error->text);
     EXPECT(!*settings->ledger || *settings->ledger == '/');
     EXPECT(strnlen(settings->ledger, LEDGER_PATH) < LEDGER_PATH &&
            strnlen(settings->dir, LEDGER_PATH) < LEDGER_PATH);
-    check_terms(&settings->limits);
-    check_terms(&settings->user);
+    check_limits(&settings->limits);
+    check_limits(&settings->user);
 }
 
 static void read_as_values(const char *text)
@@ -45,30 +45,30 @@ static void read_as_values(const char *text)
     for (const struct setting *setting = setting_table; setting < setting_table + setting_count; setting++) {
         struct settings settings = {0};
         struct error error = {""};
-        bool is_good = setting_apply(setting, setting->name, text, &settings, &error);
-        check(is_good, &settings, &error);
-        if (is_good && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
-            check_amount(settings.limits.memory);
+        bool is_valid = setting_apply(setting, setting->name, text, &settings, &error);
+        check(is_valid, &settings, &error);
+        if (is_valid && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
+            check_limit_value(settings.limits.memory);
     }
     EXPECT(setting_nearest(text));
 }
 
 static void read_as_variables(char *text)
 {
-    char *entries[MOST_VARIABLES + 1] = {0}, **real = environ;
-    for (int i = 0; text && i < MOST_VARIABLES; i++)
+    char *entries[VARIABLES_MAX + 1] = {0}, **real = environ;
+    for (int i = 0; text && i < VARIABLES_MAX; i++)
         entries[i] = strsep(&text, "\n");
     struct settings settings;
     struct hami_env hami;
     struct error error = {""};
     environ = entries;
-    bool is_good = settings_from_environment(&settings, &error);
+    bool is_valid = settings_from_environment(&settings, &error);
     hami_env_read(&hami);
     environment_warn_of_unknown();
     int32_t rank = environment_rank();
     environ = real;
-    check(is_good, &settings, &error);
-    check(hami.is_good, &hami.settings, &hami.error);
+    check(is_valid, &settings, &error);
+    check(hami.is_valid, &hami.settings, &hami.error);
     EXPECT(rank >= -1 && !strchr(hami.pod, '/') && !strchr(hami.container, '/'));
     EXPECT(hami.priority >= -INT16_MAX && hami.priority <= INT16_MAX);
 }
@@ -81,7 +81,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     EXPECT(text);
     take_bytes(&(struct input){data, size}, text, size + 1);
     read_as_values(text);
-    check(settings_from_conf_text("conf", text, size, &settings, &error), &settings, &error);
+    check(settings_from_text("conf", text, size, &settings, &error), &settings, &error);
     take_bytes(&(struct input){data, size}, text, size + 1);
     read_as_variables(text);
     free(text);

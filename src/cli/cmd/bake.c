@@ -11,7 +11,7 @@
 #include "config/embedded_defaults.h"
 
 enum {
-    LARGEST_LIBRARY = 64 << 20
+    LIBRARY_SIZE_MAX = 64 << 20
 };
 
 struct library {
@@ -26,7 +26,7 @@ static bool read_library(const char *path, struct library *library, struct error
     if (!realpath(path, library->path) || stat(library->path, &library->status) != 0)
         return fail(error, "cannot read %s: %s", path, strerror(errno));
     size_t size = (size_t)library->status.st_size;
-    if (!S_ISREG(library->status.st_mode) || size > LARGEST_LIBRARY)
+    if (!S_ISREG(library->status.st_mode) || size > LIBRARY_SIZE_MAX)
         return fail(error, "%s is not gpuquota's library: it is no file of at most 64 MiB", path);
     FILE *file = fopen(library->path, "re");
     bool is_read =
@@ -37,45 +37,45 @@ static bool read_library(const char *path, struct library *library, struct error
         fclose(file);
     if (!is_read)
         return false;
-    char *note = memmem(library->bytes, size, &baked_note.mark, sizeof baked_note.mark);
-    if (!note || note + sizeof baked_note > library->bytes + size)
+    char *note = memmem(library->bytes, size, &defaults_note.header, sizeof defaults_note.header);
+    if (!note || note + sizeof defaults_note > library->bytes + size)
         return fail(error, "%s is not gpuquota's library: it has no place for defaults", path);
-    library->text = note + offsetof(struct baked_note, text);
-    library->text[BAKED_ROOM - 1] = '\0';
+    library->text = note + offsetof(struct defaults_note, text);
+    library->text[DEFAULTS_TEXT_MAX - 1] = '\0';
     return true;
 }
 
-/* A new file takes the name, so that the programs which have the old one loaded are not disturbed. */
+/* Replaces the file by rename, so that programs which have the old one loaded are not disturbed. */
 static bool write_library(const struct library *library, struct error *error)
 {
-    char draft[PATH_MAX + 8];
+    char tmp[PATH_MAX + 8];
     size_t size = (size_t)library->status.st_size;
-    str_format(draft, sizeof draft, "%s.XXXXXX", library->path);
-    int fd = mkstemp(draft);
+    str_format(tmp, sizeof tmp, "%s.XXXXXX", library->path);
+    int fd = mkstemp(tmp);
     errno = fd < 0 ? errno : ENOSPC; /* a short write sets none */
     bool is_written = fd >= 0 && write(fd, library->bytes, size) == (ssize_t)size &&
                       fchmod(fd, library->status.st_mode & 0777) == 0 && fsync(fd) == 0 &&
-                      rename(draft, library->path) == 0;
+                      rename(tmp, library->path) == 0;
     if (!is_written)
         fail(error, "cannot write %s: %s", library->path, strerror(errno));
     if (fd >= 0 && !is_written)
-        unlink(draft);
+        unlink(tmp);
     if (fd >= 0)
         close(fd);
     return is_written;
 }
 
-static bool compose(char *const *words, char text[BAKED_ROOM], struct error *error)
+static bool compose(char *const *words, char text[DEFAULTS_TEXT_MAX], struct error *error)
 {
     struct settings settings;
     for (size_t length = 0; *words; words++, length = strlen(text)) {
         if (strpbrk(*words, "\r\n") || !strchr(*words, '='))
             return fail(error, "\"%.100s\" is not a setting; write NAME=value, as in GPUQUOTA_MODE=warn",
                         *words);
-        if (!str_format(text + length, BAKED_ROOM - length, "%s\n", *words))
-            return fail(error, "the settings are longer than the %d bytes that fit", BAKED_ROOM - 1);
+        if (!str_format(text + length, DEFAULTS_TEXT_MAX - length, "%s\n", *words))
+            return fail(error, "the settings are longer than the %d bytes that fit", DEFAULTS_TEXT_MAX - 1);
     }
-    return settings_from_baked_text("the settings", text, &settings, error);
+    return settings_from_defaults_text("the settings", text, &settings, error);
 }
 
 static void show(const struct library *library, bool as_json)
@@ -121,7 +121,7 @@ static int bake_main(const struct verb *verb, int argc, char **argv)
     }
     static struct library library;
     struct error error;
-    char text[BAKED_ROOM] = "";
+    char text[DEFAULTS_TEXT_MAX] = "";
     if (!compose(argv + optind + 1, text, &error)) {
         log_msg("%s", error.text);
         return EXIT_USAGE;

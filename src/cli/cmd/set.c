@@ -14,7 +14,7 @@
 struct change {
     struct settings settings;
     const char *name;
-    bool changes_terms, resets_peak, as_json;
+    bool changes_limits, resets_peak, as_json;
 };
 
 static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct change *change)
@@ -38,16 +38,16 @@ static bool parse_arguments(const struct verb *verb, int argc, char **argv, stru
         if (option == OPTION_BAD ||
             (option <= POLICY && !apply_flag(options[option].name, optarg, &change->settings)))
             return false;
-        change->changes_terms |= option <= POLICY;
+        change->changes_limits |= option <= POLICY;
         change->resets_peak |= option == RESET_PEAK;
         change->as_json |= option == JSON;
     }
     change->name = optind < argc ? argv[optind++] : NULL;
     if (!no_word_is_left(verb, argc, argv))
         return false;
-    if (!change->changes_terms && !change->resets_peak)
+    if (!change->changes_limits && !change->resets_peak)
         log_msg("nothing to change; usage: gpuquota set %s", verb->usage);
-    return change->changes_terms || change->resets_peak;
+    return change->changes_limits || change->resets_peak;
 }
 
 static bool is_same_file(const char *one, const char *other)
@@ -85,7 +85,7 @@ static bool is_running(const char *path, struct error *error)
     return running;
 }
 
-/* The dead are swept first, or their memory would be in the new peak. */
+/* Dead processes are reaped first, or their memory would be in the new peak. */
 static bool reset_peaks(struct ledger *ledger, struct error *error)
 {
     struct ledger_slot slot;
@@ -106,10 +106,10 @@ static bool apply(struct change *change, const char *path, struct error *error)
 {
     struct limits *limits = &change->settings.limits;
     struct ledger ledger;
-    if (!is_running(path, error) || (change->changes_terms && !may_change(path, error)) ||
+    if (!is_running(path, error) || (change->changes_limits && !may_change(path, error)) ||
         !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, path, NULL, error))
         return false;
-    bool done = (!change->changes_terms || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
+    bool done = (!change->changes_limits || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
                  fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
                       GPU_LIMITS_MAX)) &&
                 (!change->resets_peak || reset_peaks(&ledger, error));
@@ -139,7 +139,7 @@ static void print_result(const struct change *change, const struct quota_snapsho
         json_begin(&json, NULL, '{');
         json_quota(&json, quota, false);
         json_end(&json, '}');
-    } else if (change->changes_terms) {
+    } else if (change->changes_limits) {
         const struct limits *limits = &quota->limits;
         printf("%s: memory %s", quota_name(quota->path).text,
                limits->memory ? limit_value_text(limits->memory).text : "unlimited");

@@ -41,11 +41,11 @@ static bool is_told_of_a_quota(void)
 static bool check_settings(void)
 {
     const struct effective_config *config = &ctx.config;
-    if (!config->conf_is_good || !config->environment_is_good)
+    if (!config->file_is_valid || !config->environment_is_valid)
         return report_finding("settings", OUTCOME_FAILED, "%s",
-                              config->conf_is_good ? config->environment_error.text
-                                                   : config->conf_error.text);
-    if (!config->hami.is_good)
+                              config->file_is_valid ? config->environment_error.text
+                                                   : config->file_error.text);
+    if (!config->hami.is_valid)
         return report_finding("settings", OUTCOME_FAILED, "%s", config->hami.error.text);
     return report_finding("settings", OUTCOME_OK, "they are well formed, and put this process in %s quota",
                           is_told_of_a_quota() ? "a" : "no");

@@ -53,7 +53,7 @@ static const char *where_to_raise(const struct diagnosis *diagnosis)
     const struct quota_snapshot *quota = diagnosis->quota;
     const char *file = strrchr(quota->path, '/') + 1;
     if (str_starts_with(file, USER_LEDGER_PREFIX) || strcmp(file, MACHINE_LEDGER) == 0)
-        return "in " CONF_PATH;
+        return "in " CONFIG_PATH;
     if (is_named_as_a_cache(file))
         return "the pod's request for GPU memory";
     if (quota->active && diagnosis->ending.how != ENDING_BAD)

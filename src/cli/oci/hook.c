@@ -188,7 +188,7 @@ static bool write_ledger(const char *folder, struct error *error)
     struct ledger ledger;
     struct ledger_params plan = {&settings.limits, "", 0666, false};
     struct path path = path_in(folder, CDI_LEDGER);
-    if (!settings_from_conf(path_in(folder, CONF).text, &settings, error))
+    if (!settings_from_file(path_in(folder, CONF).text, &settings, error))
         return fail(error, "the presets do not go together: %s", error->text);
     if (!ledger_open(&ledger, path.text, &plan, error) &&
         (unlink(path.text) != 0 || !ledger_open(&ledger, path.text, &plan, error)))

@@ -33,7 +33,7 @@ static uint64_t limit(int index, const char *uuid)
     return ledger_limit(&ledger, &id, 16 * GIB);
 }
 
-TEST(the_most_exact_rule_wins)
+TEST(the_most_specific_selector_wins)
 {
     start("GPU-abc=4G,GPU-a=3G,1=2G,1G");
     assert_int_equal(limit(1, "abcd"), 4 * GIB);
@@ -66,7 +66,7 @@ TEST(filling_in_lifts_nothing)
     assert_int_equal(limit(0, ""), 2 * GIB);
 }
 
-TEST(an_update_outlasts_the_same_terms_but_not_new_ones)
+TEST(an_update_outlasts_the_same_limits_but_not_new_ones)
 {
     start("0=1G,2G");
     change("1=3G", LIMITS_UPDATE);
@@ -83,7 +83,7 @@ TEST(an_update_outlasts_the_same_terms_but_not_new_ones)
     assert_memory_equal(read.gpu_limits, expected.gpu_limits, sizeof read.gpu_limits[0]);
 }
 
-TEST(a_full_table_of_rules_is_reported)
+TEST(a_full_table_of_gpu_limits_is_reported)
 {
     start("1G");
     for (int gpu = 0; gpu <= GPU_LIMITS_MAX; gpu++) {
@@ -95,11 +95,11 @@ TEST(a_full_table_of_rules_is_reported)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_most_exact_rule_wins),
+        cmocka_unit_test(the_most_specific_selector_wins),
         cmocka_unit_test(fractions_are_of_the_ceiling_and_headroom_comes_on_top),
         cmocka_unit_test(filling_in_lifts_nothing),
-        cmocka_unit_test(an_update_outlasts_the_same_terms_but_not_new_ones),
-        cmocka_unit_test(a_full_table_of_rules_is_reported),
+        cmocka_unit_test(an_update_outlasts_the_same_limits_but_not_new_ones),
+        cmocka_unit_test(a_full_table_of_gpu_limits_is_reported),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -9,7 +9,7 @@ static bool parse(const char *text)
 {
     char copy[256];
     str_copy(copy, sizeof copy, text);
-    return settings_from_conf_text("the.conf", copy, strlen(copy), &settings, &error);
+    return settings_from_text("the.conf", copy, strlen(copy), &settings, &error);
 }
 
 TEST(every_usual_way_of_writing_a_line_works)
@@ -44,13 +44,13 @@ TEST(a_bad_line_is_named_and_the_rest_still_read)
 TEST(a_file_may_be_missing_but_not_unreadable)
 {
     char wide[] = "M\0E\0M\0";
-    assert_true(settings_from_conf("/no/such.conf", &settings, &error));
+    assert_true(settings_from_file("/no/such.conf", &settings, &error));
     assert_false(limits_have_any(&settings.limits));
-    assert_false(settings_from_conf("/", &settings, &error));
+    assert_false(settings_from_file("/", &settings, &error));
     assert_contains(error.text, "cannot read /");
-    assert_false(settings_from_conf("/dev/zero", &settings, &error));
+    assert_false(settings_from_file("/dev/zero", &settings, &error));
     assert_contains(error.text, "larger than");
-    assert_false(settings_from_conf_text("the.conf", wide, sizeof wide - 1, &settings, &error));
+    assert_false(settings_from_text("the.conf", wide, sizeof wide - 1, &settings, &error));
     assert_contains(error.text, "UTF-16");
 }
 
