@@ -1,4 +1,4 @@
-/* The little of the CUDA driver API that gpuquota uses, declared here so that no toolkit is needed. */
+/* The part of the CUDA driver API that gpuquota uses, declared here so that no toolkit is needed. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -53,7 +53,7 @@ typedef struct {
     F(cuFuncGetName, (const char **, CUfunction))                \
     F(cuKernelGetName, (const char **, CUfunction))
 
-/* libcuda's own functions, past our hooks. One that it lacks fails as not initialised. */
+/* libcuda's own functions, without our hooks. A missing one returns CUDA_ERROR_NOT_INITIALIZED. */
 struct cuda {
 #define F(name, parameters) CUresult(*name) parameters; // NOLINT(bugprone-macro-parentheses)
     CUDA_FUNCTIONS(F)
@@ -66,7 +66,7 @@ const struct cuda *cuda(void);
 /* NULL if the program has not loaded libcuda, or it has no such function. */
 void *cuda_symbol(const char *name);
 
-/* The dlsym below our hook. The preload sets it before anything else here is called. */
+/* The next dlsym in the lookup order. The library sets it before anything else here is called. */
 extern void *(*cuda_dlsym)(void *handle, const char *name);
 
 /* False if the thread has no context. Under MIG this is the whole GPU's UUID. */

@@ -6,38 +6,29 @@
 #include "nvidia/rm_ioctl.h"
 #include "util/math.h"
 
-enum {
-    CARD_SIZE = 72,
-    CARD_DOMAIN = 4,
-    CARD_BUS = 8,
-    CARD_SLOT = 9,
-    CARD_GPU_ID = 16,
-    CARD_MINOR = 56,
-    UUID_AS_BYTES = 2,
-    SURFACE_PAGES = 7,
-    SURFACE_APERTURE = 9,
-    APERTURE_VIDEO = 2,
-};
-
 static bool control(struct rm_client rm, uint32_t object, uint32_t command, void *params, uint32_t size)
 {
-    unsigned char body[CONTROL_SIZE] = {0};
-    put_u32(body, 0, rm.client);
-    put_u32(body, CONTROL_OBJECT, object);
-    put_u32(body, CONTROL_COMMAND, command);
-    put_u64(body, CONTROL_PARAMS, (uintptr_t)params);
-    put_u32(body, CONTROL_PARAMS_SIZE, size);
-    return rm_ioctl(rm.fd, ESCAPE_CONTROL, body, sizeof body) && get_u32(body, CONTROL_STATUS) == STATUS_OK;
+    unsigned char body[NVOS54_SIZEOF] = {0};
+    put_u32(body, NVOS_hRoot, rm.client);
+    put_u32(body, NVOS54_hObject, object);
+    put_u32(body, NVOS54_cmd, command);
+    put_u64(body, NVOS54_params, (uintptr_t)params);
+    put_u32(body, NVOS54_paramsSize, size);
+    return rm_ioctl(rm.fd, NV_ESC_RM_CONTROL, body, sizeof body) && get_u32(body, NVOS54_status) == NV_OK;
 }
 
 static bool find_gpu_id(struct rm_client rm, uint32_t device_instance, uint32_t *gpu_id)
 {
     uint32_t attached[NV_MAX_DEVICES] = {0};
-    if (!control(rm, rm.client, CONTROL_ATTACHED_IDS, attached, sizeof attached))
+    if (!control(rm, rm.client, NV0000_CTRL_CMD_GPU_GET_ATTACHED_IDS, attached, sizeof attached))
         return false;
     for (int i = 0; i < NV_MAX_DEVICES && attached[i] != UINT32_MAX; i++) {
-        uint32_t info[8] = { *gpu_id = attached[i]};
-        if (control(rm, rm.client, CONTROL_ID_INFO, info, sizeof info) && info[2] == device_instance)
+        struct {
+            uint32_t gpuId, gpuFlags, deviceInstance, unused[5];
+        } info = {.gpuId = attached[i]};
+        *gpu_id = attached[i];
+        if (control(rm, rm.client, NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2, &info, sizeof info) &&
+            info.deviceInstance == device_instance)
             return true;
     }
     return false;
@@ -45,24 +36,25 @@ static bool find_gpu_id(struct rm_client rm, uint32_t device_instance, uint32_t 
 
 static uint64_t pci_address(const unsigned char *card)
 {
-    return (uint64_t)get_u32(card, CARD_DOMAIN) << 16 | card[CARD_BUS] << 8 | card[CARD_SLOT];
+    return (uint64_t)get_u32(card, CARD_INFO_domain) << 16 | card[CARD_INFO_bus] << 8 | card[CARD_INFO_slot];
 }
 
 static bool may_open(const unsigned char *card)
 {
     char node[32];
-    return card[0] && str_format(node, sizeof node, "/dev/nvidia%u", get_u32(card, CARD_MINOR)) &&
+    return card[CARD_INFO_valid] &&
+           str_format(node, sizeof node, "/dev/nvidia%u", get_u32(card, CARD_INFO_minor_number)) &&
            access(node, R_OK) == 0;
 }
 
 int32_t rm_nvml_index(int fd, uint32_t gpu_id)
 {
-    unsigned char cards[NV_MAX_DEVICES][CARD_SIZE] = {{0}};
+    unsigned char cards[NV_MAX_DEVICES][CARD_INFO_SIZEOF] = {{0}};
     const unsigned char *own = NULL;
-    if (!rm_ioctl(fd, ESCAPE_CARD_INFO, cards, sizeof cards))
+    if (!rm_ioctl(fd, NV_ESC_CARD_INFO, cards, sizeof cards))
         return -1;
     for (int i = 0; i < NV_MAX_DEVICES; i++)
-        if (cards[i][0] && get_u32(cards[i], CARD_GPU_ID) == gpu_id)
+        if (cards[i][CARD_INFO_valid] && get_u32(cards[i], CARD_INFO_gpu_id) == gpu_id)
             own = cards[i];
     if (!own)
         return -1;
@@ -74,10 +66,14 @@ int32_t rm_nvml_index(int fd, uint32_t gpu_id)
 
 static bool find_uuid(struct rm_client rm, uint32_t gpu_id, uint8_t uuid[16])
 {
-    uint32_t answer[67] = {gpu_id, UUID_AS_BYTES};
-    if (!control(rm, rm.client, CONTROL_UUID_OF_ID, answer, sizeof answer))
+    struct {
+        uint32_t gpuId, flags;
+        uint8_t gpuUuid[256];
+        uint32_t uuidStrLen;
+    } params = {.gpuId = gpu_id, .flags = NV0000_CTRL_CMD_GPU_GET_UUID_FROM_GPU_ID_FLAGS_FORMAT_BINARY};
+    if (!control(rm, rm.client, NV0000_CTRL_CMD_GPU_GET_UUID_FROM_GPU_ID, &params, sizeof params))
         return false;
-    memcpy(uuid, &answer[2], 16);
+    memcpy(uuid, params.gpuUuid, 16);
     return true;
 }
 
@@ -88,20 +84,25 @@ bool rm_gpu_identity(struct rm_client rm, uint32_t device_instance, uint32_t *dr
 
 size_t rm_list_gpus(struct rm_client rm, struct gpu_id ids[NV_MAX_DEVICES])
 {
-    unsigned char cards[NV_MAX_DEVICES][CARD_SIZE] = {{0}};
+    unsigned char cards[NV_MAX_DEVICES][CARD_INFO_SIZEOF] = {{0}};
     size_t count = 0;
-    if (!rm_ioctl(rm.fd, ESCAPE_CARD_INFO, cards, sizeof cards))
+    if (!rm_ioctl(rm.fd, NV_ESC_CARD_INFO, cards, sizeof cards))
         return 0;
     for (int i = 0; i < NV_MAX_DEVICES; i++) {
         if (!may_open(cards[i]))
             continue;
         struct gpu_id *id = &ids[count++];
-        uint32_t gpu_id = get_u32(cards[i], CARD_GPU_ID);
+        uint32_t gpu_id = get_u32(cards[i], CARD_INFO_gpu_id);
         *id = (struct gpu_id){.index = rm_nvml_index(rm.fd, gpu_id)};
-        find_uuid(rm, gpu_id, id->uuid); /* one that nobody has started tells none */
+        find_uuid(rm, gpu_id, id->uuid); /* fails for a GPU that no client has attached */
     }
     return count;
 }
+
+/* An entry of the lists that FB_GET_INFO and GET_SURFACE_INFO fill in. */
+struct info_entry {
+    uint32_t index, data;
+};
 
 static uint32_t memory_info_size(unsigned release)
 {
@@ -112,45 +113,53 @@ bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uin
                    uint64_t *free_bytes)
 {
     unsigned release = driver_release(rm.fd);
-    uint32_t list[257] = {2, MEMORY_HEAP, 0, MEMORY_FREE, 0};
+    struct {
+        uint32_t count;
+        struct info_entry list[128];
+    } params = {
+        2, {{.index = NV2080_CTRL_FB_INFO_INDEX_HEAP_SIZE}, {.index = NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE}}};
     if (subdevice && release &&
-        control(rm, subdevice, CONTROL_MEMORY_INFO_INLINE, list, memory_info_size(release))) {
-        *size = list[2] * KIB;
-        *free_bytes = list[4] * KIB;
+        control(rm, subdevice, NV2080_CTRL_CMD_FB_GET_INFO_V2, &params, memory_info_size(release))) {
+        *size = params.list[0].data * KIB;
+        *free_bytes = params.list[1].data * KIB;
         return true;
     }
-    unsigned char body[HEAP_SIZE] = {0};
-    put_u32(body, 0, rm.client);
-    put_u32(body, HEAP_PARENT, device);
-    put_u32(body, HEAP_FUNCTION, HEAP_FUNCTION_INFO);
-    if (!rm_ioctl(rm.fd, ESCAPE_HEAP, body, sizeof body) || get_u32(body, HEAP_STATUS) != STATUS_OK)
+    unsigned char body[NVOS32_SIZEOF] = {0};
+    put_u32(body, NVOS_hRoot, rm.client);
+    put_u32(body, NVOS32_hObjectParent, device);
+    put_u32(body, NVOS32_function, NVOS32_FUNCTION_INFO);
+    if (!rm_ioctl(rm.fd, NV_ESC_RM_VID_HEAP_CONTROL, body, sizeof body) ||
+        get_u32(body, NVOS32_status) != NV_OK)
         return false;
-    *size = get_u64(body, HEAP_TOTAL);
-    *free_bytes = get_u64(body, HEAP_FREE);
+    *size = get_u64(body, NVOS32_total);
+    *free_bytes = get_u64(body, NVOS32_free);
     return true;
 }
 
 uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle)
 {
-    uint32_t list[] = {SURFACE_PAGES, 0, SURFACE_APERTURE, 0};
-    uint64_t params[] = {2, (uintptr_t)list};
-    bool is_video =
-        control(rm, handle, CONTROL_SURFACE_INFO, params, sizeof params) && list[3] == APERTURE_VIDEO;
-    return is_video ? list[1] * (4 * KIB) : 0;
+    struct info_entry list[] = {{.index = NV0041_CTRL_SURFACE_INFO_INDEX_PHYS_SIZE},
+                                {.index = NV0041_CTRL_SURFACE_INFO_INDEX_ADDR_SPACE_TYPE}};
+    uint64_t params[] = {COUNT_OF(list), (uintptr_t)list};
+    bool is_video = control(rm, handle, NV0041_CTRL_CMD_GET_SURFACE_INFO, params, sizeof params) &&
+                    list[1].data == NV0000_CTRL_CMD_CLIENT_GET_ADDR_SPACE_TYPE_VIDMEM;
+    return is_video ? (uint64_t)list[0].data * NV0041_CTRL_SURFACE_INFO_PHYS_SIZE_SCALE_FACTOR : 0;
 }
 
 uint32_t rm_get_or_set_tag(struct rm_client rm, uint32_t handle, uint32_t proposal)
 {
     uint32_t tag = 0;
-    if (!control(rm, handle, CONTROL_GET_TAG, &tag, sizeof tag))
+    if (!control(rm, handle, NV0041_CTRL_CMD_GET_TAG, &tag, sizeof tag))
         return 0;
-    return tag ? tag : control(rm, handle, CONTROL_SET_TAG, &proposal, sizeof proposal) ? proposal : 0;
+    return tag                                                                        ? tag
+           : control(rm, handle, NV0041_CTRL_CMD_SET_TAG, &proposal, sizeof proposal) ? proposal
+                                                                                      : 0;
 }
 
 void rm_free(struct rm_client rm, uint32_t handle)
 {
-    unsigned char body[FREE_SIZE] = {0};
-    put_u32(body, 0, rm.client);
-    put_u32(body, FREE_OBJECT, handle);
-    rm_ioctl(rm.fd, ESCAPE_FREE, body, sizeof body);
+    unsigned char body[NVOS00_SIZEOF] = {0};
+    put_u32(body, NVOS_hRoot, rm.client);
+    put_u32(body, NVOS00_hObjectOld, handle);
+    rm_ioctl(rm.fd, NV_ESC_RM_FREE, body, sizeof body);
 }

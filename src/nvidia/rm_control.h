@@ -1,5 +1,4 @@
-/* Questions of our own, put to the driver through the program's descriptor and client. None
- * needs privilege. */
+/* Our own calls to the driver, made through the program's descriptor and client. None needs privilege. */
 #pragma once
 #include "util/gpu_id.h"
 

@@ -8,65 +8,48 @@
 #include "util/math.h"
 #include "util/str.h"
 
-enum {
-    ALLOC_PARENT = 4,
-    ALLOC_HANDLE = 8,
-    ALLOC_CLASS = 12,
-    ALLOC_PARAMS = 16,
-    ALLOC_FLAG_SERIALISED = 0x1,
-    CONTROL_FLAG_SERIALISED = 0x4,
-
-    CLASS_VIDEO_MEMORY = 0x40,
-    CLASS_DEVICE = 0x80,
-    CLASS_SUBDEVICE = 0x2080,
-    CLASS_PARTITION = 0xC637,
-    PARTITION_INSTANCE = 8,
-
-    MEMORY_PARAMS_SIZE = 128,
-    MEMORY_ATTR = 24,
-    MEMORY_ATTR2 = 28,
-    MEMORY_SIZE = 64,
-    MEMORY_FLAG_VIRTUAL = 0x80000,
-    ATTR_CACHED = 1 << 29,
-
-    WRAPPED_SIZE = 16,
-    WRAPPED_LARGEST = 16384,
-};
-
-/* An offset of 0 means that the form has no such field. */
-static const struct alloc_form {
+/* NV_ESC_RM_ALLOC's struct differs between releases. An offset of 0 means that it has no such field. */
+static const struct alloc_layout {
     uint32_t size;
     unsigned first_release, last_release;
     uint8_t status, flags, params_size;
-} alloc_forms[] = {
-    {48, 535, UINT32_MAX, 40, 36, 32}, {32, 535, UINT32_MAX, 28, 0, 24}, {32, 515, 534, 24, 0, 0},
-    {40, 525, 534, 36, 32, 0},         {40, 515, 524, 32, 0, 0},
+} alloc_layouts[] = {
+    {48, 535, UINT32_MAX, .status = 40, .flags = 36, .params_size = 32}, /* NVOS64 */
+    {40, 525, 534, .status = 36, .flags = 32},
+    {40, 515, 524, .status = 32},
+    {32, 535, UINT32_MAX, .status = 28, .params_size = 24}, /* NVOS21 */
+    {32, 515, 534, .status = 24},
 };
 
-static const struct heap_form {
+static const struct heap_layout {
     uint32_t function;
     uint8_t attr, attr2, size;
-} heap_forms[] = {{2, 56, 144, 88}, {14, 56, 136, 80}, {6, 64, 144, 88}, {1, 68, 144, 88}};
+} heap_layouts[] = {
+    {NVOS32_FUNCTION_ALLOC_SIZE, .attr = 56, .attr2 = 144, .size = 88},
+    {NVOS32_FUNCTION_ALLOC_SIZE_RANGE, .attr = 56, .attr2 = 136, .size = 80},
+    {NVOS32_FUNCTION_ALLOC_TILED_PITCH_HEIGHT, .attr = 64, .attr2 = 144, .size = 88},
+    {NVOS32_FUNCTION_ALLOC_DEPTH_WIDTH_HEIGHT, .attr = 68, .attr2 = 144, .size = 88},
+};
 
 static uint64_t rounded_size(uint64_t bytes, uint32_t attr, uint32_t attr2)
 {
     static const uint64_t huge_pages[] = {2 * MIB, 2 * MIB, 512 * MIB, 256 * GIB};
     const uint64_t pages[] = {bytes >= 2 * MIB ? 2 * MIB : 64 * KIB, 4 * KIB, 64 * KIB,
-                              huge_pages[attr2 >> 20 & 3]};
-    return round_up(bytes, pages[attr >> 23 & 3]);
+                              huge_pages[NVOS32_ATTR2_PAGE_SIZE_HUGE(attr2)]};
+    return round_up(bytes, pages[NVOS32_ATTR_PAGE_SIZE(attr)]);
 }
 
-/* Set if a release that we thought we knew has accepted a size that is not its own. */
-static atomic_bool release_has_surprised;
+/* Set when a known release accepts a struct size that our tables do not list for it. */
+static atomic_bool saw_unknown_layout;
 
 static bool release_is_known(int fd)
 {
     unsigned release = driver_release(fd);
-    return release >= OLDEST_KNOWN_DRIVER && release <= NEWEST_KNOWN_DRIVER && !release_has_surprised;
+    return release >= OLDEST_KNOWN_DRIVER && release <= NEWEST_KNOWN_DRIVER && !saw_unknown_layout;
 }
 
-/* A known release rejects a size that is not its own. Any other may have given it a meaning. */
-static void decode_odd_size(struct request *request, bool may_allocate)
+/* A known release rejects a struct of unknown size. Any other release may accept it. */
+static void decode_unknown_size(struct request *request, bool may_allocate)
 {
     request->has_odd_size = true;
     if (!release_is_known(request->fd)) {
@@ -78,166 +61,178 @@ static void decode_odd_size(struct request *request, bool may_allocate)
 static void decode_creation(struct request *request, uint32_t class_id)
 {
     request->kind = REQUEST_CREATE;
-    if (class_id == 0x0 || class_id == 0x1 || class_id == 0x41) {
+    if (class_id == NV01_ROOT || class_id == NV01_ROOT_NON_PRIV || class_id == NV01_ROOT_CLIENT) {
         request->type = OBJECT_CLIENT;
-    } else if (class_id == CLASS_DEVICE) {
+    } else if (class_id == NV01_DEVICE_0) {
         request->type = OBJECT_DEVICE;
-        request->instance = request->params ? get_u32(request->params, 0) : 0;
-    } else if (class_id == CLASS_SUBDEVICE) {
+        request->instance = request->params ? get_u32(request->params, NV0080_ALLOC_deviceId) : 0;
+    } else if (class_id == NV20_SUBDEVICE_0) {
         request->type = OBJECT_SUBDEVICE;
-    } else if (class_id == CLASS_PARTITION && request->params) {
+    } else if (class_id == AMPERE_SMC_PARTITION_REF && request->params) {
         request->type = OBJECT_PARTITION;
-        request->instance = get_u32(request->params, PARTITION_INSTANCE);
-    } else if (is_engine_class(class_id, COMPUTE_CLASS_ENDING)) {
+        request->instance = get_u32(request->params, NVC637_ALLOCATION_swizzId);
+    } else if (class_is_in_family(class_id, CLASS_FAMILY_COMPUTE)) {
         request->type = OBJECT_COMPUTE_ENGINE;
-    } else if (is_engine_class(class_id, GRAPHICS_CLASS_ENDING)) {
+    } else if (class_is_in_family(class_id, CLASS_FAMILY_3D)) {
         request->type = OBJECT_GRAPHICS_ENGINE;
+    } else if (class_id == KEPLER_CHANNEL_GROUP_A) {
+        request->type = OBJECT_CHANNEL_GROUP;
+    } else if (class_is_in_family(class_id, CLASS_FAMILY_CHANNEL)) {
+        request->type = OBJECT_CHANNEL;
     } else {
         request->kind = REQUEST_OTHER;
     }
 }
 
-static const struct alloc_form *find_alloc_form(int fd, uint32_t size)
+static const struct alloc_layout *find_alloc_layout(int fd, uint32_t size)
 {
     unsigned release = driver_release(fd);
-    if (!release && size == alloc_forms[0].size) /* the one size that has only ever had one layout */
-        return &alloc_forms[0];
-    for (const struct alloc_form *form = alloc_forms; form < alloc_forms + COUNT_OF(alloc_forms); form++)
-        if (form->size == size && release >= form->first_release && release <= form->last_release)
-            return form;
+    if (!release && size == alloc_layouts[0].size) /* this size has the same layout in every release */
+        return &alloc_layouts[0];
+    for (const struct alloc_layout *layout = alloc_layouts; layout < alloc_layouts + COUNT_OF(alloc_layouts);
+         layout++)
+        if (layout->size == size && release >= layout->first_release && release <= layout->last_release)
+            return layout;
     return NULL;
 }
 
-static void decode_video_memory(struct request *request, const struct alloc_form *form)
+static void decode_video_memory(struct request *request, const struct alloc_layout *layout)
 {
     const unsigned char *body = request->body;
-    uint32_t stated_size = form->params_size ? get_u32(body, form->params_size) : 0;
-    if ((form->flags && get_u32(body, form->flags) & ALLOC_FLAG_SERIALISED) ||
-        (stated_size && stated_size != MEMORY_PARAMS_SIZE &&
+    uint32_t stated_size = layout->params_size ? get_u32(body, layout->params_size) : 0;
+    if ((layout->flags && get_u32(body, layout->flags) & NVOS64_FLAGS_FINN_SERIALIZED) ||
+        (stated_size && stated_size != NV_MEMORY_ALLOCATION_SIZEOF &&
          driver_release(request->fd) > NEWEST_KNOWN_DRIVER)) {
         request->kind = REQUEST_UNREADABLE;
         request->may_allocate = true;
         return;
     }
-    uint32_t attr = get_u32(request->params, MEMORY_ATTR);
+    uint32_t attr = get_u32(request->params, NV_MEMORY_ALLOCATION_attr);
     request->kind = REQUEST_ALLOCATE;
-    request->size = request->params + MEMORY_SIZE;
-    request->bytes = rounded_size(get_u64(request->size, 0), attr, get_u32(request->params, MEMORY_ATTR2));
-    request->is_data =
-        attr & ATTR_CACHED; /* CUDA asks so for pools, graphs and VMM, and for nothing of its own */
+    request->size = request->params + NV_MEMORY_ALLOCATION_size;
+    request->bytes =
+        rounded_size(get_u64(request->size, 0), attr, get_u32(request->params, NV_MEMORY_ALLOCATION_attr2));
+    /* libcuda sets this for pools, graphs and VMM, and never for a context's own memory. */
+    request->is_data = NVOS32_ATTR_COHERENCY(attr) & NVOS32_ATTR_COHERENCY_CACHED;
 }
 
 static void decode_alloc(struct request *request, uint32_t size)
 {
     unsigned char *body = request->body;
-    const struct alloc_form *form = find_alloc_form(request->fd, size);
-    if (!form) {
-        decode_odd_size(request, size >= ALLOC_PARAMS && get_u32(body, ALLOC_CLASS) == CLASS_VIDEO_MEMORY);
+    const struct alloc_layout *layout = find_alloc_layout(request->fd, size);
+    if (!layout) {
+        decode_unknown_size(request, size >= NVOS21_pAllocParms &&
+                                         get_u32(body, NVOS21_hClass) == NV01_MEMORY_LOCAL_USER);
         return;
     }
-    request->object = get_u32(body, ALLOC_PARENT);
-    request->handles = body + ALLOC_HANDLE;
-    request->params = get_pointer(body, ALLOC_PARAMS);
-    request->status = body + form->status;
-    uint32_t class_id = get_u32(body, ALLOC_CLASS);
-    if (class_id != CLASS_VIDEO_MEMORY)
+    request->object = get_u32(body, NVOS21_hObjectParent);
+    request->handles = body + NVOS21_hObjectNew;
+    request->params = get_pointer(body, NVOS21_pAllocParms);
+    request->status = body + layout->status;
+    uint32_t class_id = get_u32(body, NVOS21_hClass);
+    if (class_id != NV01_MEMORY_LOCAL_USER)
         decode_creation(request, class_id);
     else if (request->params)
-        decode_video_memory(request, form);
+        decode_video_memory(request, layout);
 }
 
-static uint64_t heap_request_size(const unsigned char *body, const struct heap_form *form)
+static uint64_t heap_request_size(const unsigned char *body, const struct heap_layout *layout)
 {
-    if (form->function == 6) /* height, pitch */
-        return (uint64_t)get_u32(body, 56) * get_u32(body, 60);
-    if (form->function == 1) /* depth in bits, width, height; rows are padded to 32 bytes */
-        return get_u32(body, 64) * round_up((uint32_t)(get_u32(body, 56) * get_u32(body, 60) + 7) / 8, 32);
-    return get_u64(body, form->size);
+    if (layout->function == NVOS32_FUNCTION_ALLOC_TILED_PITCH_HEIGHT)
+        return (uint64_t)get_u32(body, NVOS32_Tiled_height) * get_u32(body, NVOS32_Tiled_pitch);
+    if (layout->function == NVOS32_FUNCTION_ALLOC_DEPTH_WIDTH_HEIGHT) { /* rows are padded to 32 bytes */
+        uint32_t row_bits = get_u32(body, NVOS32_Depth_depth) * get_u32(body, NVOS32_Depth_width);
+        return get_u32(body, NVOS32_Depth_height) * round_up((row_bits + 7) / 8, 32);
+    }
+    return get_u64(body, layout->size);
 }
 
 static void decode_heap(struct request *request)
 {
     unsigned char *body = request->body;
-    uint32_t function = get_u32(body, HEAP_FUNCTION);
-    request->status = body + HEAP_STATUS;
-    request->object = get_u32(body, function == HEAP_FUNCTION_FREE ? HEAP_HANDLE : HEAP_PARENT);
-    if (function == HEAP_FUNCTION_FREE)
+    uint32_t function = get_u32(body, NVOS32_function);
+    request->status = body + NVOS32_status;
+    request->object = get_u32(body, function == NVOS32_FUNCTION_FREE ? NVOS32_hMemory : NVOS32_hObjectParent);
+    if (function == NVOS32_FUNCTION_FREE)
         request->kind = REQUEST_FREE;
-    else if (function == HEAP_FUNCTION_INFO)
+    else if (function == NVOS32_FUNCTION_INFO)
         request->kind = REQUEST_MEMORY_INFO;
-    for (const struct heap_form *form = heap_forms; form < heap_forms + COUNT_OF(heap_forms); form++) {
-        uint32_t attr = get_u32(body, form->attr), location = attr >> 25 & 3;
-        if (form->function != function || get_u32(body, 52) & MEMORY_FLAG_VIRTUAL || location != 0)
+    for (const struct heap_layout *layout = heap_layouts; layout < heap_layouts + COUNT_OF(heap_layouts);
+         layout++) {
+        uint32_t attr = get_u32(body, layout->attr);
+        if (layout->function != function || get_u32(body, NVOS32_flags) & NVOS32_ALLOC_FLAGS_VIRTUAL ||
+            NVOS32_ATTR_LOCATION(attr) != NVOS32_ATTR_LOCATION_VIDMEM)
             continue;
         request->kind = REQUEST_ALLOCATE;
-        request->handles = body + HEAP_HANDLE;
-        request->size = body + form->size;
-        request->bytes = rounded_size(heap_request_size(body, form), attr, get_u32(body, form->attr2));
-        request->is_data = true; /* the graphics drivers' way */
+        request->handles = body + NVOS32_hMemory;
+        request->size = body + layout->size;
+        request->bytes = rounded_size(heap_request_size(body, layout), attr, get_u32(body, layout->attr2));
+        request->is_data = true; /* only the graphics drivers allocate by this call */
     }
 }
 
-/* The offsets are into the parameters; one of -1 means that the control has no such field. */
-static const struct transfer_form {
+/* The offsets are into the parameters; -1 means that the control has no such field. */
+static const struct transfer_layout {
     uint32_t command, size;
     enum request_kind kind;
     int16_t fd, parent, handles, count, first_slot;
-    uint32_t most;
-} transfer_forms[] = {
-    {CONTROL_EXPORT_ONE, 24, REQUEST_EXPORT, 16, 8, 12, -1, -1, 1},
-    {CONTROL_EXPORT_MANY, 2128, REQUEST_EXPORT, 0, 4, 76, 2124, 2126, 512},
-    {CONTROL_IMPORT_ONE, 20, REQUEST_IMPORT, 0, 12, 16, -1, -1, 1},
-    {CONTROL_IMPORT_MANY, 652, REQUEST_IMPORT, 0, 4, 8, 648, 650, 128},
+    uint32_t count_max;
+} transfer_layouts[] = {
+    {NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECT_TO_FD, 24, REQUEST_EXPORT, 16, 8, 12, -1, -1, 1},
+    {NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD, 2128, REQUEST_EXPORT, 0, 4, 76, 2124, 2126, 512},
+    {NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECT_FROM_FD, 20, REQUEST_IMPORT, 0, 12, 16, -1, -1, 1},
+    {NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECTS_FROM_FD, 652, REQUEST_IMPORT, 0, 4, 8, 648, 650, 128},
 };
 
 static void decode_transfer(struct request *request)
 {
     unsigned char *params = request->params;
-    for (const struct transfer_form *form = transfer_forms; form < transfer_forms + COUNT_OF(transfer_forms);
-         form++) {
-        if (form->command != request->command)
+    for (const struct transfer_layout *layout = transfer_layouts;
+         layout < transfer_layouts + COUNT_OF(transfer_layouts); layout++) {
+        if (layout->command != request->command)
             continue;
-        if (form->size != request->params_size) {
-            decode_odd_size(request, false);
+        if (layout->size != request->params_size) {
+            decode_unknown_size(request, false);
             return;
         }
-        request->kind = form->kind;
-        request->export_fd = (int)get_u32(params, form->fd);
-        request->object = get_u32(params, form->parent);
-        request->handles = params + form->handles;
-        request->handle_count = form->count < 0 ? 1 : min_u64(get_u16(params, form->count), form->most);
-        request->first_slot = form->first_slot < 0 ? 0 : get_u16(params, form->first_slot);
+        request->kind = layout->kind;
+        request->export_fd = (int)get_u32(params, layout->fd);
+        request->object = get_u32(params, layout->parent);
+        request->handles = params + layout->handles;
+        request->handle_count =
+            layout->count < 0 ? 1 : min_u64(get_u16(params, layout->count), layout->count_max);
+        request->first_slot = layout->first_slot < 0 ? 0 : get_u16(params, layout->first_slot);
     }
 }
 
 static void decode_control(struct request *request)
 {
     unsigned char *body = request->body;
-    request->object = get_u32(body, CONTROL_OBJECT);
-    request->command = get_u32(body, CONTROL_COMMAND);
-    request->params = get_pointer(body, CONTROL_PARAMS);
-    request->params_size = get_u32(body, CONTROL_PARAMS_SIZE);
-    request->status = body + CONTROL_STATUS;
-    if (!request->params || request->params_size < 4 ||
-        get_u32(body, CONTROL_FLAGS) & CONTROL_FLAG_SERIALISED)
+    request->object = get_u32(body, NVOS54_hObject);
+    request->command = get_u32(body, NVOS54_cmd);
+    request->params = get_pointer(body, NVOS54_params);
+    request->params_size = get_u32(body, NVOS54_paramsSize);
+    request->status = body + NVOS54_status;
+    if (!request->params || request->params_size < sizeof(uint32_t) ||
+        get_u32(body, NVOS54_flags) & NVOS54_FLAGS_FINN_SERIALIZED)
         return;
     switch (request->command) {
-    case CONTROL_MEMORY_INFO:
-    case CONTROL_MEMORY_INFO_INLINE:
+    case NV2080_CTRL_CMD_FB_GET_INFO:
+    case NV2080_CTRL_CMD_FB_GET_INFO_V2:
         request->kind = REQUEST_MEMORY_INFO;
         break;
-    case CONTROL_PIDS:
+    case NV2080_CTRL_CMD_GPU_GET_PIDS:
         request->kind = REQUEST_PROCESS_LIST;
         break;
-    case CONTROL_PID_INFO:
+    case NV2080_CTRL_CMD_GPU_GET_PID_INFO:
         request->kind = REQUEST_PROCESS_MEMORY;
         break;
-    case CONTROL_SAMPLES:
+    case NV2080_CTRL_CMD_PERF_GET_GPUMON_PERFMON_UTIL_SAMPLES_V2:
         request->kind = REQUEST_PROCESS_SAMPLES;
         break;
-    case CONTROL_SHARE_OBJECT:
+    case NV0000_CTRL_CMD_CLIENT_SHARE_OBJECT:
         request->kind = REQUEST_SHARE;
-        request->object = get_u32(request->params, 0);
+        request->object = get_u32(request->params, SHARE_OBJECT_hObject);
         break;
     default:
         decode_transfer(request);
@@ -246,61 +241,61 @@ static void decode_control(struct request *request)
 
 static void decode_alloc_object(struct request *request)
 {
-    request->object = get_u32(request->body, ALLOC_PARENT);
-    request->handles = request->body + ALLOC_HANDLE;
-    request->status = request->body + 16;
-    decode_creation(request, get_u32(request->body, ALLOC_CLASS));
+    request->object = get_u32(request->body, NVOS21_hObjectParent);
+    request->handles = request->body + NVOS21_hObjectNew;
+    request->status = request->body + NVOS05_status;
+    decode_creation(request, get_u32(request->body, NVOS21_hClass));
 }
 
 static void decode_free(struct request *request)
 {
     request->kind = REQUEST_FREE;
-    request->object = get_u32(request->body, FREE_OBJECT);
-    request->status = request->body + FREE_STATUS;
+    request->object = get_u32(request->body, NVOS00_hObjectOld);
+    request->status = request->body + NVOS00_status;
 }
 
 static void decode_duplicate(struct request *request)
 {
     request->kind = REQUEST_DUPLICATE;
-    request->object = get_u32(request->body, 4);
-    request->handles = request->body + 8;
-    request->source_client = get_u32(request->body, 12);
-    request->source = get_u32(request->body, 16);
-    request->status = request->body + 24;
+    request->object = get_u32(request->body, NVOS55_hParent);
+    request->handles = request->body + NVOS55_hObject;
+    request->source_client = get_u32(request->body, NVOS55_hClientSrc);
+    request->source = get_u32(request->body, NVOS55_hObjectSrc);
+    request->status = request->body + NVOS55_status;
 }
 
 static void decode_share(struct request *request)
 {
     request->kind = REQUEST_SHARE;
-    request->object = get_u32(request->body, 4);
-    request->status = request->body + 20;
+    request->object = get_u32(request->body, NVOS57_hObject);
+    request->status = request->body + NVOS57_status;
 }
 
 static const struct {
     uint32_t escape, size;
     void (*decode)(struct request *request);
-} fixed_forms[] = {
-    {ESCAPE_CONTROL, CONTROL_SIZE, decode_control},
-    {ESCAPE_FREE, FREE_SIZE, decode_free},
-    {ESCAPE_HEAP, HEAP_SIZE, decode_heap},
-    {ESCAPE_DUP, 28, decode_duplicate},
-    {ESCAPE_SHARE, 24, decode_share},
-    {ESCAPE_ALLOC_OBJECT, 20, decode_alloc_object},
+} fixed_layouts[] = {
+    {NV_ESC_RM_CONTROL, NVOS54_SIZEOF, decode_control},
+    {NV_ESC_RM_FREE, NVOS00_SIZEOF, decode_free},
+    {NV_ESC_RM_VID_HEAP_CONTROL, NVOS32_SIZEOF, decode_heap},
+    {NV_ESC_RM_DUP_OBJECT, NVOS55_SIZEOF, decode_duplicate},
+    {NV_ESC_RM_SHARE, NVOS57_SIZEOF, decode_share},
+    {NV_ESC_RM_ALLOC_OBJECT, NVOS05_SIZEOF, decode_alloc_object},
 };
 
 static void decode_escape(struct request *request, uint32_t escape, uint32_t size)
 {
-    if (escape == ESCAPE_ALLOC) {
+    if (escape == NV_ESC_RM_ALLOC) {
         decode_alloc(request, size);
         return;
     }
-    for (size_t i = 0; i < COUNT_OF(fixed_forms); i++) {
-        if (fixed_forms[i].escape != escape)
+    for (size_t i = 0; i < COUNT_OF(fixed_layouts); i++) {
+        if (fixed_layouts[i].escape != escape)
             continue;
-        if (fixed_forms[i].size == size)
-            fixed_forms[i].decode(request);
+        if (fixed_layouts[i].size == size)
+            fixed_layouts[i].decode(request);
         else
-            decode_odd_size(request, escape == ESCAPE_HEAP);
+            decode_unknown_size(request, escape == NV_ESC_RM_VID_HEAP_CONTROL);
         return;
     }
 }
@@ -315,29 +310,30 @@ void request_decode(struct request *request, int fd, unsigned long number, void 
     uint32_t escape = _IOC_NR(number), size = _IOC_SIZE(number);
     if (_IOC_TYPE(number) != DRIVER_IOCTL_TYPE || !argument)
         return;
-    if (escape == ESCAPE_WRAPPED && size == WRAPPED_SIZE) {
-        escape = get_u32(argument, 0);
-        size = get_u32(argument, 4);
-        request->body = get_pointer(argument, 8);
-        if (!request->body || size > WRAPPED_LARGEST)
+    if (escape == NV_ESC_IOCTL_XFER_CMD && size == XFER_SIZEOF) {
+        escape = get_u32(argument, XFER_cmd);
+        size = get_u32(argument, XFER_size);
+        request->body = get_pointer(argument, XFER_ptr);
+        if (!request->body || size > NV_ABSOLUTE_MAX_IOCTL_SIZE)
             return;
     }
     decode_escape(request, escape, size);
     if (request->status)
-        request->client = get_u32(request->body, 0);
+        request->client = get_u32(request->body, NVOS_hRoot);
 }
 
 bool request_decode_plain_query(struct request *request, int fd, unsigned long number, void *argument)
 {
-    if ((uint32_t)number != _IOC(_IOC_READ | _IOC_WRITE, DRIVER_IOCTL_TYPE, ESCAPE_CONTROL, CONTROL_SIZE) ||
-        !argument || get_u32(argument, CONTROL_COMMAND) != CONTROL_MEMORY_INFO_INLINE)
+    if ((uint32_t)number !=
+            _IOC(_IOC_READ | _IOC_WRITE, DRIVER_IOCTL_TYPE, NV_ESC_RM_CONTROL, NVOS54_SIZEOF) ||
+        !argument || get_u32(argument, NVOS54_cmd) != NV2080_CTRL_CMD_FB_GET_INFO_V2)
         return false;
     request->kind = REQUEST_OTHER;
     request->has_odd_size = false;
     request->fd = fd;
     request->number = number;
     request->body = request->argument = argument;
-    request->client = get_u32(argument, 0);
+    request->client = get_u32(argument, NVOS_hRoot);
     decode_control(request);
     return request->kind == REQUEST_MEMORY_INFO;
 }
@@ -349,12 +345,12 @@ enum request_result request_forward(struct request *request)
         request->error_number = errno;
         return REQUEST_FAILED;
     }
-    switch (request->status ? get_u32(request->status, 0) : STATUS_OK) {
-    case STATUS_OK:
+    switch (request->status ? get_u32(request->status, 0) : NV_OK) {
+    case NV_OK:
         if (request->has_odd_size)
-            release_has_surprised = true;
+            saw_unknown_layout = true;
         return REQUEST_DONE;
-    case STATUS_NO_MEMORY:
+    case NV_ERR_NO_MEMORY:
         return REQUEST_CARD_FULL;
     case STATUS_CGROUP_LIMIT:
         return REQUEST_CGROUP_FULL;
@@ -365,13 +361,13 @@ enum request_result request_forward(struct request *request)
 
 bool request_succeeded(const struct request *request)
 {
-    return request->result >= 0 && get_u32(request->status, 0) == STATUS_OK;
+    return request->result >= 0 && get_u32(request->status, 0) == NV_OK;
 }
 
 void request_refuse(struct request *request)
 {
     if (request->status)
-        put_u32(request->status, 0, STATUS_NO_MEMORY);
+        put_u32(request->status, 0, NV_ERR_NO_MEMORY);
     request->result = request->status ? 0 : -1;
     request->error_number = ENOMEM;
 }

@@ -1,12 +1,12 @@
-/* A raw ioctl as a typed request. What the driver would reject unread (null blocks, wrong sizes) decodes as
- * REQUEST_OTHER, so that the caller gets the driver's own error. */
+/* Decodes a raw ioctl into a typed request. What the driver would reject (null pointers, wrong sizes) decodes
+ * as REQUEST_OTHER, so that the caller gets the driver's own error. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
 
 enum request_kind {
     REQUEST_OTHER,
-    REQUEST_CREATE,   /* an object that matters to us and takes no memory */
+    REQUEST_CREATE,   /* an object that we track, other than memory */
     REQUEST_ALLOCATE, /* video memory */
     REQUEST_FREE,
     REQUEST_DUPLICATE,
@@ -17,7 +17,7 @@ enum request_kind {
     REQUEST_PROCESS_LIST,
     REQUEST_PROCESS_MEMORY,
     REQUEST_PROCESS_SAMPLES,
-    REQUEST_UNREADABLE, /* of a kind that matters, in a layout that we do not know */
+    REQUEST_UNREADABLE, /* a request that we track, in an unknown layout */
 };
 
 enum object_type {
@@ -28,6 +28,8 @@ enum object_type {
     OBJECT_MEMORY,
     OBJECT_COMPUTE_ENGINE,
     OBJECT_GRAPHICS_ENGINE,
+    OBJECT_CHANNEL_GROUP,
+    OBJECT_CHANNEL,
 };
 
 enum request_result {
@@ -41,19 +43,19 @@ struct request {
     enum request_kind kind;
     int fd;
     uint32_t client;
-    uint32_t object; /* the one freed, shared or asked; or the parent of a new one */
+    uint32_t object; /* the object freed, shared or queried; or the parent of a new one */
     enum object_type type;
     uint32_t instance;              /* of a new device or partition */
     uint32_t source_client, source; /* of a duplicate */
     uint64_t bytes;                 /* rounded up as the driver is expected to */
     bool is_data;                   /* the request itself shows that this is not a context's memory */
-    bool may_allocate;              /* for an unreadable one */
+    bool may_allocate;              /* for REQUEST_UNREADABLE */
     int export_fd;
     uint32_t first_slot, handle_count; /* of an export or import */
 
     int result, error_number; /* what ioctl is to return, and errno if that is -1 */
 
-    /* The rest is for this folder. */
+    /* The rest is private to this folder. */
     unsigned long number;
     void *argument;
     unsigned char *body, *params;
@@ -67,12 +69,12 @@ void request_decode(struct request *request, int fd, unsigned long number, void 
 /* Decodes only the memory query that CUDA programs make in their inner loops, at the least possible cost. */
 bool request_decode_plain_query(struct request *request, int fd, unsigned long number, void *argument);
 
-/* Passes it to the driver. */
+/* Passes the request to the driver. */
 enum request_result request_forward(struct request *request);
 
 bool request_succeeded(const struct request *request);
 
-/* Answers "out of memory" in the driver's place. */
+/* Answers "out of memory" without calling the driver. */
 void request_refuse(struct request *request);
 
 /* After success: the handles made, exported or imported, and the size really allocated. */

@@ -1,4 +1,4 @@
-/* The way to the kernel driver, and which release it is. */
+/* The real ioctl, and the kernel driver's release. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -11,7 +11,7 @@ enum {
     NEWEST_KNOWN_DRIVER = 595
 };
 
-/* The next ioctl in the lookup order. The preload sets it before anything else here is called. */
+/* The next ioctl in the lookup order. The library sets it before anything else here is called. */
 extern int (*next_ioctl)(int fd, unsigned long number, ...);
 
 /* Sends a request of our own. False if the call itself failed. */

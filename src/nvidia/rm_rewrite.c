@@ -6,71 +6,52 @@
 #include "util/proc.h"
 #include "util/str.h"
 
-enum {
-    PIDS_SIZE = 3812,
-    PIDS_BY_CLASS = 0,
-    PIDS_ANY_USER = 0x2080,
-    PIDS_COUNT = 8,
-    PIDS_LIST = 12,
-    PIDS_MOST = 950,
-
-    PID_INFO_SIZE = 14408,
-    PID_INFO_ENTRIES = 8,
-    PID_INFO_ENTRY_SIZE = 72,
-    PID_INFO_MOST = 200,
-    PID_INFO_RESULT = 8,
-    PID_INFO_BYTES = 16, /* six figures; the first is private memory */
-
-    SAMPLES_START = 16,
-    SAMPLE_ENGINES = 8,
-    ENGINE_PID = 8,
-    ENGINE_UNTRANSLATED = 120,
-};
-
 static uint32_t rewritten_entry(uint32_t index, uint32_t real, uint64_t total, uint64_t free_bytes)
 {
     switch (index) {
-    case MEMORY_RAM:
-    case MEMORY_TOTAL_RAM:
-    case MEMORY_USABLE_RAM:
-    case MEMORY_HEAP:
-    case MEMORY_MAPPABLE_HEAP:
-    case MEMORY_PROTECTED_TOTAL:
+    case NV2080_CTRL_FB_INFO_INDEX_RAM_SIZE:
+    case NV2080_CTRL_FB_INFO_INDEX_TOTAL_RAM_SIZE:
+    case NV2080_CTRL_FB_INFO_INDEX_USABLE_RAM_SIZE:
+    case NV2080_CTRL_FB_INFO_INDEX_HEAP_SIZE:
+    case NV2080_CTRL_FB_INFO_INDEX_MAPPABLE_HEAP_SIZE:
+    case NV2080_CTRL_FB_INFO_INDEX_PROTECTED_MEM_SIZE_TOTAL_KB:
         return min_u64(real, total / KIB);
-    case MEMORY_FREE:
-    case MEMORY_LARGEST_FREE:
-    case MEMORY_PROTECTED_FREE:
+    case NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE:
+    case NV2080_CTRL_FB_INFO_INDEX_LARGEST_FREE_REGION_SIZE_KB:
+    case NV2080_CTRL_FB_INFO_INDEX_PROTECTED_MEM_SIZE_FREE_KB:
         return min_u64(real, free_bytes / KIB);
-    case MEMORY_VGPU_TAX: /* callers add it to the total */
+    case NV2080_CTRL_FB_INFO_INDEX_FB_TAX_SIZE_KB: /* callers add it to the total */
         return 0;
     default:
         return real;
     }
 }
 
-static void lower(unsigned char *body, size_t offset, uint64_t most)
+static void cap_field(unsigned char *body, size_t offset, uint64_t max)
 {
-    put_u64(body, offset, min_u64(get_u64(body, offset), most));
+    put_u64(body, offset, min_u64(get_u64(body, offset), max));
 }
 
 void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes)
 {
     if (!request->command) {
-        lower(request->body, HEAP_TOTAL, total);
-        lower(request->body, HEAP_FREE, free_bytes);
-        lower(request->body, HEAP_LARGEST_FREE, free_bytes);
+        cap_field(request->body, NVOS32_total, total);
+        cap_field(request->body, NVOS32_free, free_bytes);
+        cap_field(request->body, NVOS32_Info_size, free_bytes);
         return;
     }
-    uint32_t count = get_u32(request->params, 0);
+    uint32_t count = get_u32(request->params, FB_GET_INFO_fbInfoListSize);
     unsigned char *entries = NULL;
-    if (request->command == CONTROL_MEMORY_INFO_INLINE) {
-        entries = request->params + 4;
-        count = min_u64(count, (request->params_size - 4) / 8);
-    } else if (request->params_size == 16) {
-        entries = get_pointer(request->params, 8);
+    if (request->command == NV2080_CTRL_CMD_FB_GET_INFO_V2) {
+        entries = request->params + FB_GET_INFO_V2_fbInfoList;
+        count = min_u64(count, (request->params_size - FB_GET_INFO_V2_fbInfoList) / FB_INFO_SIZEOF);
+    } else if (request->params_size == FB_GET_INFO_SIZEOF) {
+        entries = get_pointer(request->params, FB_GET_INFO_fbInfoList);
     }
-    for (; entries && count > 0; count--, entries += 8)
-        put_u32(entries, 4, rewritten_entry(get_u32(entries, 0), get_u32(entries, 4), total, free_bytes));
+    for (; entries && count > 0; count--, entries += FB_INFO_SIZEOF)
+        put_u32(entries, FB_INFO_data,
+                rewritten_entry(get_u32(entries, FB_INFO_index), get_u32(entries, FB_INFO_data), total,
+                                free_bytes));
 }
 
 static const struct listed_process *find(const struct listed_process *processes, size_t count, uint32_t pid)
@@ -81,87 +62,94 @@ static const struct listed_process *find(const struct listed_process *processes,
     return NULL;
 }
 
-/* For classes that we do not follow, such as MPS's, the driver's list stands, less the neighbours. */
+/* For a class that we do not track, such as MPS's, keeps those of the driver's PIDs that are in the quota. */
 static uint32_t filter_list(const struct request *request, const struct listed_process *processes,
                             size_t count)
 {
     unsigned char *params = request->params;
-    uint32_t listed = min_u64(get_u32(params, PIDS_COUNT), PIDS_MOST), kept = 0;
+    uint32_t listed = min_u64(get_u32(params, GET_PIDS_pidTblCount), NV2080_CTRL_GPU_GET_PIDS_MAX_COUNT),
+             kept = 0;
     if (driver_release(request->fd) < 545 && !process_namespace_is_the_hosts())
-        return 0; /* these may be host PIDs, which could pass for ours */
+        return 0; /* these may be host PIDs, which could equal PIDs of our namespace */
     for (size_t i = 0; i < count; i++)
         for (uint32_t j = kept; j < listed; j++)
-            if (get_u32(params, PIDS_LIST + 4 * j) == (uint32_t)processes[i].pid) {
-                put_u32(params, PIDS_LIST + 4 * j, get_u32(params, PIDS_LIST + 4 * kept));
-                put_u32(params, PIDS_LIST + 4 * kept++, processes[i].pid);
+            if (get_u32(params, GET_PIDS_pidTbl + 4 * j) == (uint32_t)processes[i].pid) {
+                put_u32(params, GET_PIDS_pidTbl + 4 * j, get_u32(params, GET_PIDS_pidTbl + 4 * kept));
+                put_u32(params, GET_PIDS_pidTbl + 4 * kept++, processes[i].pid);
                 break;
             }
     return kept;
 }
 
-static void answer_list(const struct request *request, const struct listed_process *processes, size_t count)
+static void rewrite_pids(const struct request *request, const struct listed_process *processes, size_t count)
 {
     unsigned char *params = request->params;
-    uint32_t class_id = get_u32(params, 0) == PIDS_BY_CLASS ? get_u32(params, 4) : 0, listed = 0;
-    bool any = class_id == PIDS_ANY_USER, compute = is_engine_class(class_id, COMPUTE_CLASS_ENDING),
-         graphics = is_engine_class(class_id, GRAPHICS_CLASS_ENDING);
+    uint32_t class_id = get_u32(params, GET_PIDS_idType) == NV2080_CTRL_GPU_GET_PIDS_ID_TYPE_CLASS
+                            ? get_u32(params, GET_PIDS_id)
+                            : 0,
+             listed = 0;
+    bool any = class_id == NV20_SUBDEVICE_0, compute = class_is_in_family(class_id, CLASS_FAMILY_COMPUTE),
+         graphics = class_is_in_family(class_id, CLASS_FAMILY_3D);
     if (!any && !compute && !graphics)
         listed = filter_list(request, processes, count);
-    for (size_t i = 0; i < count && listed < PIDS_MOST; i++)
+    for (size_t i = 0; i < count && listed < NV2080_CTRL_GPU_GET_PIDS_MAX_COUNT; i++)
         if (any || (compute && processes[i].computes) || (graphics && processes[i].draws))
-            put_u32(params, PIDS_LIST + 4 * listed++, processes[i].pid);
-    put_u32(params, PIDS_COUNT, listed);
-    memset(params + PIDS_LIST + 4 * listed, 0, 4 * (PIDS_MOST - listed));
+            put_u32(params, GET_PIDS_pidTbl + 4 * listed++, processes[i].pid);
+    put_u32(params, GET_PIDS_pidTblCount, listed);
+    memset(params + GET_PIDS_pidTbl + 4 * listed, 0, 4 * (NV2080_CTRL_GPU_GET_PIDS_MAX_COUNT - listed));
 }
 
-static void answer_bytes(const struct request *request, const struct listed_process *processes, size_t count)
+static void rewrite_pid_info(const struct request *request, const struct listed_process *processes,
+                             size_t count)
 {
-    uint32_t asked = min_u64(get_u32(request->params, 0), PID_INFO_MOST);
+    uint32_t asked = min_u64(get_u32(request->params, GET_PID_INFO_pidInfoListCount),
+                             NV2080_CTRL_GPU_GET_PID_INFO_MAX_COUNT);
     for (uint32_t i = 0; i < asked; i++) {
-        unsigned char *entry = request->params + PID_INFO_ENTRIES + i * PID_INFO_ENTRY_SIZE;
-        const struct listed_process *process = find(processes, count, get_u32(entry, 0));
-        memset(entry + PID_INFO_BYTES, 0, 6 * sizeof(uint64_t));
-        put_u64(entry, PID_INFO_BYTES, process ? process->bytes : 0);
+        unsigned char *entry = request->params + GET_PID_INFO_pidInfoList + i * PID_INFO_SIZEOF;
+        const struct listed_process *process = find(processes, count, get_u32(entry, PID_INFO_pid));
+        memset(entry + PID_INFO_memPrivate, 0, PID_INFO_smcSubscription - PID_INFO_memPrivate);
+        put_u64(entry, PID_INFO_memPrivate, process ? process->bytes : 0);
         if (process)
-            put_u32(entry, PID_INFO_RESULT, STATUS_OK);
+            put_u32(entry, PID_INFO_result, NV_OK);
     }
 }
 
-static const struct sample_form {
+static const struct sample_layout {
     uint32_t size, samples, sample_size, engines, engine_size;
-} sample_forms[] = {
+} sample_layouts[] = {
     {55888, 72, 776, 6, 128}, {50704, 72, 704, 6, 116}, {34000, 72, 472, 4, 116}, {47216, 100, 472, 4, 116}};
 
-/* As the driver writes an idle engine: no load, its scale unchanged, and no process. */
+/* Writes what the driver does for an idle engine: no load, its scale unchanged, and no process. */
 static void blank_engine(unsigned char *engine, size_t size)
 {
-    put_u32(engine, 0, 0);
-    put_u64(engine, ENGINE_PID, UINT64_MAX);
-    memset(engine + ENGINE_PID + 8, 0, size - ENGINE_PID - 8);
+    put_u32(engine, ENGINE_UTIL_util, 0);
+    put_u64(engine, ENGINE_UTIL_procId, UINT64_MAX);
+    memset(engine + ENGINE_UTIL_subProcessName, 0, size - ENGINE_UTIL_subProcessName);
 }
 
-static void answer_samples(const struct request *request, const struct sample_form *form,
-                           const struct listed_process *processes, size_t count)
+static void rewrite_samples(const struct request *request, const struct sample_layout *layout,
+                            const struct listed_process *processes, size_t count)
 {
     /* Older releases give host PIDs, and newer ones mark those that they could not translate. */
-    bool on_host = process_namespace_is_the_hosts(), marks = form->engine_size > ENGINE_UNTRANSLATED;
-    for (uint32_t i = 0; i < form->samples * form->engines; i++) {
-        unsigned char *engine = request->params + SAMPLES_START + i / form->engines * form->sample_size +
-                                SAMPLE_ENGINES + i % form->engines * form->engine_size;
-        bool is_local = on_host || (marks && !get_u64(engine, ENGINE_UNTRANSLATED));
-        uint32_t pid = get_u32(engine, ENGINE_PID);
+    bool on_host = process_namespace_is_the_hosts(), marks = layout->engine_size > ENGINE_UTIL_pOsPidInfo;
+    for (uint32_t i = 0; i < layout->samples * layout->engines; i++) {
+        unsigned char *engine = request->params + UTIL_SAMPLES_samples +
+                                i / layout->engines * layout->sample_size + UTIL_SAMPLE_fb +
+                                i % layout->engines * layout->engine_size;
+        bool is_local = on_host || (marks && !get_u64(engine, ENGINE_UTIL_pOsPidInfo));
+        uint32_t pid = get_u32(engine, ENGINE_UTIL_procId);
         if (pid && (!is_local || !find(processes, count, pid)))
-            blank_engine(engine, form->engine_size);
+            blank_engine(engine, layout->engine_size);
     }
 }
 
 void rm_rewrite_processes(const struct request *request, const struct listed_process *processes, size_t count)
 {
-    if (request->kind == REQUEST_PROCESS_LIST && request->params_size == PIDS_SIZE)
-        answer_list(request, processes, count);
-    if (request->kind == REQUEST_PROCESS_MEMORY && request->params_size == PID_INFO_SIZE)
-        answer_bytes(request, processes, count);
-    for (size_t i = 0; request->kind == REQUEST_PROCESS_SAMPLES && i < COUNT_OF(sample_forms); i++)
-        if (request->params_size == sample_forms[i].size)
-            answer_samples(request, &sample_forms[i], processes, count);
+    if (request->kind == REQUEST_PROCESS_LIST && request->params_size == GET_PIDS_SIZEOF)
+        rewrite_pids(request, processes, count);
+    if (request->kind == REQUEST_PROCESS_MEMORY && request->params_size == GET_PID_INFO_SIZEOF)
+        rewrite_pid_info(request, processes, count);
+    for (size_t i = 0; request->kind == REQUEST_PROCESS_SAMPLES && i < COUNT_OF(sample_layouts); i++)
+        if (request->params_size == sample_layouts[i].size)
+            rewrite_samples(request, &sample_layouts[i], processes, count);
 }

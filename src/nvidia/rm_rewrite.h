@@ -4,15 +4,15 @@
 
 #include "nvidia/rm_decode.h"
 
-/* Every total becomes this one, and no free figure exceeds this one. */
+/* Caps every total and every free figure in the answer. */
 void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes);
 
 struct listed_process {
-    int32_t pid; /* as the caller would use it */
+    int32_t pid; /* in the caller's PID namespace */
     bool computes, draws;
     uint64_t bytes;
 };
 
-/* For the three kinds of question about processes: the answer shows these and no others. */
+/* Makes the answer to a process list, memory or utilisation query show only these processes. */
 void rm_rewrite_processes(const struct request *request, const struct listed_process *processes,
                           size_t count);

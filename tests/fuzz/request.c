@@ -1,4 +1,4 @@
-/* A request is decoded, "answered" by a stand-in for the driver, and its answer rewritten. No real descriptor
+/* A request is decoded, "answered" by a fake driver, and its answer rewritten. No real descriptor
  * is ever used. Every block is on the heap at exactly the size that the request states, so that ASan sees any
  * step outside. The input: a release, an escape, a size, flags, the body, and then the parameters. */
 #include <sys/ioctl.h>
@@ -15,7 +15,6 @@ enum {
     HAS_NO_BODY = 2,
     HAS_NO_PARAMS = 4,
     DRIVER_FAILS = 8,
-    POINTER_AT = 16, /* in both kinds of request that have parameters */
 };
 
 static unsigned release, flags;
@@ -28,7 +27,7 @@ unsigned __wrap_driver_release(int fd)
 }
 
 /* What the input left in the blocks is the answer. */
-static int stand_in(int fd, unsigned long number, ...)
+static int fake_ioctl(int fd, unsigned long number, ...)
 {
     (void)number;
     EXPECT(fd == -1);
@@ -56,17 +55,17 @@ static size_t size_for_class(uint32_t class_id)
 
 static void add_params(struct blocks *blocks, struct input *input, uint32_t escape, uint32_t size)
 {
-    bool is_control = escape == ESCAPE_CONTROL && size >= CONTROL_SIZE;
-    if (!is_control && (escape != ESCAPE_ALLOC || size < POINTER_AT + 8))
+    bool is_control = escape == NV_ESC_RM_CONTROL && size >= NVOS54_SIZEOF;
+    if (!is_control && (escape != NV_ESC_RM_ALLOC || size < NVOS21_pAllocParms + 8))
         return;
     if (is_control)
-        put_u16(blocks->body, CONTROL_PARAMS_SIZE + 2, 0);
-    blocks->params_size =
-        is_control ? get_u32(blocks->body, CONTROL_PARAMS_SIZE) : size_for_class(get_u32(blocks->body, 12));
+        put_u16(blocks->body, NVOS54_paramsSize + 2, 0);
+    blocks->params_size = is_control ? get_u32(blocks->body, NVOS54_paramsSize)
+                                     : size_for_class(get_u32(blocks->body, NVOS21_hClass));
     blocks->params = flags & HAS_NO_PARAMS ? NULL : take_block(input, blocks->params_size);
-    put_u64(blocks->body, POINTER_AT, (uintptr_t)blocks->params);
+    put_u64(blocks->body, NVOS21_pAllocParms, (uintptr_t)blocks->params);
     if (is_control && blocks->params && blocks->params_size == 16 &&
-        get_u32(blocks->body, CONTROL_COMMAND) == CONTROL_MEMORY_INFO) {
+        get_u32(blocks->body, NVOS54_cmd) == NV2080_CTRL_CMD_FB_GET_INFO) {
         put_u32(blocks->params, 0, blocks->params[0]);
         blocks->list = get_u64(blocks->params, 8) ? take_block(input, blocks->params[0] * 8) : NULL;
         put_u64(blocks->params, 8, (uintptr_t)blocks->list);
@@ -106,12 +105,12 @@ static void follow_up(struct request *request, const struct blocks *blocks)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length)
 {
     struct input input = {data, length};
-    next_ioctl = stand_in;
+    next_ioctl = fake_ioctl;
     release = take_number(&input, 1);
     release += release ? 500 : 0;
     uint32_t escape = take_number(&input, 1), size = take_number(&input, 1);
     flags = take_number(&input, 1);
-    if (escape == ESCAPE_WRAPPED)
+    if (escape == NV_ESC_IOCTL_XFER_CMD)
         flags |= IS_WRAPPED;
     struct blocks blocks = {.body = flags & HAS_NO_BODY ? NULL : take_block(&input, size)};
     if (blocks.body)
@@ -120,7 +119,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length)
     uint64_t wrapper[] = {(uint64_t)size << 32 | escape, (uintptr_t)blocks.body};
     void *argument = flags & IS_WRAPPED ? (void *)wrapper : blocks.body;
     unsigned long number =
-        _IOC(_IOC_READ | _IOC_WRITE, DRIVER_IOCTL_TYPE, flags & IS_WRAPPED ? ESCAPE_WRAPPED : escape,
+        _IOC(_IOC_READ | _IOC_WRITE, DRIVER_IOCTL_TYPE, flags & IS_WRAPPED ? NV_ESC_IOCTL_XFER_CMD : escape,
              flags & IS_WRAPPED ? sizeof wrapper : size);
     struct request request, quick;
     request_decode(&request, -1, number, argument);

@@ -126,7 +126,10 @@ TEST(classes_that_matter_are_told_apart)
                                         {0x2080, OBJECT_SUBDEVICE},
                                         {0xC637, OBJECT_PARTITION},
                                         {0xCBC0, OBJECT_COMPUTE_ENGINE},
-                                        {0xC597, OBJECT_GRAPHICS_ENGINE}};
+                                        {0xC597, OBJECT_GRAPHICS_ENGINE},
+                                        {0xA06C, OBJECT_CHANNEL_GROUP},
+                                        {0xC36F, OBJECT_CHANNEL},
+                                        {0xCA6F, OBJECT_CHANNEL}};
     FOR_EACH (row, cases) {
         start_alloc(580, (*row)[0], 0);
         assert_int_equal(decode(0x2B, 48), REQUEST_CREATE);

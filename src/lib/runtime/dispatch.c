@@ -103,7 +103,7 @@ static void serve_create(struct request *request)
         add_client(request);
     else if (request->type == OBJECT_COMPUTE_ENGINE || request->type == OBJECT_GRAPHICS_ENGINE)
         add_engine(request);
-    else
+    else if (request->type != OBJECT_CHANNEL_GROUP && request->type != OBJECT_CHANNEL)
         add_device_part(request);
 }
 
