@@ -22,10 +22,13 @@ set_target_properties(gpuquota_library PROPERTIES
 target_link_libraries(gpuquota_library PRIVATE gpuquota_modules)
 # The library's own references to the names it interposes must reach its own definitions.
 target_link_options(gpuquota_library PRIVATE LINKER:-Bsymbolic-functions,--gc-sections,-z,nodelete)
+# Lazy binding would enter the dynamic loader under our locks.
+target_compile_options(gpuquota_library PRIVATE -fno-plt)
 # Every process maps it, and pays for each segment and each page touched. Small variables then share a page.
 target_link_options(gpuquota_library PRIVATE LINKER:-z,noseparate-code,--sort-section=alignment)
 # A sanitizer's runtime calls these before it is ready.
-set_source_files_properties(lib/hooks/dlsym.c lib/hooks/cuda.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=address,thread)
+set_source_files_properties(lib/hooks/dlsym.c lib/hooks/cuda.c lib/hooks/dynamic_section.c
+  PROPERTIES COMPILE_OPTIONS -fno-sanitize=address,thread)
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c node/*.c)
 add_executable(gpuquota ${cli_sources})

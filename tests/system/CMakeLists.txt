@@ -32,3 +32,7 @@ target_link_options(linked_with_asan PRIVATE -fsanitize=address)
 foreach(user plugin plugin_bound_now linked linked_with_asan)
   target_link_libraries(${user} PRIVATE gpusim-cuda)
 endforeach()
+
+add_executable(racing_lookups programs/racing_lookups.c)
+set_target_properties(racing_lookups PROPERTIES ENABLE_EXPORTS ON)
+target_link_libraries(racing_lookups PRIVATE pthread)

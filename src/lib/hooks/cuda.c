@@ -1,10 +1,12 @@
-/* The CUDA hooks of hook_table.h. Each has two doors. The exported one is for programs that link libcuda, and
- * leads to the next definition, which may be another preload's. The other is handed out in place of libcuda's
- * own function, and leads to just that, so that such a preload cannot end up calling itself. */
+/* The CUDA hooks of cuda_hooks.def. Each has two entry points:
+ * - via_plt is exported, for programs that link libcuda. It calls the next definition, which may be another
+ *   preload's.
+ * - via_dlsym is what a lookup returns in place of libcuda's function. It calls only that function, so a
+ *   preload that looks it up never ends up calling itself. */
 #include <dlfcn.h>
 
 #include "lib/compute/compute.h"
-#include "lib/hooks/cuda_hooks.h"
+#include "lib/hooks/cuda_hooks.def"
 #include "lib/hooks/hooks.h"
 #include "lib/memory/managed.h"
 #include "lib/memory/memory.h"
@@ -18,22 +20,22 @@ enum {
 };
 
 enum {
-    MOST_DEVICES = 128
+    DEVICES_MAX = 128
 };
 
 static const char *const names[] = {
 #define NAME(name, ...) #name,
     CUDA_HOOKS(NAME)};
 
-static void *const exported[HOOK_COUNT], *const handed_out[HOOK_COUNT];
+static void *const via_plt[HOOK_COUNT], *const via_dlsym[HOOK_COUNT];
 static void *_Atomic in_libcuda[HOOK_COUNT], *_Atomic next_in_order[HOOK_COUNT];
 static struct {
     _Atomic CUcontext context;
     _Atomic unsigned retains_begun, retains_done;
-} primaries[MOST_DEVICES];
-static THREAD_LOCAL bool is_inside; /* a call that passes both doors is handled once */
+} primaries[DEVICES_MAX];
+static THREAD_LOCAL bool is_inside; /* a call that passes both entry points is handled once */
 
-int hook_named(const char *name)
+int cuda_hook_index(const char *name)
 {
     for (int hook = 0; name[0] == 'c' && name[1] == 'u' && hook < HOOK_COUNT; hook++)
         for (size_t i = 2; name[i] == names[hook][i]; i++)
@@ -61,15 +63,15 @@ static void *next_function(int hook)
     return next_in_order[hook];
 }
 
-void *hook_instead_of(int hook, void *found)
+void *cuda_hook_replace(int hook, void *found)
 {
-    if (found == exported[hook])
+    if (found == via_plt[hook])
         return next_function(hook) ? found : NULL;
-    return found == libcuda_function(hook) ? handed_out[hook] : found;
+    return found == libcuda_function(hook) ? via_dlsym[hook] : found;
 }
 
-/* By address, not by name: that picks the very variant that libcuda chose for the version and flags. */
-static CUresult swap_function(CUresult result, void **function)
+/* Matches by address, because libcuda picks among the variants of a name by version and flags. */
+static CUresult replace_function(CUresult result, void **function)
 {
     static atomic_bool has_looked;
     for (int hook = 0; !has_looked && hook < HOOK_COUNT; hook++)
@@ -77,7 +79,7 @@ static CUresult swap_function(CUresult result, void **function)
     has_looked = true;
     for (int hook = 0; result == CUDA_SUCCESS && function && *function && hook < HOOK_COUNT; hook++)
         if (*function == in_libcuda[hook])
-            *function = handed_out[hook];
+            *function = via_dlsym[hook];
     return result;
 }
 
@@ -100,7 +102,7 @@ static CUresult show_device_total(CUresult result, size_t *total, CUdevice devic
 
 static CUresult retain_primary(CUresult (*real)(CUcontext *, CUdevice), CUcontext *context, CUdevice device)
 {
-    if (device < 0 || device >= MOST_DEVICES)
+    if (device < 0 || device >= DEVICES_MAX)
         return real(context, device);
     primaries[device].retains_begun++;
     CUresult result = real(context, device);
@@ -110,9 +112,9 @@ static CUresult retain_primary(CUresult (*real)(CUcontext *, CUdevice), CUcontex
     return result;
 }
 
-static CUresult end_primary(CUresult (*real)(CUdevice), CUdevice device)
+static CUresult release_primary(CUresult (*real)(CUdevice), CUdevice device)
 {
-    CUcontext context = device >= 0 && device < MOST_DEVICES ? primaries[device].context : NULL;
+    CUcontext context = device >= 0 && device < DEVICES_MAX ? primaries[device].context : NULL;
     if (!context)
         return real(device);
     unsigned retains = primaries[device].retains_done;
@@ -123,14 +125,14 @@ static CUresult end_primary(CUresult (*real)(CUdevice), CUdevice device)
     if (result == CUDA_SUCCESS &&
         cuda()->cuDevicePrimaryCtxGetState(device, &flags, &is_active) != CUDA_SUCCESS)
         is_active = 0;
-    /* Another thread's retain may have started it afresh meanwhile, with none of our events. */
+    /* Another thread's retain may have recreated the context meanwhile, without our events. */
     compute_resume(context, !is_active || primaries[device].retains_begun != retains);
     if (!is_active)
         managed_context_is_gone(context);
     return result;
 }
 
-static CUresult end_context(CUresult (*real)(CUcontext), CUcontext context)
+static CUresult destroy_context(CUresult (*real)(CUcontext), CUcontext context)
 {
     if (!context)
         return real(context);
@@ -142,8 +144,8 @@ static CUresult end_context(CUresult (*real)(CUcontext), CUcontext context)
     return result;
 }
 
-/* A green context is launched on through a plain one, whose handle differs. */
-static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
+/* Launches on a green context go through a plain context, whose handle differs. */
+static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext green)
 {
     CUresult (*convert)(CUcontext *, CUcontext) = cuda_symbol("cuCtxFromGreenCtx");
     CUcontext context = NULL;
@@ -163,27 +165,27 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
 #define AS_DATA(call, size)                                                     \
     __extension__({                                                             \
         call_context = (struct call_context){.is_data = true, .bytes = (size)}; \
-        CUresult outcome = (call);                                              \
+        CUresult call_result = (call);                                          \
         call_context = (struct call_context){0};                                \
-        outcome;                                                                \
+        call_result;                                                            \
     })
 
 #define FREEING(call, address)                          \
     __extension__({                                     \
         uint64_t ticket = managed_before_free(address); \
-        CUresult outcome = (call);                      \
-        if (ticket && outcome == CUDA_SUCCESS)          \
+        CUresult call_result = (call);                  \
+        if (ticket && call_result == CUDA_SUCCESS)      \
             managed_after_free(address, ticket);        \
-        outcome;                                        \
+        call_result;                                    \
     })
 
 #define PACED(call, code, shape, stream)                                                \
     __extension__({                                                                     \
         struct stream_state *stream_state = compute_before_launch(code, shape, stream); \
-        CUresult outcome = (call);                                                      \
+        CUresult call_result = (call);                                                  \
         if (stream_state)                                                               \
-            compute_after_launch(stream_state, outcome == CUDA_SUCCESS);                \
-        outcome;                                                                        \
+            compute_after_launch(stream_state, call_result == CUDA_SUCCESS);            \
+        call_result;                                                                    \
     })
 
 #define PACED_BY_CONFIG(call, code, config, stream_0)                             \
@@ -193,7 +195,7 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
 
 #define WAITING(call, stream) (compute_before_wait(stream), call)
 #define QUERYING(call, total_out) (call_context.total = 0, show_queried_total(call, total_out))
-#define LEFT_TO(call, function, ...) function(real, __VA_ARGS__)
+#define DELEGATE(call, function, ...) function(real, __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the parameter and argument lists bring their own
 #define DEFINE(name, parameters, arguments, when, policy, ...)                                             \
@@ -208,7 +210,7 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
         is_inside = false;                                                                                 \
         return result;                                                                                     \
     }                                                                                                      \
-    static CUresult name##_handed_out parameters                                                           \
+    static CUresult name##_via_dlsym parameters                                                            \
     {                                                                                                      \
         CUresult(*real) parameters = in_libcuda[HOOK_##name];                                              \
         return (when) ? name##_hook(real, LIST arguments) : real arguments;                                \
@@ -222,7 +224,7 @@ static CUresult end_green_context(CUresult (*real)(CUcontext), CUcontext green)
 // NOLINTEND(bugprone-macro-parentheses)
 CUDA_HOOKS(DEFINE)
 
-#define EXPORTED(name, ...) name,
-#define HANDED_OUT(name, ...) name##_handed_out,
-static void *const exported[HOOK_COUNT] = {CUDA_HOOKS(EXPORTED)};
-static void *const handed_out[HOOK_COUNT] = {CUDA_HOOKS(HANDED_OUT)};
+#define VIA_PLT(name, ...) name,
+#define VIA_DLSYM(name, ...) name##_via_dlsym,
+static void *const via_plt[HOOK_COUNT] = {CUDA_HOOKS(VIA_PLT)};
+static void *const via_dlsym[HOOK_COUNT] = {CUDA_HOOKS(VIA_DLSYM)};

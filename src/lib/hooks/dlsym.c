@@ -1,14 +1,13 @@
-/* Where the dlsym and dlopen hooks of jumps.S go. A sanitizer's runtime calls dlsym before libc's string
- * functions work, so the way for names that are not ours uses none of them. */
+/* Chooses where the dlsym and dlopen hooks of trampoline.S jump. A sanitizer's runtime calls dlsym before
+ * libc's string functions work, so the path for names that we do not hook uses none of them. */
 #include <dlfcn.h>
 #include <string.h>
 
 #include "lib/hooks/hooks.h"
-#include "lib/hooks/musl.h"
 #include "nvidia/cuda.h"
 #include "util/str.h"
 
-#pragma weak dlvsym /* see musl.h */
+#pragma weak dlvsym /* see musl.c */
 
 #if defined(__x86_64__)
 #define FIRST_DLSYM_VERSION "GLIBC_2.2.5"
@@ -31,7 +30,7 @@ typedef void *dlsym_function(void *handle, const char *name);
 void *choose_dlsym(const struct dlsym_arguments *arguments);
 void *choose_dlopen(struct dlopen_arguments *arguments);
 
-static atomic_bool has_bound_deeply;
+static atomic_bool saw_deepbind;
 
 static dlsym_function *find_next_dlsym(void)
 {
@@ -56,7 +55,7 @@ static void *dlsym_for_hook(void *handle, const char *name)
     void *found = next_dlsym(handle, name);
     if (!found)
         return NULL;
-    void *chosen = hook_instead_of(hook_named(name), found);
+    void *chosen = cuda_hook_replace(cuda_hook_index(name), found);
     if (!chosen)
         return next_dlsym(RTLD_NEXT, name); /* fails, and leaves the usual message */
     dlerror();
@@ -68,24 +67,24 @@ void *choose_dlsym(const struct dlsym_arguments *arguments)
     dlsym_function *next = find_next_dlsym();
     if (is_bypassed)
         return next;
-    if (has_bound_deeply)
-        mend_deep_binding();
-    bool is_ours = arguments->handle != RTLD_NEXT && arguments->name && hook_named(arguments->name) >= 0;
+    if (saw_deepbind)
+        got_patch_new_objects();
+    bool is_ours = arguments->handle != RTLD_NEXT && arguments->name && cuda_hook_index(arguments->name) >= 0;
     return is_ours ? dlsym_for_hook : next;
 }
 
 bool is_nvidia_library(const char *path)
 {
-    static const char *const beginnings[] = {"libcuda.so",     "libnvidia-",  "libGLX_nvidia.",
-                                             "libEGL_nvidia.", "libnvcuvid.", "libnvoptix."};
+    static const char *const prefixes[] = {"libcuda.so",     "libnvidia-",  "libGLX_nvidia.",
+                                           "libEGL_nvidia.", "libnvcuvid.", "libnvoptix."};
     const char *slash = strrchr(path, '/');
-    for (size_t i = 0; i < COUNT_OF(beginnings); i++)
-        if (str_starts_with(slash ? slash + 1 : path, beginnings[i]))
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
+        if (str_starts_with(slash ? slash + 1 : path, prefixes[i]))
             return true;
     return false;
 }
 
-/* With RTLD_DEEPBIND a library takes ioctl straight from libc, past the quota. */
+/* With RTLD_DEEPBIND a library binds to libc's ioctl, which bypasses the quota. */
 void *choose_dlopen(struct dlopen_arguments *arguments)
 {
     static void *_Atomic next;
@@ -95,7 +94,7 @@ void *choose_dlopen(struct dlopen_arguments *arguments)
         if (is_nvidia_library(arguments->file))
             arguments->flags &= ~RTLD_DEEPBIND;
         else
-            has_bound_deeply = true;
+            saw_deepbind = true;
     }
     return next;
 }

@@ -1,5 +1,5 @@
-/* The hooks that start programs, which put back what lib/hooks/exec_env.h hands down. libc's own calls
- * between these functions pass no hook, so each needs its own. Only system and popen allocate. */
+/* Hooks the functions that start programs, to restore the environment as exec_env.h describes. Calls between
+ * these functions inside libc bypass our hooks, so each needs its own. Only system and popen allocate. */
 #include <alloca.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -27,15 +27,14 @@
     X(execve) X(execv) X(execvp) X(execvpe) X(fexecve) X(posix_spawn) X(posix_spawnp) X(system) X(popen)
 
 enum {
-    MOST_ON_THE_STACK = 8192
+    STACK_BUFFER_MAX = 8192
 };
 
 #define POINTER(name) static __typeof__(name) *next_##name;
 FUNCTIONS(POINTER)
 static int (*next_execveat)(int, const char *, char *const *, char *const *, int);
 
-/* At start-up, since dlsym is not safe where exec is. Again in each hook for another
- * library's constructor. */
+/* Each hook calls this too, because another library's constructor may run before ours. */
 void exec_hooks_init(void)
 {
     static atomic_bool has_found;
@@ -51,77 +50,77 @@ void exec_hooks_init(void)
     errno = saved_errno;
 }
 
-static size_t room_for(char *const *environment)
+static size_t size_needed(char *const *environment)
 {
     exec_hooks_init();
     return is_bypassed ? 0 : exec_env_size(environment);
 }
 
 /* An exec that succeeds after vfork leaves the mapping in the parent; only huge environments pay that. */
-static void *map_room(size_t size)
+static void *map_buffer(size_t size)
 {
-    void *room = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return room == MAP_FAILED ? NULL : room;
+    void *buffer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return buffer == MAP_FAILED ? NULL : buffer;
 }
 
-/* Returns the call's result, with `mended` standing for the environment. */
-#define RETURN_WITH_MENDED(environment, call, failure)                         \
-    size_t size = room_for(environment);                                       \
-    char *const *mended = (environment);                                       \
-    void *room = size > MOST_ON_THE_STACK ? map_room(size) : alloca(size + 1); \
-    if (!room)                                                                 \
-        return failure;                                                        \
-    if (size)                                                                  \
-        mended = exec_env_restore(mended, room);                                  \
-    int result = (call);                                                       \
-    if (size > MOST_ON_THE_STACK)                                              \
-        munmap(room, size);                                                    \
+/* Returns the call's result, with `restored` naming the restored environment. */
+#define RETURN_WITH_RESTORED(environment, call, failure)                          \
+    size_t size = size_needed(environment);                                       \
+    char *const *restored = (environment);                                        \
+    void *buffer = size > STACK_BUFFER_MAX ? map_buffer(size) : alloca(size + 1); \
+    if (!buffer)                                                                  \
+        return failure;                                                           \
+    if (size)                                                                     \
+        restored = exec_env_restore(restored, buffer);                            \
+    int result = (call);                                                          \
+    if (size > STACK_BUFFER_MAX)                                                  \
+        munmap(buffer, size);                                                     \
     return result
 
 EXPORT int execve(const char *path, char *const argv[], char *const envp[])
 {
-    RETURN_WITH_MENDED(envp, next_execve(path, argv, mended), -1);
+    RETURN_WITH_RESTORED(envp, next_execve(path, argv, restored), -1);
 }
 
 EXPORT int execvpe(const char *file, char *const argv[], char *const envp[])
 {
-    RETURN_WITH_MENDED(envp, next_execvpe(file, argv, mended), -1);
+    RETURN_WITH_RESTORED(envp, next_execvpe(file, argv, restored), -1);
 }
 
 EXPORT int fexecve(int fd, char *const argv[], char *const envp[])
 {
-    RETURN_WITH_MENDED(envp, next_fexecve(fd, argv, mended), -1);
+    RETURN_WITH_RESTORED(envp, next_fexecve(fd, argv, restored), -1);
 }
 
 EXPORT int execveat(int fd, const char *path, char *const argv[], char *const envp[], int flags);
 int execveat(int fd, const char *path, char *const argv[], char *const envp[], int flags)
 {
-    RETURN_WITH_MENDED(envp,
-                       next_execveat ? next_execveat(fd, path, argv, mended, flags)
-                                     : (int)syscall(SYS_execveat, fd, path, argv, mended, flags),
-                       -1);
+    RETURN_WITH_RESTORED(envp,
+                         next_execveat ? next_execveat(fd, path, argv, restored, flags)
+                                       : (int)syscall(SYS_execveat, fd, path, argv, restored, flags),
+                         -1);
 }
 
 EXPORT int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
                        const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])
 {
-    RETURN_WITH_MENDED(envp, next_posix_spawn(pid, path, actions, attributes, argv, mended), ENOMEM);
+    RETURN_WITH_RESTORED(envp, next_posix_spawn(pid, path, actions, attributes, argv, restored), ENOMEM);
 }
 
 EXPORT int posix_spawnp(pid_t *pid, const char *file, const posix_spawn_file_actions_t *actions,
                         const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])
 {
-    RETURN_WITH_MENDED(envp, next_posix_spawnp(pid, file, actions, attributes, argv, mended), ENOMEM);
+    RETURN_WITH_RESTORED(envp, next_posix_spawnp(pid, file, actions, attributes, argv, restored), ENOMEM);
 }
 
 EXPORT int execv(const char *path, char *const argv[])
 {
-    return room_for(environ) ? execve(path, argv, environ) : next_execv(path, argv);
+    return size_needed(environ) ? execve(path, argv, environ) : next_execv(path, argv);
 }
 
 EXPORT int execvp(const char *file, char *const argv[])
 {
-    return room_for(environ) ? execvpe(file, argv, environ) : next_execvp(file, argv);
+    return size_needed(environ) ? execvpe(file, argv, environ) : next_execvp(file, argv);
 }
 
 enum list_form {
@@ -180,16 +179,16 @@ static bool is_in_environ(const char *entry)
     return known && *known;
 }
 
-/* system and popen take environ, which other threads may be reading. So the shell mends its own environment,
- * and starts again to have the library itself. NULL without memory. */
-static char *mending_command(const char *command, size_t room_size)
+/* system and popen take environ, which other threads may be reading. So the shell restores its own
+ * environment, and executes itself again to load the library. Returns NULL if out of memory. */
+static char *wrap_command(const char *command, size_t size)
 {
     char *text = NULL;
     size_t length;
-    void *room = malloc(room_size);
-    FILE *out = room ? open_memstream(&text, &length) : NULL;
+    void *buffer = malloc(size);
+    FILE *out = buffer ? open_memstream(&text, &length) : NULL;
     if (out) {
-        for (char **entry = exec_env_restore(environ, room); *entry; entry++)
+        for (char **entry = exec_env_restore(environ, buffer); *entry; entry++)
             if (!is_in_environ(*entry)) {
                 fputs("export ", out);
                 put_quoted(out, *entry);
@@ -200,28 +199,28 @@ static char *mending_command(const char *command, size_t room_size)
         fputs(" sh", out);
         fclose(out);
     }
-    free(room);
+    free(buffer);
     return text;
 }
 
 EXPORT int system(const char *command)
 {
-    size_t size = room_for(environ);
+    size_t size = size_needed(environ);
     if (!size || !command)
         return next_system(command);
-    char *mending = mending_command(command, size);
-    int status = mending ? next_system(mending) : -1;
-    free(mending);
+    char *wrapped = wrap_command(command, size);
+    int status = wrapped ? next_system(wrapped) : -1;
+    free(wrapped);
     return status;
 }
 
 EXPORT FILE *popen(const char *command, const char *mode)
 {
-    size_t size = room_for(environ);
+    size_t size = size_needed(environ);
     if (!size)
         return next_popen(command, mode);
-    char *mending = mending_command(command, size);
-    FILE *pipe = mending ? next_popen(mending, mode) : NULL;
-    free(mending);
+    char *wrapped = wrap_command(command, size);
+    FILE *pipe = wrapped ? next_popen(wrapped, mode) : NULL;
+    free(wrapped);
     return pipe;
 }

@@ -9,7 +9,7 @@
 
 #define VARIABLE "LD_PRELOAD="
 #define SEPARATORS ": "
-#define LINK_ENDING LEDGER_SUFFIX LINK_SUFFIX
+#define FULL_LINK_SUFFIX LEDGER_SUFFIX LINK_SUFFIX
 
 /* One library in a preload list; an empty one ends the list. */
 struct item {
@@ -18,8 +18,9 @@ struct item {
 };
 
 static const char *inherited; /* the preload list, if it has a quota's link */
-static struct item innermost, beneath;
-static bool is_scheduled;
+static struct item innermost;
+static struct item next_preload; /* the preload that our ioctl calls, if any */
+static bool has_hami_quota;
 
 static struct item first_item(const char *list)
 {
@@ -34,8 +35,8 @@ static struct item next_item(struct item item)
 
 static bool is_link(struct item item)
 {
-    size_t length = strlen(LINK_ENDING);
-    return item.length > length && memcmp(item.name + item.length - length, LINK_ENDING, length) == 0;
+    size_t length = strlen(FULL_LINK_SUFFIX);
+    return item.length > length && memcmp(item.name + item.length - length, FULL_LINK_SUFFIX, length) == 0;
 }
 
 static struct item link_from(struct item item)
@@ -75,16 +76,16 @@ static struct item item_for(const void *function)
 void exec_env_init(const void *next_ioctl)
 {
     for (char *const *entry = environment_remembered(); *entry; entry++)
-        is_scheduled |= hami_variable_names_a_quota(*entry);
+        has_hami_quota |= hami_variable_names_a_quota(*entry);
     const char *list = environment_get("LD_PRELOAD");
     if (!list || !link_from(first_item(list)).length || !(inherited = str_keep(list)))
         return;
     innermost = link_from(first_item(inherited));
     if (next_item(first_item(inherited)).length) /* dladdr is slow: it reads all of libc's symbols */
-        beneath = item_for(next_ioctl);
+        next_preload = item_for(next_ioctl);
 }
 
-/* The dynamic linker takes the last. */
+/* If the variable is set twice, the dynamic linker takes the last value. */
 static const char *preload_list_of(char *const *environment)
 {
     const char *list = "";
@@ -94,29 +95,29 @@ static const char *preload_list_of(char *const *environment)
     return list;
 }
 
-/* The first link decides the quota. One that we do not know, ahead of ours, is a nested run's. */
+/* The first link decides the quota. An unknown link ahead of ours belongs to a nested `run`. */
 static bool keeps_the_quota(const char *list)
 {
     struct item first = link_from(first_item(list));
     return is_same(first, innermost) || (is_listed(innermost, list) && !is_listed(first, inherited));
 }
 
-static bool lacks_beneath(const char *list)
+static bool lacks_next_preload(const char *list)
 {
-    return beneath.length && !is_listed(beneath, list);
+    return next_preload.length && !is_listed(next_preload, list);
 }
 
 static bool lacks_preload(const char *list)
 {
-    return inherited && (!keeps_the_quota(list) || lacks_beneath(list));
+    return inherited && (!keeps_the_quota(list) || lacks_next_preload(list));
 }
 
-static bool lacks_scheduling(char *const *environment)
+static bool lacks_hami_variables(char *const *environment)
 {
-    for (; is_scheduled && environment && *environment; environment++)
+    for (; has_hami_quota && environment && *environment; environment++)
         if (hami_variable_names_a_quota(*environment))
             return false;
-    return is_scheduled;
+    return has_hami_quota;
 }
 
 static size_t count_of(char *const *entries)
@@ -127,21 +128,21 @@ static size_t count_of(char *const *entries)
     return count;
 }
 
-static size_t most_entries(char *const *environment)
+static size_t max_entries(char *const *environment)
 {
     return count_of(environment) + count_of(environment_remembered()) + 2;
 }
 
 size_t exec_env_size(char *const *environment)
 {
-    if (!inherited && !is_scheduled)
+    if (!inherited && !has_hami_quota)
         return 0;
     const char *list = preload_list_of(environment);
-    if (!lacks_preload(list) && !lacks_scheduling(environment))
+    if (!lacks_preload(list) && !lacks_hami_variables(environment))
         return 0;
     size_t text =
-        sizeof VARIABLE + strlen(list) + 1 + (inherited ? strlen(inherited) + beneath.length + 2 : 0);
-    return most_entries(environment) * sizeof(char *) + text;
+        sizeof VARIABLE + strlen(list) + 1 + (inherited ? strlen(inherited) + next_preload.length + 2 : 0);
+    return max_entries(environment) * sizeof(char *) + text;
 }
 
 static char *append(char *end, struct item item)
@@ -154,14 +155,14 @@ static char *append(char *end, struct item item)
 static char *write_preload(char *entry, const char *list)
 {
     char *end = stpcpy(entry, VARIABLE);
-    bool puts_links_back = !keeps_the_quota(list);
-    for (struct item link = innermost; puts_links_back && link.length; link = link_from(next_item(link)))
+    bool restores_links = !keeps_the_quota(list);
+    for (struct item link = innermost; restores_links && link.length; link = link_from(next_item(link)))
         end = append(end, link);
     for (struct item item = first_item(list); item.length; item = next_item(item))
-        if (!puts_links_back || !is_link(item) || !is_listed(item, inherited))
+        if (!restores_links || !is_link(item) || !is_listed(item, inherited))
             end = append(end, item);
-    if (lacks_beneath(list) && !is_link(beneath))
-        end = append(end, beneath);
+    if (lacks_next_preload(list) && !is_link(next_preload))
+        end = append(end, next_preload);
     end[-1] = '\0';
     return entry;
 }
@@ -174,29 +175,29 @@ static bool has_variable_of(const char *entry, char *const *environment)
     return environment && *environment;
 }
 
-/* A pod's mode and headroom belong with its limits; a GPUQUOTA_ limit or path is a quota apart. */
-static bool goes_with_scheduling(const char *entry)
+/* A pod's mode and headroom belong with its limits; a GPUQUOTA_ limit or path defines a separate quota. */
+static bool belongs_to_hami_quota(const char *entry)
 {
     return !str_starts_with(entry, "GPUQUOTA_MEMORY=") && !str_starts_with(entry, "GPUQUOTA_COMPUTE=") &&
            !str_starts_with(entry, "GPUQUOTA_LEDGER=");
 }
 
-char **exec_env_restore(char *const *environment, void *room)
+char **exec_env_restore(char *const *environment, void *buffer)
 {
-    char **mended = room, **end = mended;
+    char **restored = buffer, **end = restored;
     const char *list = preload_list_of(environment);
     bool sets_preload = lacks_preload(list);
     for (char *const *entry = environment; entry && *entry; entry++)
         if (!sets_preload || !str_starts_with(*entry, VARIABLE))
             *end++ = *entry;
     if (sets_preload)
-        *end++ = write_preload((char *)(mended + most_entries(environment)), list);
-    if (lacks_scheduling(environment))
+        *end++ = write_preload((char *)(restored + max_entries(environment)), list);
+    if (lacks_hami_variables(environment))
         for (char *const *entry = environment_remembered(); *entry; entry++)
-            if (goes_with_scheduling(*entry) && !has_variable_of(*entry, environment))
+            if (belongs_to_hami_quota(*entry) && !has_variable_of(*entry, environment))
                 *end++ = *entry;
     *end = NULL;
-    return mended;
+    return restored;
 }
 
 void exec_env_visit_ledgers(void (*visit)(const char *path, void *context), void *context)

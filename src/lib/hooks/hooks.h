@@ -1,4 +1,4 @@
-/* What the interposed symbols share. */
+/* Declarations shared by the hooks. */
 #pragma once
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -12,16 +12,19 @@ extern atomic_bool is_bypassed;
 /* The next dlsym in the lookup order. */
 void *next_dlsym(void *handle, const char *name);
 
-/* For a name in the table of CUDA hooks: its place there, else -1. Safe before libc is ready. */
-int hook_named(const char *name);
+/* The name's index in cuda_hooks.def, or -1. Safe before libc is ready. */
+int cuda_hook_index(const char *name);
 
-/* What a lookup of that name should give the program, when the dynamic linker found this. */
-void *hook_instead_of(int hook, void *found);
+/* What a lookup of the hook's name returns to the program, given what the dynamic linker found. */
+void *cuda_hook_replace(int hook, void *found);
+
+/* libc's own dlsym, for musl, which has no dlvsym to find it with. */
+void *musl_dlsym(void);
 
 bool is_nvidia_library(const char *path);
 
-/* See deep_binding.c. */
-void mend_deep_binding(void);
+/* Patches the GOT of the objects loaded since the last call; see got_patch.c. */
+void got_patch_new_objects(void);
 
 /* For the library's constructor. They look up the next definitions early, because exec and setuid are called
  * after vfork and in signal handlers, where dlsym is not safe. */

@@ -1,4 +1,4 @@
-/* A command under root's `run` that becomes another user for good keeps its quota: just before the change,
+/* A command under root's `run` that permanently becomes another user keeps its quota: just before the change,
  * that one user is added to the ledger's access control list. Safe after vfork. */
 #include <dlfcn.h>
 #include <endian.h>
@@ -24,7 +24,7 @@ enum {
     TAG_MASK = 0x10,
     TAG_OTHERS = 0x20,
     READ_WRITE = 6,
-    MOST_ENTRIES = 256,
+    ENTRIES_MAX = 256,
     LOCK_ATTEMPTS = 50,
 };
 
@@ -33,7 +33,7 @@ struct acl {
     struct acl_entry {
         uint16_t tag, rights;
         uint32_t id;
-    } entries[MOST_ENTRIES];
+    } entries[ENTRIES_MAX];
 };
 
 static __typeof__(setuid) *next_setuid;
@@ -54,7 +54,7 @@ static struct acl_entry entry_of(uint16_t tag, uint16_t rights, uint32_t id)
     return (struct acl_entry){htole16(tag), htole16(rights), htole32(id)};
 }
 
-/* Keeps the users who were let in before, and gives nobody else anything. */
+/* Keeps the users who were added before, and grants nothing to others. */
 static void add_to_acl(int fd, uid_t user)
 {
     struct acl acl;
@@ -63,7 +63,7 @@ static void add_to_acl(int fd, uid_t user)
     for (size_t i = 1; i < old_count; i++)
         if (le16toh(acl.entries[i].tag) == TAG_USER && le32toh(acl.entries[i].id) != user)
             acl.entries[count++] = acl.entries[i];
-    if (count + 4 > MOST_ENTRIES)
+    if (count + 4 > ENTRIES_MAX)
         return;
     acl.version = htole32(ACL_VERSION);
     acl.entries[0] = entry_of(TAG_OWNER, READ_WRITE, UINT32_MAX);
@@ -75,13 +75,13 @@ static void add_to_acl(int fd, uid_t user)
 }
 
 /* If this fails, the user is refused GPU memory later, with the reason. */
-static void let_in(const char *path, void *user)
+static void grant_access(const char *path, void *user)
 {
     struct stat status;
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return;
-    /* One link only: in a directory that others can write to, a second could lead to any file of root's. */
+    /* In a directory that others can write to, a hard link could lead to any of root's files. */
     if (fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && status.st_uid == 0 && status.st_nlink == 1) {
         for (int i = 0; i < LOCK_ATTEMPTS && flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; i++)
             sleep_ns(MILLISECOND); /* another process is adding a user */
@@ -90,32 +90,32 @@ static void let_in(const char *path, void *user)
     close(fd);
 }
 
-/* A change of the effective user alone is a passing one, as sshd and sudo make for their own checks. */
-static void before_becoming(uid_t real, uid_t effective)
+/* A change of the effective user alone is temporary: sshd and sudo make one for their own checks. */
+static void before_user_change(uid_t real, uid_t effective)
 {
     int saved_errno = errno, cancel_state;
     setuid_hooks_init();
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     if (real == effective && real != 0 && real != (uid_t)-1 && geteuid() == 0)
-        exec_env_visit_ledgers(let_in, &real);
+        exec_env_visit_ledgers(grant_access, &real);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }
 
 EXPORT int setuid(uid_t user)
 {
-    before_becoming(user, user);
+    before_user_change(user, user);
     return next_setuid(user);
 }
 
 EXPORT int setreuid(uid_t real, uid_t effective)
 {
-    before_becoming(real, effective);
+    before_user_change(real, effective);
     return next_setreuid(real, effective);
 }
 
 EXPORT int setresuid(uid_t real, uid_t effective, uid_t saved)
 {
-    before_becoming(real, effective);
+    before_user_change(real, effective);
     return next_setresuid(real, effective, saved);
 }
