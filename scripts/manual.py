@@ -1,74 +1,68 @@
-"""Writes the man pages and shell completions from the program's own help, so that they cannot fall behind.
+"""Writes the man pages and shell completions from the options that the program declares.
 
 Usage: manual.py PROGRAM FOLDER. The folder is laid out like /usr/share.
 """
 
+import json
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import List, NamedTuple
+from typing import List, NamedTuple, Optional
 
 SOURCES = Path(__file__).resolve().parents[1] / "docs/man"
 QUOTA_NAMES = r"""gpuquota status --json 2>/dev/null | sed -n 's/^ *"name": "\([[:alnum:]._-]*\)",$/\1/p'"""
-CHOICES = {"--compute-policy": "cap burst", "--sort": "memory fullness gpu refusals name"}
-PATH_WORDS = ("FILE", "DIR", "LIBRARY", "PATH")
 
 
-class Item(NamedTuple):
-    """One row of a verb's help: "--memory SIZE", and what it means."""
-
-    head: str
-    lines: List[str]
+class Option(NamedTuple):
+    name: str
+    value: Optional[str]
+    optional: bool
+    help: str
 
     @property
     def flag(self) -> str:
-        return re.split(r"[ =\[]", self.head)[0]
+        return "--" + self.name
 
     @property
     def needs_value(self) -> bool:
-        return self.head != self.flag and not re.fullmatch(r"[\w-]+ ?\[=?\w+\]", self.head)
+        return bool(self.value) and not self.optional
 
     @property
     def takes_path(self) -> bool:
-        return any(word in self.head for word in PATH_WORDS)
+        return self.value in ("FILE", "DIR")
+
+    @property
+    def choices(self) -> str:
+        return self.value.replace("|", " ") if self.value and "|" in self.value else ""
+
+    @property
+    def synopsis(self) -> str:
+        if not self.value:
+            return self.flag
+        return f"{self.flag}[={self.value}]" if self.optional else f"{self.flag} {self.value}"
 
 
-class Verb(NamedTuple):
+class Command(NamedTuple):
     name: str
-    usage: str
     summary: str
-    items: List[Item]
-    notes: List[str]
+    operands: str  # none, quota, file or command
+    usage: Optional[str]
+    notes: List[str]  # lines
+    options: List[Option]
 
-    @property
-    def options(self) -> List[Item]:
-        return [item for item in self.items if item.head.startswith("--")] + [Item("--help", ["show help"])]
 
-    @property
-    def operand(self) -> str:
-        """What its other words are: a "command", a "quota", a "file", or ""."""
-        usage = re.sub(r"--[\w-]+ [A-Z]+", "", self.usage)
-        kinds = [("command", "COMMAND"), ("file", r"^\[?(LIBRARY|FILE)"), ("quota", r"\bNAME\b")]
-        return next((kind for kind, pattern in kinds if re.search(pattern, usage)), "")
+HELP = Option("help", None, False, "print help")
 
 
 def ask(program: str, *words: str) -> str:
     return subprocess.check_output([program, *words], universal_newlines=True)
 
 
-def read_verb(program: str, name: str) -> Verb:
-    usage, summary, *paragraphs = ask(program, name, "--help").rstrip("\n").split("\n\n")
-    items: List[Item] = []
-    if paragraphs and paragraphs[0].startswith("  "):
-        for line in paragraphs.pop(0).splitlines():
-            if line.startswith("   "):
-                items[-1].lines.append(line.strip())
-            else:
-                head, *meaning = re.split(r"  +", line.strip(), maxsplit=1)
-                items.append(Item(head, meaning))
-    return Verb(name, " ".join(usage.split()[3:]), summary, items, paragraphs)
+def read_commands(program: str) -> List[Command]:
+    return [Command(**{**command, "options": [Option(**option) for option in command["options"]] + [HELP]})
+            for command in json.loads(ask(program, "--describe"))]
 
 
 def roff(text: str) -> str:
@@ -76,27 +70,30 @@ def roff(text: str) -> str:
     return re.sub(r"^[.']", r"\\&\g<0>", escaped, flags=re.M)
 
 
-def verb_section(verb: Verb) -> str:
-    lines = [f".SS {verb.name}", f".B gpuquota {verb.name}", roff(verb.usage), ".PP", roff(verb.summary)]
-    for item in verb.items:
-        lines += [".TP", f'.B "{roff(item.head)}"', "\n.br\n".join(map(roff, item.lines))]
-    for note in verb.notes:
-        lines += [".PP", ".nf", roff(note), ".fi"] if "\n " in "\n" + note else [".PP", roff(note)]
-    return "\n".join(filter(None, lines))
+def man_section(command: Command) -> str:
+    lines = [f".SS {command.name}", f".B gpuquota {command.name}",
+             roff(f"[OPTION...] {command.usage or ''}".strip()), ".PP", roff(command.summary)]
+    for option in command.options:
+        lines += [".TP", f'.B "{roff(option.synopsis)}"', roff(option.help)]
+    for note in filter(None, "\n".join(command.notes).split("\n\n")):
+        lines += [".PP", ".nf", roff(note), ".fi"] if note.startswith(" ") else [".PP", roff(note)]
+    return "\n".join(lines)
 
 
-def bash_case(verb: Verb) -> str:
-    def flags(items: List[Item]) -> str:
-        return shlex.quote(" " + " ".join(item.flag for item in items) + " ")
+def bash_case(command: Command) -> str:
+    def flags(options: List[Option]) -> str:
+        return shlex.quote(" " + " ".join(option.flag for option in options) + " ")
 
-    valued = [item for item in verb.options if item.needs_value]
-    return (f"    {verb.name}) flags={flags(verb.options)} valued={flags(valued)} "
-            f"paths={flags([item for item in valued if item.takes_path])} operand={verb.operand} ;;")
+    valued = [option for option in command.options if option.needs_value]
+    return (f"    {command.name}) flags={flags(command.options)} valued={flags(valued)} "
+            f"paths={flags([option for option in valued if option.takes_path])} "
+            f"operand={command.operands} ;;")
 
 
-def bash(verbs: List[Verb]) -> str:
-    cases = "\n".join(map(bash_case, verbs))
-    choices = "\n".join(f"        {flag}) words='{words}' ;;" for flag, words in CHOICES.items())
+def bash(subcommands: List[Command]) -> str:
+    cases = "\n".join(map(bash_case, subcommands))
+    choices = "\n".join(sorted({f"        {option.flag}) words='{option.choices}' ;;"
+                                for command in subcommands for option in command.options if option.choices}))
     return f"""_gpuquota() {{
     local flags valued paths operand words i
     local current=${{COMP_WORDS[COMP_CWORD]}} previous=${{COMP_WORDS[COMP_CWORD - 1]}}
@@ -116,7 +113,7 @@ def bash(verbs: List[Verb]) -> str:
         fi
     done
     if ((COMP_CWORD == 1)); then
-        words='{" ".join(verb.name for verb in verbs)} --help --version'
+        words='{" ".join(command.name for command in subcommands)} --help --version'
     elif [[ $paths == *" $previous "* ]]; then
         compopt -o default
     elif [[ $valued == *" $previous "* ]]; then
@@ -136,29 +133,29 @@ complete -F _gpuquota gpuquota
 """
 
 
-def zsh_case(verb: Verb) -> str:
+def zsh_case(command: Command) -> str:
     specs = []
-    for item in verb.options:
-        meaning = re.sub(r"[][:\\]", r"\\\g<0>", "".join(item.lines[:1]))
-        action = "_files" if item.takes_path else f"({CHOICES.get(item.flag, '')})"
-        specs.append(f"*{item.flag}=[{meaning}]:value:{action}" if item.needs_value
-                     else f"{item.flag}[{meaning}]")
+    for option in command.options:
+        meaning = re.sub(r"[][:\\]", r"\\\g<0>", option.help)
+        action = "_files" if option.takes_path else f"({option.choices})"
+        specs.append(f"*{option.flag}=[{meaning}]:value:{action}" if option.needs_value
+                     else f"{option.flag}[{meaning}]")
     operands = {"command": "*::command:_normal", "file": "*:file:_files", "quota": "1:quota:_gpuquota_names"}
-    specs += [operands[verb.operand]] if verb.operand else []
-    return f"{verb.name}) _arguments -S " + " \\\n    ".join(map(shlex.quote, specs)) + " ;;"
+    specs += [operands[command.operands]] if command.operands in operands else []
+    return f"{command.name}) _arguments -S " + " \\\n    ".join(map(shlex.quote, specs)) + " ;;"
 
 
-def zsh(verbs: List[Verb]) -> str:
-    described = "\n    ".join(shlex.quote(f"{verb.name}:{verb.summary}") for verb in verbs)
-    cases = "\n".join(map(zsh_case, verbs))
+def zsh(subcommands: List[Command]) -> str:
+    described = "\n    ".join(shlex.quote(f"{command.name}:{command.summary}") for command in subcommands)
+    cases = "\n".join(map(zsh_case, subcommands))
     return f"""#compdef gpuquota
 _gpuquota_names() {{
     compadd -- $({QUOTA_NAMES})
 }}
-local -a verbs=(
+local -a subcommands=(
     {described})
 if ((CURRENT == 2)); then
-    _describe verb verbs
+    _describe command subcommands
     return
 fi
 shift words
@@ -173,7 +170,7 @@ def fish_quote(text: str) -> str:
     return "'" + re.sub(r"['\\]", r"\\\g<0>", text) + "'"
 
 
-def fish(verbs: List[Verb]) -> str:
+def fish(subcommands: List[Command]) -> str:
     lines = ["function __gpuquota_in", "    set -l words (commandline -opc)",
              '    test "$words[2]" = $argv[1]; and not contains -- -- $words', "end",
              "function __gpuquota_names", "    " + QUOTA_NAMES, "end",
@@ -181,29 +178,29 @@ def fish(verbs: List[Verb]) -> str:
              "    set -l dashes (contains -i -- -- $words[1..-2]); or return",
              "    set -e words[1..$dashes]", '    complete -C "$words"', "end",
              "complete -c gpuquota -f -a '(__gpuquota_command)'"]
-    for verb in verbs:
-        lines.append(f"complete -c gpuquota -n __fish_use_subcommand -a {verb.name} "
-                     f"-d {fish_quote(verb.summary)}")
-        start = f"complete -c gpuquota -n '__gpuquota_in {verb.name}'"
-        for item in verb.options:
-            value = "-rF" if item.takes_path else f"-xa '{CHOICES.get(item.flag, '')}'"
-            lines.append(f"{start} -l {item.flag[2:]} {value if item.needs_value else ''} "
-                         f"-d {fish_quote(''.join(item.lines[:1]))}")
-        if verb.operand in ("quota", "file"):
-            lines.append(start + (" -F" if verb.operand == "file" else " -a '(__gpuquota_names)'"))
+    for command in subcommands:
+        lines.append(f"complete -c gpuquota -n __fish_use_subcommand -a {command.name} "
+                     f"-d {fish_quote(command.summary)}")
+        start = f"complete -c gpuquota -n '__gpuquota_in {command.name}'"
+        for option in command.options:
+            value = "-rF" if option.takes_path else f"-xa '{option.choices}'"
+            lines.append(f"{start} -l {option.name} {value if option.needs_value else ''} "
+                         f"-d {fish_quote(option.help)}")
+        if command.operands in ("quota", "file"):
+            lines.append(start + (" -F" if command.operands == "file" else " -a '(__gpuquota_names)'"))
     return "\n".join(lines) + "\n"
 
 
 def main(program: str, folder: str) -> None:
-    verbs = [read_verb(program, name) for name in re.findall(r"^  (\w+) ", ask(program, "--help"), re.M)]
+    subcommands = read_commands(program)
     version = ask(program, "--version").strip()
-    files = {"bash-completion/completions/gpuquota": bash(verbs),
-             "zsh/site-functions/_gpuquota": zsh(verbs),
-             "fish/vendor_completions.d/gpuquota.fish": fish(verbs)}
+    files = {"bash-completion/completions/gpuquota": bash(subcommands),
+             "zsh/site-functions/_gpuquota": zsh(subcommands),
+             "fish/vendor_completions.d/gpuquota.fish": fish(subcommands)}
     for page in SOURCES.iterdir():
         text = page.read_text(encoding="utf-8").replace("@VERSION@", version)
         files[f"man/man{page.suffix[1:]}/{page.name}"] = text.replace(
-            "@VERBS@", "\n".join(map(verb_section, verbs)))
+            "@COMMANDS@", "\n".join(map(man_section, subcommands)))
     for name, text in files.items():
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -59,16 +59,27 @@ static bool set_dir(const struct setting *setting, const char *text, struct sett
 }
 
 const struct setting setting_table[] = {
-    {"GPUQUOTA_MEMORY", "memory", .parse = set_memory},
-    {"GPUQUOTA_COMPUTE", "compute", .parse = set_compute},
-    {"GPUQUOTA_COMPUTE_POLICY", "compute-policy", set_option, OPTION_COMPUTE_POLICY, {"cap", "burst"}},
-    {"GPUQUOTA_MANAGED", NULL, set_option, OPTION_MANAGED, {"charge", "ignore"}},
-    {"GPUQUOTA_MODE", NULL, set_option, OPTION_MODE, {"enforce", "warn"}},
-    {"GPUQUOTA_HEADROOM", NULL, .parse = set_headroom},
-    {"GPUQUOTA_ON_ERROR", NULL, set_option, OPTION_ON_ERROR, {"fail", "allow"}},
-    {"GPUQUOTA_TIMING", NULL, set_option, OPTION_TIMING, {"off", "on"}},
-    {"GPUQUOTA_LEDGER", NULL, .parse = set_ledger},
-    {"GPUQUOTA_DIR", NULL, .parse = set_dir},
+    {"GPUQUOTA_MEMORY",
+     {"memory", "[GPU=]SIZE",
+      "the limit on each GPU, such as 4G, 512M, 1.5GiB or 25%; with GPU= (an NVML index, a UUID or its "
+      "prefix), on that GPU"},
+     .parse = set_memory},
+    {"GPUQUOTA_COMPUTE",
+     {"compute", "PERCENT", "the share of each GPU's time, from 1 to 100"},
+     .parse = set_compute},
+    {"GPUQUOTA_COMPUTE_POLICY",
+     {"compute-policy", "cap|burst",
+      "cap (the default) always holds the share; burst may use an idle GPU in full"},
+     set_option,
+     OPTION_COMPUTE_POLICY,
+     {"cap", "burst"}},
+    {"GPUQUOTA_MANAGED", {0}, set_option, OPTION_MANAGED, {"charge", "ignore"}},
+    {"GPUQUOTA_MODE", {0}, set_option, OPTION_MODE, {"enforce", "warn"}},
+    {"GPUQUOTA_HEADROOM", {0}, .parse = set_headroom},
+    {"GPUQUOTA_ON_ERROR", {0}, set_option, OPTION_ON_ERROR, {"fail", "allow"}},
+    {"GPUQUOTA_TIMING", {0}, set_option, OPTION_TIMING, {"off", "on"}},
+    {"GPUQUOTA_LEDGER", {0}, .parse = set_ledger},
+    {"GPUQUOTA_DIR", {0}, .parse = set_dir},
 };
 const size_t setting_count = COUNT_OF(setting_table);
 

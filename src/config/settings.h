@@ -19,7 +19,9 @@ struct settings {
 
 struct setting {
     const char *name;
-    const char *flag; /* of `run` and `set`; NULL if it has none */
+    struct {
+        const char *name, *value, *help;
+    } flag; /* of `run` and `set`; the name is NULL if there is none */
     bool (*parse)(const struct setting *setting, const char *text, struct settings *settings,
                   struct error *error);
     enum quota_option option;

@@ -37,10 +37,6 @@ struct findings {
 bool places_add(struct places *places, const char *directory);
 bool places_set_pod_logs(struct places *places, const char *directory);
 
-#define PLACES_HELP                                                                         \
-    "  --dir DIR            also look for ledgers in DIR and two levels down; repeatable\n" \
-    "  --pod-logs DIR       where pods' names are found (default: " POD_LOGS ")\n"
-
 /* Changes the working directory while it runs. */
 void search_quotas(struct findings *findings, const struct places *places);
 void findings_free(struct findings *findings);

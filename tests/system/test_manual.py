@@ -11,14 +11,11 @@ import pytest
 from harness.paths import BUILD_DIR, CLI, ROOT
 from harness.process import PLAIN_ENVIRONMENT, TIMEOUT, output, run
 
-VERBS = re.findall(r"^  (\w+) ", output(run(CLI, "--help")), re.M)
+COMMANDS = re.findall(r"^  (\w+) ", output(run(CLI, "--help")), re.M)
 
 
-def flags_of(verb):
-    """Those of the usage line and of the list of options."""
-    usage, *rest = output(run(CLI, verb, "--help")).splitlines()
-    heads = [line.strip().split("  ")[0] for line in rest if line.startswith("  --")]
-    return set(re.findall(r"--[a-z][a-z-]*", " ".join([usage, *heads])))
+def flags_of(command):
+    return set(re.findall(r"^ {6}(--[a-z-]+)", output(run(CLI, command, "--help")), re.M))
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +40,12 @@ def page(path):
     return re.sub(".\b", "", output(run("mandoc", "-T", "ascii", "-O", "width=200", path)))
 
 
-def test_the_commands_page_has_every_verb_and_flag(share):
+def test_the_commands_page_has_every_command_and_flag(share):
     sections = dict(re.findall(r"^   (\w+)\n((?:     .*\n|\n)+)", page(share / "man/man1/gpuquota.1"), re.M))
-    assert list(sections) == VERBS and "run" in VERBS
-    for verb in VERBS:
-        assert flags_of(verb) <= set(re.findall(r"^ +(--[a-z-]+)", sections[verb], re.M)), verb
+    assert list(sections) == COMMANDS and "run" in COMMANDS
+    for command in COMMANDS:
+        listed = set(re.findall(r"^ {,7}(--[a-z-]+)", sections[command], re.M))
+        assert listed == flags_of(command) | {"--help"}, command
 
 
 def test_the_config_files_page_has_every_setting(share):
@@ -94,9 +92,9 @@ def test_completions(complete, share, options):
     def offered(line):
         return {word.rstrip("=") for word in complete(share, f"gpuquota {line}", options)}
 
-    assert offered("") - {"--help", "--version"} == set(VERBS)
-    for verb in VERBS:
-        assert offered(f"{verb} --") - {"--"} == flags_of(verb) | {"--help"}, verb
+    assert offered("") - {"--help", "--version"} == set(COMMANDS)
+    for command in COMMANDS:
+        assert offered(f"{command} --") - {"--"} == flags_of(command) | {"--help"}, command
     assert offered("run --compute-policy ") == {"cap", "burst"}
     assert offered("status tr") == {"training"}
     assert "printenv" in offered("run --memory 4G -- printen")

@@ -102,49 +102,60 @@ static void show(const struct library *library, bool as_json)
     }
 }
 
-static int bake_main(const struct verb *verb, int argc, char **argv)
+struct bake_arguments {
+    bool clears, as_json;
+};
+
+static bool apply_option(int key, const char *value, void *target)
 {
-    static const struct option options[] = {
-        {"clear", no_argument, NULL, 'c'}, {"json", no_argument, NULL, 'j'}, {0}};
-    bool clears = false, as_json = false;
-    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
-        if (option == OPTION_BAD)
-            return EXIT_USAGE;
-        clears |= option == 'c';
-        as_json |= option == 'j';
-    }
-    bool has_settings = optind + 1 < argc;
-    if (optind == argc || (clears && has_settings)) {
-        log_msg("%s; usage: gpuquota bake %s",
-                has_settings ? "--clear takes no settings" : "no library was given", verb->usage);
+    (void)key, (void)value;
+    return ((struct bake_arguments *)target)->clears = true;
+}
+
+static const struct option_group bake_options = {(const struct argp_option[]){
+                                                     {"clear", KEY_FIRST, .doc = "remove all defaults"},
+                                                     {0},
+                                                 },
+                                                 apply_option};
+
+static int bake_main(const struct command *command, int argc, char **argv)
+{
+    struct bake_arguments arguments = {0};
+    char **operands = parse_options(command, argc, argv, &arguments);
+    if (!operands)
+        return EXIT_USAGE;
+    bool has_settings = operands[0] && operands[1];
+    if (!operands[0] || (arguments.clears && has_settings)) {
+        usage_error(command, "%s", has_settings ? "--clear takes no settings" : "no library was given");
         return EXIT_USAGE;
     }
     static struct library library;
     struct error error;
     char text[DEFAULTS_TEXT_MAX] = "";
-    if (!compose(argv + optind + 1, text, &error)) {
+    if (!compose(operands + 1, text, &error)) {
         log_msg("%s", error.text);
         return EXIT_USAGE;
     }
-    bool is_done = read_library(argv[optind], &library, &error);
-    if (is_done && (clears || has_settings)) {
+    bool is_done = read_library(operands[0], &library, &error);
+    if (is_done && (arguments.clears || has_settings)) {
         memcpy(library.text, text, sizeof text);
         is_done = write_library(&library, &error);
     }
     if (is_done)
-        show(&library, as_json);
+        show(&library, arguments.as_json);
     else
         log_msg("%s", error.text);
     return is_done ? 0 : EXIT_TROUBLE;
 }
 
-VERB(.name = "bake", .usage = "LIBRARY [NAME=value... | --clear] [--json]",
-     .summary = "Write defaults into a copy of the library, or show the ones it has.",
-     .options = "  NAME=value  a default such as GPUQUOTA_MODE=warn or GPUQUOTA_HEADROOM=600M;\n"
-                "              together they replace those that were there\n"
-                "  --clear     remove all defaults\n"
-                "  --json      print JSON\n"
-                "\n"
-                "For a pod that is given nothing but the library file. Variables and /etc/gpuquota.conf come "
-                "first.\n",
-     .main = bake_main, .place = 10);
+const struct command bake_command = {
+    .name = "bake",
+    .summary = "Write defaults into a copy of the library, or show the ones it has.",
+    .operands = OPERANDS_FILE,
+    .usage = "LIBRARY [NAME=value...]",
+    .notes = "Each NAME=value is a default, such as GPUQUOTA_MODE=warn or GPUQUOTA_HEADROOM=600M. Together "
+             "they replace the library's earlier defaults. Use this for a pod that is given only the library "
+             "file. Environment variables and /etc/gpuquota.conf take precedence.",
+    .groups = {{&bake_options, 0}, {&json_option, offsetof(struct bake_arguments, as_json)}},
+    .main = bake_main,
+};

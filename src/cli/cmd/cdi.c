@@ -224,47 +224,72 @@ static int conclude(bool succeeded, const struct error *error, int otherwise)
     return succeeded ? 0 : otherwise;
 }
 
-static int cdi_main(const struct verb *verb, int argc, char **argv)
+enum {
+    KEY_MEMORY = KEY_FIRST,
+    KEY_COMPUTE,
+    KEY_OUTPUT,
+    KEY_ON_CREATE,
+    KEY_ON_STOP
+};
+
+struct cdi_arguments {
+    struct spec spec;
+    const char *output, *on_create;
+    bool on_stop;
+};
+
+static bool apply_option(int key, const char *value, void *target)
 {
-    static const struct option options[] = {
-        {"memory", required_argument, NULL, 'm'}, {"compute", required_argument, NULL, 'c'},
-        {"output", required_argument, NULL, 'o'}, {"on-create", required_argument, NULL, 'C'},
-        {"on-stop", no_argument, NULL, 'S'},      {0},
-    };
-    static struct spec spec;
+    struct cdi_arguments *arguments = target;
     struct error error;
-    const char *output = NULL;
-    bool good = add_usual_presets(&spec, &error);
-    for (int option; good && (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
-        if (option == OPTION_BAD)
-            return EXIT_USAGE;
-        if (option == 'C')
-            return conclude(container_on_create(optarg, &error), &error, EXIT_TROUBLE);
-        if (option == 'S')
-            return conclude(container_on_stop(&error), &error, EXIT_TROUBLE);
-        if (option == 'o')
-            output = optarg;
-        else
-            good = (option == 'm' ? add_memory : add_compute)(&spec, optarg, &error);
+    if (key == KEY_OUTPUT)
+        arguments->output = value;
+    else if (key == KEY_ON_CREATE)
+        arguments->on_create = value;
+    else if (key == KEY_ON_STOP)
+        arguments->on_stop = true;
+    else if (!(key == KEY_MEMORY ? add_memory : add_compute)(&arguments->spec, value, &error)) {
+        log_msg("%s", error.text);
+        return false;
     }
-    if (good && !no_word_is_left(verb, argc, argv))
-        return EXIT_USAGE;
-    return good ? conclude(write_spec(output, &spec, &error), &error, EXIT_TROUBLE)
-                : conclude(false, &error, EXIT_USAGE);
+    return true;
 }
 
-VERB(.name = "cdi", .usage = "[--memory SIZE]... [--compute PERCENT]... [--output FILE]",
-     .summary = "Write a CDI spec, with which podman and Docker can limit any image.",
-     .options =
-         "  --memory SIZE        one more memory preset: 5G is named 5g, 1.5G 1536m, and 10% mem10\n"
-         "  --compute PERCENT    one more compute preset: 15 is named sm15\n"
-         "  --output FILE        write to this file, such as /etc/cdi/gpuquota.json\n"
-         "  --on-create SETTING  for the container runtime: set up the quota, and add this to it\n"
-         "  --on-stop            for the container runtime: the container has ended\n"
-         "\n"
-         "The usual presets are 1g to 64g, mem25, mem50, mem75, sm10 to sm90, burst, warn and measure.\n"
-         "They stack:\n"
-         "\n"
-         "  podman run --device nvidia.com/gpu=0 --device " KIND "=4g \\\n"
-         "    --device " KIND "=sm30 IMAGE\n",
-     .main = cdi_main, .place = 9);
+static const struct option_group cdi_options = {
+    (const struct argp_option[]){
+        {"memory", KEY_MEMORY, "SIZE",
+         .doc = "add a memory preset: 5G is named 5g, 1.5G 1536m, and 10% mem10"},
+        {"compute", KEY_COMPUTE, "PERCENT", .doc = "add a compute preset: 15 is named sm15"},
+        {"output", KEY_OUTPUT, "FILE", .doc = "write to this file, such as /etc/cdi/gpuquota.json"},
+        {"on-create", KEY_ON_CREATE, "SETTING",
+         .doc = "for the container runtime: create the quota, and add this setting to it"},
+        {"on-stop", KEY_ON_STOP, .doc = "for the container runtime: mark the quota as ended"},
+        {0},
+    },
+    apply_option};
+
+static int cdi_main(const struct command *command, int argc, char **argv)
+{
+    static struct cdi_arguments arguments;
+    struct error error;
+    if (!add_usual_presets(&arguments.spec, &error))
+        return conclude(false, &error, EXIT_TROUBLE);
+    if (!parse_options(command, argc, argv, &arguments))
+        return EXIT_USAGE;
+    if (arguments.on_create)
+        return conclude(container_on_create(arguments.on_create, &error), &error, EXIT_TROUBLE);
+    if (arguments.on_stop)
+        return conclude(container_on_stop(&error), &error, EXIT_TROUBLE);
+    return conclude(write_spec(arguments.output, &arguments.spec, &error), &error, EXIT_TROUBLE);
+}
+
+const struct command cdi_command = {
+    .name = "cdi",
+    .summary = "Write a CDI spec, with which podman and Docker can limit any image.",
+    .notes = "The built-in presets are 1g to 64g, mem25, mem50, mem75, sm10 to sm90, burst, warn and "
+             "measure. They can be combined:\n\n"
+             "  podman run --device nvidia.com/gpu=0 --device " KIND "=4g \\\n"
+             "    --device " KIND "=sm30 IMAGE",
+    .groups = {{&cdi_options, 0}},
+    .main = cdi_main,
+};

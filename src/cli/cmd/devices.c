@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "node/quotas.h"
 #include "nvidia/cuda.h"
@@ -123,13 +124,13 @@ static void print_json(const struct device *devices, size_t count)
     json_end(&json, '}');
 }
 
-static int devices_main(const struct verb *verb, int argc, char **argv)
+static int devices_main(const struct command *command, int argc, char **argv)
 {
     static struct inventory inventory;
     static struct device devices[INVENTORY_MOST];
-    bool as_json;
+    bool as_json = false;
     struct error error;
-    if (!parse_report_arguments(verb, argc, argv, &as_json, NULL) || !config_is_valid())
+    if (!parse_options(command, argc, argv, &as_json) || !config_is_valid())
         return EXIT_USAGE;
     if (!inventory_read(&inventory, &error) || !collect(devices, &inventory, &error)) {
         log_msg("%s", error.text);
@@ -139,6 +140,9 @@ static int devices_main(const struct verb *verb, int argc, char **argv)
     return 0;
 }
 
-VERB(.name = "devices", .usage = "[--json]",
-     .summary = "List the GPUs under their CUDA, NVML and device numbers, with limit and use.",
-     .options = "  --json   print JSON\n", .main = devices_main, .place = 6);
+const struct command devices_command = {
+    .name = "devices",
+    .summary = "List the GPUs under their CUDA, NVML and device numbers, with limit and use.",
+    .groups = {{&json_option, 0}},
+    .main = devices_main,
+};

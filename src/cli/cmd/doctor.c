@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cli/cli.h"
 #include "cli/doctor/checks.h"
 #include "cli/output/json.h"
 #include "cli/run/preload_link.h"
@@ -32,17 +33,18 @@ struct doctor {
 static const char *const outcome_words[] = {"ok", "warning", "failed"};
 static volatile sig_atomic_t interruption;
 
-static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct doctor *doctor)
+static bool apply_option(int key, const char *value, void *target)
 {
-    static const struct option options[] = {
-        {"json", no_argument, NULL, 'j'}, {"timeout", required_argument, NULL, 't'}, {0}};
-    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
-        if (option == OPTION_BAD || (option == 't' && !parse_seconds("--timeout", optarg, &doctor->timeout)))
-            return false;
-        doctor->as_json |= option == 'j';
-    }
-    return no_word_is_left(verb, argc, argv);
+    (void)key;
+    return parse_seconds("--timeout", value, &((struct doctor *)target)->timeout);
 }
+
+static const struct option_group doctor_options = {
+    (const struct argp_option[]){
+        {"timeout", KEY_FIRST, "SECONDS", .doc = "give up on the driver after this long (default: 60)"},
+        {0},
+    },
+    apply_option};
 
 /* Hidden, so that top and metrics pass it by. */
 static bool make_scratch_in(struct scratch *scratch, const char *directory)
@@ -189,13 +191,13 @@ static void note_interruption(int number)
     interruption = number;
 }
 
-static int doctor_main(const struct verb *verb, int argc, char **argv)
+static int doctor_main(const struct command *command, int argc, char **argv)
 {
     static const int interruptions[] = {SIGHUP, SIGINT, SIGTERM, SIGPIPE};
     static struct doctor doctor = {.timeout = DEFAULT_TIMEOUT,
                                    .awaited = {"settings", OUTCOME_STARTED, {"the first check"}}};
     static struct scratch scratch;
-    if (!parse_arguments(verb, argc, argv, &doctor))
+    if (!parse_options(command, argc, argv, &doctor))
         return EXIT_USAGE;
     signal(SIGCHLD, SIG_DFL);
     for (size_t i = 0; i < COUNT_OF(interruptions); i++)
@@ -216,10 +218,11 @@ static int doctor_main(const struct verb *verb, int argc, char **argv)
     return doctor.failures ? EXIT_TROUBLE : 0;
 }
 
-VERB(.name = "doctor", .usage = "[--json] [--timeout SECONDS]",
-     .summary = "Check the set-up, and prove with a real allocation that a limit holds.",
-     .options =
-         "  --json              print JSON\n"
-         "  --timeout SECONDS   give up on the driver after this long (default: 60)\n"
-         "\nInside a quota it tests that quota; outside, a temporary one. Exits with 1 if a check fails.\n",
-     .main = doctor_main, .place = 7);
+const struct command doctor_command = {
+    .name = "doctor",
+    .summary = "Check the set-up, and prove with a real allocation that a limit holds.",
+    .notes = "Inside a quota, doctor tests that quota; outside, a temporary one. It exits with 1 if a check "
+             "fails.",
+    .groups = {{&doctor_options, 0}, {&json_option, offsetof(struct doctor, as_json)}},
+    .main = doctor_main,
+};

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/wait.h>
 
+#include "cli/cli.h"
 #include "cli/explain/advice.h"
 #include "cli/explain/select.h"
 #include "cli/output/quota_json.h"
@@ -205,12 +206,13 @@ static void print_json(const struct diagnosis *diagnosis, const struct advice *a
     json_end(&json, '}');
 }
 
-static int explain_main(const struct verb *verb, int argc, char **argv)
+static int explain_main(const struct command *command, int argc, char **argv)
 {
-    bool as_json;
-    const char *name;
-    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !config_is_valid())
+    bool as_json = false;
+    char **operands = parse_options(command, argc, argv, &as_json);
+    if (!operands || !config_is_valid())
         return EXIT_USAGE;
+    const char *name = operands[0];
     char path[LEDGER_PATH];
     struct error error;
     struct quota_list lineage = {0};
@@ -230,10 +232,13 @@ static int explain_main(const struct verb *verb, int argc, char **argv)
     return done ? 0 : EXIT_TROUBLE;
 }
 
-VERB(.name = "explain", .usage = "[NAME] [--json]",
-     .summary = "Say who held the memory when it ran out, why, and what to do.",
-     .options =
-         "  NAME     a quota's name, the path of a ledger or a cache, or a directory that holds one; the\n"
-         "           default is the quota that this shell is in, or else the most relevant recent one\n"
-         "  --json   print JSON\n",
-     .main = explain_main, .place = 3);
+const struct command explain_command = {
+    .name = "explain",
+    .summary = "Say who held the memory when it ran out, why, and what to do.",
+    .operands = OPERANDS_QUOTA,
+    .usage = "[NAME]",
+    .notes = "NAME is a quota's name, the path of its ledger or HAMi cache file, or a directory that holds "
+             "one. The default is the quota that this shell is in, or else the most relevant recent one.",
+    .groups = {{&json_option, 0}},
+    .main = explain_main,
+};

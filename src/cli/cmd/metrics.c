@@ -15,26 +15,32 @@ struct exporter {
     struct error last_trouble;
 };
 
-static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct exporter *exporter)
+enum {
+    KEY_LISTEN = KEY_FIRST,
+    KEY_HAMI_NAMES
+};
+
+static bool apply_option(int key, const char *value, void *target)
 {
-    static const struct option options[] = {
-        {"json", no_argument, NULL, 'j'},           {"listen", optional_argument, NULL, 'l'},
-        {"hami-names", no_argument, NULL, 'n'},     {"dir", required_argument, NULL, 'd'},
-        {"pod-logs", required_argument, NULL, 'p'}, {0},
-    };
-    for (int option; (option = next_option(verb, argc, argv, options, true)) != OPTION_END;) {
-        exporter->style.as_json |= option == 'j';
-        exporter->style.with_hami_names |= option == 'n';
-        if (option == 'l' && !optarg && optind < argc && argv[optind][0] != '-')
-            exporter->address = argv[optind++];
-        else if (option == 'l')
-            exporter->address = optarg ? optarg : DEFAULT_ADDRESS;
-        if (option == OPTION_BAD || (option == 'd' && !places_add(&exporter->places, optarg)) ||
-            (option == 'p' && !places_set_pod_logs(&exporter->places, optarg)))
-            return false;
-    }
-    return no_word_is_left(verb, argc, argv);
+    struct exporter *exporter = target;
+    if (key == KEY_LISTEN)
+        exporter->address = value ? value : DEFAULT_ADDRESS;
+    exporter->style.with_hami_names |= key == KEY_HAMI_NAMES;
+    return true;
 }
+
+static const struct option_group metrics_options = {
+    (const struct argp_option[]){
+        {"listen", KEY_LISTEN, "ADDRESS", OPTION_ARG_OPTIONAL | OPTION_ARG_NEXT_WORD,
+         .doc =
+             "serve /metrics over HTTP at IP:PORT, [IPv6]:PORT or a loopback port (default: " DEFAULT_ADDRESS
+             ")"},
+        {"hami-names", KEY_HAMI_NAMES, .doc = "add the metrics that HAMi's dashboards read"},
+        {"h", .flags = OPTION_ALIAS |
+                       OPTION_HIDDEN /* a released abbreviation, which --help would make ambiguous */},
+        {0},
+    },
+    apply_option};
 
 static bool write_page(FILE *out, void *context)
 {
@@ -51,10 +57,10 @@ static bool write_page(FILE *out, void *context)
     return written;
 }
 
-static int metrics_main(const struct verb *verb, int argc, char **argv)
+static int metrics_main(const struct command *command, int argc, char **argv)
 {
     static struct exporter exporter;
-    if (!parse_arguments(verb, argc, argv, &exporter) || !config_is_valid())
+    if (!parse_options(command, argc, argv, &exporter) || !config_is_valid())
         return EXIT_USAGE;
     if (!exporter.address)
         return write_page(stdout, &exporter) ? 0 : EXIT_TROUBLE;
@@ -74,10 +80,11 @@ static int metrics_main(const struct verb *verb, int argc, char **argv)
     return is_sound ? EXIT_TROUBLE : EXIT_USAGE;
 }
 
-VERB(.name = "metrics", .usage = "[--json] [--listen [ADDRESS]] [--dir DIR]... [--hami-names]",
-     .summary = "Print or serve every quota's figures for Prometheus.",
-     .options = "  --json               write JSON instead of Prometheus's text\n"
-                "  --listen [ADDRESS]   serve /metrics over HTTP (default: " DEFAULT_ADDRESS ")\n"
-                "                       ADDRESS is IP:PORT, [IPv6]:PORT, or a port on the loopback\n"
-                "  --hami-names         add the metrics that HAMi's dashboards read\n" PLACES_HELP,
-     .main = metrics_main, .place = 8);
+const struct command metrics_command = {
+    .name = "metrics",
+    .summary = "Print or serve every quota's figures for Prometheus.",
+    .groups = {{&metrics_options, 0},
+               {&json_option, offsetof(struct exporter, style.as_json)},
+               {&search_options, offsetof(struct exporter, places)}},
+    .main = metrics_main,
+};

@@ -4,21 +4,11 @@
 #include "cli/run/gc.h"
 #include "cli/run/setup.h"
 
-static int prepare_main(const struct verb *verb, int argc, char **argv)
+static int prepare_main(const struct command *command, int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"memory", required_argument, NULL, 0},
-        {"compute", required_argument, NULL, 1},
-        {"compute-policy", required_argument, NULL, 2},
-        {0},
-    };
     static struct settings settings;
-    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;)
-        if (option == OPTION_BAD || !apply_flag(options[option].name, optarg, &settings))
-            return EXIT_USAGE;
-    if (optind + 1 != argc)
-        log_msg("give one name; usage: gpuquota prepare %s", verb->usage);
-    if (optind + 1 != argc || !config_is_valid())
+    char **operands = parse_options(command, argc, argv, &settings);
+    if (!operands || !(operands[0] || usage_error(command, "no name was given")) || !config_is_valid())
         return EXIT_USAGE;
 
     ctx.is_preloaded = false;
@@ -26,7 +16,7 @@ static int prepare_main(const struct verb *verb, int argc, char **argv)
     struct ledger ledger;
     struct link link;
     struct error error;
-    if (!enter_quota(&ledger, &link, argv[optind], &settings, &error)) {
+    if (!enter_quota(&ledger, &link, operands[0], &settings, &error)) {
         log_msg("%s", error.text);
         return EXIT_TROUBLE;
     }
@@ -35,7 +25,12 @@ static int prepare_main(const struct verb *verb, int argc, char **argv)
     return 0;
 }
 
-/* It has no place in --help. */
-VERB(.name = "prepare", .usage = "NAME [--memory SIZE] [--compute PERCENT] [--compute-policy WORD]",
-     .summary = "For a scheduler's prolog: make a quota, and its link to preload, apart from the caller's.",
-     .options = "The options are those of run.\n", .main = prepare_main);
+const struct command prepare_command = {
+    .name = "prepare",
+    .summary = "For a scheduler's prolog: create a quota and its preload link, outside the caller's quota.",
+    .operands = OPERANDS_QUOTA,
+    .usage = "NAME",
+    .groups = {{&limit_options, 0}},
+    .is_unlisted = true,
+    .main = prepare_main,
+};

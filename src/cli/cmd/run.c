@@ -26,46 +26,47 @@ struct run {
     struct lookout lookout;
 };
 
-static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct run *run)
+enum {
+    KEY_NAME = KEY_FIRST,
+    KEY_REPORT,
+    KEY_PROFILE
+};
+
+static bool apply_option(int key, const char *value, void *target)
 {
-    enum {
-        NAME = 'n',
-        REPORT = 'r',
-        PROFILE = 'p',
-        MEMORY = 0,
-        COMPUTE,
-        POLICY
-    };
-    static const struct option options[] = {
-        [MEMORY] = {"memory", required_argument, NULL, MEMORY},
-        [COMPUTE] = {"compute", required_argument, NULL, COMPUTE},
-        [POLICY] = {"compute-policy", required_argument, NULL, POLICY},
-        {"name", required_argument, NULL, NAME},
-        {"report", optional_argument, NULL, REPORT},
-        {"profile", required_argument, NULL, PROFILE},
+    struct run *run = target;
+    if (key == KEY_NAME)
+        run->name = value;
+    else if (key == KEY_PROFILE)
+        run->epilogue.profile.path = value;
+    else if (value)
+        run->epilogue.report.path = value;
+    else
+        run->epilogue.prints_report = true;
+    return true;
+}
+
+static const struct option_group run_options = {
+    (const struct argp_option[]){
+        {"name", KEY_NAME, "NAME", .doc = "runs with the same name share one quota"},
+        {"report", KEY_REPORT, "FILE", OPTION_ARG_OPTIONAL,
+         .doc = "at the end, print peaks, refusals and GPU time, or write them to FILE as JSON"},
+        {"profile", KEY_PROFILE, "FILE",
+         .doc = "record memory over time by library: a Perfetto trace, or a web page if FILE ends in .html"},
         {0},
-    };
-    for (int option; (option = next_option(verb, argc, argv, options, true)) != OPTION_END;) {
-        if (option == NAME)
-            run->name = optarg;
-        else if (option == REPORT && optarg)
-            run->epilogue.report.path = optarg;
-        else if (option == REPORT)
-            run->epilogue.prints_report = true;
-        else if (option == PROFILE)
-            run->epilogue.profile.path = optarg;
-        else if (option == OPTION_BAD || !apply_flag(options[option].name, optarg, &run->settings))
-            return false;
-    }
-    run->command = argv + optind;
+    },
+    apply_option};
+
+static bool parse_arguments(const struct command *command, int argc, char **argv, struct run *run)
+{
+    if (!(run->command = parse_options(command, argc, argv, run)))
+        return false;
     if (run->name && *run->name == '/') {
         log_msg(
             "a quota's name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
         return false;
     }
-    if (!*run->command)
-        log_msg("no command was given; usage: gpuquota run %s", verb->usage);
-    return *run->command != NULL;
+    return *run->command || usage_error(command, "no command was given");
 }
 
 static void note_start(const struct run *run)
@@ -116,10 +117,10 @@ static void tidy(struct run *run)
     remove_old_quotas(&run->settings);
 }
 
-static int run_main(const struct verb *verb, int argc, char **argv)
+static int run_main(const struct command *command, int argc, char **argv)
 {
     static struct run run;
-    if (!parse_arguments(verb, argc, argv, &run) || !config_is_valid())
+    if (!parse_arguments(command, argc, argv, &run) || !config_is_valid())
         return EXIT_NOT_RUN;
     char own_name[QUOTA_NAME_MAX];
     str_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
@@ -149,20 +150,13 @@ static int run_main(const struct verb *verb, int argc, char **argv)
     return is_written || wait_status != 0 ? child_imitate(wait_status) : EXIT_NOT_RUN;
 }
 
-VERB(.name = "run",
-     .usage = "[--memory [GPU=]SIZE]... [--compute PERCENT] [--name NAME] [--report[=FILE]] [--profile=FILE] "
-              "-- COMMAND...",
-     .summary = "Run a command, and all that it starts, inside a quota.",
-     .options =
-         "  --memory [GPU=]SIZE    the limit on each GPU, or on one: 4G, 512M, 1.5GiB, 25%\n"
-         "                         GPU is an NVML index, a UUID or the start of one\n"
-         "  --compute PERCENT      the share of each GPU's time, from 1 to 100\n"
-         "  --compute-policy WORD  cap (the default) always holds the share; burst may use an idle GPU in "
-         "full\n"
-         "  --name NAME            runs with the same name share one quota\n"
-         "  --report[=FILE]        at the end, print peaks, refusals and GPU time, or write them as JSON\n"
-         "  --profile=FILE         record memory over time by library: for Perfetto, or a page if FILE.html\n"
-         "\n"
-         "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed),\n"
-         "126 (the command cannot be executed) or 127 (it was not found).\n",
-     .main = run_main, .place = 1);
+const struct command run_command = {
+    .name = "run",
+    .summary = "Run a command, and all that it starts, inside a quota.",
+    .operands = OPERANDS_COMMAND,
+    .usage = "-- COMMAND...",
+    .notes = "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed), "
+             "126 (the command cannot be executed) or 127 (the command was not found).",
+    .groups = {{&limit_options, offsetof(struct run, settings)}, {&run_options, 0}},
+    .main = run_main,
+};

@@ -2,6 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "config/parse.h"
 #include "ledger/charge.h"
@@ -17,37 +18,28 @@ struct change {
     bool changes_limits, resets_peak, as_json;
 };
 
-static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct change *change)
+static bool apply_option(int key, const char *value, void *target)
 {
-    enum {
-        MEMORY,
-        COMPUTE,
-        POLICY,
-        RESET_PEAK,
-        JSON
-    };
-    static const struct option options[] = {
-        [MEMORY] = {"memory", required_argument, NULL, MEMORY},
-        [COMPUTE] = {"compute", required_argument, NULL, COMPUTE},
-        [POLICY] = {"compute-policy", required_argument, NULL, POLICY},
-        [RESET_PEAK] = {"reset-peak", no_argument, NULL, RESET_PEAK},
-        [JSON] = {"json", no_argument, NULL, JSON},
+    (void)key, (void)value;
+    return ((struct change *)target)->resets_peak = true;
+}
+
+static const struct option_group set_options = {
+    (const struct argp_option[]){
+        {"reset-peak", KEY_FIRST, .doc = "lower the peaks to the current use, to start a new phase"},
         {0},
-    };
-    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
-        if (option == OPTION_BAD ||
-            (option <= POLICY && !apply_flag(options[option].name, optarg, &change->settings)))
-            return false;
-        change->changes_limits |= option <= POLICY;
-        change->resets_peak |= option == RESET_PEAK;
-        change->as_json |= option == JSON;
-    }
-    change->name = optind < argc ? argv[optind++] : NULL;
-    if (!no_word_is_left(verb, argc, argv))
+    },
+    apply_option};
+
+static bool parse_arguments(const struct command *command, int argc, char **argv, struct change *change)
+{
+    char **operands = parse_options(command, argc, argv, change);
+    if (!operands)
         return false;
-    if (!change->changes_limits && !change->resets_peak)
-        log_msg("nothing to change; usage: gpuquota set %s", verb->usage);
-    return change->changes_limits || change->resets_peak;
+    const struct limits *limits = &change->settings.limits;
+    change->name = operands[0];
+    change->changes_limits = limits_have_any(limits) || limits->options[OPTION_COMPUTE_POLICY];
+    return change->changes_limits || change->resets_peak || usage_error(command, "nothing to change");
 }
 
 static bool is_same_file(const char *one, const char *other)
@@ -153,10 +145,10 @@ static void print_result(const struct change *change, const struct quota_snapsho
     }
 }
 
-static int set_main(const struct verb *verb, int argc, char **argv)
+static int set_main(const struct command *command, int argc, char **argv)
 {
     static struct change change;
-    if (!parse_arguments(verb, argc, argv, &change) || !config_is_valid())
+    if (!parse_arguments(command, argc, argv, &change) || !config_is_valid())
         return EXIT_USAGE;
     char path[LEDGER_PATH];
     struct error error;
@@ -173,15 +165,15 @@ static int set_main(const struct verb *verb, int argc, char **argv)
     return done ? 0 : EXIT_TROUBLE;
 }
 
-VERB(.name = "set", .usage = "[NAME] [--memory [GPU=]SIZE]... [--compute PERCENT] [--reset-peak] [--json]",
-     .summary = "Change the limits of a running quota, or reset its peak.",
-     .options =
-         "  NAME                   a quota's name, or the path of a ledger; inside a quota, the default is "
-         "that quota\n"
-         "  --memory [GPU=]SIZE    the new limit on every GPU, or on one; below the current use, it takes\n"
-         "                         nothing away and refuses new requests\n"
-         "  --compute PERCENT      the new share of each GPU's time, from 1 to 100\n"
-         "  --compute-policy WORD  cap or burst\n"
-         "  --reset-peak           lower the peaks to the current use, to start a new phase\n"
-         "  --json                 print the quota as it is afterwards\n",
-     .main = set_main, .place = 5);
+const struct command set_command = {
+    .name = "set",
+    .summary = "Change the limits of a running quota, or reset its peak.",
+    .operands = OPERANDS_QUOTA,
+    .usage = "[NAME]",
+    .notes = "NAME is a quota's name or the path of its ledger. Inside a quota, the default is that quota. A "
+             "memory limit below the current use takes nothing away, and refuses new requests.",
+    .groups = {{&limit_options, offsetof(struct change, settings)},
+               {&set_options, 0},
+               {&json_option, offsetof(struct change, as_json)}},
+    .main = set_main,
+};

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+#include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "config/parse.h"
 #include "node/quotas.h"
@@ -91,12 +92,13 @@ static void print_json(const struct quota_list *list)
     json_end(&json, '}');
 }
 
-static int status_main(const struct verb *verb, int argc, char **argv)
+static int status_main(const struct command *command, int argc, char **argv)
 {
-    bool as_json;
-    const char *name;
-    if (!parse_report_arguments(verb, argc, argv, &as_json, &name) || !config_is_valid())
+    bool as_json = false;
+    char **operands = parse_options(command, argc, argv, &as_json);
+    if (!operands || !config_is_valid())
         return EXIT_USAGE;
+    const char *name = operands[0];
     struct quota_list list = {0};
     struct error error;
     char path[LEDGER_PATH];
@@ -115,9 +117,13 @@ static int status_main(const struct verb *verb, int argc, char **argv)
     return found ? 0 : EXIT_TROUBLE;
 }
 
-VERB(.name = "status", .usage = "[NAME] [--json]",
-     .summary = "Show the limits and use of a quota, or of all of yours.",
-     .options = "  NAME     a quota's name, a ledger's or cache's path, or a container's directory;\n"
-                "           inside a quota, the default is that quota\n"
-                "  --json   print JSON\n",
-     .main = status_main, .place = 2);
+const struct command status_command = {
+    .name = "status",
+    .summary = "Show the limits and use of a quota, or of all of yours.",
+    .operands = OPERANDS_QUOTA,
+    .usage = "[NAME]",
+    .notes = "NAME is a quota's name, the path of its ledger or HAMi cache file, or a container's directory. "
+             "Inside a quota, the default is that quota.",
+    .groups = {{&json_option, 0}},
+    .main = status_main,
+};

@@ -32,30 +32,34 @@ static bool parse_sort(const char *text, struct order *order)
     return false;
 }
 
-static bool parse_arguments(const struct verb *verb, int argc, char **argv, struct top *top)
+enum {
+    KEY_ONCE = KEY_FIRST,
+    KEY_INTERVAL,
+    KEY_SORT,
+    KEY_ALL
+};
+
+static bool apply_option(int key, const char *value, void *target)
 {
-    static const struct option options[] = {
-        {"once", no_argument, NULL, '1'},
-        {"json", no_argument, NULL, 'j'},
-        {"interval", required_argument, NULL, 'i'},
-        {"sort", required_argument, NULL, 's'},
-        {"all", no_argument, NULL, 'a'},
-        {"dir", required_argument, NULL, 'd'},
-        {"pod-logs", required_argument, NULL, 'p'},
-        {0},
-    };
-    for (int option; (option = next_option(verb, argc, argv, options, false)) != OPTION_END;) {
-        top->once |= option == '1';
-        top->as_json |= option == 'j';
-        top->with_ended |= option == 'a';
-        if (option == OPTION_BAD || (option == 'i' && !parse_seconds("--interval", optarg, &top->interval)) ||
-            (option == 's' && !parse_sort(optarg, &top->screen.order)) ||
-            (option == 'd' && !places_add(&top->places, optarg)) ||
-            (option == 'p' && !places_set_pod_logs(&top->places, optarg)))
-            return false;
-    }
-    return no_word_is_left(verb, argc, argv);
+    struct top *top = target;
+    top->once |= key == KEY_ONCE;
+    top->with_ended |= key == KEY_ALL;
+    if (key == KEY_INTERVAL)
+        return parse_seconds("--interval", value, &top->interval);
+    return key != KEY_SORT || parse_sort(value, &top->screen.order);
 }
+
+static const struct option_group top_options = {
+    (const struct argp_option[]){
+        {"once", KEY_ONCE, .doc = "print one reading; the default if the output is not a terminal"},
+        {"interval", KEY_INTERVAL, "SECONDS",
+         .doc = "the time between readings (default: 1); if the output is not a terminal, keep printing"},
+        {"sort", KEY_SORT, "memory|fullness|gpu|refusals|name",
+         .doc = "the order of the quotas (default: memory)"},
+        {"all", KEY_ALL, .doc = "show ended quotas too"},
+        {0},
+    },
+    apply_option};
 
 static void json_card(struct json *json, const struct card_state *card)
 {
@@ -202,10 +206,10 @@ static void size_up_output(struct top *top)
     top->screen.has_unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
 }
 
-static int top_main(const struct verb *verb, int argc, char **argv)
+static int top_main(const struct command *command, int argc, char **argv)
 {
     static struct top top;
-    if (!parse_arguments(verb, argc, argv, &top) || !config_is_valid())
+    if (!parse_options(command, argc, argv, &top) || !config_is_valid())
         return EXIT_USAGE;
     size_up_output(&top);
     bool went_well = top.screen.is_live ? run_live(&top) : print_readings(&top);
@@ -217,12 +221,12 @@ static int top_main(const struct verb *verb, int argc, char **argv)
     return went_well ? 0 : EXIT_TROUBLE;
 }
 
-VERB(.name = "top", .usage = "[--once] [--json] [--interval SECONDS] [--sort KEY] [--all] [--dir DIR]...",
-     .summary = "Watch every GPU, quota and process, and those that no quota counts.",
-     .options = "  --once               print one reading, as it does when the output is not a terminal\n"
-                "  --json               print JSON\n"
-                "  --interval SECONDS   between readings (default: 1); off a terminal, keep printing\n"
-                "  --sort KEY           memory (the default), fullness, gpu, refusals or name\n"
-                "  --all                show ended quotas too\n" PLACES_HELP
-                "\nKeys: q quits, s changes the sort key, r reverses, a shows ended quotas, arrows scroll.\n",
-     .main = top_main, .place = 4);
+const struct command top_command = {
+    .name = "top",
+    .summary = "Watch every GPU, quota and process, and those that no quota counts.",
+    .notes = "Keys: q quits, s changes the sort key, r reverses, a shows ended quotas, arrows scroll.",
+    .groups = {{&top_options, 0},
+               {&json_option, offsetof(struct top, as_json)},
+               {&search_options, offsetof(struct top, places)}},
+    .main = top_main,
+};
