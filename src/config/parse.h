@@ -1,7 +1,7 @@
 /* Parsers for the values of settings. An error names the cause and the fix; the caller adds where the
  * text came from. */
 #pragma once
-#include "ledger/format.h"
+#include "ledger/ledger.h"
 #include "util/error.h"
 
 /* "4G", "4 GiB", "1.5g", "4096Mi": powers of 1024, up to 16 TiB. */

@@ -5,7 +5,7 @@
 #pragma once
 #include <stddef.h>
 
-#include "ledger/format.h"
+#include "ledger/ledger.h"
 #include "util/error.h"
 
 #define SETTING_PREFIX "GPUQUOTA_"

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "config/env.h"
-#include "ledger/ledger.h"
+#include "hami/read.h"
 #include "quota/paths.h"
 
 #define FALLBACK_CACHE "/tmp/cudevshr" HAMI_CACHE_SUFFIX
@@ -54,7 +54,7 @@ static bool find_mounted_directory(char point[LEDGER_PATH])
 
 static bool ledger_of_cache(const char *cache, char ledger[LEDGER_PATH])
 {
-    return str_format(ledger, LEDGER_PATH, "%s%s", cache, ledger_start(cache) ? "" : LEDGER_SUFFIX);
+    return str_format(ledger, LEDGER_PATH, "%s%s", cache, is_named_as_a_cache(cache) ? "" : LEDGER_SUFFIX);
 }
 
 static bool kai_cache(const struct hami_env *hami, char cache[LEDGER_PATH])

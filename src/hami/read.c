@@ -6,37 +6,47 @@
 #include <unistd.h>
 
 #include "hami/shared_region.h"
-#include "ledger/ledger.h"
+
+#define LEDGER_OFFSET ((off_t)2 << 20)
+
+static_assert(sizeof(struct cache) <= LEDGER_OFFSET, "the ledger follows the shared region");
 
 bool is_named_as_a_cache(const char *name)
 {
-    return ledger_start(name) != 0;
+    return str_ends_with(name, HAMI_CACHE_SUFFIX);
 }
 
-static bool read_part(int folder, const char *name, void *part, size_t size, off_t offset)
+struct ledger_location locate_ledger(const char *path)
+{
+    return (struct ledger_location){path, is_named_as_a_cache(path) ? LEDGER_OFFSET : 0, HAMI_CACHE_MAGIC};
+}
+
+static int open_cache(int folder, const char *name)
 {
     struct stat status;
     if (!is_named_as_a_cache(name) || fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
         !S_ISREG(status.st_mode))
-        return false;
-    int fd = openat(folder, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
-    if (fd < 0)
-        return false;
-    bool is_read = pread(fd, part, size, offset) == (ssize_t)size;
-    close(fd);
-    return is_read;
+        return -1;
+    return openat(folder, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
 }
 
 bool cache_holds_ledger(int folder, const char *name)
 {
-    struct ledger_layout layout;
-    return read_part(folder, name, layout.magic, sizeof layout.magic, ledger_start(name)) &&
-           memcmp(layout.magic, LEDGER_MAGIC, sizeof layout.magic) == 0;
+    int fd = open_cache(folder, name);
+    if (fd < 0)
+        return false;
+    bool holds_ledger = ledger_has_magic(fd, LEDGER_OFFSET);
+    close(fd);
+    return holds_ledger;
 }
 
 int64_t cache_last_launch(int folder, const char *name)
 {
     int64_t at;
-    return read_part(folder, name, &at, sizeof at, offsetof(struct cache, last_kernel_time)) && at > 0 ? at
-                                                                                                       : 0;
+    int fd = open_cache(folder, name);
+    if (fd < 0)
+        return 0;
+    bool is_read = pread(fd, &at, sizeof at, offsetof(struct cache, last_kernel_time)) == sizeof at;
+    close(fd);
+    return is_read && at > 0 ? at : 0;
 }

@@ -3,6 +3,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "ledger/ledger.h"
+
+#define HAMI_CACHE_SUFFIX ".cache"
+
+/* HAMi's monitor wants the cache file to be alone in its directory. So in a file with that suffix, the ledger
+ * is embedded behind HAMi's shared region. Any other path is a ledger of its own. */
+struct ledger_location locate_ledger(const char *path);
+
 bool is_named_as_a_cache(const char *name);
 
 /* The name is relative to the folder, which may be AT_FDCWD. Links are not followed. */

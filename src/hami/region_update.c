@@ -17,7 +17,7 @@ enum {
 
 static uint64_t farewell_of(const struct ledger *ledger, uint32_t slot_index)
 {
-    return ledger->file->header.id + ledger->file->slots[slot_index].generation;
+    return ledger_id(ledger) + ledger_slot_generation(ledger, slot_index);
 }
 
 void reflect_farewell(struct cache *cache, const struct ledger *ledger, uint32_t slot_index)
@@ -79,10 +79,10 @@ static void show_memory(struct cache *cache, const struct ledger *ledger, int in
 
 static void show_tenant(struct cache_slot *slot, const struct ledger *ledger, uint32_t tenant)
 {
-    static const struct process_id nobody;
-    const struct process_id *process =
-        tenant && tenant <= LEDGER_SLOTS ? &ledger->file->slots[tenant - 1].process : &nobody;
-    int32_t pid = process->pid, is_live = tenant != 0;
+    struct slot_info info = {0};
+    if (tenant && tenant <= LEDGER_SLOTS)
+        ledger_slot_info(ledger, tenant - 1, &info);
+    int32_t pid = info.process.pid, is_live = tenant != 0;
     if (slot->pid != pid) {
         for (int index = 0; index < CACHE_GPUS; index++)
             slot->utilization[index].sm = 0;
@@ -97,14 +97,14 @@ static void reflect_once(struct cache *cache, const struct ledger *ledger, struc
     tenants found = {0};
     uint32_t shown_indexes = 0;
     atomic_raise(&cache->slot_count, min_u64(ledger_slot_count(ledger), CACHE_SLOTS));
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
-        struct gpu_id id = ledger->file->gpus[gpu].id;
-        if (!ledger->file->gpus[gpu].is_named || (uint32_t)id.index >= CACHE_GPUS ||
+    for (int gpu = 0; gpu < ledger_gpu_count(ledger); gpu++) {
+        struct gpu_id id;
+        if (!ledger_gpu_id(ledger, gpu, &id) || (uint32_t)id.index >= CACHE_GPUS ||
             shown_indexes >> id.index & 1)
             continue;
         shown_indexes |= 1U << id.index;
         show_gpu(cache, ledger, &id);
-        if (!ledger->file->gpus[gpu].has_rows)
+        if (!ledger_gpu_is_counted(ledger, gpu))
             continue;
         ledger_holdings(ledger, gpu, scratch);
         if (holdings_bytes(scratch->pages[LEDGER_SLOTS])) /* shared memory that only a descriptor holds */
@@ -119,8 +119,8 @@ static void reflect_once(struct cache *cache, const struct ledger *ledger, struc
 static uint64_t version_of(const struct cache *cache, const struct ledger *ledger)
 {
     uint64_t version = 0;
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
-        version += ledger->file->gpus[gpu].head;
+    for (int gpu = 0; gpu < ledger_gpu_count(ledger); gpu++)
+        version += ledger_gpu_version(ledger, gpu);
     for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
         version += cache->farewells[slot_index];
     return version;
@@ -141,8 +141,9 @@ void reflect(struct cache *cache, const struct ledger *ledger, struct holdings *
 
 static bool counts_on(const struct ledger *ledger, int index)
 {
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
-        if (ledger->file->gpus[gpu].has_rows && ledger->file->gpus[gpu].id.index == index)
+    struct gpu_id id;
+    for (int gpu = 0; gpu < ledger_gpu_count(ledger); gpu++)
+        if (ledger_gpu_is_counted(ledger, gpu) && ledger_gpu_id(ledger, gpu, &id) && id.index == index)
             return true;
     return false;
 }

@@ -2,7 +2,7 @@
  * at any time, and what a killed one left half done is mended by the next. */
 #pragma once
 #include "hami/shared_region.h"
-#include "ledger/charge.h"
+#include "ledger/ledger.h"
 
 /* A ledger has a few more seats than the cache has slots; the last ones share with the first. */
 static inline struct cache_slot *slot_of(struct cache *cache, uint32_t slot_index)

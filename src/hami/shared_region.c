@@ -70,7 +70,7 @@ struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct
     if (fd >= 0 && !is_a_cache_or_blank(fd))
         fail(error, "%s is not a HAMi cache file", path);
     else if (fd < 0 || !(cache = map_whole(fd)))
-        fail(error, "cannot use the cache file %s: %s", path, strerror(errno));
+        fail(error, "cannot use the cache file %s: %s", path, errno_text(errno));
     else if (cache->magic != HAMI_CACHE_MAGIC || cache->major != MAJOR)
         initialise(cache, priority);
     if (fd >= 0)

@@ -4,8 +4,10 @@
 #pragma once
 #include <semaphore.h>
 
-#include "ledger/format.h"
-#include "util/error.h"
+#include "ledger/ledger.h"
+#include "util/layout.h"
+
+#define HAMI_CACHE_MAGIC 19920718
 
 enum {
     CACHE_GPUS = 16,

@@ -1,8 +1,7 @@
-#include "ledger/charge.h"
+#include "ledger/internal.h"
 
 #include <string.h>
 
-#include "ledger/shared_mem.h"
 #include "ledger/txn.h"
 #include "util/math.h"
 
@@ -44,18 +43,18 @@ static uint32_t own_pages(const struct ledger_row *row)
     return pages;
 }
 
-void ledger_commit(struct ledger *ledger, int gpu, const struct ledger_slot *slot, uint64_t promised,
+void ledger_commit(struct ledger *ledger, int gpu, const struct ledger_slot *slot, uint64_t pending_bytes,
                    enum kind kind, uint64_t taken)
 {
     uint16_t pending = slot_cell(slot->slot_index, CELL_PENDING), held = slot_cell(slot->slot_index, kind);
-    struct ledger_row *row = &ledger->file->rows[gpu][slot->slot_index];
+    struct ledger_row *row = &gpu_rows(ledger, gpu)[slot->slot_index];
     struct count count;
     uint32_t before;
     do {
         if (!count_begin(&count, ledger, gpu))
             return;
         before = own_pages(row);
-        count_set(&count, pending, saturating_sub(count_get(&count, pending), ledger_pages(promised)));
+        count_set(&count, pending, saturating_sub(count_get(&count, pending), ledger_pages(pending_bytes)));
         count_set(&count, held, count_get(&count, held) + ledger_pages(taken));
     } while (!count_commit(&count, slot->slot_index));
     atomic_raise(&row->peak, before + ledger_pages(taken));
@@ -83,24 +82,33 @@ void ledger_reset_peak(struct ledger *ledger, int gpu, const struct ledger_slot 
         count.peak = 0;
     } while (!count_commit(&count, writer->slot_index));
     for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++) {
-        struct ledger_row *row = &ledger->file->rows[gpu][slot_index];
+        struct ledger_row *row = &gpu_rows(ledger, gpu)[slot_index];
         row->peak = 0;
         if (ledger_slot_holds(ledger, gpu, slot_index))
             atomic_raise(&row->peak, own_pages(row));
     }
 }
 
+uint64_t ledger_slot_bytes(const struct ledger *ledger, int gpu, const struct ledger_slot *slot,
+                           enum kind kind)
+{
+    struct count count;
+    return count_begin(&count, ledger, gpu)
+               ? count_get(&count, slot_cell(slot->slot_index, kind)) * LEDGER_PAGE
+               : 0;
+}
+
 void ledger_holdings(const struct ledger *ledger, int gpu, struct holdings *holdings)
 {
     memset(holdings, 0, sizeof *holdings);
     struct count count;
-    if (!ledger->file->gpus[gpu].has_rows || !count_begin(&count, ledger, gpu))
+    if (!gpu_entry(ledger, gpu)->has_rows || !count_begin(&count, ledger, gpu))
         return;
     for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
         for (int kind = 0; kind < CELL_PENDING; kind++)
             holdings->pages[slot_index][kind] = count_get(&count, slot_cell(slot_index, kind));
     for (uint32_t share = 0; share < ledger_shared_mem_count(ledger, gpu); share++)
-        holdings->pages[shared_mem_first_holder(ledger, gpu, share)][KIND_SHARED] +=
+        holdings->pages[shared_mem_first_holder(ledger, &gpu_shared_mem(ledger, gpu)[share])][KIND_SHARED] +=
             count_get(&count, share_cell(share));
 }
 

@@ -9,21 +9,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "ledger/limits.h"
-#include "util/gpu_id.h"
-#include "util/proc.h"
+#include "ledger/snapshot.h"
+#include "util/layout.h"
 
-#define LEDGER_PAGE UINT64_C(4096) /* the unit of every count; 32 bits of them reach 16 TiB */
+#define LEDGER_MAGIC "gpuquota"
 
 enum {
     LEDGER_VERSION = 1,
-    LEDGER_GPUS = 32,
-    LEDGER_SLOTS = 1088,
-    LEDGER_SHARED_MEM_MAX = 4096, /* per GPU */
     LEDGER_SHARE_HOLDERS = 10,
-    LEDGER_FAILURES = 4,
-    LEDGER_FAILURE_HOLDERS = 128,
-    LEDGER_PATH = 1024,
     LEDGER_LINEAGES = 1 << 16, /* a ledger's id modulo this passes to the one that replaces it */
 };
 
@@ -35,28 +28,8 @@ enum {
 
 /* A member has cells for the first three kinds. Its fourth cell holds what it has been promised but not yet
  * given; shared memory has cells of its own. */
-enum kind {
-    KIND_CONTEXT,
-    KIND_DATA,
-    KIND_MANAGED,
-    KIND_SHARED,
-    KIND_COUNT
-};
 enum {
     CELL_PENDING = KIND_SHARED
-};
-
-enum {
-    ENGINE_COMPUTE = 1,
-    ENGINE_GRAPHICS = 2
-};
-
-enum failure_cause {
-    CAUSE_QUOTA_FULL = 1,
-    CAUSE_OUTER_QUOTA_FULL,
-    CAUSE_CARD_FULL,
-    CAUSE_DRIVER_LIMIT, /* the driver's own cgroup limit */
-    CAUSE_OVERRUN,      /* let through in warn mode */
 };
 
 struct ledger_layout {
@@ -97,26 +70,25 @@ struct ledger_header {
     struct ledger_run run;
     char parent[LEDGER_PATH];
     _Atomic uint16_t compute_by_index[INDEXED_SHARES_MAX];
-    _Atomic uint64_t tenure;      /* see ledger/lifecycle.h */
-    _Atomic uint32_t had_trouble; /* a process used a GPU that could not be counted */
-    _Atomic uint32_t
-        inquiries[LEDGER_GPUS]; /* by the driver's device instance; see lib/runtime/gpu_lookup.h */
+    _Atomic uint64_t tenure;        /* see ledger/lifecycle.h */
+    _Atomic uint32_t has_uncounted; /* a process used a GPU that could not be counted */
+    _Atomic uint32_t lookup_sequences[LEDGER_LOOKUP_KEYS];
     char reserved[5252];
 };
 
 struct ledger_gpu {
     _Atomic uint64_t key; /* hash of the GPU's identity; claims the entry */
     struct gpu_id id;
-    _Atomic uint32_t is_named;
-    _Atomic uint32_t has_rows, has_shares; /* disk space is allocated before the first touch */
-    _Atomic uint32_t share_count;          /* one past the highest share ever used */
-    _Atomic uint64_t ceiling;              /* what the card and the enclosing quotas allow, as last seen */
+    _Atomic uint32_t has_id;
+    _Atomic uint32_t has_rows, has_shared_mem; /* disk space is allocated before the first touch */
+    _Atomic uint32_t shared_mem_count;         /* one past the highest share ever used */
+    _Atomic uint64_t parent_limit; /* what the card and the enclosing quotas allow, as last seen */
 
     _Atomic uint64_t head; /* sequence << 16 | 1 + the number of the newest record */
     _Atomic uint64_t refusals, overruns, driver_failures;
     _Atomic uint64_t limit_changes; /* beside the head, so that one cache line tells whether anything moved */
-    _Atomic int64_t crowded_until;  /* sweeps that can wait are skipped until this monotonic instant */
-    _Atomic uint64_t identified;    /* the answer to the last inquiry that led to this GPU */
+    _Atomic int64_t next_reap_at;   /* sweeps that can wait are skipped until this monotonic instant */
+    _Atomic uint64_t lookup_answer; /* the answer to the last inquiry that led to this GPU */
     uint64_t reserved;
 
     /* Compute. Instants are on the monotonic clock. */
@@ -133,7 +105,7 @@ struct slot_record {
     struct process_id process;
     int32_t rank, local_rank; /* -1 if it has none */
     int64_t joined_at;
-    _Atomic uint32_t frameworks; /* room for bits that say what the process has loaded */
+    _Atomic uint32_t flags; /* room for bits that say what the process has loaded */
     _Atomic uint32_t engines;
     char reserved[24];
     char command[96];
@@ -156,39 +128,11 @@ struct ledger_row {
     _Atomic uint64_t gpu_ns, wait_ns;
 };
 
-struct ledger_share {
+struct shared_mem {
     _Atomic uint64_t state; /* tag << 32 | generation; tag 0 is free */
     _Atomic uint64_t cell;
     _Atomic uint64_t node;
     _Atomic uint32_t holders[LEDGER_SHARE_HOLDERS]; /* (member + 1) << 16 | low bits of its generation */
-};
-
-struct failure_holder {
-    struct process_id process; /* zeros for shared memory that no process is known to hold */
-    int32_t rank, local_rank;
-    uint16_t gpu, slot_index;
-    uint32_t pages[KIND_COUNT];
-    char command[76];
-};
-
-/* Sizes are in bytes. */
-struct failure_facts {
-    int64_t at;
-    uint32_t cause, kind;
-    uint32_t gpu, slot_index;
-    uint64_t requested; /* of the driver */
-    uint64_t asked;     /* of CUDA by the program, if known: pools ask the driver in blocks */
-    uint64_t limit, used;
-    uint64_t card_free; /* NO_LIMIT if unknown */
-    uint32_t holder_count, holders_left_out;
-    uint64_t reserved[5];
-};
-
-struct ledger_failure {
-    _Atomic uint64_t number;        /* from 1; 0 while being written */
-    _Atomic uint64_t granted_after; /* the largest request granted to the same member since */
-    struct failure_facts facts;
-    struct failure_holder holders[LEDGER_FAILURE_HOLDERS]; /* the asker first, then its GPU, then the rest */
 };
 
 struct ledger_file {
@@ -198,12 +142,24 @@ struct ledger_file {
     struct ledger_failure failures[LEDGER_FAILURES];
     char padding[3584];
     struct ledger_row rows[LEDGER_GPUS][LEDGER_SLOTS];
-    struct ledger_share shares[LEDGER_GPUS][LEDGER_SHARED_MEM_MAX];
+    struct shared_mem shared_mem[LEDGER_GPUS][LEDGER_SHARED_MEM_MAX];
 };
 
-#define ASSERT_SIZE(type, size) static_assert(sizeof(struct type) == (size), #type " changed size")
-#define ASSERT_OFFSET(type, field, offset) \
-    static_assert(offsetof(struct type, field) == (offset), #field " moved")
+static inline struct ledger_gpu *gpu_entry(const struct ledger *ledger, int gpu)
+{
+    return &ledger->file->gpus[gpu];
+}
+
+static inline struct ledger_row *gpu_rows(const struct ledger *ledger, int gpu)
+{
+    return ledger->file->rows[gpu];
+}
+
+static inline struct shared_mem *gpu_shared_mem(const struct ledger *ledger, int gpu)
+{
+    return ledger->file->shared_mem[gpu];
+}
+
 ASSERT_SIZE(gpu_id, 32);
 ASSERT_SIZE(gpu_selector, 24);
 ASSERT_SIZE(process_id, 24);
@@ -216,7 +172,7 @@ ASSERT_OFFSET(ledger_header, options, 124);
 ASSERT_OFFSET(ledger_header, gpu_limits, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, tenure, 2800);
-ASSERT_OFFSET(ledger_header, inquiries, 2812);
+ASSERT_OFFSET(ledger_header, lookup_sequences, 2812);
 ASSERT_SIZE(ledger_gpu, 256);
 ASSERT_OFFSET(ledger_gpu, head, 64);
 ASSERT_OFFSET(ledger_gpu, paid_until, 128);
@@ -224,13 +180,13 @@ ASSERT_SIZE(slot_record, 192);
 ASSERT_OFFSET(slot_record, command, 96);
 ASSERT_SIZE(ledger_row, 128);
 ASSERT_OFFSET(ledger_row, exported, 96);
-ASSERT_SIZE(ledger_share, 64);
+ASSERT_SIZE(shared_mem, 64);
 ASSERT_SIZE(failure_holder, 128);
 ASSERT_SIZE(failure_facts, 112);
 ASSERT_SIZE(ledger_failure, 16512);
 ASSERT_OFFSET(ledger_file, slots, 16384);
 ASSERT_OFFSET(ledger_file, failures, 225280);
 ASSERT_OFFSET(ledger_file, rows, 294912);
-ASSERT_OFFSET(ledger_file, shares, 4751360);
-ASSERT_SIZE(ledger_file, 13139968);
+ASSERT_OFFSET(ledger_file, shared_mem, 4751360);
+ASSERT_SIZE(ledger_file, LEDGER_FILE_SIZE);
 static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics between processes must be lock-free");

@@ -1,30 +1,86 @@
-/* A ledger holds the limits, use and recent failures of one quota, in a file that its processes share.
- * This header opens and creates the file; the others in this folder work on it. No operation waits for
- * another process. Within a process, the caller serialises the use of a seat. */
+/* A ledger holds the limits, the use and the recent failures of one quota, in a file that its processes map.
+ * This is the interface for those processes; snapshot.h is for readers. docs/design.md has the protocols.
+ *
+ * Only ledger_lookup_wait waits for another process. Within a process, the caller serialises the use of a
+ * slot. `gpu` is always the number of an entry in this ledger, and sizes are bytes. */
 #pragma once
-#include <string.h>
+#include <assert.h>
+#include <stdatomic.h>
 #include <sys/types.h>
 
-#include "ledger/format.h"
+#include "ledger/limits.h"
 #include "util/error.h"
+#include "util/proc.h"
 
-#define LEDGER_MAGIC "gpuquota"
-#define TMP_SUFFIX ".draft"
+#define LEDGER_PAGE UINT64_C(4096) /* counts are rounded up to it; 32 bits of pages reach 16 TiB */
+#define TMP_SUFFIX ".draft"        /* of a ledger that is being created or removed */
 
+enum {
+    LEDGER_GPUS = 32,
+    LEDGER_SLOTS = 1088,
+    LEDGER_SHARED_MEM_MAX = 4096, /* for each GPU */
+    LEDGER_FAILURES = 4,
+    LEDGER_FAILURE_HOLDERS = 128,
+    LEDGER_LOOKUP_KEYS = 32,
+    LEDGER_PATH = 1024,
+    LEDGER_COMMAND = 96,
+    LEDGER_RUN_COMMAND = 232,
+    LEDGER_FILE_SIZE = 13139968,
+    LEDGER_MAPPING_SIZE = LEDGER_FILE_SIZE,
+};
+
+/* The values of the next four enums are stored in ledgers. */
+enum kind {
+    KIND_CONTEXT,
+    KIND_DATA,
+    KIND_MANAGED,
+    KIND_SHARED,
+    KIND_COUNT
+};
+
+enum {
+    ENGINE_COMPUTE = 1,
+    ENGINE_GRAPHICS = 2
+};
+
+/* A slot's flags. They let a report tell a framework's memory pool from real need. */
+enum {
+    FRAMEWORK_JAX = 1 << 0,
+    FRAMEWORK_TENSORFLOW = 1 << 1,
+    FRAMEWORK_VLLM = 1 << 2,
+    SLOT_PREALLOCATED = 1 << 16, /* JAX or TensorFlow took one large block as its first data */
+    SLOT_HELD_BULK = 1 << 17,    /* it has held more data than start-up takes */
+    SLOT_WAS_SCANNED = 1 << 18,  /* the FRAMEWORK_ bits have been set */
+    SLOT_IS_IN_PROFILE = 1 << 19,
+};
+
+enum failure_cause {
+    CAUSE_QUOTA_FULL = 1,
+    CAUSE_OUTER_QUOTA_FULL,
+    CAUSE_CARD_FULL,
+    CAUSE_DRIVER_LIMIT, /* the driver's own cgroup limit */
+    CAUSE_OVERRUN,      /* let through in warn mode */
+};
+
+/* ---- The file (file.c, lifecycle.c) ---- */
+
+/* A ledger is a file of its own, or is embedded at an offset in a host file of another format. */
+struct ledger_location {
+    const char *path;
+    off_t offset;
+    int32_t host_magic; /* an existing host file must begin with this, or with zeros */
+};
+
+/* Callers may read identity and path. A zeroed one is closed. */
 struct ledger {
     struct ledger_file *file;
     uint64_t identity; /* of the inode */
-    bool is_copy;      /* a private snapshot, see ledger/snapshot.h */
-    bool is_given_up;  /* by ledger_guard */
-    int kept_fd;       /* see file_keep_locks */
+    off_t offset;
+    bool is_copy;     /* a reader's private copy */
+    bool is_detached; /* by ledger_guard */
+    int kept_fd;      /* see file_keep_locks */
     char path[LEDGER_PATH];
 };
-
-/* A scheduler's monitor wants its cache file alone in its directory, so in a file of this ending the ledger
- * lodges behind the cache. Returns where in the file the ledger begins. */
-#define HAMI_CACHE_SUFFIX ".cache"
-#define HAMI_CACHE_MAGIC 19920718
-off_t ledger_start(const char *path);
 
 struct ledger_params {
     const struct limits *limits;
@@ -33,58 +89,286 @@ struct ledger_params {
     bool is_private; /* an existing file must belong to this user */
 };
 
-/* With a plan, creates the file if it is missing. On failure, errno is ENOENT if that was the reason. */
-bool ledger_open(struct ledger *ledger, const char *path, const struct ledger_params *plan,
+/* With params, creates the ledger if it is missing. On failure errno gives the cause. */
+bool ledger_open(struct ledger *ledger, struct ledger_location location, const struct ledger_params *params,
                  struct error *error);
 void ledger_close(struct ledger *ledger);
 
-/* These two do nothing unless the file is this user's and nobody has it open. Removal takes the files with
- * the given suffixes along, before anyone can make a new ledger of that name. */
-bool ledger_replace(const char *path, const struct ledger_params *plan);
-bool ledger_remove(const char *path, const char *const *suffixes, size_t suffix_count);
+static inline bool ledger_is_open(const struct ledger *ledger)
+{
+    return ledger->file != NULL;
+}
 
-/* Deletes what a killed process left of a new ledger or of a removal. True if it is gone. */
-bool ledger_remove_tmp(const char *draft);
+/* Whether any process has the ledger open. False if there is no such file, true when in doubt. */
+bool ledger_is_in_use(const char *path);
 
-/* A new descriptor for the same file, or -1 if the path no longer leads to it. */
-int ledger_reopen(const struct ledger *ledger);
+/* Whether a ledger begins at this offset, of whatever version. */
+bool ledger_has_magic(int fd, off_t offset);
 
-/* Why ledger_reopen, or a call on its descriptor, has just failed. */
-const char *ledger_errno_text(void);
+/* These two do nothing unless the file is this user's and nobody has it open. Removal also deletes the files
+ * whose paths have the given suffixes appended, before anyone can create a new ledger of that name. */
+bool ledger_replace(struct ledger_location location, const struct ledger_params *params);
+bool ledger_remove(struct ledger_location location, const char *const *suffixes, size_t suffix_count);
 
-/* Touching a mapping beyond its file's end raises SIGBUS. So if the file has been cut short, this puts zeros
- * of our own in its place, and returns false. */
+/* Deletes a TMP_SUFFIX file or directory that a killed process left. True if it is gone. */
+bool ledger_remove_tmp(const char *path);
+
+/* Touching a mapping beyond the end of its file raises SIGBUS. If the file has been truncated, this replaces
+ * the mapping with private zeros, and returns false. */
 bool ledger_guard(struct ledger *ledger);
 
-/* False once the file has been overwritten, or ledger_guard has given it up. */
-static inline bool ledger_is_intact(const struct ledger *ledger)
-{
-    return memcmp(ledger->file->header.layout.magic, LEDGER_MAGIC, 8) == 0;
-}
+/* False once the file has been overwritten, or ledger_guard has detached it. */
+bool ledger_is_intact(const struct ledger *ledger);
 
-/* Checks that a descriptor is a whole ledger of this version. */
-bool ledger_check(int fd, const char *path, struct error *error);
+/* ---- The quota as a whole (quota.c) ---- */
 
-/* The GPU's number in this ledger, made if need be; -1 if there is no room. */
-int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id);
+uint64_t ledger_id(const struct ledger *ledger); /* random, and new for each file */
+void ledger_parent(const struct ledger *ledger, char path[LEDGER_PATH]);
 
-/* Allocate the space that counting on a GPU needs, so that a full disk is an error and never a SIGBUS. */
+/* What `gpuquota run` leaves for readers. */
+void ledger_note_run_start(struct ledger *ledger, char *const *command);
+void ledger_note_run_end(struct ledger *ledger, int wait_status);
+
+/* A process used a GPU whose memory could not be counted. */
+void ledger_note_uncounted(struct ledger *ledger);
+bool ledger_has_uncounted(const struct ledger *ledger);
+
+/* A word that is nonzero once launches have to be timed. Valid while the ledger is open. */
+const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger);
+
+/* ---- GPU entries (gpu.c). They are numbered from 0 in order of arrival, and never removed. ---- */
+
+int ledger_gpu_count(const struct ledger *ledger);
+int ledger_find_gpu(const struct ledger *ledger, const struct gpu_id *id); /* -1 if it has no entry */
+int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id);        /* -1 if there is no room */
+
+/* False while the entry is still being added. */
+bool ledger_gpu_id(const struct ledger *ledger, int gpu, struct gpu_id *id);
+
+/* Allocate the disk space for charges, or for shared memory, so that a full disk is an error and not a
+ * SIGBUS. Nothing may be charged before. */
 bool ledger_prepare_rows(struct ledger *ledger, int gpu, struct error *error);
 bool ledger_prepare_shared_mem(struct ledger *ledger, int gpu, struct error *error);
+bool ledger_gpu_is_counted(const struct ledger *ledger, int gpu); /* its rows have been prepared */
 
-static inline uint32_t ledger_option(const struct ledger *ledger, enum quota_option choice)
+/* Stores what the card and the enclosing quotas allow, for readers, who see one ledger at a time.
+ * ledger_gpu_limit is ledger_limit with that figure. */
+void ledger_note_parent_limit(struct ledger *ledger, int gpu, uint64_t bytes);
+uint64_t ledger_gpu_limit(const struct ledger *ledger, int gpu);
+
+uint64_t ledger_gpu_version(const struct ledger *ledger, int gpu); /* rises with every charge and refund */
+
+/* Detects any change to the limits, or to a GPU's counts. For GPU -1, it detects a new entry in place of
+ * the counts. Start it before reading what it is to cover. */
+struct ledger_watch {
+    const _Atomic uint64_t *words[2];
+    uint64_t values[2];
+};
+
+struct ledger_watch ledger_watch_start(const struct ledger *ledger, int gpu);
+
+static inline bool ledger_watch_has_changed(const struct ledger_watch *watch)
 {
-    return atomic_load_explicit(&ledger->file->header.options[choice], memory_order_relaxed);
+    return *watch->words[0] != watch->values[0] || *watch->words[1] != watch->values[1];
 }
 
-static inline uint32_t ledger_slot_count(const struct ledger *ledger)
-{
-    uint32_t count = ledger->file->header.slot_count;
-    return count < LEDGER_SLOTS ? count : LEDGER_SLOTS;
-}
+/* A single-flight lookup from a key to a GPU entry and a 32-bit value: of the processes that need the answer
+ * at once, one asks and the others wait for it. A key may pass to another GPU while nobody uses it, so an
+ * answer serves only those who took ledger_lookup_sequence, with the key in use, before the lookup began. */
+struct ledger_lookup {
+    uint32_t key;
+    uint32_t sequence; /* 0 if nobody waits for it, as in a zeroed one */
+};
 
-static inline uint32_t ledger_shared_mem_count(const struct ledger *ledger, int gpu)
-{
-    uint32_t count = ledger->file->gpus[gpu].has_shares ? ledger->file->gpus[gpu].share_count : 0;
-    return count < LEDGER_SHARED_MEM_MAX ? count : LEDGER_SHARED_MEM_MAX;
-}
+uint32_t ledger_lookup_sequence(const struct ledger *ledger, uint32_t key);
+
+/* Returns the GPU and sets the value. Or returns -1: then the caller finds the answer itself, and calls
+ * ledger_lookup_finish, with a NULL id if it failed. The answer is passed on only if the GPU has an entry.
+ * Keys from LEDGER_LOOKUP_KEYS up always get -1. */
+int ledger_lookup_wait(struct ledger *ledger, uint32_t key, uint32_t sequence, struct ledger_lookup *lookup,
+                       uint32_t *value);
+void ledger_lookup_finish(struct ledger *ledger, const struct ledger_lookup *lookup, const struct gpu_id *id,
+                          uint32_t value);
+
+/* ---- Slots (slot.c). Whatever holds memory has a slot; a process may have several. ---- */
+
+/* The file whose open descriptions keep the counted memory alive: the driver's control device. A slot's
+ * liveness lock is an OFD lock on such a description, so it ends exactly when the memory does. It is visible
+ * only through the same inode. A process with another inode, or none, tests the slot's lock on the ledger
+ * file, which ends with its process. PIDs play no part: they are reused, and differ between namespaces. */
+struct ctl_file {
+    int fd;
+    uint64_t node; /* file_identity(fd); 0 if there is no such file */
+};
+
+struct ctl_file ctl_file_of(int fd);
+
+/* Places a new liveness lock and returns its offset, or 0 if the file takes no locks. */
+uint64_t liveness_lock_take(const struct ctl_file *ctl);
+void liveness_lock_drop(int fd, uint64_t liveness_lock);
+
+/* Marks the control file as holding memory under this ledger. Fails if others still hold some under a deleted
+ * ledger of the same path and mount namespace, because the limit would then be granted twice. */
+bool ledger_claim_path(const struct ledger *ledger, const struct ctl_file *ctl, struct error *error);
+
+struct slot_params {
+    uint64_t liveness_lock, node; /* 0 for a slot that holds nothing */
+    struct process_id process;
+    int32_t rank, local_rank; /* -1 if it has none */
+    char command[LEDGER_COMMAND];
+};
+
+struct ledger_slot {
+    uint64_t generation; /* rises each time the slot is taken */
+    void *pin;   /* a mapping that keeps the slot's lock, even if the program closes all descriptors */
+    int kept_fd; /* see file_keep_locks */
+    uint32_t slot_index;
+};
+
+bool ledger_join(struct ledger *ledger, const struct slot_params *params, const struct ctl_file *ctl,
+                 struct ledger_slot *slot, struct error *error);
+void ledger_leave(struct ledger_slot *slot);
+
+uint32_t ledger_slot_count(const struct ledger *ledger); /* one past the highest slot ever taken */
+
+struct slot_info {
+    uint64_t generation; /* 0 if the slot was never taken */
+    struct process_id process;
+    int32_t rank, local_rank;
+    uint32_t engines, flags;
+    char command[LEDGER_COMMAND]; /* terminated, but not sanitised */
+};
+
+void ledger_slot_info(const struct ledger *ledger, uint32_t slot_index, struct slot_info *info);
+uint64_t ledger_slot_generation(const struct ledger *ledger, uint32_t slot_index);
+void ledger_slot_set_engines(struct ledger *ledger, const struct ledger_slot *slot, uint32_t engines);
+
+/* Returns the flags as they were before. */
+uint32_t ledger_slot_add_flags(struct ledger *ledger, const struct ledger_slot *slot, uint32_t flags);
+
+/* Tests slots for life. It reopens the ledger file only if it has to. */
+struct liveness_check {
+    const struct ledger *ledger;
+    const struct ctl_file *ctl;
+    int fd;
+};
+
+struct liveness_check liveness_check_start(const struct ledger *ledger, const struct ctl_file *ctl);
+bool slot_is_alive(struct liveness_check *check, uint32_t slot_index); /* true when in doubt */
+void liveness_check_end(struct liveness_check *check);
+
+/* ---- Charges (charge.c). ledger_try_charge makes a pending charge, which counts against the limit.
+ * ledger_commit turns it into use, which also counts towards the peak. ---- */
+
+enum charge_result {
+    CHARGE_GRANTED,
+    CHARGE_REFUSED,
+    CHARGE_DAMAGED
+};
+
+struct totals {
+    uint64_t used, pending, peak;
+};
+
+/* False if the ledger is damaged. */
+bool ledger_totals(const struct ledger *ledger, int gpu, struct totals *totals);
+
+/* The totals are those that the result rests on, without this request. */
+enum charge_result ledger_try_charge(struct ledger *ledger, int gpu, const struct ledger_slot *slot,
+                                     uint64_t bytes, uint64_t limit, struct totals *totals);
+
+/* Ends a pending charge, and charges what was really taken. Either may be 0. */
+void ledger_commit(struct ledger *ledger, int gpu, const struct ledger_slot *slot, uint64_t pending,
+                   enum kind kind, uint64_t taken);
+
+/* The writer differs from the holder when a forked child frees what its parent allocated. */
+void ledger_refund(struct ledger *ledger, int gpu, const struct ledger_slot *writer,
+                   const struct ledger_slot *holder, enum kind kind, uint64_t bytes);
+
+/* Lowers the peaks of the GPU and of its slots to the current use. */
+void ledger_reset_peak(struct ledger *ledger, int gpu, const struct ledger_slot *writer);
+
+/* What a slot holds of any kind but KIND_SHARED. */
+uint64_t ledger_slot_bytes(const struct ledger *ledger, int gpu, const struct ledger_slot *slot,
+                           enum kind kind);
+
+/* Who holds what on one GPU. Shared memory is listed under its first holder, or else in the extra row. */
+struct holdings {
+    uint32_t pages[LEDGER_SLOTS + 1][KIND_COUNT];
+};
+
+void ledger_holdings(const struct ledger *ledger, int gpu, struct holdings *holdings);
+uint64_t holdings_bytes(const uint32_t pages[KIND_COUNT]);
+
+/* ---- Reaping (reap.c): refunding what dead slots and abandoned shared memory hold on one GPU. ---- */
+
+/* Without a writer, it takes a slot for the moment if it finds work. */
+void ledger_reap(struct ledger *ledger, int gpu, const struct ledger_slot *writer,
+                 const struct ctl_file *ctl);
+
+/* For a reap that can wait. In a large quota, only one process gets true in each tenth of a second. */
+bool ledger_reap_is_due(struct ledger *ledger, int gpu);
+
+/* True while only one slot has ever been taken and nothing has been shared: there is nothing to reap. */
+bool ledger_has_one_holder(const struct ledger *ledger, int gpu);
+
+/* What exiting processes still hold, among the first few holders other than this slot. */
+uint64_t ledger_exiting_bytes(const struct ledger *ledger, int gpu, const struct ledger_slot *own);
+
+/* ---- Shared memory (shared_mem.c): memory that several slots, or a bare descriptor, keep alive. It is
+ * known by a tag that every holder can read from the memory. It is charged once, and stays charged while any
+ * lock for its tag remains on the control file. ---- */
+
+struct shared_mem_claim {
+    uint32_t tag;
+    uint64_t bytes;
+    int from_kind; /* for the exporter, the kind that it was charged as so far; -1 for an importer */
+};
+
+/* Makes the slot a holder, and charges the memory if nobody has. It ignores the limit. False if the table
+ * is full. */
+bool shared_mem_hold(struct ledger *ledger, int gpu, const struct ledger_slot *slot,
+                     const struct ctl_file *ctl, const struct shared_mem_claim *claim);
+
+/* Undoes shared_mem_hold with the same claim. The last holder's release refunds the memory. */
+void shared_mem_release(struct ledger *ledger, int gpu, const struct ledger_slot *writer,
+                        const struct ledger_slot *holder, const struct ctl_file *ctl,
+                        const struct shared_mem_claim *claim);
+
+/* Places or drops the lock by which one position in an exported descriptor holds a tag. */
+void shared_mem_lock_export(const struct ledger *ledger, int fd, uint32_t position, uint32_t tag, bool held);
+
+int shared_mem_find_gpu(const struct ledger *ledger, uint32_t tag); /* where it is charged, or -1 */
+
+/* The index of the tag's first holder, or LEDGER_SLOTS if none is listed. */
+uint32_t shared_mem_exporter(const struct ledger *ledger, int gpu, uint32_t tag);
+
+uint32_t ledger_shared_mem_count(const struct ledger *ledger, int gpu); /* 0 if nothing was ever shared */
+
+/* ---- The last few failed requests (oom_log.c), each with who held what. These two are stored. ---- */
+
+struct failure_holder {
+    struct process_id process; /* zeros for shared memory that no process is known to hold */
+    int32_t rank, local_rank;
+    uint16_t gpu, slot_index;
+    uint32_t pages[KIND_COUNT];
+    char command[76];
+};
+
+struct failure_facts {
+    int64_t at;
+    uint32_t cause, kind;
+    uint32_t gpu, slot_index;
+    uint64_t requested; /* from the driver */
+    uint64_t asked;     /* by the program, if known: a memory pool requests larger blocks */
+    uint64_t limit, used;
+    uint64_t card_free; /* NO_LIMIT if unknown */
+    uint32_t holder_count, holders_left_out;
+    uint64_t reserved[5];
+};
+
+/* Counts the failure and records it. The caller leaves out the time and the holders. Returns its number. */
+uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts);
+
+/* Notes that the slot which failed was later granted a request, so that a reader can tell it recovered. */
+void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes);

@@ -1,8 +1,9 @@
-#include "ledger/lifecycle.h"
+#include "ledger/internal.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -55,38 +56,40 @@ static bool write_ledger(int fd, off_t start, const struct ledger_params *plan, 
     return true;
 }
 
-bool draft_lodge_in_host(int fd, const char *path, const struct ledger_params *plan, struct error *error)
+bool ledger_embed(int fd, struct ledger_location location, const struct ledger_params *plan,
+                  struct error *error)
 {
-    off_t start = ledger_start(path);
+    off_t start = location.offset;
     struct stat status;
     int32_t host_magic = 0;
     uint64_t own_magic = 0;
     bool has_room = start && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
                     (status.st_size <= start || status.st_size == start + (off_t)ledger_layout.file_size) &&
                     pread(fd, &host_magic, sizeof host_magic, 0) >= 0 &&
-                    (!host_magic || host_magic == HAMI_CACHE_MAGIC) &&
+                    (!host_magic || host_magic == location.host_magic) &&
                     pread(fd, &own_magic, sizeof own_magic, start) >= 0 && !own_magic;
     return !has_room || write_ledger(fd, start, plan, LIMITS_FILL, random_u64()) ||
-           fail(error, "cannot add the ledger to %s: %s", path, strerror(errno));
+           fail(error, "cannot add the ledger to %s: %s", location.path, errno_text(errno));
 }
 
-static bool write_draft(const char *draft, const char *path, const struct ledger_params *plan, uint64_t id)
+static bool write_draft(const char *draft, struct ledger_location location, const struct ledger_params *plan,
+                        uint64_t id)
 {
     int fd = open(draft, LEDGER_OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
     if (fd < 0)
         return false;
-    bool written =
-        fchmod(fd, plan->mode) == 0 && write_ledger(fd, ledger_start(path), plan, LIMITS_REPLACE, id);
+    bool written = fchmod(fd, plan->mode) == 0 && write_ledger(fd, location.offset, plan, LIMITS_REPLACE, id);
     int saved_errno = errno;
     close(fd);
     errno = saved_errno;
     return written;
 }
 
-bool draft_publish(const char *path, const struct ledger_params *plan)
+bool ledger_create(struct ledger_location location, const struct ledger_params *plan)
 {
+    const char *path = location.path;
     struct draft_path draft = draft_path(path, random_u64(), "");
-    bool published = write_draft(draft.text, path, plan, random_u64()) && link(draft.text, path) == 0;
+    bool published = write_draft(draft.text, location, plan, random_u64()) && link(draft.text, path) == 0;
     int saved_errno = errno;
     unlink(draft.text);
     errno = saved_errno;
@@ -125,7 +128,7 @@ static void conclude(const struct ledger *ledger, uint64_t tenure)
         atomic_compare_exchange_strong(&ledger->file->header.tenure, &tenure, random_u64() & TENURE_NUMBER);
 }
 
-bool draft_begin_tenure(const struct ledger *ledger)
+bool ledger_advance_generation(const struct ledger *ledger)
 {
     _Atomic uint64_t *tenure = &ledger->file->header.tenure;
     uint64_t seen = *tenure;
@@ -140,8 +143,9 @@ bool draft_begin_tenure(const struct ledger *ledger)
 }
 
 /* Maps a ledger of this user's that nobody has open, without becoming present in it. */
-static bool open_idle(struct ledger *ledger, const char *path, uint64_t *tenure)
+static bool open_idle(struct ledger *ledger, struct ledger_location location, uint64_t *tenure)
 {
+    const char *path = location.path;
     struct error ignored;
     struct stat status;
     *ledger = (struct ledger){0};
@@ -149,8 +153,8 @@ static bool open_idle(struct ledger *ledger, const char *path, uint64_t *tenure)
     if (fd < 0)
         return false;
     ledger->identity = file_identity(fd);
-    if (ledger_check(fd, path, &ignored) && fstat(fd, &status) == 0 && status.st_uid == geteuid())
-        ledger->file = ledger_map(fd, ledger_start(path));
+    if (ledger_check(fd, location, &ignored) && fstat(fd, &status) == 0 && status.st_uid == geteuid())
+        ledger->file = ledger_map(fd, location.offset);
     *tenure = ledger->file ? ledger->file->header.tenure : 0;
     bool is_idle = ledger->file && !file_range_is_locked(fd, LOCK_PRESENCE, 1) && has_its_path(ledger);
     close(fd);
@@ -159,9 +163,9 @@ static bool open_idle(struct ledger *ledger, const char *path, uint64_t *tenure)
     return is_idle;
 }
 
-static bool open_to_retire(struct ledger *ledger, const char *path, uint64_t *tenure)
+static bool open_to_retire(struct ledger *ledger, struct ledger_location location, uint64_t *tenure)
 {
-    for (int attempt = 0; attempt < 2 && open_idle(ledger, path, tenure); attempt++) {
+    for (int attempt = 0; attempt < 2 && open_idle(ledger, location, tenure); attempt++) {
         if (*tenure <= TENURE_NUMBER)
             return true;
         conclude(ledger, *tenure);
@@ -170,15 +174,16 @@ static bool open_to_retire(struct ledger *ledger, const char *path, uint64_t *te
     return false;
 }
 
-bool ledger_replace(const char *path, const struct ledger_params *plan)
+bool ledger_replace(struct ledger_location location, const struct ledger_params *plan)
 {
+    const char *path = location.path;
     struct ledger old;
     uint64_t tenure, token = TENURE_REPLACED | (random_u64() & TENURE_NUMBER);
-    if (!open_to_retire(&old, path, &tenure))
+    if (!open_to_retire(&old, location, &tenure))
         return false;
     struct draft_path draft = draft_path(path, token, "");
     uint64_t id = random_u64() / LEDGER_LINEAGES * LEDGER_LINEAGES + old.file->header.id % LEDGER_LINEAGES;
-    if (write_draft(draft.text, path, plan, id) &&
+    if (write_draft(draft.text, location, plan, id) &&
         atomic_compare_exchange_strong(&old.file->header.tenure, &tenure, token))
         conclude(&old, token);
     if (unlink(draft.text) == 0 && old.file->header.tenure == token) /* the rename failed */
@@ -188,11 +193,12 @@ bool ledger_replace(const char *path, const struct ledger_params *plan)
     return replaced;
 }
 
-bool ledger_remove(const char *path, const char *const *suffixes, size_t suffix_count)
+bool ledger_remove(struct ledger_location location, const char *const *suffixes, size_t suffix_count)
 {
+    const char *path = location.path;
     struct ledger old;
     uint64_t tenure, token = TENURE_REMOVED | (random_u64() & TENURE_NUMBER);
-    if (!open_to_retire(&old, path, &tenure))
+    if (!open_to_retire(&old, location, &tenure))
         return false;
     struct draft_path draft = draft_path(path, token, ""), grave = draft_path(path, token, REMOVED),
                       companion;

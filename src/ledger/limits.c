@@ -1,6 +1,6 @@
 #include "ledger/limits.h"
 
-#include "ledger/ledger.h"
+#include "ledger/internal.h"
 #include "util/math.h"
 
 bool limits_have_memory(const struct limits *limits)
@@ -102,6 +102,11 @@ static void change_compute(struct ledger_header *header, const struct limits *li
         header->is_timed = 1;
 }
 
+uint32_t ledger_option(const struct ledger *ledger, enum quota_option option)
+{
+    return atomic_load_explicit(&ledger->file->header.options[option], memory_order_relaxed);
+}
+
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu)
 {
     const struct ledger_header *header = &ledger->file->header;
@@ -115,6 +120,8 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
     uint64_t hash = hash_bytes(limits, sizeof *limits);
     if (change == LIMITS_REPLACE && header->replaced_by == hash)
         return true;
+    if (change == LIMITS_FORCE)
+        change = LIMITS_REPLACE;
 
     bool may_change_memory = change != LIMITS_FILL || !header->memory_is_settled;
     if (change != LIMITS_FILL || (may_change_memory && !header->compute && limits_have_any(limits))) {
@@ -127,10 +134,10 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
     uint32_t old_share = header->compute;
     change_compute(header, limits, change);
     bool has_room = !may_change_memory || change_memory(header, limits, change);
-    for (int gpu = 0; gpu < LEDGER_GPUS && ledger->file->gpus[gpu].key; gpu++) {
-        ledger->file->gpus[gpu].limit_changes++;
+    for (int gpu = 0; gpu == 0 || gpu < ledger_gpu_count(ledger); gpu++) {
+        gpu_entry(ledger, gpu)->limit_changes++;
         if (header->compute > old_share)
-            ledger->file->gpus[gpu].paid_until = 0; /* the debt was priced at the old share */
+            gpu_entry(ledger, gpu)->paid_until = 0; /* the debt was priced at the old share */
     }
     if (has_room && change == LIMITS_REPLACE)
         header->replaced_by = hash;
@@ -170,13 +177,13 @@ static uint64_t amount_for(const struct ledger_header *header, const struct gpu_
     return amount;
 }
 
-uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t ceiling)
+uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)
 {
     const struct ledger_header *header = &ledger->file->header;
     uint64_t amount = amount_for(header, gpu);
     if (!amount || amount & LIMIT_NONE)
         return NO_LIMIT;
     if (amount & LIMIT_FRACTION)
-        amount = ceiling / MIB * min_u64(amount & ~LIMIT_FRACTION, LIMIT_WHOLE) / LIMIT_WHOLE * MIB;
+        amount = parent_limit / MIB * min_u64(amount & ~LIMIT_FRACTION, LIMIT_WHOLE) / LIMIT_WHOLE * MIB;
     return (amount + min_u64(header->headroom, LIMIT_FRACTION)) & ~(LEDGER_PAGE - 1);
 }

@@ -76,6 +76,7 @@ struct limits {
 enum limits_change {
     LIMITS_FILL,    /* only what was never set, and nothing that could lift a limit already there */
     LIMITS_REPLACE, /* all of it, unless these very terms were the last to replace it */
+    LIMITS_FORCE,   /* all of it, undoing any update since */
     LIMITS_UPDATE,  /* what is given; an amount for every GPU also ends the rules for single ones */
 };
 
@@ -89,8 +90,10 @@ bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_
 bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, enum limits_change change);
 void ledger_read_limits(const struct ledger *ledger, struct limits *limits);
 
+uint32_t ledger_option(const struct ledger *ledger, enum quota_option option);
+
 /* The compute share on this GPU; 0 if there is none. */
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu);
 
 /* The limit in bytes on this GPU, headroom included, or NO_LIMIT. Fractions are of the ceiling. */
-uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t ceiling);
+uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit);

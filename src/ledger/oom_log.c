@@ -1,9 +1,8 @@
-#include "ledger/oom_log.h"
+#include "ledger/internal.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "ledger/charge.h"
 #include "util/clock.h"
 
 static void add_holder(const struct ledger *ledger, struct ledger_failure *failure, uint32_t *count, int gpu,
@@ -30,7 +29,7 @@ static uint32_t add_holders(const struct ledger *ledger, struct ledger_failure *
     uint32_t count = 0;
     for (int step = 0; holdings && step < LEDGER_GPUS; step++) {
         int gpu = (int)(facts->gpu + step) % LEDGER_GPUS;
-        if (!ledger->file->gpus[gpu].has_rows)
+        if (!gpu_entry(ledger, gpu)->has_rows)
             continue;
         ledger_holdings(ledger, gpu, holdings);
         if (step == 0)
@@ -45,14 +44,14 @@ static uint32_t add_holders(const struct ledger *ledger, struct ledger_failure *
 
 static void count_failure(struct ledger *ledger, const struct failure_facts *facts)
 {
-    struct ledger_gpu *gpu = &ledger->file->gpus[facts->gpu];
+    struct ledger_gpu *gpu = gpu_entry(ledger, facts->gpu);
     if (facts->cause == CAUSE_OVERRUN) {
         gpu->overruns++;
     } else if (facts->cause == CAUSE_CARD_FULL || facts->cause == CAUSE_DRIVER_LIMIT) {
         gpu->driver_failures++;
     } else {
         gpu->refusals++;
-        ledger->file->rows[facts->gpu][facts->slot_index].refusals++;
+        gpu_rows(ledger, facts->gpu)[facts->slot_index].refusals++;
     }
 }
 

@@ -1,5 +1,39 @@
 #include "ledger/rate_limit.h"
 
+#include "ledger/format.h"
+
+struct pace pace_of(const struct ledger *ledger, int gpu, uint32_t slot_index)
+{
+    return (struct pace){gpu_entry(ledger, gpu), 0, slot_index, &gpu_rows(ledger, gpu)[slot_index]};
+}
+
+void pace_add_wait(struct pace pace, int64_t wait_ns)
+{
+    pace.gpu->wait_ns += wait_ns;
+    pace.row->wait_ns += wait_ns;
+}
+
+void pace_add_gpu_time(struct pace pace, int64_t gpu_ns)
+{
+    pace.gpu->gpu_ns += gpu_ns;
+    pace.row->gpu_ns += gpu_ns;
+}
+
+uint64_t pace_gpu_time(struct pace pace)
+{
+    return pace.gpu->gpu_ns;
+}
+
+int64_t pace_capped_until(struct pace pace)
+{
+    return pace.gpu->capped_until;
+}
+
+void pace_cap_until(struct pace pace, int64_t until)
+{
+    pace.gpu->capped_until = until;
+}
+
 static int64_t clamp(int64_t value, int64_t lowest, int64_t highest)
 {
     return value < lowest ? lowest : value > highest ? highest : value;

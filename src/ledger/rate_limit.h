@@ -4,7 +4,7 @@
  * may start once it is in the past, so a long kernel runs first and is paid for afterwards. Processes book
  * their turns in order with one compare-and-swap each: nobody holds anything that another could wait for. */
 #pragma once
-#include "ledger/format.h"
+#include "ledger/ledger.h"
 #include "util/clock.h"
 
 /* How far paid_until may lag: what idle time earns. And how far it may lead: the longest wait. */
@@ -20,7 +20,19 @@ struct pace {
     struct ledger_gpu *gpu;
     uint32_t share;
     uint32_t slot_index;
+    struct ledger_row *row;
 };
+
+/* Its share is left 0. */
+struct pace pace_of(const struct ledger *ledger, int gpu, uint32_t slot_index);
+
+void pace_add_wait(struct pace pace, int64_t wait_ns);
+void pace_add_gpu_time(struct pace pace, int64_t gpu_ns);
+uint64_t pace_gpu_time(struct pace pace); /* of the whole quota */
+
+/* Until this instant, a quota that may burst is held to its share. */
+int64_t pace_capped_until(struct pace pace);
+void pace_cap_until(struct pace pace, int64_t until);
 
 /* How much GPU time to book at once, for a launch of this cost. */
 int64_t pace_turn_length(struct pace pace, int64_t now, int64_t cost, bool is_contended);

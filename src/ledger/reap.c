@@ -1,6 +1,5 @@
-#include "ledger/reap.h"
+#include "ledger/internal.h"
 
-#include "ledger/shared_mem.h"
 #include "ledger/txn.h"
 #include "util/clock.h"
 
@@ -48,10 +47,10 @@ static void sweep_member(struct sweep *sweep, uint32_t slot_index)
 }
 
 /* Strikes the dead off the list up to the first live holder, who is the one that the share is shown under. */
-static bool has_live_holder(struct sweep *sweep, struct ledger_share *entry)
+static bool has_live_holder(struct sweep *sweep, struct shared_mem *entry)
 {
     for (int i = 0; i < LEDGER_SHARE_HOLDERS; i++) {
-        uint32_t holder = entry->holders[i], slot_index = share_holder_member(sweep->ledger, holder);
+        uint32_t holder = entry->holders[i], slot_index = shared_mem_holder_slot(sweep->ledger, holder);
         if (slot_index < LEDGER_SLOTS && is_alive(sweep, slot_index))
             return true;
         if (holder)
@@ -71,23 +70,23 @@ static bool node_has_live_member(struct sweep *sweep, uint64_t node)
 
 static void sweep_share(struct sweep *sweep, uint32_t share)
 {
-    struct ledger_share *entry = &sweep->ledger->file->shares[sweep->gpu][share];
+    struct shared_mem *entry = &gpu_shared_mem(sweep->ledger, sweep->gpu)[share];
     const struct ctl_file *ctl = sweep->check.ctl;
     uint64_t state = entry->state;
     if (!(state >> 32) || has_live_holder(sweep, entry))
         return;
     uint64_t node = entry->node;
-    bool held = node && node == ctl->node ? share_is_anchored(sweep->ledger, ctl, state)
+    bool held = node && node == ctl->node ? shared_mem_is_locked(sweep->ledger, ctl, state)
                                           : node_has_live_member(sweep, node);
     if (!held && has_writer(sweep))
-        share_end(sweep->ledger, sweep->gpu, sweep->writer->slot_index, share, state);
+        shared_mem_refund(sweep->ledger, sweep->gpu, sweep->writer->slot_index, share, state);
 }
 
 void ledger_reap(struct ledger *ledger, int gpu, const struct ledger_slot *writer, const struct ctl_file *ctl)
 {
     /* The newest record may be a dead member's, and not yet in its cells. */
     struct count count;
-    if (!ledger->file->gpus[gpu].has_rows || !count_begin(&count, ledger, gpu))
+    if (!gpu_entry(ledger, gpu)->has_rows || !count_begin(&count, ledger, gpu))
         return;
     struct sweep sweep = {
         .ledger = ledger, .gpu = gpu, .check = liveness_check_start(ledger, ctl), .writer = writer};
@@ -97,35 +96,40 @@ void ledger_reap(struct ledger *ledger, int gpu, const struct ledger_slot *write
         sweep_share(&sweep, share);
     ledger_leave(&sweep.borrowed);
     liveness_check_end(&sweep.check);
-    _Atomic int64_t *crowded_until = &ledger->file->gpus[gpu].crowded_until;
-    if (sweep.alive_count > CROWD || *crowded_until)
-        *crowded_until = sweep.alive_count > CROWD ? clock_ns(CLOCK_MONOTONIC) + CROWDED_REST : 0;
+    _Atomic int64_t *next_reap_at = &gpu_entry(ledger, gpu)->next_reap_at;
+    if (sweep.alive_count > CROWD || *next_reap_at)
+        *next_reap_at = sweep.alive_count > CROWD ? clock_ns(CLOCK_MONOTONIC) + CROWDED_REST : 0;
 }
 
 bool ledger_reap_is_due(struct ledger *ledger, int gpu)
 {
-    _Atomic int64_t *crowded_until = &ledger->file->gpus[gpu].crowded_until;
-    int64_t until = *crowded_until;
+    _Atomic int64_t *next_reap_at = &gpu_entry(ledger, gpu)->next_reap_at;
+    int64_t until = *next_reap_at;
     if (!until)
         return true;
     /* An instant further off is from another boot or time namespace. */
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     return (until <= now || until > now + CROWDED_REST) &&
-           atomic_compare_exchange_strong(crowded_until, &until, now + CROWDED_REST);
+           atomic_compare_exchange_strong(next_reap_at, &until, now + CROWDED_REST);
 }
 
-uint64_t ledger_exiting_bytes(const struct ledger *ledger, int gpu, const struct ledger_slot *rm)
+bool ledger_has_one_holder(const struct ledger *ledger, int gpu)
+{
+    return ledger_slot_count(ledger) <= 1 && !ledger_shared_mem_count(ledger, gpu);
+}
+
+uint64_t ledger_exiting_bytes(const struct ledger *ledger, int gpu, const struct ledger_slot *own)
 {
     uint64_t pages = 0;
     for (uint32_t slot_index = 0, asked = 0; slot_index < ledger_slot_count(ledger) && asked < CROWD;
          slot_index++) {
-        if (slot_index == rm->slot_index || !ledger_slot_holds(ledger, gpu, slot_index))
+        if (slot_index == own->slot_index || !ledger_slot_holds(ledger, gpu, slot_index))
             continue;
         asked++;
         if (!process_is_exiting(&ledger->file->slots[slot_index].process))
             continue;
         for (int kind = 0; kind < KIND_COUNT; kind++)
-            pages += (uint32_t)ledger->file->rows[gpu][slot_index].cells[kind];
+            pages += (uint32_t)gpu_rows(ledger, gpu)[slot_index].cells[kind];
     }
     return pages * LEDGER_PAGE;
 }

@@ -1,8 +1,7 @@
-#include "ledger/shared_mem.h"
+#include "ledger/internal.h"
 
 #include <fcntl.h>
 
-#include "ledger/charge.h"
 #include "ledger/txn.h"
 #include "util/file.h"
 #include "util/math.h"
@@ -30,14 +29,25 @@ static uint64_t first_anchor(const struct ledger *ledger, uint32_t tag)
     return UINT64_C(1) << 62 | (ledger_bits << 32 | tag) << WAY_BITS;
 }
 
-void shared_mem_lock(const struct ledger *ledger, int fd, uint32_t tag, uint32_t way, bool held)
+static void shared_mem_lock(const struct ledger *ledger, int fd, uint32_t tag, uint32_t way, bool held)
 {
     /* Ways beyond the range share its last lock, which then stays until the descriptor is closed. */
     if (held || way < WAYS - 1)
         file_lock_byte(fd, held ? F_RDLCK : F_UNLCK, first_anchor(ledger, tag) + min_u64(way, WAYS - 1));
 }
 
-bool share_is_anchored(const struct ledger *ledger, const struct ctl_file *ctl, uint64_t state)
+void shared_mem_lock_export(const struct ledger *ledger, int fd, uint32_t position, uint32_t tag, bool held)
+{
+    shared_mem_lock(ledger, fd, tag, LEDGER_SLOTS + position, held);
+}
+
+uint32_t ledger_shared_mem_count(const struct ledger *ledger, int gpu)
+{
+    const struct ledger_gpu *entry = gpu_entry(ledger, gpu);
+    return entry->has_shared_mem ? min_u64(entry->shared_mem_count, LEDGER_SHARED_MEM_MAX) : 0;
+}
+
+bool shared_mem_is_locked(const struct ledger *ledger, const struct ctl_file *ctl, uint64_t state)
 {
     return file_range_is_locked(ctl->fd, first_anchor(ledger, tag_of(state)), WAYS);
 }
@@ -47,7 +57,7 @@ static uint32_t holder_of(const struct ledger_slot *slot)
     return (slot->slot_index + 1) << 16 | (uint16_t)slot->generation;
 }
 
-uint32_t share_holder_member(const struct ledger *ledger, uint32_t holder)
+uint32_t shared_mem_holder_slot(const struct ledger *ledger, uint32_t holder)
 {
     uint32_t slot_index = (holder >> 16) - 1;
     bool current =
@@ -55,15 +65,24 @@ uint32_t share_holder_member(const struct ledger *ledger, uint32_t holder)
     return current ? slot_index : LEDGER_SLOTS;
 }
 
-uint32_t shared_mem_first_holder(const struct ledger *ledger, int gpu, uint32_t share)
+uint32_t shared_mem_first_holder(const struct ledger *ledger, const struct shared_mem *entry)
 {
     uint32_t slot_index = LEDGER_SLOTS;
     for (int i = 0; i < LEDGER_SHARE_HOLDERS && slot_index == LEDGER_SLOTS; i++)
-        slot_index = share_holder_member(ledger, ledger->file->shares[gpu][share].holders[i]);
+        slot_index = shared_mem_holder_slot(ledger, entry->holders[i]);
     return slot_index;
 }
 
-static void swap_holder(struct ledger_share *entry, uint32_t from, uint32_t to)
+uint32_t shared_mem_exporter(const struct ledger *ledger, int gpu, uint32_t tag)
+{
+    const struct shared_mem *entries = gpu_shared_mem(ledger, gpu);
+    for (uint32_t index = 0; tag && index < ledger_shared_mem_count(ledger, gpu); index++)
+        if (tag_of(entries[index].state) == tag)
+            return shared_mem_first_holder(ledger, &entries[index]);
+    return LEDGER_SLOTS;
+}
+
+static void swap_holder(struct shared_mem *entry, uint32_t from, uint32_t to)
 {
     for (int i = 0; i < LEDGER_SHARE_HOLDERS; i++) {
         uint32_t seen = from;
@@ -77,7 +96,7 @@ static int find_charged(const struct ledger *ledger, int gpu, uint32_t tag)
 {
     uint32_t count = ledger_shared_mem_count(ledger, gpu);
     for (uint32_t share = 0; share < count; share++) {
-        const struct ledger_share *entry = &ledger->file->shares[gpu][share];
+        const struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
         if (tag_of(entry->state) == tag && (uint32_t)entry->cell)
             return (int)share;
     }
@@ -97,11 +116,11 @@ int shared_mem_find_gpu(const struct ledger *ledger, uint32_t tag)
 static int claim_entry(struct ledger *ledger, int gpu, uint32_t tag, uint64_t node)
 {
     for (uint32_t share = 0; share < LEDGER_SHARED_MEM_MAX; share++) {
-        struct ledger_share *entry = &ledger->file->shares[gpu][share];
+        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
         uint64_t seen = entry->state;
         if (tag_of(seen))
             continue;
-        atomic_raise(&ledger->file->gpus[gpu].share_count, share + 1);
+        atomic_raise(&gpu_entry(ledger, gpu)->shared_mem_count, share + 1);
         if (atomic_compare_exchange_strong(&entry->state, &seen, next_state(tag, seen))) {
             entry->node = node;
             return (int)share;
@@ -111,7 +130,7 @@ static int claim_entry(struct ledger *ledger, int gpu, uint32_t tag, uint64_t no
 }
 
 /* A new generation voids the verdict of any sweep that saw the share without this holder. */
-static bool renew(struct ledger_share *entry, uint32_t tag)
+static bool renew(struct shared_mem *entry, uint32_t tag)
 {
     uint64_t seen = entry->state;
     do {
@@ -152,19 +171,22 @@ bool shared_mem_hold(struct ledger *ledger, int gpu, const struct ledger_slot *s
             share = claim_entry(ledger, gpu, claim->tag, ctl->node);
         if (share < 0)
             break;
-        struct ledger_share *entry = &ledger->file->shares[gpu][share];
+        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
         swap_holder(entry, 0, holder_of(slot));
-        if (renew(entry, claim->tag) && charge_entry(ledger, gpu, slot, share, claim))
+        if (renew(entry, claim->tag) && charge_entry(ledger, gpu, slot, share, claim)) {
+            if (claim->from_kind >= 0)
+                gpu_rows(ledger, gpu)[slot->slot_index].exported += ledger_pages(claim->bytes);
             return true;
+        }
         swap_holder(entry, holder_of(slot), 0);
     }
     shared_mem_lock(ledger, ctl->fd, claim->tag, slot->slot_index, false);
     return false;
 }
 
-void share_end(struct ledger *ledger, int gpu, uint32_t writer, uint32_t share, uint64_t state)
+void shared_mem_refund(struct ledger *ledger, int gpu, uint32_t writer, uint32_t share, uint64_t state)
 {
-    struct ledger_share *entry = &ledger->file->shares[gpu][share];
+    struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
     struct count count;
     do {
         if (!count_begin(&count, ledger, gpu) || entry->state != state)
@@ -177,18 +199,23 @@ void share_end(struct ledger *ledger, int gpu, uint32_t writer, uint32_t share, 
 }
 
 void shared_mem_release(struct ledger *ledger, int gpu, const struct ledger_slot *writer,
-                        const struct ledger_slot *holder, const struct ctl_file *ctl, uint32_t tag)
+                        const struct ledger_slot *holder, const struct ctl_file *ctl,
+                        const struct shared_mem_claim *claim)
 {
+    uint32_t tag = claim->tag;
+    struct ledger_row *row = &gpu_rows(ledger, gpu)[holder->slot_index];
+    if (claim->from_kind >= 0 && writer->slot_index == holder->slot_index)
+        row->exported = saturating_sub(row->exported, ledger_pages(claim->bytes));
     shared_mem_lock(ledger, ctl->fd, tag, holder->slot_index, false);
     uint32_t count = ledger_shared_mem_count(ledger, gpu);
     for (uint32_t share = 0; share < count; share++) {
-        struct ledger_share *entry = &ledger->file->shares[gpu][share];
+        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
         uint64_t state = entry->state;
         if (tag_of(state) != tag)
             continue;
         swap_holder(entry, holder_of(holder), 0);
-        if (shared_mem_first_holder(ledger, gpu, share) == LEDGER_SLOTS && entry->node == ctl->node &&
-            !share_is_anchored(ledger, ctl, state))
-            share_end(ledger, gpu, writer->slot_index, share, state);
+        if (shared_mem_first_holder(ledger, entry) == LEDGER_SLOTS && entry->node == ctl->node &&
+            !shared_mem_is_locked(ledger, ctl, state))
+            shared_mem_refund(ledger, gpu, writer->slot_index, share, state);
     }
 }

@@ -1,4 +1,4 @@
-#include "ledger/slot.h"
+#include "ledger/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -92,7 +92,7 @@ bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index
 {
     uint32_t any = 0;
     for (int kind = 0; kind < KIND_COUNT; kind++)
-        any |= (uint32_t)ledger->file->rows[gpu][slot_index].cells[kind];
+        any |= (uint32_t)gpu_rows(ledger, gpu)[slot_index].cells[kind];
     return any != 0;
 }
 
@@ -144,10 +144,10 @@ static void take_over(struct ledger *ledger, const struct slot_params *params, s
     slot->generation = atomic_fetch_add(&entry->generation, 1) + 1;
 
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
-        if (!ledger->file->gpus[gpu].has_rows)
+        if (!gpu_entry(ledger, gpu)->has_rows)
             continue;
         ledger_clear_slot(ledger, gpu, slot->slot_index, slot->slot_index, slot->generation);
-        struct ledger_row *row = &ledger->file->rows[gpu][slot->slot_index];
+        struct ledger_row *row = &gpu_rows(ledger, gpu)[slot->slot_index];
         row->exported = row->peak = row->refusals = 0;
         row->gpu_ns = row->wait_ns = 0;
     }
@@ -155,7 +155,7 @@ static void take_over(struct ledger *ledger, const struct slot_params *params, s
     entry->rank = params->rank;
     entry->local_rank = params->local_rank;
     entry->joined_at = clock_ns(CLOCK_REALTIME);
-    entry->frameworks = entry->engines = 0;
+    entry->flags = entry->engines = 0;
     memcpy(entry->command, params->command, sizeof entry->command);
 }
 
@@ -171,7 +171,7 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
         if (pin != MAP_FAILED)
             slot->pin = pin;
         else
-            fail(error, "cannot map the ledger %s: %s", ledger->path, strerror(errno));
+            fail(error, "cannot map the ledger %s: %s", ledger->path, errno_text(errno));
     } else {
         fail(error, "all %d seats of the ledger %s are taken; a quota serves no more processes at once",
              LEDGER_SLOTS, ledger->path);
@@ -192,4 +192,37 @@ void ledger_leave(struct ledger_slot *slot)
         munmap(slot->pin, 1);
     }
     slot->pin = NULL;
+}
+
+uint32_t ledger_slot_count(const struct ledger *ledger)
+{
+    return min_u64(ledger->file->header.slot_count, LEDGER_SLOTS);
+}
+
+void ledger_slot_info(const struct ledger *ledger, uint32_t slot_index, struct slot_info *info)
+{
+    const struct slot_record *record = &ledger->file->slots[slot_index];
+    *info = (struct slot_info){.generation = record->generation,
+                               .process = record->process,
+                               .rank = record->rank,
+                               .local_rank = record->local_rank,
+                               .engines = record->engines,
+                               .flags = record->flags};
+    memcpy(info->command, record->command, sizeof info->command - 1);
+}
+
+uint64_t ledger_slot_generation(const struct ledger *ledger, uint32_t slot_index)
+{
+    return ledger->file->slots[slot_index].generation;
+}
+
+void ledger_slot_set_engines(struct ledger *ledger, const struct ledger_slot *slot, uint32_t engines)
+{
+    ledger->file->slots[slot->slot_index].engines = engines;
+}
+
+uint32_t ledger_slot_add_flags(struct ledger *ledger, const struct ledger_slot *slot, uint32_t flags)
+{
+    _Atomic uint32_t *word = &ledger->file->slots[slot->slot_index].flags;
+    return flags ? atomic_fetch_or(word, flags) : *word;
 }

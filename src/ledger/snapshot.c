@@ -8,8 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ledger/charge.h"
-#include "ledger/reap.h"
+#include "ledger/internal.h"
 #include "util/file.h"
 #include "util/math.h"
 
@@ -19,8 +18,7 @@ enum {
 
 static bool copy_part(const struct ledger *copy, int fd, void *part, size_t size)
 {
-    return pread(fd, part, size, ledger_start(copy->path) + ((char *)part - (char *)copy->file)) ==
-           (ssize_t)size;
+    return pread(fd, part, size, copy->offset + ((char *)part - (char *)copy->file)) == (ssize_t)size;
 }
 
 /* A head that has not moved means that the counts belong together. On a very busy GPU, the last
@@ -33,8 +31,8 @@ static bool copy_gpu(const struct ledger *copy, int fd, int gpu)
         uint64_t head = entry->head;
         if (!copy_part(copy, fd, &file->header.slot_count, sizeof(uint32_t)) ||
             !copy_part(copy, fd, file->rows[gpu], ledger_slot_count(copy) * sizeof(struct ledger_row)) ||
-            !copy_part(copy, fd, file->shares[gpu],
-                       ledger_shared_mem_count(copy, gpu) * sizeof(struct ledger_share)) ||
+            !copy_part(copy, fd, file->shared_mem[gpu],
+                       ledger_shared_mem_count(copy, gpu) * sizeof(struct shared_mem)) ||
             !copy_part(copy, fd, entry, sizeof *entry))
             return false;
         if (entry->head == head)
@@ -65,60 +63,6 @@ static void take_text(char *to, const char *from, size_t size)
     str_sanitize(to);
 }
 
-static void view_process(struct process_snapshot *process, const struct slot_record *entry,
-                         const struct ledger_row *row, const uint32_t pages[KIND_COUNT])
-{
-    process->id = entry->process;
-    process->rank = entry->rank;
-    process->local_rank = entry->local_rank;
-    process->frameworks = entry->frameworks;
-    take_text(process->command, entry->command, sizeof process->command);
-    for (int kind = 0; kind < KIND_COUNT; kind++)
-        process->bytes[kind] = pages[kind] * LEDGER_PAGE;
-    process->used = holdings_bytes(pages);
-    process->peak = max_u64(row->peak * LEDGER_PAGE, process->used);
-    process->refusals = row->refusals;
-    process->gpu_ns = row->gpu_ns;
-    process->wait_ns = row->wait_ns;
-}
-
-/* A process has a seat for each of its clients, and is listed once. Seats peak at unknown moments, so the
- * largest one stands. */
-static bool merge_with_earlier(struct gpu_snapshot *gpu, const struct process_snapshot *slot)
-{
-    struct process_snapshot *process = gpu->processes;
-    while (process < slot && !same_process(&process->id, &slot->id))
-        process++;
-    if (process == slot)
-        return false;
-    if (slot->used > process->used) { /* after an exec, the program that holds the memory gives the name */
-        process->slot_index = slot->slot_index;
-        memcpy(process->command, slot->command, sizeof process->command);
-    }
-    for (int kind = 0; kind < KIND_COUNT; kind++)
-        process->bytes[kind] += slot->bytes[kind];
-    process->used += slot->used;
-    process->peak = max_u64(max_u64(process->peak, slot->peak), process->used);
-    process->refusals += slot->refusals;
-    process->gpu_ns += slot->gpu_ns;
-    process->wait_ns += slot->wait_ns;
-    process->frameworks |= slot->frameworks;
-    process->alive |= slot->alive;
-    return true;
-}
-
-static void translate_pids(struct gpu_snapshot *gpu)
-{
-    const struct process_id *ids[LEDGER_SLOTS];
-    int32_t pids[LEDGER_SLOTS];
-    for (size_t i = 0; i < gpu->process_count; i++)
-        ids[i] = &gpu->processes[i].id;
-    if (gpu->process_count)
-        process_translate(ids, pids, gpu->process_count);
-    for (size_t i = 0; i < gpu->process_count; i++)
-        gpu->processes[i].pid = pids[i];
-}
-
 static bool view_holdings(struct gpu_snapshot *gpu, struct ledger *copy, const struct ctl_file *ctl)
 {
     struct holdings holdings;
@@ -130,22 +74,10 @@ static bool view_holdings(struct gpu_snapshot *gpu, struct ledger *copy, const s
         gpu->used += holdings_bytes(holdings.pages[slot_index]);
     }
 
-    gpu->processes = calloc(ledger_slot_count(copy) + 1, sizeof *gpu->processes);
-    if (!gpu->processes)
-        return false;
     struct liveness_check check = liveness_check_start(copy, ctl);
-    for (uint32_t slot_index = 0; slot_index < ledger_slot_count(copy); slot_index++) {
-        struct process_snapshot *process = &gpu->processes[gpu->process_count];
-        view_process(process, &copy->file->slots[slot_index], &copy->file->rows[gpu->number][slot_index],
-                     holdings.pages[slot_index]);
-        if (!process->peak && !process->refusals)
-            continue;
-        process->slot_index = slot_index;
-        process->alive = process->used || slot_is_alive(&check, slot_index);
-        gpu->process_count += !merge_with_earlier(gpu, process);
-    }
+    gpu->processes = ledger_list_processes(copy, &gpu->number, 1, &check, &gpu->process_count);
     liveness_check_end(&check);
-    return true;
+    return gpu->processes != NULL;
 }
 
 static bool view_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, const struct ctl_file *ctl,
@@ -155,7 +87,7 @@ static bool view_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, 
     *gpu = (struct gpu_snapshot){
         .id = entry->id,
         .number = number,
-        .limit = ledger_limit(copy, &entry->id, entry->ceiling ? entry->ceiling : entry->id.size),
+        .limit = ledger_gpu_limit(copy, number),
         .compute = ledger_compute_share(copy, &entry->id),
         .refusals = entry->refusals,
         .overruns = entry->overruns,
@@ -168,8 +100,7 @@ static bool view_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, 
     struct totals totals;
     if (!ledger_totals(copy, number, &totals))
         return fail(error, "the counts in the ledger %s are damaged", copy->path);
-    if (entry->has_rows ? !view_holdings(gpu, copy, ctl)
-                        : !(gpu->processes = calloc(1, sizeof *gpu->processes)))
+    if (!view_holdings(gpu, copy, ctl))
         return fail(error, "no memory to read the ledger %s", copy->path);
     gpu->peak = max_u64(totals.peak, gpu->used);
     return true;
@@ -236,26 +167,26 @@ static bool fill_view(struct quota_snapshot *view, struct ledger *copy, int fd, 
     take_text(view->parent, header->parent, sizeof view->parent);
     ledger_read_limits(copy, &view->limits);
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
-        if (copy->file->gpus[gpu].is_named &&
-            !view_gpu(&view->gpus[view->gpu_count++], copy, gpu, ctl, error))
+        if (copy->file->gpus[gpu].has_id && !view_gpu(&view->gpus[view->gpu_count++], copy, gpu, ctl, error))
             return false;
     qsort(view->gpus, view->gpu_count, sizeof view->gpus[0], compare_gpus);
     for (size_t i = 0; !(flags & SNAPSHOT_NO_PIDS) && i < view->gpu_count; i++)
-        translate_pids(&view->gpus[i]);
+        processes_find_pids(view->gpus[i].processes, view->gpus[i].process_count);
     if (flags & SNAPSHOT_FAILURES)
         view_failures(view, copy, fd);
     return true;
 }
 
-bool snapshot_read(struct quota_snapshot *view, const char *path, const struct ctl_file *ctl, unsigned flags,
-                   struct error *error)
+bool snapshot_read(struct quota_snapshot *view, struct ledger_location location, const struct ctl_file *ctl,
+                   unsigned flags, struct error *error)
 {
+    const char *path = location.path;
     memset(view, 0, sizeof *view);
     str_copy(view->path, sizeof view->path, path);
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
-        return fail(error, "cannot read the ledger %s: %s", path, strerror(errno));
-    struct ledger copy = {.identity = file_identity(fd), .is_copy = true};
+        return fail(error, "cannot read the ledger %s: %s", path, errno_text(errno));
+    struct ledger copy = {.identity = file_identity(fd), .offset = location.offset, .is_copy = true};
     str_copy(copy.path, sizeof copy.path, path);
     void *space = mmap(NULL, sizeof *copy.file, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     bool done = false;
@@ -264,7 +195,7 @@ bool snapshot_read(struct quota_snapshot *view, const char *path, const struct c
     } else {
         madvise(space, sizeof *copy.file, MADV_NOHUGEPAGE); /* only a few pages are ever touched */
         copy.file = space;
-        done = ledger_check(fd, path, error) && fill_view(view, &copy, fd, ctl, flags, error);
+        done = ledger_check(fd, location, error) && fill_view(view, &copy, fd, ctl, flags, error);
     }
     ledger_close(&copy);
     close(fd);

@@ -1,29 +1,49 @@
-/* A quota as seen from outside. The file is read with pread into a private copy, so that its writers can
- * neither crash nor delay the reader; dead members are swept from the copy alone. All text is terminated
- * and defused, and all indexes are in range. Sizes are bytes. */
+/* A quota as a reader sees it. The file is read with pread into a private copy, so its writers can neither
+ * crash nor delay the reader, and dead slots are reaped in the copy alone. All text is terminated and
+ * sanitised, and all indexes are in range. Sizes are bytes. */
 #pragma once
-#include "ledger/slot.h"
+#include "ledger/ledger.h"
 
+/* All the slots of one process, added up. */
 struct process_snapshot {
     struct process_id id;
     int32_t pid; /* as the reader would use it; 0 if it cannot see the process */
     int32_t rank, local_rank;
-    uint32_t slot_index, frameworks;
-    bool alive; /* an ended process stays listed for its peak, until its seat is reused */
-    char command[96];
+    uint32_t slot_index; /* of the slot that holds most */
+    uint32_t flags, engines;
+    bool alive; /* an ended process stays listed for its peak, until its slot is reused */
+    char command[LEDGER_COMMAND];
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t refusals, gpu_ns, wait_ns;
 };
 
+/* Every process that has held memory, or been refused it, on one of these GPUs. It also works on an open
+ * ledger, which the caller reaps first. Without a check, `alive` means that the process holds memory. The
+ * PIDs are left 0. The caller frees the result, which is NULL for lack of memory. */
+struct process_snapshot *ledger_list_processes(const struct ledger *ledger, const int *gpus, size_t gpu_count,
+                                               struct liveness_check *check, size_t *count);
+
+/* Fills in the PIDs. For processes of other PID namespaces, that takes a pass over /proc. */
+void processes_find_pids(struct process_snapshot *processes, size_t count);
+
 struct gpu_snapshot {
     struct gpu_id id;
-    int number;       /* in the ledger, as failures name it */
+    int number;       /* of its entry, as failures name it */
     uint64_t limit;   /* this quota's own, at most the card; or NO_LIMIT */
     uint32_t compute; /* its share of this GPU; 0 if it has none */
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t refusals, overruns, driver_failures, gpu_ns, wait_ns;
     size_t process_count;
     struct process_snapshot *processes;
+};
+
+/* Stored in ledgers. */
+struct ledger_failure {
+    _Atomic uint64_t number;        /* from 1; 0 while it is being written */
+    _Atomic uint64_t granted_after; /* the largest request granted to the same slot since */
+    struct failure_facts facts;
+    struct failure_holder
+        holders[LEDGER_FAILURE_HOLDERS]; /* the slot that failed, then its GPU, then others */
 };
 
 struct quota_snapshot {
@@ -33,22 +53,22 @@ struct quota_snapshot {
     int64_t created_at;
     int64_t run_started_at, run_ended_at; /* 0 if no `run` has */
     int wait_status;
-    char command[232];
+    char command[LEDGER_RUN_COMMAND];
     struct limits limits;
     size_t gpu_count;
-    struct gpu_snapshot gpus[LEDGER_GPUS]; /* by index */
+    struct gpu_snapshot gpus[LEDGER_GPUS]; /* sorted by index */
     size_t failure_count;
-    struct ledger_failure *failures; /* the newest first; only read if asked for */
+    struct ledger_failure *failures; /* the newest first; only with SNAPSHOT_FAILURES */
 };
 
 enum {
     SNAPSHOT_FAILURES = 1,
-    SNAPSHOT_NO_PIDS = 2 /* leaves them 0: finding those of other namespaces takes a pass over /proc */
+    SNAPSHOT_NO_PIDS = 2 /* skips processes_find_pids */
 };
 
-bool snapshot_read(struct quota_snapshot *view, const char *path, const struct ctl_file *ctl, unsigned flags,
-                   struct error *error);
-void snapshot_free(struct quota_snapshot *view);
+bool snapshot_read(struct quota_snapshot *snapshot, struct ledger_location location,
+                   const struct ctl_file *ctl, unsigned flags, struct error *error);
+void snapshot_free(struct quota_snapshot *snapshot);
 
-/* The view of the GPU with this number in the ledger, or NULL. */
-const struct gpu_snapshot *snapshot_gpu_numbered(const struct quota_snapshot *view, uint32_t number);
+/* The GPU with this entry number, or NULL. */
+const struct gpu_snapshot *snapshot_gpu_numbered(const struct quota_snapshot *snapshot, uint32_t number);

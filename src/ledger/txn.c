@@ -10,7 +10,7 @@ static _Atomic uint64_t *cell_word(const struct count *count, uint16_t cell)
 {
     if (cell < share_cell(0))
         return &count->file->rows[count->gpu][cell / KIND_COUNT].cells[cell % KIND_COUNT];
-    return &count->file->shares[count->gpu][cell - share_cell(0)].cell;
+    return &count->file->shared_mem[count->gpu][cell - share_cell(0)].cell;
 }
 
 static struct ledger_record *record_numbered(const struct count *count, uint32_t number)

@@ -12,7 +12,7 @@
  *
  * Whatever is read between the two calls was true at the commit, if the commit succeeds. */
 #pragma once
-#include "ledger/ledger.h"
+#include "ledger/internal.h"
 
 struct count {
     struct ledger_file *file;

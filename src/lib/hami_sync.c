@@ -37,9 +37,11 @@ static bool any_gpu_has_a_share(void)
 static void sweep_and_reflect(void)
 {
     has_share = any_gpu_has_a_share();
-    for (int number = 0; number < LEDGER_GPUS; number++) {
-        const struct ledger_gpu *entry = &ledger->file->gpus[number];
-        struct gpu *gpu = entry->has_rows ? gpu_register(&entry->id) : NULL;
+    for (int number = 0; number < ledger_gpu_count(ledger); number++) {
+        struct gpu_id id;
+        struct gpu *gpu = ledger_gpu_is_counted(ledger, number) && ledger_gpu_id(ledger, number, &id)
+                              ? gpu_register(&id)
+                              : NULL;
         if (gpu)
             gpu_reap(gpu, driver_fd, REAP_IF_CHEAP);
     }
@@ -65,9 +67,12 @@ static void on_change(const struct allocation *block, bool is_charge)
 /* The next of this process's seats from here on, or LEDGER_SLOTS. It has one for each driver client. */
 static uint32_t next_own_member(uint32_t slot_index, const struct process_id *self)
 {
-    for (; slot_index < ledger_slot_count(ledger); slot_index++)
-        if (same_process(&ledger->file->slots[slot_index].process, self))
+    for (; slot_index < ledger_slot_count(ledger); slot_index++) {
+        struct slot_info info;
+        ledger_slot_info(ledger, slot_index, &info);
+        if (same_process(&info.process, self))
             return slot_index;
+    }
     return LEDGER_SLOTS;
 }
 

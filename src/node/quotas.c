@@ -114,7 +114,7 @@ bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struc
         list->views = views;
         list->room = room;
     }
-    bool added = snapshot_read(&list->views[list->count], path, control_file(), flags, error);
+    bool added = snapshot_read(&list->views[list->count], locate_ledger(path), control_file(), flags, error);
     list->count += added;
     return added;
 }

@@ -151,7 +151,7 @@ static struct found_quota *read_quota(struct findings *findings, const struct fo
     struct found_quota *quota = calloc(1, sizeof *quota);
     if (!quota || fchdir(folder->fd) != 0 || strlen(folder->path) + 1 + strlen(name) >= LEDGER_PATH) {
         fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
-    } else if (snapshot_read(&quota->view, name, control_file(), SNAPSHOT_NO_PIDS, error)) {
+    } else if (snapshot_read(&quota->view, locate_ledger(name), control_file(), SNAPSHOT_NO_PIDS, error)) {
         if (check_gpus(&quota->view, error) && keep(findings, quota, error))
             return quota;
         snapshot_free(&quota->view);

@@ -7,6 +7,7 @@
 
 #include "config/parse.h"
 #include "hami/paths.h"
+#include "hami/read.h"
 #include "quota/paths.h"
 #include "util/file.h"
 #include "util/math.h"
@@ -25,7 +26,7 @@ static bool open_with_terms(struct ledger *ledger, const char *path, const struc
                             enum limits_change change, bool is_private, struct error *error)
 {
     struct ledger_params plan = {limits, "", is_private ? 0600 : mode_for(path), is_private};
-    if (!ledger_open(ledger, path, &plan, error))
+    if (!ledger_open(ledger, locate_ledger(path), &plan, error))
         return false;
     if (ledger_change_limits(ledger, limits, change))
         return true;
@@ -40,21 +41,11 @@ static enum limits_change replace_if_limited(const struct limits *limits)
     return limits_have_any(limits) ? LIMITS_REPLACE : LIMITS_FILL;
 }
 
-static bool is_idle(const char *path)
-{
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
-    if (fd < 0)
-        return true;
-    bool is_in_use = file_range_is_locked(fd, LOCK_PRESENCE, 1);
-    close(fd);
-    return !is_in_use;
-}
-
 /* One that is left from an earlier job keeps that job's limit, which its next user does not expect. */
 static bool open_by_path(struct ledger *ledger, const char *path, const struct limits *limits,
                          struct error *error)
 {
-    bool was_idle = is_idle(path);
+    bool was_idle = !ledger_is_in_use(path);
     struct limits kept;
     if (!open_with_terms(ledger, path, limits, LIMITS_FILL, false, error))
         return false;
@@ -72,7 +63,7 @@ static bool open_innermost(struct ledger *ledger, const struct effective_config 
     if (!config_own_ledger(config, path, error))
         return false;
     if (*config->linked_ledger)
-        return ledger_open(ledger, path, NULL, error);
+        return ledger_open(ledger, locate_ledger(path), NULL, error);
     if (*settings->ledger)
         return open_by_path(ledger, path, &settings->limits, error);
     return quota_make_directory(settings, error) &&
@@ -114,11 +105,12 @@ static bool add_own_levels(struct hierarchy *hierarchy, const struct effective_c
     /* A link that leads back into the chain adds no level, and so ends the walk. */
     for (int level = 0; level < hierarchy->depth; level++) {
         char parent[LEDGER_PATH];
-        str_copy(parent, sizeof parent, hierarchy->levels[level].file->header.parent);
+        ledger_parent(&hierarchy->levels[level], parent);
         /* Each process adds its own user's quota, and it may have changed user since the link was made. */
         if (is_a_users_ledger(parent))
             continue;
-        if (*parent && (!ledger_open(&ledger, parent, NULL, error) || !add_level(hierarchy, &ledger, error)))
+        if (*parent && (!ledger_open(&ledger, locate_ledger(parent), NULL, error) ||
+                        !add_level(hierarchy, &ledger, error)))
             return false;
     }
     return true;
@@ -146,8 +138,7 @@ static bool open_user_quota(struct ledger *ledger, const struct effective_config
         return false;
     }
     /* The user owns the file and could `set` it, so every process puts the config file's terms back. */
-    ledger->file->header.replaced_by = 0;
-    return ledger_change_limits(ledger, &config->file.user, LIMITS_REPLACE) ||
+    return ledger_change_limits(ledger, &config->file.user, LIMITS_FORCE) ||
            fail(error, "the ledger %s has no room for more limits for single GPUs; remove it", path);
 }
 
@@ -161,7 +152,7 @@ static bool open_scheduled_quota(struct ledger *ledger, const struct effective_c
         return fail(error, "%s", hami->error.text);
     if (!*settings->ledger)
         return true;
-    *was_idle = is_idle(settings->ledger);
+    *was_idle = !ledger_is_in_use(settings->ledger);
     enum limits_change change = *was_idle && hami->gives_limits ? LIMITS_REPLACE : LIMITS_FILL;
     struct error cause;
     return (hami_make_directory(hami, &cause) &&
@@ -178,7 +169,7 @@ struct imposed {
 static bool goes_on_without(const struct imposed *imposed, const struct effective_config *config,
                             const struct error *error)
 {
-    if ((!imposed->user.file && !imposed->machine.file) || !config_fails_open(config))
+    if ((!ledger_is_open(&imposed->user) && !ledger_is_open(&imposed->machine)) || !config_fails_open(config))
         return false;
     log_msg("warning: %s. Only the other quotas apply", error->text);
     return true;
@@ -186,8 +177,8 @@ static bool goes_on_without(const struct imposed *imposed, const struct effectiv
 
 static bool add_imposed(struct hierarchy *hierarchy, struct ledger *ledger, struct error *error)
 {
-    bool added = !ledger->file || add_level(hierarchy, ledger, error);
-    ledger->file = NULL;
+    bool added = !ledger_is_open(ledger) || add_level(hierarchy, ledger, error);
+    *ledger = (struct ledger){.identity = ledger->identity};
     return added;
 }
 
@@ -201,7 +192,8 @@ static bool add_levels(struct hierarchy *hierarchy, struct imposed *imposed,
     if (!open_scheduled_quota(&imposed->hami, config, &hierarchy->hami_was_idle, error) &&
         !goes_on_without(imposed, config, error))
         return false;
-    bool has_imposed = imposed->machine.file || imposed->user.file || imposed->hami.file;
+    bool has_imposed =
+        ledger_is_open(&imposed->machine) || ledger_is_open(&imposed->user) || ledger_is_open(&imposed->hami);
     if ((!has_imposed || config_names_a_quota(config)) && !add_own_levels(hierarchy, config, error)) {
         hierarchy_close(hierarchy);
         if (!goes_on_without(imposed, config, error))

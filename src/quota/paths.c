@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ledger/ledger.h"
+#include "hami/read.h"
 
 const char *quota_root(void)
 {

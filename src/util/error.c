@@ -1,6 +1,7 @@
 #include "util/error.h"
 
 #include <errno.h>
+#include <locale.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -20,6 +21,12 @@ bool fail(struct error *error, const char *format, ...)
     *error = fresh;
     errno = saved_errno;
     return false;
+}
+
+const char *errno_text(int number)
+{
+    /* Both glibc and musl return a static object for this locale, so the call cannot fail or leak. */
+    return strerror_l(number, newlocale(LC_ALL_MASK, "C", (locale_t)0));
 }
 
 /* A write to a pipe without a reader would end the host with SIGPIPE. */

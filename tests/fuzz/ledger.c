@@ -6,9 +6,8 @@
 #include "cli/output/metric_defs.h"
 #include "cli/run/report.h"
 #include "cli/top/screen.h"
-#include "ledger/charge.h"
-#include "ledger/oom_log.h"
-#include "ledger/shared_mem.h"
+#include "hami/read.h"
+#include "ledger/format.h"
 #include "target.h"
 #include "util/math.h"
 
@@ -30,7 +29,7 @@ static const struct part {
              PART(failures[2], 1024),
              PART(rows[0], 1024),
              PART(rows[1], 1024),
-             PART(shares[0], 256)};
+             PART(shared_mem[0], 256)};
 
 static char folder[] = "/tmp/gpuquota-fuzz-XXXXXX", path[64];
 static struct ledger ledger;
@@ -73,7 +72,7 @@ static void set_up(void)
     str_format(path, sizeof path, "%s/q.ledger", folder);
     atexit(tear_down);
     struct ledger_params plan = {&(struct limits){.memory = 4 * GIB, .compute = 5000}, "", 0600, true};
-    EXPECT(ledger_open(&ledger, path, &plan, &error));
+    EXPECT(ledger_open(&ledger, locate_ledger(path), &plan, &error));
     for (int gpu = 0; gpu < 2; gpu++)
         EXPECT(ledger_add_gpu(&ledger, &(struct gpu_id){.uuid = {gpu + 1}, .index = gpu, .size = 16 * GIB}) ==
                    gpu &&

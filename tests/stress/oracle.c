@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "hami/read.h"
 #include "ledger/snapshot.h"
 #include "util.h"
 
@@ -68,7 +69,7 @@ uint64_t check_counts(struct commons *commons, const char *when)
     struct error error;
     uint64_t used[STRESS_GPUS], counted[STRESS_GPUS] = {0}, sum = 0;
     struct ctl_file ctl = ctl_file_of(open("/dev/nvidiactl", O_RDONLY | O_CLOEXEC));
-    if (!snapshot_read(&view, setting("GPUQUOTA_LEDGER"), &ctl, SNAPSHOT_NO_PIDS, &error))
+    if (!snapshot_read(&view, locate_ledger(setting("GPUQUOTA_LEDGER")), &ctl, SNAPSHOT_NO_PIDS, &error))
         give_up("%s: %s", when, error.text);
     for (size_t i = 0; i < view.gpu_count; i++)
         counted[(uint32_t)view.gpus[i].id.index % STRESS_GPUS] = view.gpus[i].used;
@@ -87,7 +88,7 @@ uint64_t check_counts(struct commons *commons, const char *when)
 static bool open_ledger(struct ledger *ledger, const struct ledger_params *plan)
 {
     struct error error;
-    if (!ledger_open(ledger, setting("GPUQUOTA_LEDGER"), plan, &error))
+    if (!ledger_open(ledger, locate_ledger(setting("GPUQUOTA_LEDGER")), plan, &error))
         give_up("%s", error.text);
     return true;
 }
@@ -98,9 +99,9 @@ bool meddle_with_ledger(uint32_t how)
     struct ledger_params plan = {&(struct limits){.memory = expected_limit()}, "", 0600, false};
     struct ledger ledger;
     if (how == 1)
-        return ledger_replace(setting("GPUQUOTA_LEDGER"), &plan);
+        return ledger_replace(locate_ledger(setting("GPUQUOTA_LEDGER")), &plan);
     if (how == 2)
-        return ledger_remove(setting("GPUQUOTA_LEDGER"), companions, 1);
+        return ledger_remove(locate_ledger(setting("GPUQUOTA_LEDGER")), companions, 1);
     open_ledger(&ledger, &plan);
     ledger_close(&ledger);
     return true;

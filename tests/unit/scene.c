@@ -1,10 +1,11 @@
 #include "scene.h"
+#include "hami/read.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ledger/reap.h"
+#include "ledger/ledger.h"
 
 struct scene scene;
 
@@ -18,7 +19,7 @@ int scene_set_up(void **state)
     str_format(scene.device, sizeof scene.device, "%s/device", scene.folder);
     scene.ctl = ctl_file_of(open(scene.device, O_RDWR | O_CREAT, 0600));
     struct ledger_params plan = {.limits = &(struct limits){.memory = GIB}, .parent = "", .mode = 0600};
-    assert_true(ledger_open(&scene.ledger, scene.path, &plan, &scene.error));
+    assert_true(ledger_open(&scene.ledger, locate_ledger(scene.path), &plan, &scene.error));
     assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.size = 16 * GIB}), 0);
     assert_true(ledger_prepare_rows(&scene.ledger, 0, &scene.error));
     assert_true(ledger_prepare_shared_mem(&scene.ledger, 0, &scene.error));
@@ -79,6 +80,7 @@ struct totals scene_totals(void)
 const struct gpu_snapshot *scene_look(void)
 {
     snapshot_free(&scene.view);
-    assert_true(snapshot_read(&scene.view, scene.path, &scene.ctl, SNAPSHOT_FAILURES, &scene.error));
+    assert_true(
+        snapshot_read(&scene.view, locate_ledger(scene.path), &scene.ctl, SNAPSHOT_FAILURES, &scene.error));
     return &scene.view.gpus[0];
 }

@@ -1,6 +1,6 @@
 /* A fresh ledger with one GPU in a folder of its own, and a plain file that stands for the control device. */
 #pragma once
-#include "ledger/charge.h"
+#include "ledger/ledger.h"
 #include "ledger/snapshot.h"
 #include "unit.h"
 

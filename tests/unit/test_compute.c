@@ -1,6 +1,7 @@
 /* The controller and the measurement, on a clock of the test's own. */
 #include <stdlib.h>
 
+#include "ledger/format.h"
 #include "ledger/rate_limit.h"
 #include "lib/compute/contention.h"
 #include "lib/compute/estimate.h"
@@ -24,7 +25,7 @@ static void work(uint32_t share, struct worker *workers, size_t count, int64_t d
             next = workers[i].ready < next->ready ? &workers[i] : next;
         if (next->ready >= START + duration)
             return;
-        struct pace pace = {&gpu, share, (uint32_t)(next - workers)};
+        struct pace pace = {&gpu, share, (uint32_t)(next - workers), NULL};
         int64_t quantum = pace_turn_length(pace, next->ready, next->cost, false);
         int64_t pause = pace_book(pace, next->ready, quantum) - next->ready;
         next->longest_pause = pause > next->longest_pause ? pause : next->longest_pause;
@@ -64,7 +65,7 @@ TEST(short_kernels_do_not_starve_beside_long_ones_of_the_same_quota)
 TEST(idle_time_earns_the_stated_credit_and_no_more)
 {
     struct ledger_gpu gpu = {0};
-    struct pace pace = {&gpu, 2500, 0};
+    struct pace pace = {&gpu, 2500, 0, NULL};
     int64_t free_of_charge = 0;
     while (pace_book(pace, START, MILLISECOND) < START)
         free_of_charge += MILLISECOND;
@@ -74,7 +75,7 @@ TEST(idle_time_earns_the_stated_credit_and_no_more)
 TEST(a_light_service_never_waits)
 {
     struct ledger_gpu gpu = {0};
-    struct pace pace = {&gpu, 2500, 0};
+    struct pace pace = {&gpu, 2500, 0, NULL};
     for (int64_t now = START; now < START + 10 * SECOND; now += 50 * MILLISECOND)
         for (int launch = 0; launch < 10; launch++)
             assert_true(pace_book(pace, now, MILLISECOND) <= now);
@@ -83,7 +84,7 @@ TEST(a_light_service_never_waits)
 TEST(a_wrong_guess_is_paid_for_or_handed_back)
 {
     struct ledger_gpu gpu = {.paid_until = START};
-    struct pace pace = {&gpu, 2500, 0};
+    struct pace pace = {&gpu, 2500, 0, NULL};
     pace_book(pace, START, MILLISECOND);
     pace_correct(pace, START + SECOND, SECOND - MILLISECOND);
     assert_int_equal(gpu.paid_until, START + 4 * SECOND);
@@ -96,7 +97,7 @@ TEST(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound)
     static const int64_t damage[] = {INT64_MAX, INT64_MIN, START};
     FOR_EACH (value, damage) {
         struct ledger_gpu gpu = {.paid_until = *value, .longest_turn = *value, .longest_until = *value};
-        struct pace pace = {&gpu, 100, 1};
+        struct pace pace = {&gpu, 100, 1, NULL};
         pace_correct(pace, START, 3600 * SECOND);
         assert_in_range(pace_turn_length(pace, START, MICROSECOND, false), MICROSECOND, SECOND);
         assert_int_equal(pace_book(pace, START, MILLISECOND), START + PACE_LONGEST_WAIT);

@@ -1,6 +1,7 @@
 /* One process asks which GPU a device is, and the answer serves those for whom it is sure to hold. */
 #include <pthread.h>
 
+#include "ledger/format.h"
 #include "lib/runtime/gpu_lookup.h"
 #include "scene.h"
 #include "util/clock.h"
@@ -85,7 +86,7 @@ TEST(an_answer_serves_earlier_devices_each_with_its_own_index)
 TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again)
 {
     /* The count wraps on the way. */
-    scene.ledger.file->header.inquiries[INSTANCE] = UINT32_MAX - 5;
+    scene.ledger.file->header.lookup_sequences[INSTANCE] = UINT32_MAX - 5;
     for (driver.name = 1; driver.name < 8; driver.name++) {
         struct device first = make_device(INSTANCE), second = make_device(INSTANCE);
         assert_int_equal(identify(first, 0).uuid[0], driver.name);
@@ -110,7 +111,7 @@ TEST(an_inquiry_that_was_under_way_does_not_serve_a_new_device)
 TEST(an_answer_serves_no_other_instance_and_no_partition)
 {
     struct device first = make_device(INSTANCE);
-    struct device others[] = {make_device(INSTANCE + 1), make_device(INSTANCE + LEDGER_GPUS), first};
+    struct device others[] = {make_device(INSTANCE + 1), make_device(INSTANCE + LEDGER_LOOKUP_KEYS), first};
     others[2].partition = 1;
     identify(first, 0);
     FOR_EACH (other, others) {

@@ -5,8 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ledger/reap.h"
-#include "ledger/shared_mem.h"
+#include "ledger/ledger.h"
 #include "scene.h"
 #include "util/clock.h"
 #include "util/file.h"
@@ -83,7 +82,8 @@ static bool hold(const struct holder *holder, uint32_t tag, int from_kind)
 
 static void release(const struct holder *holder, uint32_t tag)
 {
-    shared_mem_release(&scene.ledger, 0, &holder->slot, &holder->slot, &holder->ctl, tag);
+    shared_mem_release(&scene.ledger, 0, &holder->slot, &holder->slot, &holder->ctl,
+                       &(struct shared_mem_claim){tag, 4 * MIB, -1});
 }
 
 TEST(a_share_is_charged_once_while_any_anchor_remains)
@@ -91,7 +91,7 @@ TEST(a_share_is_charged_once_while_any_anchor_remains)
     struct holder exporter = holder_join(), importer = holder_join();
     assert_true(holder_take(&exporter, 4 * MIB, NO_LIMIT) && hold(&exporter, 7, KIND_DATA));
     int exported = open(scene.device, O_RDWR);
-    shared_mem_lock(&scene.ledger, exported, 7, shared_mem_export_lock_index(0), true);
+    shared_mem_lock_export(&scene.ledger, exported, 0, 7, true);
     assert_true(hold(&importer, 7, -1));
     assert_int_equal(shared_mem_find_gpu(&scene.ledger, 7), 0);
     holder_leave(&exporter);
@@ -108,7 +108,7 @@ TEST(a_reader_with_another_device_node_does_not_end_a_share)
 {
     struct holder holder = holder_join();
     assert_true(hold(&holder, 7, -1));
-    shared_mem_lock(&scene.ledger, holder.ctl.fd, 7, shared_mem_export_lock_index(0), true);
+    shared_mem_lock_export(&scene.ledger, holder.ctl.fd, 0, 7, true);
     release(&holder, 7);
     ledger_reap(&scene.ledger, 0, NULL, &(struct ctl_file){.fd = -1});
     assert_int_equal(scene_totals().used, 4 * MIB);

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ledger/oom_log.h"
-#include "ledger/reap.h"
+#include "hami/read.h"
+#include "ledger/format.h"
 #include "scene.h"
 #include "util/clock.h"
 #include "util/file.h"
@@ -13,9 +13,9 @@
 static void assert_unusable(const char *cause)
 {
     struct ledger other;
-    assert_false(ledger_open(&other, scene.path, NULL, &scene.error));
+    assert_false(ledger_open(&other, locate_ledger(scene.path), NULL, &scene.error));
     assert_contains(scene.error.text, cause);
-    assert_false(snapshot_read(&scene.view, scene.path, &scene.ctl, 0, &scene.error));
+    assert_false(snapshot_read(&scene.view, locate_ledger(scene.path), &scene.ctl, 0, &scene.error));
     assert_contains(scene.error.text, cause);
 }
 
@@ -37,35 +37,36 @@ TEST(a_file_that_is_not_understood_is_refused_with_the_cause)
 TEST(only_a_ledger_that_nobody_has_open_is_replaced_or_removed)
 {
     struct ledger_params plan = {.limits = &(struct limits){.memory = 2 * GIB}, .parent = "", .mode = 0600};
-    assert_false(ledger_replace(scene.path, &plan) || ledger_remove(scene.path, NULL, 0));
+    assert_false(ledger_replace(locate_ledger(scene.path), &plan) ||
+                 ledger_remove(locate_ledger(scene.path), NULL, 0));
     ledger_close(&scene.ledger);
-    assert_true(ledger_replace(scene.path, &plan));
+    assert_true(ledger_replace(locate_ledger(scene.path), &plan));
     scene_look();
     assert_int_equal(scene.view.limits.memory, 2 * GIB);
-    assert_true(ledger_remove(scene.path, NULL, 0));
+    assert_true(ledger_remove(locate_ledger(scene.path), NULL, 0));
 }
 
 TEST(a_crowd_takes_turns_at_sweeping_and_a_few_need_not)
 {
     struct holder holders[40];
-    _Atomic int64_t *crowded_until = &scene.ledger.file->gpus[0].crowded_until;
+    _Atomic int64_t *next_reap_at = &scene.ledger.file->gpus[0].next_reap_at;
     FOR_EACH (holder, holders) {
         *holder = holder_join();
         assert_true(holder_take(holder, MIB, NO_LIMIT));
     }
     int64_t before = clock_ns(CLOCK_MONOTONIC);
     scene_totals();
-    assert_true(*crowded_until >= before + 100 * MILLISECOND);
+    assert_true(*next_reap_at >= before + 100 * MILLISECOND);
     assert_true(!ledger_reap_is_due(&scene.ledger, 0) ||
                 clock_ns(CLOCK_MONOTONIC) >= before + 100 * MILLISECOND);
     const int64_t void_instants[] = {before, INT64_MAX};
     FOR_EACH (instant, void_instants) {
-        *crowded_until = *instant;
-        assert_true(ledger_reap_is_due(&scene.ledger, 0) && *crowded_until != *instant);
+        *next_reap_at = *instant;
+        assert_true(ledger_reap_is_due(&scene.ledger, 0) && *next_reap_at != *instant);
     }
     FOR_EACH (holder, holders)
         holder_leave(holder);
-    assert_true(scene_totals().used == 0 && *crowded_until == 0);
+    assert_true(scene_totals().used == 0 && *next_reap_at == 0);
 }
 
 TEST(a_view_leaves_out_the_dead_and_changes_nothing)
@@ -132,7 +133,7 @@ TEST(a_ledger_of_format_1_stays_readable)
     assert_true(scene.view.failures[0].facts.requested == 2 * GIB &&
                 scene.view.failures[0].facts.holder_count == 2);
 
-    assert_true(ledger_open(&scene.ledger, scene.path, NULL, &scene.error));
+    assert_true(ledger_open(&scene.ledger, locate_ledger(scene.path), NULL, &scene.error));
     assert_int_equal(ledger_add_gpu(&scene.ledger, &gpu->id), gpu->number);
     close(fd);
 }
@@ -144,13 +145,13 @@ TEST(a_reader_survives_any_damage)
         size_t start, size;
     } parts[] = {{sizeof(struct ledger_layout), 256},        {offsetof(struct ledger_file, gpus), 512},
                  {offsetof(struct ledger_file, slots), 384}, {offsetof(struct ledger_file, failures[1]), 384},
-                 {offsetof(struct ledger_file, rows), 256},  {offsetof(struct ledger_file, shares), 64}};
+                 {offsetof(struct ledger_file, rows), 256},  {offsetof(struct ledger_file, shared_mem), 64}};
     FOR_EACH (part, parts)
         for (off_t at = (off_t)part->start; at < (off_t)(part->start + part->size); at += 4) {
             uint32_t whole, damage = at % 8 ? UINT32_MAX : (uint32_t)hash_bytes(&at, sizeof at);
             assert_true(pread(fd, &whole, 4, at) == 4 && pwrite(fd, &damage, 4, at) == 4);
-            bool was_read =
-                snapshot_read(&scene.view, scene.path, &scene.ctl, SNAPSHOT_FAILURES, &scene.error);
+            bool was_read = snapshot_read(&scene.view, locate_ledger(scene.path), &scene.ctl,
+                                          SNAPSHOT_FAILURES, &scene.error);
             if (!was_read)
                 assert_contains(scene.error.text, "damaged");
             readable += was_read;

@@ -1,6 +1,6 @@
 /* Which limit applies to a GPU, and who may change it. */
 #include "config/parse.h"
-#include "ledger/ledger.h"
+#include "ledger/format.h"
 #include "unit.h"
 
 static struct ledger_file file;

@@ -69,19 +69,6 @@ static bool parse_arguments(const struct command *command, int argc, char **argv
     return *run->command || usage_error(command, "no command was given");
 }
 
-static void note_start(const struct run *run)
-{
-    struct ledger_run *note = &run->ledger.file->header.run;
-    char command[sizeof note->command] = "";
-    for (char **word = run->command; *word; word++) {
-        size_t length = strlen(command);
-        str_format(command + length, sizeof command - length, "%s%s", length ? " " : "", *word);
-    }
-    memcpy(note->command, command, sizeof command);
-    note->ended_at = 0;
-    note->started_at = clock_ns(CLOCK_REALTIME);
-}
-
 static void watch(void *context)
 {
     struct run *run = context;
@@ -89,18 +76,17 @@ static void watch(void *context)
     lookout_look(&run->lookout);
 }
 
-static void note_end(const struct run *run, int wait_status)
+static void note_end(struct run *run, int wait_status)
 {
-    run->ledger.file->header.run.wait_status = wait_status;
-    run->ledger.file->header.run.ended_at = clock_ns(CLOCK_REALTIME);
+    ledger_note_run_end(&run->ledger, wait_status);
     utimensat(AT_FDCWD, run->ledger.path, NULL, AT_SYMLINK_NOFOLLOW); /* the clean-up goes by this */
 }
 
 static void warn_if_idle(const struct run *run, int wait_status)
 {
     int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
-    if (limits_have_any(&run->settings.limits) && !run->ledger.file->gpus[0].key && !run->lookout.warnings &&
-        (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) && !run->ledger.file->header.had_trouble &&
+    if (limits_have_any(&run->settings.limits) && !ledger_gpu_count(&run->ledger) && !run->lookout.warnings &&
+        (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) && !ledger_has_uncounted(&run->ledger) &&
         !child_has_survivors())
         log_msg("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
                 "client, run its server under gpuquota",
@@ -109,7 +95,7 @@ static void warn_if_idle(const struct run *run, int wait_status)
 
 static void tidy(struct run *run)
 {
-    bool saw_a_gpu = run->ledger.file->gpus[0].key != 0;
+    bool saw_a_gpu = ledger_gpu_count(&run->ledger) != 0;
     ledger_close(&run->ledger);
     remove_profile_log(run->ledger.path);
     if (!run->name && !saw_a_gpu && !child_has_survivors())
@@ -131,7 +117,7 @@ static int run_main(const struct command *command, int argc, char **argv)
         enter_quota(&run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
         epilogue_prepare(&run.epilogue, &run.ledger, &error)) {
         warn_if_unlimitable(run.command[0]);
-        note_start(&run);
+        ledger_note_run_start(&run.ledger, run.command);
         child = child_start(run.command, &error);
     }
     if (child < 0) {

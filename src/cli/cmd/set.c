@@ -5,8 +5,8 @@
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "config/parse.h"
-#include "ledger/charge.h"
-#include "ledger/reap.h"
+#include "hami/read.h"
+#include "ledger/ledger.h"
 #include "node/ancestors.h"
 #include "nvidia/nvml.h"
 #include "quota/paths.h"
@@ -84,8 +84,8 @@ static bool reset_peaks(struct ledger *ledger, struct error *error)
     if (!ledger_join(ledger, &(struct slot_params){.rank = -1, .local_rank = -1}, control_file(), &slot,
                      error))
         return false;
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
-        if (!ledger->file->gpus[gpu].has_rows)
+    for (int gpu = 0; gpu < ledger_gpu_count(ledger); gpu++) {
+        if (!ledger_gpu_is_counted(ledger, gpu))
             continue;
         ledger_reap(ledger, gpu, &slot, control_file());
         ledger_reset_peak(ledger, gpu, &slot);
@@ -99,7 +99,7 @@ static bool apply(struct change *change, const char *path, struct error *error)
     struct limits *limits = &change->settings.limits;
     struct ledger ledger;
     if (!is_running(path, error) || (change->changes_limits && !may_change(path, error)) ||
-        !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, path, NULL, error))
+        !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, locate_ledger(path), NULL, error))
         return false;
     bool done = (!change->changes_limits || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
                  fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,

@@ -1,7 +1,7 @@
 /* Doctor's checks. They run in a child process, since a driver in trouble may never answer, and send what
  * they find through a pipe. */
 #pragma once
-#include "ledger/format.h"
+#include "ledger/ledger.h"
 #include "util/error.h"
 
 enum outcome {

@@ -10,6 +10,7 @@
 #include "cli/doctor/checks.h"
 #include "cli/doctor/cuda_child.h"
 #include "config/env.h"
+#include "hami/read.h"
 #include "node/overview.h"
 #include "node/quotas.h"
 #include "util/clock.h"
@@ -45,7 +46,7 @@ static struct count read_count(const struct proof *proof, const char *path)
     static struct quota_snapshot view;
     struct error ignored;
     struct count count = {.limit = NO_LIMIT};
-    if (!snapshot_read(&view, path, control_file(), 0, &ignored))
+    if (!snapshot_read(&view, locate_ledger(path), control_file(), 0, &ignored))
         return count;
     for (const struct gpu_snapshot *gpu = view.gpus; gpu < view.gpus + view.gpu_count; gpu++) {
         if (!gpu_id_equal(&gpu->id, &proof->card.id))
@@ -120,7 +121,7 @@ static void find_levels(struct proof *proof)
 {
     char path[64], line[LEDGER_PATH + 256];
     str_format(path, sizeof path, "/proc/%d/maps", (int)proof->probe.pid);
-    uint64_t size = round_up(sizeof(struct ledger_file), (uint64_t)sysconf(_SC_PAGESIZE));
+    uint64_t size = round_up(LEDGER_MAPPING_SIZE, (uint64_t)sysconf(_SC_PAGESIZE));
     FILE *maps = fopen(path, "re");
     while (maps && proof->level_count < LEVELS_MAX && fgets(line, sizeof line, maps)) {
         char *rest, *file = strchr(line, '/');
@@ -314,7 +315,7 @@ static bool enter_temporary_quota(struct proof *proof, const char *library, cons
     str_format(link, sizeof link, "%s" LINK_SUFFIX, path);
     struct ledger_params plan = {&(struct limits){.memory = LIMIT_FRACTION | LIMIT_WHOLE}, parent, 0600,
                                  true};
-    if (!ledger_open(&proof->temporary, path, &plan, error))
+    if (!ledger_open(&proof->temporary, locate_ledger(path), &plan, error))
         return false;
     bool entered = symlink(library, link) == 0 &&
                    asprintf(&preload, "%s:%s", link, others ? others : "") > 0 &&

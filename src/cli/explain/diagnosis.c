@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/memory/frameworks.h"
+#include "ledger/ledger.h"
 #include "util/math.h"
 
 /* An error handler may still take a little memory; a program that takes this much has carried on. */
@@ -156,10 +156,10 @@ static void check_fraction(struct diagnosis *diagnosis)
         bool only_started = gpu->peak > 0;
         for (const struct process_snapshot *process = gpu->processes;
              process < gpu->processes + gpu->process_count; process++) {
-            bool is_one = process->frameworks & FRAMEWORK_VLLM || strcasestr(process->command, "vllm");
+            bool is_one = process->flags & FRAMEWORK_VLLM || strcasestr(process->command, "vllm");
             is_vllm |= is_one;
             has_ended &= !(is_one && process->alive);
-            only_started &= !(process->frameworks & MEMBER_HELD_BULK) || (process->alive && !is_one);
+            only_started &= !(process->flags & SLOT_HELD_BULK) || (process->alive && !is_one);
         }
         if (!only_started || total == NO_LIMIT || total == 0)
             continue;

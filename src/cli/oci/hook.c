@@ -18,7 +18,8 @@
 #include "cli/oci/state.h"
 #include "cli/run/gc.h"
 #include "config/file.h"
-#include "ledger/ledger.h"
+#include "hami/read.h"
+#include "ledger/snapshot.h"
 #include "node/quotas.h"
 #include "util/clock.h"
 #include "util/file.h"
@@ -190,11 +191,10 @@ static bool write_ledger(const char *folder, struct error *error)
     struct path path = path_in(folder, CDI_LEDGER);
     if (!settings_from_file(path_in(folder, CONF).text, &settings, error))
         return fail(error, "the presets do not go together: %s", error->text);
-    if (!ledger_open(&ledger, path.text, &plan, error) &&
-        (unlink(path.text) != 0 || !ledger_open(&ledger, path.text, &plan, error)))
+    if (!ledger_open(&ledger, locate_ledger(path.text), &plan, error) &&
+        (unlink(path.text) != 0 || !ledger_open(&ledger, locate_ledger(path.text), &plan, error)))
         return false;
-    ledger.file->header.replaced_by = 0;
-    ledger_change_limits(&ledger, &settings.limits, LIMITS_REPLACE);
+    ledger_change_limits(&ledger, &settings.limits, LIMITS_FORCE);
     ledger_close(&ledger);
     return true;
 }
@@ -231,13 +231,13 @@ bool container_on_create(const char *setting, struct error *error)
 
 static bool saw_a_gpu(const char *folder)
 {
-    uint64_t key = 0;
-    int fd = open(path_in(folder, CDI_LEDGER).text, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    bool is_read = pread(fd, &key, sizeof key, offsetof(struct ledger_file, gpus[0].key)) == sizeof key;
-    close(fd);
-    return is_read && key;
+    static struct quota_snapshot quota;
+    struct error ignored;
+    bool saw_one = snapshot_read(&quota, locate_ledger(path_in(folder, CDI_LEDGER).text),
+                                 &(struct ctl_file){.fd = -1}, SNAPSHOT_NO_PIDS, &ignored) &&
+                   quota.gpu_count;
+    snapshot_free(&quota);
+    return saw_one;
 }
 
 bool container_on_stop(struct error *error)

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/memory/profile.h"
+#include "ledger/profile_format.h"
 #include "node/quotas.h"
 #include "util/clock.h"
 
@@ -37,7 +37,7 @@ static void note(struct recorder *recorder, bool is_limit, uint32_t subject, uin
 
 static void look_at_member(struct recorder *recorder, struct liveness_check *check, uint32_t slot_index)
 {
-    uint64_t generation = recorder->ledger->file->slots[slot_index].generation,
+    uint64_t generation = ledger_slot_generation(recorder->ledger, slot_index),
              known = recorder->generations[slot_index];
     if (generation != known) {
         if (known && !recorder->has_ended[slot_index])
@@ -59,10 +59,9 @@ static void look(struct recorder *recorder)
     for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
         look_at_member(recorder, &check, slot_index);
     liveness_check_end(&check);
-    for (uint32_t number = 0; number < LEDGER_GPUS; number++) {
-        const struct ledger_gpu *gpu = &ledger->file->gpus[number];
-        uint64_t limit =
-            gpu->is_named ? ledger_limit(ledger, &gpu->id, gpu->ceiling ? gpu->ceiling : gpu->id.size) : 0;
+    for (int number = 0; number < ledger_gpu_count(ledger); number++) {
+        struct gpu_id id;
+        uint64_t limit = ledger_gpu_id(ledger, number, &id) ? ledger_gpu_limit(ledger, number) : 0;
         if (limit != recorder->limits[number])
             note(recorder, true, number, limit);
         recorder->limits[number] = limit;

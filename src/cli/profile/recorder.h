@@ -3,7 +3,7 @@
 #pragma once
 #include <pthread.h>
 
-#include "ledger/slot.h"
+#include "ledger/ledger.h"
 
 struct sighting {
     int64_t at; /* on the monotonic clock */

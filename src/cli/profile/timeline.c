@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "lib/memory/profile.h"
+#include "ledger/profile_format.h"
 #include "util/clock.h"
 #include "util/hashtable.h"
 #include "util/math.h"
@@ -277,8 +277,8 @@ bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
     struct stat status;
     if (fstat(recorder->log, &status) != 0)
         return fail(error, "cannot read the profile's log: %s", strerror(errno));
-    size_t count = min_u64(status.st_size / sizeof(struct profile_entry), PROFILE_MOST_ENTRIES);
-    timeline->is_cut = count == PROFILE_MOST_ENTRIES;
+    size_t count = min_u64(status.st_size / sizeof(struct profile_entry), PROFILE_ENTRIES_MAX);
+    timeline->is_cut = count == PROFILE_ENTRIES_MAX;
     timeline->steps = calloc(2 * count + 1, sizeof *timeline->steps);
     struct builder builder = {.timeline = timeline,
                               .entries = calloc(count + 1, sizeof *builder.entries),

@@ -8,7 +8,7 @@
 #include "cli/explain/advice.h"
 #include "cli/profile/timeline.h"
 #include "cli/run/report.h"
-#include "lib/memory/profile.h"
+#include "ledger/profile_format.h"
 #include "util/clock.h"
 #include "util/file.h"
 
@@ -63,7 +63,7 @@ static bool write_profile(struct epilogue *epilogue, const struct quota_snapshot
         log_msg("%s", error.text);
     else if (timeline.is_cut)
         log_msg("warning: the profile stops after %.1f s: it holds %d changes at most",
-                (double)timeline.length / SECOND, PROFILE_MOST_ENTRIES);
+                (double)timeline.length / SECOND, PROFILE_ENTRIES_MAX);
     timeline_free(&timeline);
     return close_output(&epilogue->profile) && done;
 }

@@ -8,7 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "lib/memory/profile.h"
+#include "hami/read.h"
+#include "ledger/profile_format.h"
 #include "node/quotas.h"
 #include "quota/paths.h"
 #include "util/file.h"
@@ -32,23 +33,14 @@ struct ended_list {
 void remove_quota(const char *path)
 {
     static const char *const companions[] = {LINK_SUFFIX, PROFILE_SUFFIX};
-    ledger_remove(path, companions, COUNT_OF(companions));
-}
-
-static bool is_in_use(const char *path)
-{
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-    bool in_use = fd < 0 || file_range_is_locked(fd, LOCK_PRESENCE, 1);
-    if (fd >= 0)
-        close(fd);
-    return in_use;
+    ledger_remove(locate_ledger(path), companions, COUNT_OF(companions));
 }
 
 void remove_profile_log(const char *path)
 {
     char log[LEDGER_PATH + sizeof PROFILE_SUFFIX];
     str_format(log, sizeof log, "%s" PROFILE_SUFFIX, path);
-    if (access(log, F_OK) == 0 && !is_in_use(path))
+    if (access(log, F_OK) == 0 && !ledger_is_in_use(path))
         unlink(log);
 }
 
@@ -59,7 +51,7 @@ static void note_if_ended(const char *link, void *context)
     struct ended ended = {0};
     struct stat status;
     str_format(ended.path, sizeof ended.path, "%.*s", (int)(strlen(link) - strlen(LINK_SUFFIX)), link);
-    if (lstat(ended.path, &status) != 0 || status.st_uid != geteuid() || is_in_use(ended.path))
+    if (lstat(ended.path, &status) != 0 || status.st_uid != geteuid() || ledger_is_in_use(ended.path))
         return;
     ended.at = status.st_mtim;
     struct ended *items = realloc(list->items, (list->count + 1) * sizeof *items);

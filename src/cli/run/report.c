@@ -4,7 +4,7 @@
 
 #include "cli/explain/diagnosis.h"
 #include "cli/output/quota_json.h"
-#include "lib/memory/frameworks.h"
+#include "ledger/ledger.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 
@@ -12,10 +12,10 @@ static const struct pool {
     uint32_t framework, sign;
     const char *name, *remedy;
 } pools[] = {
-    {FRAMEWORK_JAX, MEMBER_PREALLOCATED, "JAX", "set XLA_PYTHON_CLIENT_PREALLOCATE=false to measure that"},
-    {FRAMEWORK_TENSORFLOW, MEMBER_PREALLOCATED, "TensorFlow",
+    {FRAMEWORK_JAX, SLOT_PREALLOCATED, "JAX", "set XLA_PYTHON_CLIENT_PREALLOCATE=false to measure that"},
+    {FRAMEWORK_TENSORFLOW, SLOT_PREALLOCATED, "TensorFlow",
      "set TF_FORCE_GPU_ALLOW_GROWTH=true to measure that"},
-    {FRAMEWORK_VLLM, MEMBER_HELD_BULK, "vLLM", "it fills --gpu-memory-utilization of the total with cache"},
+    {FRAMEWORK_VLLM, SLOT_HELD_BULK, "vLLM", "it fills --gpu-memory-utilization of the total with cache"},
 };
 
 /* The framework whose pool makes up most of this GPU's peak, or NULL. */
@@ -25,7 +25,7 @@ static const struct pool *pool_on(const struct gpu_snapshot *gpu)
         uint64_t peaks = 0;
         for (const struct process_snapshot *process = gpu->processes;
              process < gpu->processes + gpu->process_count; process++)
-            if (process->frameworks & pool->framework && process->frameworks & pool->sign)
+            if (process->flags & pool->framework && process->flags & pool->sign)
                 peaks += process->peak;
         if (peaks > gpu->peak / 2)
             return pool;

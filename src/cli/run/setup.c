@@ -8,6 +8,7 @@
 #include "cli/run/preflight.h"
 #include "config/env.h"
 #include "config/parse.h"
+#include "hami/read.h"
 #include "nvidia/nvml.h"
 #include "quota/paths.h"
 
@@ -34,7 +35,7 @@ static bool find_parent(const char *path, char parent[LEDGER_PATH], struct error
     if (depth && config_file_ledger(&ctx.config, conf) && !strcmp(enclosing.levels[depth - 1].path, conf))
         depth--;
     if (depth && strcmp(path, enclosing.levels[0].path) == 0) /* it is the quota that we are in already */
-        str_copy(parent, LEDGER_PATH, enclosing.levels[0].file->header.parent);
+        ledger_parent(&enclosing.levels[0], parent);
     else if (depth >= NESTING_MAX)
         return fail(error, "quotas can be nested %d deep, and this would be one more", NESTING_MAX);
     else
@@ -83,7 +84,9 @@ static bool agrees(const struct ledger *ledger, const struct ledger_params *plan
                     name.text, what, limit_value_text(live.memory).text,
                     live.gpu_limit_count ? " and limits for single GPUs" : "",
                     live.compute ? share_text(live.compute).text : "none", name.text);
-    if (*plan->parent && strncmp(plan->parent, ledger->file->header.parent, LEDGER_PATH) != 0)
+    char parent[LEDGER_PATH];
+    ledger_parent(ledger, parent);
+    if (*plan->parent && strcmp(plan->parent, parent) != 0)
         return fail(
             error,
             "the quota %s is in use outside %s, which this command cannot leave; choose another --name",
@@ -118,8 +121,8 @@ bool enter_quota(struct ledger *ledger, struct link *link, const char *name, str
         return false;
 
     struct ledger_params plan = {&flags->limits, parent, 0600, true};
-    ledger_replace(path, &plan); /* if there is an ended quota of this name */
+    ledger_replace(locate_ledger(path), &plan); /* if there is an ended quota of this name */
     str_format(link->path, sizeof link->path, "%s" LINK_SUFFIX, path);
-    return ledger_open(ledger, path, &plan, error) && agrees(ledger, &plan, error) &&
+    return ledger_open(ledger, locate_ledger(path), &plan, error) && agrees(ledger, &plan, error) &&
            link_place(link, error) && set_environment(link->path, path, error);
 }

@@ -30,9 +30,9 @@ bool compute_is_on(void)
         return false;
     bool is_on = compute_monitor != NULL;
     if (!is_on && session.hierarchy.depth == 1)
-        compute_enabled_flag = &session.hierarchy.levels[0].file->header.is_timed;
+        compute_enabled_flag = ledger_timing_flag(&session.hierarchy.levels[0]);
     for (int level = 0; level < session.hierarchy.depth; level++)
-        is_on |= session.hierarchy.levels[level].file->header.is_timed != 0;
+        is_on |= *ledger_timing_flag(&session.hierarchy.levels[level]) != 0;
     return is_on;
 }
 
@@ -44,12 +44,9 @@ static struct tokens *find_or_add(const struct account *account, const struct gp
     if (tokens || !(tokens = calloc(1, sizeof *tokens)))
         return tokens;
     tokens->id = gpu->id;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        struct ledger_file *file = session.hierarchy.levels[level].file;
-        tokens->slots[level] = account->slots[level].slot_index;
-        tokens->gpus[level] = &file->gpus[gpu->numbers[level]];
-        tokens->rows[level] = &file->rows[gpu->numbers[level]][tokens->slots[level]];
-    }
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        tokens->paces[level] =
+            pace_of(&session.hierarchy.levels[level], gpu->numbers[level], account->slots[level].slot_index);
     tokens->next = all_tokens;
     all_tokens = tokens;
     return tokens;
@@ -90,11 +87,12 @@ bool tokens_have_share(const struct tokens *tokens)
 /* Its share is 0 if this level holds nothing back just now. */
 static struct pace pace_at(const struct tokens *tokens, int level, int64_t now)
 {
-    struct pace pace = {tokens->gpus[level], share_at(tokens, level), tokens->slots[level]};
+    struct pace pace = tokens->paces[level];
+    pace.share = share_at(tokens, level);
     const struct monitor_ops *monitor = compute_monitor;
     bool bursts = ledger_option(&session.hierarchy.levels[level], OPTION_COMPUTE_POLICY) == POLICY_BURST;
     /* The overseer speaks for the scheduler's quota, not for any inside it or around it. */
-    if ((bursts && pace.gpu->capped_until < now) ||
+    if ((bursts && pace_capped_until(pace) < now) ||
         (monitor && &session.hierarchy.levels[level] == session.hierarchy.hami && !monitor->is_capping()))
         pace.share = 0;
     return pace;
@@ -138,10 +136,8 @@ void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum)
         sleep_ns(quantum.start - now < WATCH_PERIOD ? quantum.start - now : WATCH_PERIOD);
         now = clock_ns(CLOCK_MONOTONIC);
     }
-    for (int level = 0; now > began && level < session.hierarchy.depth; level++) {
-        tokens->gpus[level]->wait_ns += now - began;
-        tokens->rows[level]->wait_ns += now - began;
-    }
+    for (int level = 0; now > began && level < session.hierarchy.depth; level++)
+        pace_add_wait(tokens->paces[level], now - began);
     tokens->last_launch = now;
     tokens->balance += quantum.spare;
     tokens->unpublished += quantum.first + quantum.spare;
@@ -176,10 +172,8 @@ static void publish(struct tokens *tokens)
         return;
     tokens->unpublished -= used;
     tokens->published += used;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        tokens->gpus[level]->gpu_ns += used;
-        tokens->rows[level]->gpu_ns += used;
-    }
+    for (int level = 0; level < session.hierarchy.depth; level++)
+        pace_add_gpu_time(tokens->paces[level], used);
 }
 
 /* Time off the GPU that the quota's other processes do not account for has gone to a neighbour. */
@@ -191,11 +185,11 @@ static void watch_for_neighbours(struct tokens *tokens, int64_t now)
     if (is_contended)
         tokens->contended_until = now + NEIGHBOUR_MEMORY;
     for (int level = 0; level < session.hierarchy.depth; level++) {
-        uint64_t all = tokens->gpus[level]->gpu_ns;
+        uint64_t all = pace_gpu_time(tokens->paces[level]);
         double others =
             (double)(all - tokens->watch.all[level]) - (double)(tokens->published - tokens->watch.own);
         if (is_contended && (double)absent > 1.5 * others)
-            tokens->gpus[level]->capped_until = now + NEIGHBOUR_MEMORY;
+            pace_cap_until(tokens->paces[level], now + NEIGHBOUR_MEMORY);
         tokens->watch.all[level] = all;
     }
     tokens->watch.own = tokens->published;

@@ -1,13 +1,12 @@
 /* This process's spending on one GPU, at every level of its chain of quotas. */
 #pragma once
+#include "ledger/rate_limit.h"
 #include "lib/compute/compute.h"
 
 struct tokens {
     struct tokens *next; /* never freed */
     struct gpu_id id;
-    struct ledger_gpu *gpus[LEVELS_MAX];
-    struct ledger_row *rows[LEVELS_MAX];
-    uint32_t slots[LEVELS_MAX];
+    struct pace paces[LEVELS_MAX];
 
     _Atomic int64_t balance;     /* booked, and not yet spent on launches */
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */

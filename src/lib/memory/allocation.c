@@ -2,8 +2,7 @@
 
 #include <stdlib.h>
 
-#include "ledger/oom_log.h"
-#include "ledger/reap.h"
+#include "ledger/ledger.h"
 #include "lib/memory/observers.h"
 #include "lib/memory/oom.h"
 #include "lib/memory/sharing.h"

@@ -32,7 +32,7 @@ static int note_object(struct dl_phdr_info *object, size_t size, void *bits)
 /* The linker's list has a lock of its own, which is not held while constructors run. */
 static uint32_t loaded_frameworks(void)
 {
-    uint32_t bits = MEMBER_WAS_SCANNED;
+    uint32_t bits = SLOT_WAS_SCANNED;
     dl_iterate_phdr(note_object, &bits);
     return bits;
 }
@@ -60,37 +60,24 @@ static bool could_be_a_pool(const struct allocation *block, uint64_t data)
            block->bytes >= min_u64(gpu_limits(block->gpu, level_limits), block->gpu->id.size) / 10;
 }
 
-/* The newest change reaches its cell only when the count is next read, which is worth doing for a
- * large one. */
-static uint64_t data_held(const struct allocation *block)
-{
-    const struct ledger *ledger = &session.hierarchy.levels[0];
-    int gpu = block->gpu->numbers[0];
-    struct totals totals;
-    if (block->bytes >= SMALLEST_POOL)
-        ledger_totals(ledger, gpu, &totals);
-    return (uint32_t)ledger->file->rows[gpu][block->account->slots[0].slot_index].cells[KIND_DATA] *
-           LEDGER_PAGE;
-}
-
 static void observe(const struct allocation *block, bool is_charge)
 {
     if (!is_charge)
         return;
     const struct ledger_slot *slots = block->account->slots;
-    const struct ledger_file *file = session.hierarchy.levels[0].file;
-    uint64_t data = data_held(block);
-    uint32_t known = file->slots[slots[0].slot_index].frameworks, bits = known;
-    if (!(known & MEMBER_WAS_SCANNED))
+    struct ledger *ledger = &session.hierarchy.levels[0];
+    uint64_t data = ledger_slot_bytes(ledger, block->gpu->numbers[0], &slots[0], KIND_DATA);
+    uint32_t known = ledger_slot_add_flags(ledger, &slots[0], 0), bits = known;
+    if (!(known & SLOT_WAS_SCANNED))
         bits |= loaded_frameworks();
     /* The look is repeated once, when it matters: a framework may have been loaded after the context. */
-    if (!(known & MEMBER_HELD_BULK) && data >= BULK)
-        bits |= MEMBER_HELD_BULK | loaded_frameworks();
-    if (bits & (FRAMEWORK_JAX | FRAMEWORK_TENSORFLOW) && !(bits & MEMBER_PREALLOCATED) &&
+    if (!(known & SLOT_HELD_BULK) && data >= BULK)
+        bits |= SLOT_HELD_BULK | loaded_frameworks();
+    if (bits & (FRAMEWORK_JAX | FRAMEWORK_TENSORFLOW) && !(bits & SLOT_PREALLOCATED) &&
         could_be_a_pool(block, data) && is_set_to_preallocate(bits))
-        bits |= MEMBER_PREALLOCATED;
+        bits |= SLOT_PREALLOCATED;
     for (int level = 0; bits != known && level < session.hierarchy.depth; level++)
-        session.hierarchy.levels[level].file->slots[slots[level].slot_index].frameworks |= bits & ~known;
+        ledger_slot_add_flags(&session.hierarchy.levels[level], &slots[level], bits & ~known);
 }
 
 void frameworks_start(void)

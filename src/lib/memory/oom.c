@@ -1,6 +1,6 @@
 #include "lib/memory/oom.h"
 
-#include "ledger/oom_log.h"
+#include "ledger/ledger.h"
 #include "lib/memory/memory.h"
 #include "quota/paths.h"
 #include "util/clock.h"
@@ -18,10 +18,8 @@ static void record(const struct allocation *block, int level, struct failure_fac
 
 static const char *advice(const struct allocation *block, int level, uint64_t requested, uint64_t limit)
 {
-    const struct ledger_file *file = session.hierarchy.levels[level].file;
-    const struct ledger_row *row =
-        &file->rows[block->gpu->numbers[level]][block->account->slots[level].slot_index];
-    uint64_t context = (uint32_t)row->cells[KIND_CONTEXT] * LEDGER_PAGE;
+    uint64_t context = ledger_slot_bytes(&session.hierarchy.levels[level], block->gpu->numbers[level],
+                                         &block->account->slots[level], KIND_CONTEXT);
     if (block->kind != KIND_CONTEXT)
         return "";
     if (context + requested > limit)

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ledger/shared_mem.h"
+#include "ledger/ledger.h"
 #include "lib/memory/frameworks.h"
 #include "lib/memory/observers.h"
 #include "quota/paths.h"
@@ -90,7 +90,7 @@ static void append(const struct ledger *ledger, const struct profile_entry *entr
         return;
     struct stat status;
     struct rlimit file_size;
-    const size_t most = PROFILE_MOST_ENTRIES * sizeof *entry;
+    const size_t most = PROFILE_ENTRIES_MAX * sizeof *entry;
     bool has_room = fstat(fd, &status) == 0 && (size_t)status.st_size < most &&
                     getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur > 2 * most;
     static bool has_warned;
@@ -101,29 +101,22 @@ static void append(const struct ledger *ledger, const struct profile_entry *entr
     close(fd);
 }
 
-static void introduce(const struct ledger *ledger, struct profile_entry entry)
+static void introduce(struct ledger *ledger, const struct ledger_slot *slot, struct profile_entry entry)
 {
-    struct slot_record *slot_index = &ledger->file->slots[entry.slot_index];
-    if (atomic_fetch_or(&slot_index->frameworks, MEMBER_IS_IN_PROFILE) & MEMBER_IS_IN_PROFILE)
+    if (ledger_slot_add_flags(ledger, slot, SLOT_IS_IN_PROFILE) & SLOT_IS_IN_PROFILE)
         return;
+    struct slot_info info;
+    ledger_slot_info(ledger, slot->slot_index, &info);
     entry.type = ENTRY_PROCESS;
-    entry.pid = slot_index->process.pid;
-    entry.rank = rank_of(slot_index->rank, slot_index->local_rank);
-    memcpy(entry.text, slot_index->command, sizeof entry.text - 1);
+    entry.pid = info.process.pid;
+    entry.rank = rank_of(info.rank, info.local_rank);
+    memcpy(entry.text, info.command, sizeof entry.text - 1);
     append(ledger, &entry);
-}
-
-static uint32_t exporter_of(const struct ledger *ledger, int gpu, uint32_t tag)
-{
-    for (uint32_t share = 0; tag && share < ledger_shared_mem_count(ledger, gpu); share++)
-        if (ledger->file->shares[gpu][share].state >> 32 == tag)
-            return shared_mem_first_holder(ledger, gpu, share);
-    return LEDGER_SLOTS;
 }
 
 __attribute__((noinline)) static void log_change(const struct allocation *block, bool is_charge, int level)
 {
-    const struct ledger *ledger = &session.hierarchy.levels[level];
+    struct ledger *ledger = &session.hierarchy.levels[level];
     struct profile_entry entry = {
         .at = clock_ns(CLOCK_MONOTONIC),
         .generation = block->account->slots[level].generation,
@@ -136,9 +129,9 @@ __attribute__((noinline)) static void log_change(const struct allocation *block,
         .type = ENTRY_REFUND,
     };
     if (is_charge) {
-        introduce(ledger, entry);
+        introduce(ledger, &block->account->slots[level], entry);
         entry.type = block->is_imported ? ENTRY_IMPORT : ENTRY_CHARGE;
-        entry.exporter = exporter_of(ledger, entry.gpu, block->tag);
+        entry.exporter = shared_mem_exporter(ledger, entry.gpu, block->tag);
         name_the_caller(entry.text, sizeof entry.text);
     }
     append(ledger, &entry);

@@ -1,36 +1,6 @@
-/* With OPTION_PROFILE on, every charge and refund is appended to a log beside the ledger. `run --profile`
- * makes the log and reads it; the library that writes it is the one that this same `run` preloads. */
+/* Writes the log of ledger/profile_format.h. */
 #pragma once
-#include <assert.h>
-#include <stdint.h>
-
-#define PROFILE_SUFFIX ".profile"
-
-enum {
-    PROFILE_MOST_ENTRIES = 1 << 18
-};
-
-enum entry_type {
-    ENTRY_PROCESS = 1, /* comes before the member's other entries; the text is its command */
-    ENTRY_CHARGE,      /* the text is the file name of the library that called the driver */
-    ENTRY_IMPORT,
-    ENTRY_REFUND,
-};
-
-struct profile_entry {
-    int64_t at; /* on the monotonic clock */
-    uint64_t generation;
-    uint64_t block; /* names it within the member, until it is refunded */
-    uint64_t bytes;
-    uint32_t tag;
-    int32_t pid, rank;
-    uint16_t slot_index;
-    uint16_t exporter; /* of an import: the member that holds it first, or LEDGER_SLOTS */
-    uint8_t type, gpu, kind;
-    char text[77];
-};
-
-static_assert(sizeof(struct profile_entry) == 128, "an entry divides a page, so a full disk cannot tear it");
+#include "ledger/profile_format.h"
 
 /* At start-up, with the ledger of each `run` above this process. */
 void profile_prepare(const char *ledger, void *unused);

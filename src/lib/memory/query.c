@@ -3,20 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ledger/snapshot.h"
 #include "lib/memory/memory.h"
 #include "lib/runtime/handles.h"
 #include "nvidia/rm_rewrite.h"
 #include "util/clock.h"
 #include "util/math.h"
-
-struct roll_call {
-    struct holdings holdings;
-    size_t count;
-    struct process_id ids[LEDGER_SLOTS];
-    const struct process_id *pointers[LEDGER_SLOTS];
-    int32_t pids[LEDGER_SLOTS];
-    struct listed_process processes[LEDGER_SLOTS];
-};
 
 /* The last answer to a thread, and what it rested on. */
 struct answer {
@@ -25,19 +17,10 @@ struct answer {
     int depth;
     int64_t good_until; /* 0 if it is not to be repeated; INT64_MAX if there is nobody else who could die */
     uint64_t total, free_bytes; /* a free figure of NO_LIMIT leaves the driver's answer alone */
-    struct {
-        const struct ledger_gpu *gpu;
-        uint64_t changes;
-    } levels[LEVELS_MAX];
+    struct ledger_watch watches[LEVELS_MAX];
 };
 
 static _Thread_local struct answer last_answer __attribute__((tls_model("initial-exec")));
-
-/* Both words only ever rise. */
-static uint64_t changes_of(const struct ledger_gpu *gpu)
-{
-    return (gpu->head >> 16) + gpu->limit_changes;
-}
 
 /* CUDA programs ask in their inner loops, so theirs is the one query that does not always sweep. Returns for
  * how long the next need not. */
@@ -67,12 +50,11 @@ static void give_answer(const struct request *request, const struct answer *answ
 static uint64_t use_of_instances(const struct ledger *ledger, const struct gpu_id *whole)
 {
     uint64_t used = 0;
-    for (int number = 0; !whole->instance && number < LEDGER_GPUS && ledger->file->gpus[number].key;
-         number++) {
-        const struct ledger_gpu *entry = &ledger->file->gpus[number];
+    for (int number = 0; !whole->instance && number < ledger_gpu_count(ledger); number++) {
+        struct gpu_id id;
         struct totals totals;
-        if (entry->id.instance && memcmp(entry->id.uuid, whole->uuid, sizeof whole->uuid) == 0 &&
-            ledger_totals(ledger, number, &totals))
+        if (ledger_gpu_id(ledger, number, &id) && id.instance &&
+            memcmp(id.uuid, whole->uuid, sizeof whole->uuid) == 0 && ledger_totals(ledger, number, &totals))
             used += totals.used;
     }
     return used;
@@ -86,10 +68,8 @@ static void show_memory(const struct request *request, struct gpu *gpu)
                             .depth = session.hierarchy.depth,
                             .free_bytes = NO_LIMIT};
     /* Noted first, so that a change from here on makes the answer stale. */
-    for (int level = 0; level < answer.depth && gpu->numbers[level] >= 0; level++) {
-        answer.levels[level].gpu = &session.hierarchy.levels[level].file->gpus[gpu->numbers[level]];
-        answer.levels[level].changes = changes_of(answer.levels[level].gpu);
-    }
+    for (int level = 0; level < answer.depth; level++)
+        answer.watches[level] = ledger_watch_start(&session.hierarchy.levels[level], gpu->numbers[level]);
     answer.good_until = sweep_for_query(request, gpu);
     uint64_t level_limits[LEVELS_MAX];
     answer.total = min_u64(gpu_limits(gpu, level_limits), gpu->id.size);
@@ -115,7 +95,7 @@ bool memory_can_repeat_answer(const struct request *request)
         answer->handles_epoch != handles_epoch)
         return false;
     for (int level = 0; level < answer->depth; level++)
-        if (changes_of(answer->levels[level].gpu) != answer->levels[level].changes)
+        if (ledger_watch_has_changed(&answer->watches[level]))
             return false;
     return answer->good_until == INT64_MAX || clock_ns(CLOCK_MONOTONIC) <= answer->good_until;
 }
@@ -138,45 +118,24 @@ static int limiting_level(const struct gpu *gpu)
     return -1;
 }
 
-/* A process with several clients has several seats, and is listed once. */
-static void add_member(struct roll_call *call, const struct slot_record *slot_index, uint64_t bytes)
+static struct process_snapshot *list_processes(const struct ledger *ledger, const struct gpu_id *asked,
+                                               int fd, size_t *count)
 {
-    size_t i = 0;
-    while (i < call->count && (call->ids[i].pid != slot_index->process.pid ||
-                               call->ids[i].namespace != slot_index->process.namespace))
-        i++;
-    if (i == LEDGER_SLOTS)
-        return;
-    if (i == call->count) {
-        call->ids[i] = slot_index->process;
-        call->pointers[i] = &call->ids[i];
-        call->processes[call->count++] = (struct listed_process){0};
-    }
-    uint32_t engines = slot_index->engines;
-    call->processes[i].bytes += bytes;
-    call->processes[i].computes |= engines != ENGINE_GRAPHICS;
-    call->processes[i].draws |= (engines & ENGINE_GRAPHICS) != 0;
-}
-
-static void call_the_roll(struct roll_call *call, const struct ledger *ledger, const struct gpu_id *asked,
-                          int fd)
-{
-    call->count = 0;
-    for (int number = 0; number < LEDGER_GPUS; number++) {
+    int numbers[LEDGER_GPUS];
+    size_t gpu_count = 0;
+    for (int number = 0; number < ledger_gpu_count(ledger); number++) {
         /* A question about a partitioned GPU as a whole covers its instances. */
-        const struct ledger_gpu *entry = &ledger->file->gpus[number];
-        if (!entry->has_rows || memcmp(entry->id.uuid, asked->uuid, sizeof asked->uuid) != 0 ||
-            (asked->instance && asked->instance != entry->id.instance))
+        struct gpu_id id;
+        if (!ledger_gpu_is_counted(ledger, number) || !ledger_gpu_id(ledger, number, &id) ||
+            memcmp(id.uuid, asked->uuid, sizeof asked->uuid) != 0 ||
+            (asked->instance && asked->instance != id.instance))
             continue;
-        struct gpu *gpu = gpu_register(&entry->id);
+        struct gpu *gpu = gpu_register(&id);
         if (gpu)
             gpu_reap(gpu, fd, REAP_NOW);
-        ledger_holdings(ledger, number, &call->holdings);
-        for (uint32_t slot_index = 0; slot_index < ledger_slot_count(ledger); slot_index++)
-            if (holdings_bytes(call->holdings.pages[slot_index]))
-                add_member(call, &ledger->file->slots[slot_index],
-                           holdings_bytes(call->holdings.pages[slot_index]));
+        numbers[gpu_count++] = number;
     }
+    return ledger_list_processes(ledger, numbers, gpu_count, NULL, count);
 }
 
 static void show_processes(const struct request *request, const struct gpu *gpu)
@@ -184,23 +143,22 @@ static void show_processes(const struct request *request, const struct gpu *gpu)
     int level = limiting_level(gpu);
     if (level < 0)
         return;
-    struct roll_call *call = malloc(sizeof *call);
-    size_t visible = 0;
-    if (call) {
-        call_the_roll(call, &session.hierarchy.levels[level], &gpu->id, request->fd);
-        runtime_unlock();
-        process_translate(call->pointers, call->pids, call->count);
-        for (size_t i = 0; i < call->count; i++) {
-            call->processes[visible] = call->processes[i];
-            call->processes[visible].pid = call->pids[i];
-            visible += call->pids[i] != 0;
-        }
-    } else {
-        runtime_unlock();
-    }
-    rm_rewrite_processes(request, call ? call->processes : NULL, visible);
+    size_t count, visible = 0;
+    struct process_snapshot *all =
+        list_processes(&session.hierarchy.levels[level], &gpu->id, request->fd, &count);
+    runtime_unlock();
+    processes_find_pids(all, count);
+    struct listed_process *listed = calloc(count + 1, sizeof *listed);
+    for (size_t i = 0; listed && i < count; i++)
+        if (all[i].used && all[i].pid)
+            listed[visible++] = (struct listed_process){.pid = all[i].pid,
+                                                        .bytes = all[i].used,
+                                                        .computes = all[i].engines & ENGINE_COMPUTE,
+                                                        .draws = all[i].engines & ENGINE_GRAPHICS};
+    rm_rewrite_processes(request, listed, visible);
+    free(listed);
+    free(all);
     runtime_lock();
-    free(call);
 }
 
 void query_dispatch(struct request *request)

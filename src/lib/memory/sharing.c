@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "ledger/shared_mem.h"
+#include "ledger/ledger.h"
 #include "lib/memory/observers.h"
 #include "util/file.h"
 #include "util/math.h"
@@ -46,8 +46,9 @@ static struct gpu *gpu_of_tag(uint32_t tag)
     for (int level = 0; level < session.hierarchy.depth; level++) {
         const struct ledger *ledger = &session.hierarchy.levels[level];
         int number = shared_mem_find_gpu(ledger, tag);
-        if (number >= 0)
-            return gpu_register(&ledger->file->gpus[number].id);
+        struct gpu_id id;
+        if (number >= 0 && ledger_gpu_id(ledger, number, &id))
+            return gpu_register(&id);
     }
     return NULL;
 }
@@ -61,10 +62,9 @@ static uint32_t unused_tag(void)
     return tag;
 }
 
-static struct ledger_row *row_of(const struct allocation *block, int level)
+static struct shared_mem_claim claim_of(const struct allocation *block)
 {
-    return &session.hierarchy.levels[level]
-                .file->rows[block->gpu->numbers[level]][block->account->slots[level].slot_index];
+    return (struct shared_mem_claim){block->tag, block->bytes, block->is_imported ? -1 : (int)block->kind};
 }
 
 static bool warn_of_no_share(const char *reason)
@@ -84,7 +84,7 @@ static bool hold_at_level(const struct allocation *block, int level, const struc
     struct ledger *ledger = &session.hierarchy.levels[level];
     const struct ledger_slot *slot = &block->account->slots[level];
     int gpu = block->gpu->numbers[level];
-    struct shared_mem_claim claim = {block->tag, block->bytes, block->is_imported ? -1 : (int)block->kind};
+    struct shared_mem_claim claim = claim_of(block);
     struct error error;
     if (!block->tag || !block->account->liveness_lock)
         return false;
@@ -100,8 +100,6 @@ static bool hold_at_level(const struct allocation *block, int level, const struc
             return warn_of_no_share(error.text);
         }
     }
-    if (!block->is_imported)
-        row_of(block, level)->exported += ledger_pages(block->bytes);
     return true;
 }
 
@@ -128,12 +126,9 @@ static void hold(struct allocation *block, uint32_t tag, int fd)
 void sharing_let_go(const struct allocation *block, int level, const struct account *writer, int fd)
 {
     struct ctl_file ctl = ctl_file_of(fd);
+    struct shared_mem_claim claim = claim_of(block);
     shared_mem_release(&session.hierarchy.levels[level], block->gpu->numbers[level], &writer->slots[level],
-                       &block->account->slots[level], &ctl, block->tag);
-    if (!block->is_imported && account_is_ours(block->account)) {
-        struct ledger_row *row = row_of(block, level);
-        row->exported = saturating_sub(row->exported, ledger_pages(block->bytes));
-    }
+                       &block->account->slots[level], &ctl, &claim);
 }
 
 static struct allocation *block_at(uint32_t client, uint32_t handle)
@@ -258,8 +253,7 @@ void serve_share(struct request *request)
 static void anchor_slot(int export_fd, uint32_t slot, uint32_t tag, bool held)
 {
     for (int level = 0; tag && level < session.hierarchy.depth; level++)
-        shared_mem_lock(&session.hierarchy.levels[level], export_fd, tag, shared_mem_export_lock_index(slot),
-                        held);
+        shared_mem_lock_export(&session.hierarchy.levels[level], export_fd, slot, tag, held);
 }
 
 static void fill_slot(int export_fd, uint32_t slot, uint32_t tag)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "ledger/reap.h"
+#include "ledger/ledger.h"
 #include "util/clock.h"
 #include "util/file.h"
 #include "util/math.h"
@@ -83,9 +83,8 @@ uint64_t gpu_limits(const struct gpu *gpu, uint64_t level_limits[LEVELS_MAX])
     uint64_t tightest = hierarchy_limits(&session.hierarchy, &gpu->id, level_limits), ceiling = gpu->id.size;
     /* Noted for readers, who see one level at a time. */
     for (int level = session.hierarchy.depth - 1; level >= 0; level--) {
-        struct ledger_file *file = session.hierarchy.levels[level].file;
-        if (gpu->numbers[level] >= 0 && file->gpus[gpu->numbers[level]].ceiling != ceiling)
-            file->gpus[gpu->numbers[level]].ceiling = ceiling;
+        if (gpu->numbers[level] >= 0)
+            ledger_note_parent_limit(&session.hierarchy.levels[level], gpu->numbers[level], ceiling);
         ceiling = min_u64(ceiling, level_limits[level]);
     }
     return tightest;
@@ -212,8 +211,7 @@ void account_add_engine(struct account *account, uint32_t engine)
 {
     account->engines |= engine;
     for (int level = 0; account->is_seated && level < session.hierarchy.depth; level++)
-        session.hierarchy.levels[level].file->slots[account->slots[level].slot_index].engines =
-            account->engines;
+        ledger_slot_set_engines(&session.hierarchy.levels[level], &account->slots[level], account->engines);
 }
 
 struct account *account_writer(struct account *holder, const struct gpu *gpu, int fd)

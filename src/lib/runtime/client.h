@@ -1,7 +1,7 @@
 /* An account is one driver client's seat at every level of the chain. Like the rest of this folder's private
  * headers, it needs the session lock. */
 #pragma once
-#include "ledger/charge.h"
+#include "ledger/ledger.h"
 #include "lib/runtime/state.h"
 
 /* A GPU as this process knows it. Never freed. */

@@ -17,8 +17,8 @@ struct device {
 uint32_t identity_inquiries(uint32_t instance);
 
 struct inquiry {
-    uint32_t instance, driver_id;
-    uint32_t number; /* 0 if nobody waits for it */
+    struct ledger_lookup lookup;
+    uint32_t driver_id;
 };
 
 /* Call it unlocked: it asks the driver, or waits for another's answer. Whatever the result, end

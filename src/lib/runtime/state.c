@@ -61,7 +61,7 @@ bool runtime_cannot_count(const char *reason)
 {
     bool refuse = has_terms() ? hierarchy_is_strict(&session.hierarchy) : !session.is_lenient;
     for (int level = 0; level < session.hierarchy.depth; level++)
-        session.hierarchy.levels[level].file->header.had_trouble = 1;
+        ledger_note_uncounted(&session.hierarchy.levels[level]);
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     if (now < quiet_until)
         return refuse;

@@ -1,7 +1,7 @@
 /* This process's part in its quota: the chain, opened at the first use of a GPU, and the one lock that guards
  * the library's own tables. The lock is never held across a call to the driver. */
 #pragma once
-#include "ledger/slot.h"
+#include "ledger/ledger.h"
 #include "quota/hierarchy.h"
 
 struct session {

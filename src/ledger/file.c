@@ -1,11 +1,11 @@
-#include "ledger/ledger.h"
+#include "ledger/internal.h"
 
 #include <errno.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ledger/lifecycle.h"
 #include "util/clock.h"
 #include "util/file.h"
 
@@ -24,23 +24,39 @@ const struct ledger_layout ledger_layout = {
     .members_offset = offsetof(struct ledger_file, slots),
     .failures_offset = offsetof(struct ledger_file, failures),
     .rows_offset = offsetof(struct ledger_file, rows),
-    .shares_offset = offsetof(struct ledger_file, shares),
+    .shares_offset = offsetof(struct ledger_file, shared_mem),
 };
 
-#define HOST_ROOM ((off_t)2 << 20)
-
-off_t ledger_start(const char *path)
+bool ledger_has_magic(int fd, off_t offset)
 {
-    return str_ends_with(path, HAMI_CACHE_SUFFIX) ? HOST_ROOM : 0;
+    char magic[sizeof ledger_layout.magic];
+    return pread(fd, magic, sizeof magic, offset) == sizeof magic &&
+           !memcmp(magic, LEDGER_MAGIC, sizeof magic);
 }
 
-bool ledger_check(int fd, const char *path, struct error *error)
+bool ledger_is_intact(const struct ledger *ledger)
 {
+    return memcmp(ledger->file->header.layout.magic, LEDGER_MAGIC, sizeof ledger_layout.magic) == 0;
+}
+
+bool ledger_is_in_use(const char *path)
+{
+    int fd = open(path, LEDGER_OPEN_FLAGS & ~O_ACCMODE);
+    if (fd < 0)
+        return errno != ENOENT;
+    bool is_in_use = file_range_is_locked(fd, LOCK_PRESENCE, 1);
+    close(fd);
+    return is_in_use;
+}
+
+bool ledger_check(int fd, struct ledger_location location, struct error *error)
+{
+    const char *path = location.path;
     struct stat status;
     struct ledger_layout found;
     if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode))
         return fail(error, "%s is not a regular file, so it cannot be a ledger", path);
-    if (pread(fd, &found, sizeof found, ledger_start(path)) != sizeof found ||
+    if (pread(fd, &found, sizeof found, location.offset) != sizeof found ||
         memcmp(found.magic, ledger_layout.magic, 8) != 0)
         return fail(error, "%s is not a gpuquota ledger; remove it or name another file", path);
     if (found.version != ledger_layout.version || found.required_features != 0)
@@ -50,7 +66,7 @@ bool ledger_check(int fd, const char *path, struct error *error)
             found.version, found.required_features, ledger_layout.version);
     found.features = 0;
     if (memcmp(&found, &ledger_layout, sizeof found) != 0 ||
-        (uint64_t)status.st_size < ledger_start(path) + ledger_layout.file_size)
+        (uint64_t)status.st_size < location.offset + ledger_layout.file_size)
         return fail(error, "the ledger %s is damaged or cut short; stop its jobs and remove it", path);
     return true;
 }
@@ -65,32 +81,34 @@ struct ledger_file *ledger_map(int fd, off_t start)
     return mapping;
 }
 
-bool ledger_allocate(int fd, size_t offset, size_t size)
+bool ledger_allocate(int fd, off_t offset, size_t size)
 {
     /* Where the file system cannot allocate, libc writes instead, and refuses to with O_APPEND. */
     do
-        errno = posix_fallocate(fd, (off_t)offset, (off_t)size);
+        errno = posix_fallocate(fd, offset, (off_t)size);
     while (errno == EINTR ||
            (errno == EBADF && fcntl(fd, F_GETFL) & O_APPEND && fcntl(fd, F_SETFL, O_NONBLOCK) == 0));
     return errno == 0;
 }
 
-static int open_or_create(const char *path, const struct ledger_params *plan, struct error *error)
+static int open_or_create(struct ledger_location location, const struct ledger_params *plan,
+                          struct error *error)
 {
+    const char *path = location.path;
     int fd = open(path, LEDGER_OPEN_FLAGS);
     /* A clean-up can remove the new file before it is opened. */
     for (int attempt = 0; fd < 0 && errno == ENOENT && plan && attempt < QUICK_ATTEMPTS; attempt++) {
-        int reason = draft_publish(path, plan) ? 0 : errno;
+        int reason = ledger_create(location, plan) ? 0 : errno;
         /* Whatever went wrong, another process may have been quicker. */
         fd = open(path, LEDGER_OPEN_FLAGS);
         if (fd < 0 && reason && reason != EEXIST) {
-            fail(error, "cannot create the ledger %s: %s", path, strerror(reason));
+            fail(error, "cannot create the ledger %s: %s", path, errno_text(reason));
             return -1;
         }
     }
     if (fd < 0)
         fail(error, "cannot open the ledger %s: %s", path,
-             errno == ELOOP ? "it is a symbolic link" : strerror(errno));
+             errno == ELOOP ? "it is a symbolic link" : errno_text(errno));
     return fd;
 }
 
@@ -104,10 +122,11 @@ static bool check_owner(int fd, const char *path, struct error *error)
 }
 
 /* The presence lock keeps the file from being replaced or removed. */
-static bool map_and_lock(struct ledger *ledger, int fd, const struct ledger_params *plan, struct error *error)
+static bool map_and_lock(struct ledger *ledger, int fd, struct ledger_location location,
+                         const struct ledger_params *plan, struct error *error)
 {
     const char *path = ledger->path;
-    if ((plan && !draft_lodge_in_host(fd, path, plan, error)) || !ledger_check(fd, path, error) ||
+    if ((plan && !ledger_embed(fd, location, plan, error)) || !ledger_check(fd, location, error) ||
         (plan && plan->is_private && !check_owner(fd, path, error)))
         return false;
     if (!file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE))
@@ -115,30 +134,31 @@ static bool map_and_lock(struct ledger *ledger, int fd, const struct ledger_para
                     errno == EAGAIN || errno == EACCES ? "another program has locked it"
                                                        : "it needs a local file system with locks");
     ledger->identity = file_identity(fd);
-    ledger->file = ledger_map(fd, ledger_start(path));
-    return ledger->file || fail(error, "cannot map the ledger %s: %s", path, strerror(errno));
+    ledger->file = ledger_map(fd, location.offset);
+    return ledger->file || fail(error, "cannot map the ledger %s: %s", path, errno_text(errno));
 }
 
-bool ledger_open(struct ledger *ledger, const char *path, const struct ledger_params *plan,
+bool ledger_open(struct ledger *ledger, struct ledger_location location, const struct ledger_params *plan,
                  struct error *error)
 {
-    *ledger = (struct ledger){0};
+    const char *path = location.path;
+    *ledger = (struct ledger){.offset = location.offset};
     if (!str_copy(ledger->path, sizeof ledger->path, path)) {
         errno = ENAMETOOLONG;
         return fail(error, "a ledger's path may have %d bytes; this one is longer: %s", LEDGER_PATH - 1,
                     path);
     }
     for (int attempt = 0; attempt < OPEN_ATTEMPTS; attempt++) {
-        int fd = open_or_create(path, plan, error);
+        int fd = open_or_create(location, plan, error);
         if (fd < 0)
             return false;
-        if (!map_and_lock(ledger, fd, plan, error)) {
+        if (!map_and_lock(ledger, fd, location, plan, error)) {
             close(fd);
             errno = EINVAL;
             return false;
         }
         ledger->kept_fd = file_keep_locks(fd, ledger->file);
-        if (draft_begin_tenure(ledger))
+        if (ledger_advance_generation(ledger))
             return true;
         ledger_close(ledger);
         if (attempt >= QUICK_ATTEMPTS)
@@ -161,17 +181,17 @@ bool ledger_guard(struct ledger *ledger)
 {
     struct stat status;
     if (stat(ledger->path, &status) != 0 ||
-        (uint64_t)status.st_size >= ledger_start(ledger->path) + ledger_layout.file_size ||
-        path_identity(ledger->path) != ledger->identity || ledger->is_given_up)
+        (uint64_t)status.st_size >= ledger->offset + ledger_layout.file_size ||
+        path_identity(ledger->path) != ledger->identity || ledger->is_detached)
         return true;
-    ledger->is_given_up = mmap(ledger->file, sizeof *ledger->file, PROT_READ | PROT_WRITE,
+    ledger->is_detached = mmap(ledger->file, sizeof *ledger->file, PROT_READ | PROT_WRITE,
                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
     return false;
 }
 
 const char *ledger_errno_text(void)
 {
-    return errno == ENOENT ? "it was deleted or moved while in use; restart its jobs" : strerror(errno);
+    return errno == ENOENT ? "it was deleted or moved while in use; restart its jobs" : errno_text(errno);
 }
 
 int ledger_reopen(const struct ledger *ledger)
@@ -183,51 +203,4 @@ int ledger_reopen(const struct ledger *ledger)
         return -1;
     }
     return fd;
-}
-
-int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id)
-{
-    uint64_t key = hash_bytes(id, offsetof(struct gpu_id, index));
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
-        struct ledger_gpu *entry = &ledger->file->gpus[gpu];
-        uint64_t seen = 0;
-        if (!atomic_compare_exchange_strong(&entry->key, &seen, key) && seen != key)
-            continue;
-        /* Whoever claimed the entry may have died here, so everyone finishes the job. */
-        if (!entry->is_named) {
-            entry->id = *id;
-            entry->is_named = 1;
-        }
-        return gpu;
-    }
-    return -1;
-}
-
-static bool prepare(struct ledger *ledger, _Atomic uint32_t *done, void *section, size_t size,
-                    struct error *error)
-{
-    if (*done)
-        return true;
-    int fd = ledger_reopen(ledger);
-    if (fd >= 0 &&
-        ledger_allocate(fd, ledger_start(ledger->path) + (size_t)((char *)section - (char *)ledger->file),
-                        size))
-        *done = 1;
-    else
-        fail(error, "cannot extend the ledger %s: %s", ledger->path, ledger_errno_text());
-    if (fd >= 0)
-        close(fd);
-    return *done;
-}
-
-bool ledger_prepare_rows(struct ledger *ledger, int gpu, struct error *error)
-{
-    struct ledger_file *file = ledger->file;
-    return prepare(ledger, &file->gpus[gpu].has_rows, file->rows[gpu], sizeof file->rows[gpu], error);
-}
-
-bool ledger_prepare_shared_mem(struct ledger *ledger, int gpu, struct error *error)
-{
-    struct ledger_file *file = ledger->file;
-    return prepare(ledger, &file->gpus[gpu].has_shares, file->shares[gpu], sizeof file->shares[gpu], error);
 }

@@ -1,0 +1,38 @@
+/* What the files of this folder share beyond the format. */
+#pragma once
+#include <fcntl.h>
+
+#include "ledger/format.h"
+
+/* With O_APPEND, a stray write by the program to our descriptor cannot land on the header. */
+#define LEDGER_OPEN_FLAGS (O_RDWR | O_APPEND | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY)
+
+static inline uint64_t ledger_pages(uint64_t bytes)
+{
+    return bytes / LEDGER_PAGE + (bytes % LEDGER_PAGE != 0);
+}
+
+/* file.c */
+extern const struct ledger_layout ledger_layout;
+bool ledger_check(int fd, struct ledger_location location, struct error *error);
+struct ledger_file *ledger_map(int fd, off_t offset);
+bool ledger_allocate(int fd, off_t offset, size_t size);
+int ledger_reopen(const struct ledger *ledger); /* -1 if the path no longer leads to the same file */
+const char *ledger_errno_text(void);            /* after ledger_reopen, or a call on its descriptor */
+
+/* lifecycle.c */
+bool ledger_create(struct ledger_location location, const struct ledger_params *params);
+bool ledger_embed(int fd, struct ledger_location location, const struct ledger_params *params,
+                  struct error *error);
+bool ledger_advance_generation(const struct ledger *ledger);
+
+/* slot.c */
+bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index);
+void ledger_clear_slot(struct ledger *ledger, int gpu, uint32_t writer, uint32_t slot_index,
+                       uint64_t generation);
+
+/* shared_mem.c. A slot index of LEDGER_SLOTS means none. */
+uint32_t shared_mem_holder_slot(const struct ledger *ledger, uint32_t holder);
+uint32_t shared_mem_first_holder(const struct ledger *ledger, const struct shared_mem *entry);
+bool shared_mem_is_locked(const struct ledger *ledger, const struct ctl_file *ctl, uint64_t state);
+void shared_mem_refund(struct ledger *ledger, int gpu, uint32_t writer, uint32_t index, uint64_t state);

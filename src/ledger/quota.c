@@ -1,0 +1,49 @@
+/* What the header records about the quota as a whole, apart from its limits. */
+#include <string.h>
+
+#include "ledger/format.h"
+#include "util/clock.h"
+
+uint64_t ledger_id(const struct ledger *ledger)
+{
+    return ledger->file->header.id;
+}
+
+void ledger_parent(const struct ledger *ledger, char path[LEDGER_PATH])
+{
+    str_copy(path, LEDGER_PATH, ledger->file->header.parent);
+}
+
+void ledger_note_run_start(struct ledger *ledger, char *const *command)
+{
+    struct ledger_run *run = &ledger->file->header.run;
+    char text[sizeof run->command] = "";
+    for (; *command; command++) {
+        size_t length = strlen(text);
+        str_format(text + length, sizeof text - length, "%s%s", length ? " " : "", *command);
+    }
+    memcpy(run->command, text, sizeof text);
+    run->ended_at = 0;
+    run->started_at = clock_ns(CLOCK_REALTIME);
+}
+
+void ledger_note_run_end(struct ledger *ledger, int wait_status)
+{
+    ledger->file->header.run.wait_status = wait_status;
+    ledger->file->header.run.ended_at = clock_ns(CLOCK_REALTIME);
+}
+
+void ledger_note_uncounted(struct ledger *ledger)
+{
+    ledger->file->header.has_uncounted = 1;
+}
+
+bool ledger_has_uncounted(const struct ledger *ledger)
+{
+    return ledger->file->header.has_uncounted;
+}
+
+const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger)
+{
+    return &ledger->file->header.is_timed;
+}
