@@ -30,8 +30,26 @@ target_link_options(gpuquota_library PRIVATE LINKER:-z,noseparate-code,--sort-se
 set_source_files_properties(lib/hooks/dlsym.c lib/hooks/cuda.c lib/hooks/dynamic_section.c
   PROPERTIES COMPILE_OPTIONS -fno-sanitize=address,thread)
 
+# What the command needs beyond gpuquota_common. It runs in any image, so it has no shared dependency but libc:
+# jansson is linked statically, and libmicrohttpd is loaded by `metrics --listen` alone.
+find_library(JANSSON_LIBRARY libjansson.a)
+find_path(JANSSON_INCLUDE_DIR jansson.h)
+find_file(MICROHTTPD_HEADER microhttpd.h NO_CMAKE_FIND_ROOT_PATH)
+if(NOT JANSSON_LIBRARY OR NOT JANSSON_INCLUDE_DIR OR NOT MICROHTTPD_HEADER)
+  message(FATAL_ERROR "The build needs libjansson.a, jansson.h and microhttpd.h; see scripts/packages/build")
+endif()
+# Copied, so that a cross build does not search the host's other headers.
+configure_file(${MICROHTTPD_HEADER} generated/microhttpd.h COPYONLY)
+file(READ cli/profile/page.html page HEX)
+string(REGEX REPLACE "(..)" "0x\\1," page ${page})
+file(GENERATE OUTPUT generated/page.html.inc CONTENT "${page}\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cli/profile/page.html)
+add_library(gpuquota_cli_deps INTERFACE)
+target_include_directories(gpuquota_cli_deps SYSTEM INTERFACE ${CMAKE_CURRENT_BINARY_DIR}/generated ${JANSSON_INCLUDE_DIR})
+target_link_libraries(gpuquota_cli_deps INTERFACE gpuquota_common ${JANSSON_LIBRARY})
+
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c node/*.c)
 add_executable(gpuquota ${cli_sources})
 set_target_properties(gpuquota PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_compile_definitions(gpuquota PRIVATE GPUQUOTA_VERSION="${PROJECT_VERSION}")
-target_link_libraries(gpuquota PRIVATE gpuquota_common)
+target_link_libraries(gpuquota PRIVATE gpuquota_cli_deps)

@@ -42,7 +42,7 @@ static int run_subcommand(int argc, char **argv)
     }
     /* Inside a quota, the CLI still needs the driver's real answers. */
     ctx.is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
-    survive_short_files();
+    sigbus_map_zeros();
     config_read(&ctx.config);
     environment_warn_of_unknown();
     return nearest->main(nearest, argc, argv);

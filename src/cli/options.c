@@ -54,7 +54,7 @@ const struct option_group json_option = {
 
 static bool apply_search(int key, const char *value, void *places)
 {
-    return (key == KEY_DIR ? places_add : places_set_pod_logs)(places, value);
+    return (key == KEY_DIR ? search_dirs_add : search_dirs_set_pod_logs)(places, value);
 }
 
 const struct option_group search_options = {

@@ -21,7 +21,7 @@ static void put_zeros_there(int number, siginfo_t *info, void *context)
     errno = saved_errno;
 }
 
-void survive_short_files(void)
+void sigbus_map_zeros(void)
 {
     page_size = (uintptr_t)sysconf(_SC_PAGESIZE);
     struct sigaction inherited;

@@ -4,47 +4,44 @@
 #include "nvidia/nvml.h"
 
 enum {
-    OVERVIEW_CARDS = 2 * INVENTORY_MOST
+    OVERVIEW_GPUS_MAX = 2 * NVML_GPUS_MAX,
+    OVERCOMMIT_TEXT_MAX = 200,
 };
 
-/* A process as the driver lists it. */
-struct gpu_process {
+/* A process that the driver lists and no quota counts. */
+struct unmetered_process {
     int32_t pid;
     uint64_t bytes; /* UINT64_MAX if the driver does not say */
-    /* The rest is filled in for unmetered ones. */
     uint32_t user;
     bool is_certain; /* else it may be in a quota that the caller cannot read */
     char command[96];
 };
 
-struct card_state {
-    struct card card;
+struct gpu_state {
+    struct nvml_gpu device;
     bool is_listed;  /* by the driver; else a ledger names it, and only its id is known */
     int utilization; /* percent, or -1 */
     /* The limits of the active quotas that use it, less those inside another limit. */
     uint64_t committed;
     size_t unmetered_count;
-    struct gpu_process *unmetered;
+    struct unmetered_process *unmetered;
 };
 
 struct overview {
-    struct findings findings;
-    struct error driver_trouble; /* why no card is listed, or "" */
-    size_t card_count;
-    struct card_state cards[OVERVIEW_CARDS];
+    struct scan scan;
+    struct error driver_error; /* why no card is listed, or "" */
+    size_t gpu_count;
+    struct gpu_state gpus[OVERVIEW_GPUS_MAX];
 };
 
-void overview_read(struct overview *overview, const struct places *places);
+void overview_read(struct overview *overview, const struct search_dirs *dirs);
 void overview_free(struct overview *overview);
 
-const struct card_state *overview_card(const struct overview *overview, const struct gpu_id *id);
+const struct gpu_state *overview_gpu(const struct overview *overview, const struct gpu_id *id);
 
 /* UINT64_MAX if unknown. */
-uint64_t card_used(const struct card_state *card);
-uint64_t card_unmetered_bytes(const struct card_state *card);
+uint64_t gpu_state_used(const struct gpu_state *card);
+uint64_t gpu_state_unmetered_bytes(const struct gpu_state *card);
 
-/* If the limits add up to more than the card, says so. */
-bool card_is_overcommitted(const struct card_state *card, struct error *message);
-
-/* Compute and graphics processes, each once. The caller frees the list. */
-size_t card_processes(const struct card *card, struct gpu_process **processes);
+/* Whether the limits on the GPU add up to more than its size. If so, the message says by how much. */
+bool gpu_state_is_overcommitted(const struct gpu_state *gpu, char message[OVERCOMMIT_TEXT_MAX]);

@@ -3,4 +3,4 @@
 #include "node/scan.h"
 
 /* Without memory they stay 0. */
-void find_pids(struct findings *findings);
+void find_pids(struct scan *scan);

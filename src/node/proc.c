@@ -9,7 +9,7 @@
 #include "util/file.h"
 #include "util/proc.h"
 
-uint32_t neighbour_user(int32_t pid)
+uint32_t process_user(int32_t pid)
 {
     char path[64], text[2048];
     str_format(path, sizeof path, "/proc/%d/status", pid);
@@ -18,14 +18,14 @@ uint32_t neighbour_user(int32_t pid)
     return field ? (uint32_t)strtoul(field, NULL, 10) : UNKNOWN_USER;
 }
 
-void neighbour_command(int32_t pid, char *text, size_t size)
+void process_command_sanitized(int32_t pid, char *text, size_t size)
 {
     process_command(pid, text, size);
     str_sanitize(text);
 }
 
 /* By inode and file name: the folder differs in a container, and the device on layered file systems. */
-bool neighbour_maps_ledger(int32_t pid, uint64_t inode, const char *path)
+bool process_maps_ledger(int32_t pid, uint64_t inode, const char *path)
 {
     char maps_path[64], number[32], *line = NULL;
     str_format(maps_path, sizeof maps_path, "/proc/%d/maps", pid);

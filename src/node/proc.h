@@ -9,13 +9,13 @@
 #define UNKNOWN_USER UINT32_MAX
 
 /* The effective user; UNKNOWN_USER if the process is gone or out of sight. */
-uint32_t neighbour_user(int32_t pid);
+uint32_t process_user(int32_t pid);
 
 /* Defused; "" if unknown. */
-void neighbour_command(int32_t pid, char *text, size_t size);
+void process_command_sanitized(int32_t pid, char *text, size_t size);
 
 /* Whether it has mapped the ledger, as every member does. False if the caller may not look. */
-bool neighbour_maps_ledger(int32_t pid, uint64_t inode, const char *path);
+bool process_maps_ledger(int32_t pid, uint64_t inode, const char *path);
 
 /* The user's name, or else number. Defused. */
 struct short_text user_text(uint32_t uid);

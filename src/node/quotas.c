@@ -11,6 +11,7 @@
 #include "hami/read.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
+#include "util/math.h"
 
 const struct ctl_file *control_file(void)
 {
@@ -27,19 +28,19 @@ static bool exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
-bool names_a_containers_quota(const char *file)
+bool is_container_quota_file(const char *file)
 {
     return is_named_as_a_cache(file) || strcmp(file, CDI_LEDGER) == 0;
 }
 
-bool quota_is_ahead(const struct quota_snapshot *quota, const struct quota_snapshot *other)
+bool quota_sorts_before(const struct quota_snapshot *quota, const struct quota_snapshot *other)
 {
     return quota->active != other->active ? quota->active : quota->created_at > other->created_at;
 }
 
 static int compare_quotas(const void *left, const void *right)
 {
-    return quota_is_ahead(right, left) - quota_is_ahead(left, right);
+    return quota_sorts_before(right, left) - quota_sorts_before(left, right);
 }
 
 struct candidates {
@@ -50,7 +51,7 @@ struct candidates {
 static void consider(const char *path, void *context)
 {
     struct candidates *candidates = context;
-    if (names_a_containers_quota(strrchr(path, '/') + 1))
+    if (is_container_quota_file(strrchr(path, '/') + 1))
         quotas_add(&candidates->list, path, SNAPSHOT_NO_PIDS, candidates->error);
 }
 
@@ -64,10 +65,10 @@ static bool find_in_directory(const char *directory, char path[LEDGER_PATH], str
         quotas_free(list);
         return false;
     }
-    qsort(list->views, list->count, sizeof *list->views, compare_quotas);
-    bool found = list->count > 1 && list->views[1].active
+    qsort(list->items, list->count, sizeof *list->items, compare_quotas);
+    bool found = list->count > 1 && list->items[1].active
                      ? fail(error, "%s holds several active quotas; name one of the files", directory)
-                     : str_copy(path, LEDGER_PATH, list->views[0].path);
+                     : str_copy(path, LEDGER_PATH, list->items[0].path);
     quotas_free(list);
     return found;
 }
@@ -108,13 +109,13 @@ bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struc
                     path);
     if (list->count == list->room) {
         size_t room = 2 * list->room + 1;
-        struct quota_snapshot *views = realloc(list->views, room * sizeof *views);
-        if (!views)
+        struct quota_snapshot *items = realloc(list->items, room * sizeof *items);
+        if (!items)
             return fail(error, "no memory to read %s", path);
-        list->views = views;
+        list->items = items;
         list->room = room;
     }
-    bool added = snapshot_read(&list->views[list->count], locate_ledger(path), control_file(), flags, error);
+    bool added = snapshot_read(&list->items[list->count], locate_ledger(path), control_file(), flags, error);
     list->count += added;
     return added;
 }
@@ -157,17 +158,40 @@ void quotas_add_all(struct quota_list *list, unsigned flags)
     visit_files(path, LEDGER_SUFFIX, collect, &collection);
     bool has_conf = config_file_ledger(&ctx.config, path);
     for (size_t i = 0; i < list->count; i++)
-        has_conf &= strcmp(list->views[i].path, path) != 0;
+        has_conf &= strcmp(list->items[i].path, path) != 0;
     if (has_conf)
         collect(path, &collection);
     if (list->count)
-        qsort(list->views, list->count, sizeof *list->views, compare_quotas);
+        qsort(list->items, list->count, sizeof *list->items, compare_quotas);
 }
 
 void quotas_free(struct quota_list *list)
 {
     for (size_t i = 0; i < list->count; i++)
-        snapshot_free(&list->views[i]);
-    free(list->views);
+        snapshot_free(&list->items[i]);
+    free(list->items);
     *list = (struct quota_list){0};
+}
+bool ancestors_read(struct quota_list *ancestors, const char *path, struct error *error)
+{
+    *ancestors = (struct quota_list){0};
+    if (!quotas_add(ancestors, path, SNAPSHOT_FAILURES, error))
+        return false;
+    char parent[LEDGER_PATH];
+    struct error ignored;
+    do
+        str_copy(parent, sizeof parent, ancestors->items[ancestors->count - 1].parent);
+    while (*parent && ancestors->count < LEVELS_MAX &&
+           quotas_add(ancestors, parent, SNAPSHOT_FAILURES, &ignored));
+    return true;
+}
+
+uint64_t ancestors_limit(const struct quota_list *ancestors, size_t first, const struct gpu_id *id)
+{
+    uint64_t limit = NO_LIMIT;
+    for (size_t level = first; level < ancestors->count; level++)
+        for (size_t i = 0; i < ancestors->items[level].gpu_count; i++)
+            if (gpu_id_equal(&ancestors->items[level].gpus[i].id, id))
+                limit = min_u64(limit, ancestors->items[level].gpus[i].limit);
+    return limit;
 }

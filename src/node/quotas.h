@@ -7,7 +7,7 @@
 
 struct quota_list {
     size_t count, room;
-    struct quota_snapshot *views;
+    struct quota_snapshot *items;
     size_t unreadable; /* each has been reported */
 };
 
@@ -15,10 +15,10 @@ struct quota_list {
 const struct ctl_file *control_file(void);
 
 /* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
-bool names_a_containers_quota(const char *file);
+bool is_container_quota_file(const char *file);
 
 /* Active before ended, then newer before older. */
-bool quota_is_ahead(const struct quota_snapshot *quota, const struct quota_snapshot *other);
+bool quota_sorts_before(const struct quota_snapshot *quota, const struct quota_snapshot *other);
 
 /* A name that starts with / or is no quota's is the path of a ledger, a cache or a container's directory.
  * Without a name it is the caller's own quota. */
@@ -33,3 +33,9 @@ void quotas_free(struct quota_list *list);
 /* Calls the visitor with the path of each file in a directory whose name has the suffix. */
 void visit_files(const char *directory, const char *suffix, void (*visit)(const char *path, void *context),
                  void *context);
+
+/* The quota itself comes first. An enclosing one that cannot be read ends the list. Free with quotas_free. */
+bool ancestors_read(struct quota_list *ancestors, const char *path, struct error *error);
+
+/* The tightest limit on a GPU from this level outwards, or NO_LIMIT. */
+uint64_t ancestors_limit(const struct quota_list *ancestors, size_t first, const struct gpu_id *id);

@@ -36,7 +36,7 @@ struct tenant {
 };
 
 struct search {
-    struct findings *findings;
+    struct scan *scan;
     struct hashtable tenants, files;
     int64_t clock;
 };
@@ -60,21 +60,22 @@ static bool resolve_directory(const char *flag, const char *directory, char path
     return fd >= 0;
 }
 
-bool places_add(struct places *places, const char *directory)
+bool search_dirs_add(struct search_dirs *dirs, const char *directory)
 {
     char path[PATH_MAX];
     if (!resolve_directory("--dir", directory, path))
         return false;
-    if (places->count < PLACES_MOST && str_copy(places->directories[places->count++], LEDGER_PATH, path))
+    if (dirs->count < SEARCH_DIRS_MAX && str_copy(dirs->directories[dirs->count++], LEDGER_PATH, path))
         return true;
-    log_msg("--dir takes up to %d directories, with paths of up to %d bytes", PLACES_MOST, LEDGER_PATH - 1);
+    log_msg("--dir takes up to %d directories, with paths of up to %d bytes", SEARCH_DIRS_MAX,
+            LEDGER_PATH - 1);
     return false;
 }
 
-bool places_set_pod_logs(struct places *places, const char *directory)
+bool search_dirs_set_pod_logs(struct search_dirs *dirs, const char *directory)
 {
     char path[PATH_MAX];
-    places->pod_logs = directory;
+    dirs->pod_logs = directory;
     return resolve_directory("--pod-logs", directory, path);
 }
 
@@ -97,15 +98,14 @@ static void charge_time(struct search *search, struct tenant *tenant)
 
 static bool has_allowance(struct search *search, struct tenant *tenant, const char *path)
 {
-    struct findings *findings = search->findings;
+    struct scan *scan = search->scan;
     if (tenant->cpu_time < TENANT_CPU_TIME && tenant->ledgers < TENANT_LEDGERS &&
         tenant->processes < TENANT_PROCESSES)
         return true;
-    if (!*findings->trouble.text)
-        fail(&findings->trouble,
-             "%s was not read to its end: one user or container gets %d ledgers and a second", path,
-             TENANT_LEDGERS);
-    findings->cut_short += !tenant->is_cut_short;
+    if (!*scan->warning.text)
+        fail(&scan->warning, "%s was not read to its end: one user or container gets %d ledgers and a second",
+             path, TENANT_LEDGERS);
+    scan->truncated_count += !tenant->is_cut_short;
     tenant->is_cut_short = true;
     return false;
 }
@@ -122,39 +122,40 @@ static bool is_new(struct search *search, const struct folder *folder, const cha
 }
 
 /* The library never lists a GPU twice. */
-static bool check_gpus(const struct quota_snapshot *view, struct error *error)
+static bool check_gpus(const struct quota_snapshot *snapshot, struct error *error)
 {
-    for (size_t i = 0; i < view->gpu_count; i++)
+    for (size_t i = 0; i < snapshot->gpu_count; i++)
         for (size_t j = 0; j < i; j++)
-            if (gpu_id_equal(&view->gpus[i].id, &view->gpus[j].id))
-                return fail(error, "the ledger %s is damaged: it lists a GPU twice", view->path);
+            if (gpu_id_equal(&snapshot->gpus[i].id, &snapshot->gpus[j].id))
+                return fail(error, "the ledger %s is damaged: it lists a GPU twice", snapshot->path);
     return true;
 }
 
-static bool keep(struct findings *findings, struct found_quota *quota, struct error *error)
+static bool keep(struct scan *scan, struct found_quota *quota, struct error *error)
 {
-    size_t count = findings->count;
+    size_t count = scan->count;
     if ((count & (count - 1)) == 0) { /* 0 or a power of two: full */
-        struct found_quota **quotas = realloc(findings->quotas, (count ? 2 * count : 1) * sizeof(void *));
+        struct found_quota **quotas = realloc(scan->quotas, (count ? 2 * count : 1) * sizeof(void *));
         if (!quotas)
-            return fail(error, "no memory to read %s", quota->view.path);
-        findings->quotas = quotas;
+            return fail(error, "no memory to read %s", quota->snapshot.path);
+        scan->quotas = quotas;
     }
-    findings->quotas[findings->count++] = quota;
+    scan->quotas[scan->count++] = quota;
     return true;
 }
 
 /* Read from within the open folder, so that swapping the folder for a link leads nowhere. */
-static struct found_quota *read_quota(struct findings *findings, const struct folder *folder,
-                                      const char *name, struct error *error)
+static struct found_quota *read_quota(struct scan *scan, const struct folder *folder, const char *name,
+                                      struct error *error)
 {
     struct found_quota *quota = calloc(1, sizeof *quota);
     if (!quota || fchdir(folder->fd) != 0 || strlen(folder->path) + 1 + strlen(name) >= LEDGER_PATH) {
         fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
-    } else if (snapshot_read(&quota->view, locate_ledger(name), control_file(), SNAPSHOT_NO_PIDS, error)) {
-        if (check_gpus(&quota->view, error) && keep(findings, quota, error))
+    } else if (snapshot_read(&quota->snapshot, locate_ledger(name), control_file(), SNAPSHOT_NO_PIDS,
+                             error)) {
+        if (check_gpus(&quota->snapshot, error) && keep(scan, quota, error))
             return quota;
-        snapshot_free(&quota->view);
+        snapshot_free(&quota->snapshot);
     }
     free(quota);
     return NULL;
@@ -164,7 +165,7 @@ static void visit_ledger(struct search *search, const struct folder *folder, con
 {
     struct stat status;
     struct error error;
-    struct findings *findings = search->findings;
+    struct scan *scan = search->scan;
     if (fstatat(folder->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
         (is_named_as_a_cache(name) && !cache_holds_ledger(folder->fd, name)))
         return;
@@ -173,22 +174,22 @@ static void visit_ledger(struct search *search, const struct folder *folder, con
         return;
     charge_time(search, folder->tenant);
     tenant->ledgers++;
-    struct found_quota *quota = read_quota(findings, folder, name, &error);
+    struct found_quota *quota = read_quota(scan, folder, name, &error);
     charge_time(search, tenant);
     if (quota) {
-        str_format(quota->view.path, LEDGER_PATH, "%s/%s", folder->path, name);
+        str_format(quota->snapshot.path, LEDGER_PATH, "%s/%s", folder->path, name);
         quota->name = quota_name(name);
         quota->inode = status.st_ino;
         quota->container = folder->container;
-        quota->is_containers_own = folder->is_containers_top && names_a_containers_quota(name);
+        quota->is_container_quota = folder->is_containers_top && is_container_quota_file(name);
         quota->last_launch = cache_last_launch(folder->fd, name);
-        for (size_t i = 0; i < quota->view.gpu_count; i++)
-            tenant->processes += quota->view.gpus[i].process_count;
+        for (size_t i = 0; i < quota->snapshot.gpu_count; i++)
+            tenant->processes += quota->snapshot.gpus[i].process_count;
     } else if (!S_ISREG(status.st_mode) || faccessat(folder->fd, name, R_OK, 0) == 0) {
         /* Another user's private ledger is no trouble, nor is one that was cleaned up meanwhile. */
-        findings->unreadable++;
-        if (!*findings->trouble.text)
-            fail(&findings->trouble, "in %s: %s", folder->path, error.text);
+        scan->unreadable++;
+        if (!*scan->warning.text)
+            fail(&scan->warning, "in %s: %s", folder->path, error.text);
     }
 }
 
@@ -308,7 +309,7 @@ static bool is_trusted(const char *path)
     return lstat(path, &status) == 0 && (status.st_uid == 0 || status.st_uid == geteuid());
 }
 
-static void visit_all(struct search *search, const struct places *places)
+static void visit_all(struct search *search, const struct search_dirs *dirs)
 {
     static const char *const runtimes[] = {"/run/gpuquota", "/usr/local/vgpu", "/usr/local/vgpu/vgpu",
                                            "/tmp/vgpu"};
@@ -321,8 +322,8 @@ static void visit_all(struct search *search, const struct places *places)
         if (is_trusted(runtimes[i]) && is_trusted(path))
             visit_place(search, path, LEVELS_DOWN);
     }
-    for (size_t i = 0; i < places->count; i++)
-        visit_place(search, places->directories[i], LEVELS_DOWN);
+    for (size_t i = 0; i < dirs->count; i++)
+        visit_place(search, dirs->directories[i], LEVELS_DOWN);
     if (*ctx.config.environment.dir)
         visit_place(search, ctx.config.environment.dir, 0);
     if (config_file_ledger(&ctx.config, path))
@@ -346,55 +347,55 @@ static void drop_table(struct hashtable *table)
 static int compare_paths(const void *left, const void *right)
 {
     const struct found_quota *const *a = left, *const *b = right;
-    return strcmp((*a)->view.path, (*b)->view.path);
+    return strcmp((*a)->snapshot.path, (*b)->snapshot.path);
 }
 
 /* A folder that is replaced during the search can yield one path twice. */
-static void sort_and_drop_twins(struct findings *findings)
+static void sort_and_drop_twins(struct scan *scan)
 {
-    if (findings->count)
-        qsort(findings->quotas, findings->count, sizeof(void *), compare_paths);
+    if (scan->count)
+        qsort(scan->quotas, scan->count, sizeof(void *), compare_paths);
     size_t kept = 0;
-    for (size_t i = 0; i < findings->count; i++) {
-        struct found_quota *quota = findings->quotas[i];
-        if (kept == 0 || compare_paths(&findings->quotas[kept - 1], &quota) != 0) {
-            findings->quotas[kept++] = quota;
+    for (size_t i = 0; i < scan->count; i++) {
+        struct found_quota *quota = scan->quotas[i];
+        if (kept == 0 || compare_paths(&scan->quotas[kept - 1], &quota) != 0) {
+            scan->quotas[kept++] = quota;
         } else {
-            snapshot_free(&quota->view);
+            snapshot_free(&quota->snapshot);
             free(quota);
         }
     }
-    findings->count = kept;
+    scan->count = kept;
 }
 
-void search_quotas(struct findings *findings, const struct places *places)
+void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
 {
-    *findings = (struct findings){0};
-    struct search search = {.findings = findings, .clock = clock_ns(CLOCK_THREAD_CPUTIME_ID)};
+    *scan = (struct scan){0};
+    struct search search = {.scan = scan, .clock = clock_ns(CLOCK_THREAD_CPUTIME_ID)};
     int start = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    visit_all(&search, places);
+    visit_all(&search, dirs);
     if ((start < 0 || fchdir(start) != 0) && chdir("/") != 0)
-        fail(&findings->trouble, "cannot leave a ledger's directory: %s", strerror(errno));
+        fail(&scan->warning, "cannot leave a ledger's directory: %s", strerror(errno));
     if (start >= 0)
         close(start);
     drop_table(&search.tenants);
     drop_table(&search.files);
 
-    sort_and_drop_twins(findings);
-    find_pids(findings);
-    link_nested_quotas(findings);
-    struct pod_names pods = {.folder = places->pod_logs ? places->pod_logs : POD_LOGS};
-    for (size_t i = 0; i < findings->count; i++)
-        container_find_pod(&findings->quotas[i]->container, &pods);
+    sort_and_drop_twins(scan);
+    find_pids(scan);
+    link_nested_quotas(scan);
+    struct pod_names pods = {.folder = dirs->pod_logs ? dirs->pod_logs : POD_LOGS};
+    for (size_t i = 0; i < scan->count; i++)
+        container_find_pod(&scan->quotas[i]->container, &pods);
     pod_names_free(&pods);
 }
 
-void findings_free(struct findings *findings)
+void scan_free(struct scan *scan)
 {
-    for (size_t i = 0; i < findings->count; i++) {
-        snapshot_free(&findings->quotas[i]->view);
-        free(findings->quotas[i]);
+    for (size_t i = 0; i < scan->count; i++) {
+        snapshot_free(&scan->quotas[i]->snapshot);
+        free(scan->quotas[i]);
     }
-    free(findings->quotas);
-    *findings = (struct findings){0};
+    free(scan->quotas);
+    *scan = (struct scan){0};
 }

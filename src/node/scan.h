@@ -6,37 +6,37 @@
 #include "quota/paths.h"
 
 enum {
-    PLACES_MOST = 32
+    SEARCH_DIRS_MAX = 32
 };
 
-struct places {
+struct search_dirs {
     size_t count;
-    char directories[PLACES_MOST][LEDGER_PATH];
+    char directories[SEARCH_DIRS_MAX][LEDGER_PATH];
     const char *pod_logs; /* NULL for the kubelet's usual folder */
 };
 
 struct found_quota {
-    struct quota_snapshot view;
+    struct quota_snapshot snapshot;
     struct quota_name name;
     struct container container;
     uint64_t inode;
     int64_t last_launch;              /* see hami/read.h; 0 for a ledger that is in no cache */
-    bool is_containers_own;           /* the container's quota, not one made inside it */
+    bool is_container_quota;          /* the container's quota, not one made inside it */
     const struct found_quota *parent; /* which counts all of this one's use too; never part of a cycle */
 };
 
-struct findings {
+struct scan {
     size_t count;
     struct found_quota **quotas; /* by path */
     size_t unreadable;           /* ledgers */
-    size_t cut_short;            /* users and containers that have more than a search will read */
-    struct error trouble;        /* the first of either kind, or "" */
+    size_t truncated_count;      /* users and containers that have more than a search will read */
+    struct error warning;        /* the first of either kind, or "" */
 };
 
 /* These serve --dir and --pod-logs, and say what is wrong. */
-bool places_add(struct places *places, const char *directory);
-bool places_set_pod_logs(struct places *places, const char *directory);
+bool search_dirs_add(struct search_dirs *dirs, const char *directory);
+bool search_dirs_set_pod_logs(struct search_dirs *dirs, const char *directory);
 
 /* Changes the working directory while it runs. */
-void search_quotas(struct findings *findings, const struct places *places);
-void findings_free(struct findings *findings);
+void scan_quotas(struct scan *scan, const struct search_dirs *dirs);
+void scan_free(struct scan *scan);

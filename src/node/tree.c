@@ -8,32 +8,30 @@
 
 static int compare_with_path(const void *path, const void *item)
 {
-    return strcmp(path, (*(const struct found_quota *const *)item)->view.path);
+    return strcmp(path, (*(const struct found_quota *const *)item)->snapshot.path);
 }
 
-static const struct found_quota *at_path(const struct findings *findings, const char *path)
+static const struct found_quota *at_path(const struct scan *scan, const char *path)
 {
-    struct found_quota **found =
-        bsearch(path, findings->quotas, findings->count, sizeof(void *), compare_with_path);
+    struct found_quota **found = bsearch(path, scan->quotas, scan->count, sizeof(void *), compare_with_path);
     return found ? *found : NULL;
 }
 
 /* The parent's path is the container's own, so here it is looked for beside the child. A container's files
  * are neighbours in the list. */
-static const struct found_quota *parent_in_container(const struct findings *findings, size_t place)
+static const struct found_quota *parent_in_container(const struct scan *scan, size_t place)
 {
-    const struct found_quota *quota = findings->quotas[place], *own = NULL;
-    const char *file = strrchr(quota->view.parent, '/');
-    if (quota->is_containers_own)
+    const struct found_quota *quota = scan->quotas[place], *own = NULL;
+    const char *file = strrchr(quota->snapshot.parent, '/');
+    if (quota->is_container_quota)
         return NULL;
-    while (place > 0 && findings->quotas[place - 1]->container.key == quota->container.key)
+    while (place > 0 && scan->quotas[place - 1]->container.key == quota->container.key)
         place--;
-    for (; place < findings->count && findings->quotas[place]->container.key == quota->container.key;
-         place++) {
-        const struct found_quota *other = findings->quotas[place];
-        if (file && other != quota && str_ends_with(other->view.path, file))
+    for (; place < scan->count && scan->quotas[place]->container.key == quota->container.key; place++) {
+        const struct found_quota *other = scan->quotas[place];
+        if (file && other != quota && str_ends_with(other->snapshot.path, file))
             return other;
-        if (other->is_containers_own && (!own || quota_is_ahead(&other->view, &own->view)))
+        if (other->is_container_quota && (!own || quota_sorts_before(&other->snapshot, &own->snapshot)))
             own = other;
     }
     return own;
@@ -52,28 +50,28 @@ static bool admits(const struct quota_snapshot *parent, uint32_t user)
 
 /* The config file's quotas take in a process without a link. A user's holds only that user's quotas, and the
  * shared one counts only if the config file really names it. */
-static const struct found_quota *parent_on_host(const struct findings *findings,
-                                                const struct found_quota *quota,
+static const struct found_quota *parent_on_host(const struct scan *scan, const struct found_quota *quota,
                                                 const struct found_quota *shared)
 {
     if (quota == shared)
         return NULL;
-    const struct found_quota *linked = *quota->view.parent ? at_path(findings, quota->view.parent) : NULL;
-    if (linked && linked != quota && !linked->container.key && admits(&linked->view, quota->view.owner))
+    const struct found_quota *linked = *quota->snapshot.parent ? at_path(scan, quota->snapshot.parent) : NULL;
+    if (linked && linked != quota && !linked->container.key &&
+        admits(&linked->snapshot, quota->snapshot.owner))
         return linked;
     char path[LEDGER_PATH];
     str_format(path, sizeof path, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
-               quota->view.owner);
-    const struct found_quota *users = at_path(findings, path);
-    return users && users != quota && users->view.owner == quota->view.owner ? users : shared;
+               quota->snapshot.owner);
+    const struct found_quota *users = at_path(scan, path);
+    return users && users != quota && users->snapshot.owner == quota->snapshot.owner ? users : shared;
 }
 
-static const struct found_quota *shared_quota(const struct findings *findings)
+static const struct found_quota *shared_quota(const struct scan *scan)
 {
     char path[LEDGER_PATH];
     bool is_shared =
         config_file_ledger(&ctx.config, path) && !str_starts_with(quota_name(path).text, USER_LEDGER_PREFIX);
-    return is_shared ? at_path(findings, path) : NULL;
+    return is_shared ? at_path(scan, path) : NULL;
 }
 
 static bool is_too_deep(const struct found_quota *quota)
@@ -83,28 +81,28 @@ static bool is_too_deep(const struct found_quota *quota)
     return quota != NULL;
 }
 
-void link_nested_quotas(struct findings *findings)
+void link_nested_quotas(struct scan *scan)
 {
-    if (findings->count == 0)
+    if (scan->count == 0)
         return;
-    const struct found_quota *shared = shared_quota(findings);
-    for (size_t i = 0; i < findings->count; i++) {
-        struct found_quota *quota = findings->quotas[i];
+    const struct found_quota *shared = shared_quota(scan);
+    for (size_t i = 0; i < scan->count; i++) {
+        struct found_quota *quota = scan->quotas[i];
         const struct found_quota *parent =
-            quota->container.key ? parent_in_container(findings, i) : parent_on_host(findings, quota, shared);
+            quota->container.key ? parent_in_container(scan, i) : parent_on_host(scan, quota, shared);
         /* A live process keeps every level open, so an ended quota encloses no active one. */
-        quota->parent = parent && (parent->view.active || !quota->view.active) ? parent : NULL;
+        quota->parent = parent && (parent->snapshot.active || !quota->snapshot.active) ? parent : NULL;
     }
-    for (size_t i = 0; i < findings->count; i++)
-        if (is_too_deep(findings->quotas[i]))
-            findings->quotas[i]->parent = NULL;
+    for (size_t i = 0; i < scan->count; i++)
+        if (is_too_deep(scan->quotas[i]))
+            scan->quotas[i]->parent = NULL;
 }
 
 const struct gpu_snapshot *quota_on_gpu(const struct found_quota *quota, const struct gpu_id *id)
 {
-    for (size_t i = 0; i < quota->view.gpu_count; i++)
-        if (gpu_id_equal(&quota->view.gpus[i].id, id))
-            return &quota->view.gpus[i];
+    for (size_t i = 0; i < quota->snapshot.gpu_count; i++)
+        if (gpu_id_equal(&quota->snapshot.gpus[i].id, id))
+            return &quota->snapshot.gpus[i];
     return NULL;
 }
 

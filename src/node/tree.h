@@ -3,7 +3,7 @@
 #include "node/scan.h"
 
 /* The findings are sorted by path. */
-void link_nested_quotas(struct findings *findings);
+void link_nested_quotas(struct scan *scan);
 
 /* What the quota has on a GPU, or NULL. */
 const struct gpu_snapshot *quota_on_gpu(const struct found_quota *quota, const struct gpu_id *id);

@@ -6,6 +6,12 @@
 
 void *(*cuda_dlsym)(void *handle, const char *name);
 
+bool cuda_load(void)
+{
+    cuda_dlsym = dlsym;
+    return dlopen(CUDA_LIBRARY, RTLD_LAZY) != NULL;
+}
+
 void *cuda_symbol(const char *name)
 {
     static void *_Atomic library; /* never closed, so the pointers stay good */

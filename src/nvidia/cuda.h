@@ -33,24 +33,39 @@ typedef struct {
     unsigned attribute_count;
 } CUlaunchConfig;
 
-#define CUDA_FUNCTIONS(F)                                        \
-    F(cuCtxGetCurrent, (CUcontext *))                            \
-    F(cuCtxSetCurrent, (CUcontext))                              \
-    F(cuCtxPushCurrent_v2, (CUcontext))                          \
-    F(cuCtxPopCurrent_v2, (CUcontext *))                         \
-    F(cuStreamGetCtx, (CUstream, CUcontext *))                   \
-    F(cuCtxGetDevice, (CUdevice *))                              \
-    F(cuDeviceGetUuid, (uint8_t *, CUdevice))                    \
-    F(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *)) \
-    F(cuStreamCreateWithPriority, (CUstream *, unsigned, int))   \
-    F(cuStreamQuery, (CUstream))                                 \
-    F(cuStreamIsCapturing, (CUstream, int *))                    \
-    F(cuThreadExchangeStreamCaptureMode, (int *))                \
-    F(cuEventCreate, (CUevent *, unsigned))                      \
-    F(cuEventRecord, (CUevent, CUstream))                        \
-    F(cuEventQuery, (CUevent))                                   \
-    F(cuEventElapsedTime, (float *, CUevent, CUevent))           \
-    F(cuFuncGetName, (const char **, CUfunction))                \
+typedef struct {
+    int type, requested_handle_types, location_type, location_id;
+    uint64_t unused[2];
+} CUmemAllocationProp;
+
+#define CUDA_FUNCTIONS(F)                                                                           \
+    F(cuInit, (unsigned))                                                                           \
+    F(cuDeviceGet, (CUdevice *, int))                                                               \
+    F(cuDeviceGetUuid_v2, (uint8_t *, CUdevice))                                                    \
+    F(cuDeviceTotalMem_v2, (size_t *, CUdevice))                                                    \
+    F(cuDevicePrimaryCtxRetain, (CUcontext *, CUdevice))                                            \
+    F(cuDevicePrimaryCtxRelease_v2, (CUdevice))                                                     \
+    F(cuMemAlloc_v2, (CUdeviceptr *, size_t))                                                       \
+    F(cuMemFree_v2, (CUdeviceptr))                                                                  \
+    F(cuMemCreate, (unsigned long long *, size_t, const CUmemAllocationProp *, unsigned long long)) \
+    F(cuMemRelease, (unsigned long long))                                                           \
+    F(cuCtxGetCurrent, (CUcontext *))                                                               \
+    F(cuCtxSetCurrent, (CUcontext))                                                                 \
+    F(cuCtxPushCurrent_v2, (CUcontext))                                                             \
+    F(cuCtxPopCurrent_v2, (CUcontext *))                                                            \
+    F(cuStreamGetCtx, (CUstream, CUcontext *))                                                      \
+    F(cuCtxGetDevice, (CUdevice *))                                                                 \
+    F(cuDeviceGetUuid, (uint8_t *, CUdevice))                                                       \
+    F(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *))                                    \
+    F(cuStreamCreateWithPriority, (CUstream *, unsigned, int))                                      \
+    F(cuStreamQuery, (CUstream))                                                                    \
+    F(cuStreamIsCapturing, (CUstream, int *))                                                       \
+    F(cuThreadExchangeStreamCaptureMode, (int *))                                                   \
+    F(cuEventCreate, (CUevent *, unsigned))                                                         \
+    F(cuEventRecord, (CUevent, CUstream))                                                           \
+    F(cuEventQuery, (CUevent))                                                                      \
+    F(cuEventElapsedTime, (float *, CUevent, CUevent))                                              \
+    F(cuFuncGetName, (const char **, CUfunction))                                                   \
     F(cuKernelGetName, (const char **, CUfunction))
 
 /* libcuda's own functions, without our hooks. A missing one returns CUDA_ERROR_NOT_INITIALIZED. */
@@ -62,6 +77,9 @@ struct cuda {
 
 /* For use inside a call that the program made to CUDA: it never loads the library. */
 const struct cuda *cuda(void);
+
+/* For the CLI: loads libcuda, after which cuda() can be used. If it fails, dlerror() says why. */
+bool cuda_load(void);
 
 /* NULL if the program has not loaded libcuda, or it has no such function. */
 void *cuda_symbol(const char *name);

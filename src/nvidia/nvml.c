@@ -5,97 +5,187 @@
 
 #include "config/parse.h"
 
-struct nvml_pci {
-    char short_address[16];
-    unsigned numbers[5];
-    char address[32];
+enum {
+    NVML_SUCCESS = 0,
+    NVML_ERROR_FUNCTION_NOT_FOUND = 13,
 };
 
-struct nvml_memory {
+typedef struct {
+    char bus_id_legacy[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char bus_id[32];
+} nvmlPciInfo_t;
+
+typedef struct {
     unsigned version;
     unsigned long long total, reserved, free_bytes, used;
-};
+} nvmlMemory_v2_t;
 
-static void *library;
+typedef struct {
+    unsigned gpu, memory;
+} nvmlUtilization_t;
 
-void *nvml_function(const char *name)
+typedef struct {
+    unsigned pid;
+    unsigned long long bytes;
+    unsigned gpu_instance, compute_instance;
+} nvmlProcessInfo_v2_t;
+
+#define NVML_FUNCTIONS(F)                                                                    \
+    F(nvmlInit_v2, (void))                                                                   \
+    F(nvmlSystemGetDriverVersion, (char *, unsigned))                                        \
+    F(nvmlDeviceGetCount_v2, (unsigned *))                                                   \
+    F(nvmlDeviceGetHandleByIndex_v2, (unsigned, void **))                                    \
+    F(nvmlDeviceGetUUID, (void *, char *, unsigned))                                         \
+    F(nvmlDeviceGetName, (void *, char *, unsigned))                                         \
+    F(nvmlDeviceGetMinorNumber, (void *, int *))                                             \
+    F(nvmlDeviceGetPciInfo_v3, (void *, nvmlPciInfo_t *))                                    \
+    F(nvmlDeviceGetMemoryInfo_v2, (void *, nvmlMemory_v2_t *))                               \
+    F(nvmlDeviceGetUtilizationRates, (void *, nvmlUtilization_t *))                          \
+    F(nvmlDeviceGetMaxMigDeviceCount, (void *, unsigned *))                                  \
+    F(nvmlDeviceGetMigDeviceHandleByIndex, (void *, unsigned, void **))                      \
+    F(nvmlDeviceGetGpuInstanceId, (void *, unsigned *))                                      \
+    F(nvmlDeviceGetComputeRunningProcesses_v3, (void *, unsigned *, nvmlProcessInfo_v2_t *)) \
+    F(nvmlDeviceGetGraphicsRunningProcesses_v3, (void *, unsigned *, nvmlProcessInfo_v2_t *))
+
+static struct {
+#define F(name, parameters) int(*name) parameters; // NOLINT(bugprone-macro-parentheses)
+    NVML_FUNCTIONS(F)
+#undef F
+    const char *(*nvmlErrorString)(int);
+} nvml;
+
+static int missing_function(void)
 {
-    return library ? dlsym(library, name) : NULL;
+    return NVML_ERROR_FUNCTION_NOT_FOUND;
 }
 
-/* Calls a function with these argument types; a missing one fails with NVML's own code for that. */
-#define NVML(name, types, ...) /* NOLINTNEXTLINE(bugprone-macro-parentheses) */ \
-    (nvml_function(name) ? ((int(*) types)nvml_function(name))(__VA_ARGS__) : 13)
-
-static void describe(struct card *card)
+static void *symbol_or_stub(void *library, const char *name)
 {
-    struct nvml_memory memory = {.version = sizeof memory | 2 << 24};
-    NVML("nvmlDeviceGetUUID", (void *, char *, unsigned), card->handle, card->uuid, sizeof card->uuid);
-    NVML("nvmlDeviceGetName", (void *, char *, unsigned), card->handle, card->name, sizeof card->name);
-    if (NVML("nvmlDeviceGetMemoryInfo_v2", (void *, struct nvml_memory *), card->handle, &memory) == 0) {
-        card->id.size = memory.total - memory.reserved;
-        card->free_bytes = memory.free_bytes;
-    }
+    void *symbol = dlsym(library, name);
+    return symbol ? symbol : (void *)missing_function;
 }
 
-static void add_instances(struct inventory *inventory, const struct card *whole)
+static bool load(struct error *error)
 {
-    unsigned most = 0, instance;
-    NVML("nvmlDeviceGetMaxMigDeviceCount", (void *, unsigned *), whole->handle, &most);
-    for (unsigned i = 0; i < most && inventory->count < INVENTORY_MOST; i++) {
-        struct card card = *whole;
-        if (NVML("nvmlDeviceGetMigDeviceHandleByIndex", (void *, unsigned, void **), whole->handle, i,
-                 &card.handle) ||
-            NVML("nvmlDeviceGetGpuInstanceId", (void *, unsigned *), card.handle, &instance))
-            continue;
-        card.id.instance = instance + 1;
-        describe(&card);
-        inventory->cards[inventory->count++] = card;
-    }
-}
-
-static void add_gpu(struct inventory *inventory, unsigned index)
-{
-    struct card *card = &inventory->cards[inventory->count];
-    struct nvml_pci pci = {0};
-    *card = (struct card){.id.index = (int32_t)index, .minor = -1};
-    if (NVML("nvmlDeviceGetHandleByIndex_v2", (unsigned, void **), index, &card->handle) != 0)
-        return;
-    describe(card);
-    uuid_parse(card->uuid, card->id.uuid);
-    NVML("nvmlDeviceGetMinorNumber", (void *, int *), card->handle, &card->minor);
-    NVML("nvmlDeviceGetPciInfo_v3", (void *, struct nvml_pci *), card->handle, &pci);
-    str_copy(card->pci, sizeof card->pci, pci.address);
-    inventory->count++;
-    add_instances(inventory, card);
-}
-
-bool inventory_read(struct inventory *inventory, struct error *error)
-{
-    static bool has_started;
-    inventory->count = 0;
-    if (!library && !(library = dlopen("libnvidia-ml.so.1", RTLD_LAZY)))
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+    if (!library)
         return fail(error, "no NVIDIA driver was found (%s)", dlerror());
-    unsigned count = 0;
-    int status = has_started ? 0 : NVML("nvmlInit_v2", (void), );
-    has_started = status == 0;
-    if (status == 0)
-        status = NVML("nvmlDeviceGetCount_v2", (unsigned *), &count);
-    if (status != 0) {
-        const char *(*explain)(int) = nvml_function("nvmlErrorString");
-        return fail(error, "NVML cannot list the GPUs: %s", explain ? explain(status) : "unknown error");
-    }
-    for (unsigned index = 0; index < count && inventory->count < INVENTORY_MOST; index++)
-        add_gpu(inventory, index);
+#define F(name, parameters) nvml.name = symbol_or_stub(library, #name);
+    NVML_FUNCTIONS(F)
+#undef F
+    nvml.nvmlErrorString = dlsym(library, "nvmlErrorString");
     return true;
 }
 
-static bool resolve_selector(struct gpu_selector *selector, const struct inventory *inventory,
+static void describe(struct nvml_gpu *gpu)
+{
+    nvmlMemory_v2_t memory = {.version = sizeof memory | 2 << 24};
+    nvml.nvmlDeviceGetUUID(gpu->handle, gpu->uuid, sizeof gpu->uuid);
+    nvml.nvmlDeviceGetName(gpu->handle, gpu->name, sizeof gpu->name);
+    if (nvml.nvmlDeviceGetMemoryInfo_v2(gpu->handle, &memory) == NVML_SUCCESS) {
+        gpu->id.size = memory.total - memory.reserved;
+        gpu->free_bytes = memory.free_bytes;
+    }
+}
+
+static void add_instances(struct nvml_gpu_list *list, const struct nvml_gpu *parent)
+{
+    unsigned max = 0, instance;
+    nvml.nvmlDeviceGetMaxMigDeviceCount(parent->handle, &max);
+    for (unsigned i = 0; i < max && list->count < NVML_GPUS_MAX; i++) {
+        struct nvml_gpu gpu = *parent;
+        if (nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent->handle, i, &gpu.handle) != NVML_SUCCESS ||
+            nvml.nvmlDeviceGetGpuInstanceId(gpu.handle, &instance) != NVML_SUCCESS)
+            continue;
+        gpu.id.instance = instance + 1;
+        describe(&gpu);
+        list->items[list->count++] = gpu;
+    }
+}
+
+static void add_gpu(struct nvml_gpu_list *list, unsigned index)
+{
+    struct nvml_gpu *gpu = &list->items[list->count];
+    nvmlPciInfo_t pci = {0};
+    *gpu = (struct nvml_gpu){.id.index = (int32_t)index, .minor = -1};
+    if (nvml.nvmlDeviceGetHandleByIndex_v2(index, &gpu->handle) != NVML_SUCCESS)
+        return;
+    describe(gpu);
+    uuid_parse(gpu->uuid, gpu->id.uuid);
+    nvml.nvmlDeviceGetMinorNumber(gpu->handle, &gpu->minor);
+    nvml.nvmlDeviceGetPciInfo_v3(gpu->handle, &pci);
+    str_copy(gpu->pci, sizeof gpu->pci, pci.bus_id);
+    list->count++;
+    add_instances(list, gpu);
+}
+
+bool nvml_list_gpus(struct nvml_gpu_list *list, struct error *error)
+{
+    static bool has_started;
+    list->count = 0;
+    if (!nvml.nvmlInit_v2 && !load(error))
+        return false;
+    unsigned count = 0;
+    int status = has_started ? NVML_SUCCESS : nvml.nvmlInit_v2();
+    has_started = status == NVML_SUCCESS;
+    if (has_started)
+        status = nvml.nvmlDeviceGetCount_v2(&count);
+    if (status != NVML_SUCCESS)
+        return fail(error, "NVML cannot list the GPUs: %s",
+                    nvml.nvmlErrorString ? nvml.nvmlErrorString(status) : "unknown error");
+    for (unsigned index = 0; index < count && list->count < NVML_GPUS_MAX; index++)
+        add_gpu(list, index);
+    return true;
+}
+
+const struct nvml_gpu *nvml_find_gpu(const struct nvml_gpu_list *list, const uint8_t uuid[16])
+{
+    uint8_t listed[16];
+    for (const struct nvml_gpu *gpu = list->items; gpu < list->items + list->count; gpu++)
+        if (uuid_parse(gpu->uuid + strlen("GPU-"), listed) && memcmp(uuid, listed, sizeof listed) == 0)
+            return gpu;
+    return NULL;
+}
+
+bool nvml_driver_version(char *version, unsigned size)
+{
+    return nvml.nvmlSystemGetDriverVersion(version, size) == NVML_SUCCESS;
+}
+
+int nvml_utilization(const struct nvml_gpu *gpu)
+{
+    nvmlUtilization_t rates;
+    return nvml.nvmlDeviceGetUtilizationRates(gpu->handle, &rates) == NVML_SUCCESS ? (int)rates.gpu : -1;
+}
+
+size_t nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process processes[NVML_PROCESSES_MAX])
+{
+    int (*const lists[])(void *, unsigned *, nvmlProcessInfo_v2_t *) = {
+        nvml.nvmlDeviceGetComputeRunningProcesses_v3, nvml.nvmlDeviceGetGraphicsRunningProcesses_v3};
+    nvmlProcessInfo_v2_t listed[NVML_PROCESSES_MAX / COUNT_OF(lists)];
+    size_t total = 0;
+    for (size_t list = 0; list < COUNT_OF(lists); list++) {
+        unsigned count = COUNT_OF(listed);
+        if (lists[list](gpu->handle, &count, listed) != NVML_SUCCESS)
+            continue;
+        for (size_t i = 0; i < count && i < COUNT_OF(listed); i++) {
+            size_t seen = 0;
+            while (seen < total && processes[seen].pid != (int32_t)listed[i].pid)
+                seen++;
+            if (listed[i].bytes && seen == total)
+                processes[total++] = (struct nvml_process){(int32_t)listed[i].pid, listed[i].bytes};
+        }
+    }
+    return total;
+}
+
+static bool resolve_selector(struct gpu_selector *selector, const struct nvml_gpu_list *inventory,
                              struct error *error)
 {
-    const struct card *match = NULL;
+    const struct nvml_gpu *match = NULL;
     unsigned whole_gpus = 0;
-    for (const struct card *card = inventory->cards; card < inventory->cards + inventory->count; card++) {
+    for (const struct nvml_gpu *card = inventory->items; card < inventory->items + inventory->count; card++) {
         whole_gpus += !card->id.instance;
         if (card->id.instance || !gpu_selector_matches(selector, &card->id))
             continue;
@@ -113,7 +203,7 @@ static bool resolve_selector(struct gpu_selector *selector, const struct invento
     return true;
 }
 
-static bool check_rules_on(const struct card *card, const struct limits *limits, bool warn,
+static bool check_rules_on(const struct nvml_gpu *card, const struct limits *limits, bool warn,
                            struct error *error)
 {
     uint64_t amount = 0;
@@ -134,17 +224,17 @@ static bool check_rules_on(const struct card *card, const struct limits *limits,
 
 bool resolve_gpu_limits(struct limits *limits, bool warn, struct error *error)
 {
-    static struct inventory inventory;
+    static struct nvml_gpu_list inventory;
     if (limits->gpu_limit_count == 0)
         return true;
-    if (!inventory_read(&inventory, error))
+    if (!nvml_list_gpus(&inventory, error))
         return fail(error, "cannot find GPU %s: %s", selector_text(&limits->gpu_limits[0].gpu).text,
                     error->text);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         if (!resolve_selector(&limits->gpu_limits[i].gpu, &inventory, error))
             return false;
     for (size_t i = 0; i < inventory.count; i++)
-        if (!check_rules_on(&inventory.cards[i], limits, warn, error))
+        if (!check_rules_on(&inventory.items[i], limits, warn, error))
             return false;
     return true;
 }

@@ -18,6 +18,6 @@ file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cli/*.
 add_library(fuzz_cli OBJECT ${cli_sources})
 target_compile_definitions(fuzz_cli PRIVATE main=cli_main GPUQUOTA_VERSION="${PROJECT_VERSION}")
 target_compile_options(fuzz_cli PRIVATE -Wno-missing-prototypes)
-target_link_libraries(fuzz_cli PRIVATE gpuquota_common)
+target_link_libraries(fuzz_cli PUBLIC gpuquota_cli_deps)
 set_target_properties(fuzz_cli PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(fuzz_ledger PRIVATE fuzz_cli)

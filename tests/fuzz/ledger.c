@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "cli/output/metric_defs.h"
+#include "cli/output/metrics.h"
 #include "cli/run/report.h"
 #include "cli/top/screen.h"
 #include "hami/read.h"
@@ -101,11 +101,11 @@ static void check_text(const char *text, size_t size)
         EXPECT((unsigned char)*text >= ' ' && *text != 0x7F);
 }
 
-static void check_view(const struct quota_snapshot *view)
+static void check_view(const struct quota_snapshot *snapshot)
 {
-    check_text(view->command, sizeof view->command);
-    EXPECT(view->gpu_count <= LEDGER_GPUS && view->limits.gpu_limit_count <= GPU_LIMITS_MAX);
-    for (const struct gpu_snapshot *gpu = view->gpus; gpu < view->gpus + view->gpu_count; gpu++) {
+    check_text(snapshot->command, sizeof snapshot->command);
+    EXPECT(snapshot->gpu_count <= LEDGER_GPUS && snapshot->limits.gpu_limit_count <= GPU_LIMITS_MAX);
+    for (const struct gpu_snapshot *gpu = snapshot->gpus; gpu < snapshot->gpus + snapshot->gpu_count; gpu++) {
         EXPECT(gpu->processes && gpu->used <= gpu->peak && gpu->compute <= SHARE_WHOLE);
         for (size_t i = 0; i < gpu->process_count; i++)
             check_text(gpu->processes[i].command, sizeof gpu->processes[i].command);
@@ -113,20 +113,20 @@ static void check_view(const struct quota_snapshot *view)
 }
 
 /* As top and metrics would, but without their search of the machine and without NVML. */
-static void show_in_overview(const struct quota_snapshot *view)
+static void show_in_overview(const struct quota_snapshot *snapshot)
 {
     static struct found_quota found, *list[] = {&found};
-    static struct overview overview = {.findings = {.count = 1, .quotas = list}};
-    found = (struct found_quota){.view = *view, .name = {"q"}, .is_containers_own = true};
-    overview.card_count = 0;
-    for (size_t i = 0; i < view->gpu_count; i++)
-        if (!overview_card(&overview, &view->gpus[i].id))
-            overview.cards[overview.card_count++] =
-                (struct card_state){.card.id = view->gpus[i].id, .utilization = -1};
+    static struct overview overview = {.scan = {.count = 1, .quotas = list}};
+    found = (struct found_quota){.snapshot = *snapshot, .name = {"q"}, .is_container_quota = true};
+    overview.gpu_count = 0;
+    for (size_t i = 0; i < snapshot->gpu_count; i++)
+        if (!overview_gpu(&overview, &snapshot->gpus[i].id))
+            overview.gpus[overview.gpu_count++] =
+                (struct gpu_state){.device.id = snapshot->gpus[i].id, .utilization = -1};
     for (int as_json = 0; as_json < 2; as_json++)
-        EXPECT(write_samples(sink, &overview, (struct sample_style){as_json, true}));
+        EXPECT(metrics_write(sink, &overview, (struct metrics_format){as_json, true}));
     struct rows rows = {0};
-    EXPECT(rows_build(&rows, &overview, true) && rows_sort(&rows, (struct order){SORT_FULLNESS, false}));
+    EXPECT(rows_build(&rows, &overview, true) && rows_sort(&rows, (struct sort_order){SORT_FULLNESS, false}));
     screen_draw(sink, &(struct screen){0}, &overview, &rows);
     screen_draw(sink,
                 &(struct screen){.size = {40, 160}, .is_live = true, .has_colour = true, .has_unicode = true},
@@ -139,17 +139,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!sink)
         set_up();
     damage(&(struct input){data, size});
-    struct quota_list lineage = {0};
+    struct quota_list ancestors = {0};
     struct error error;
-    bool is_readable = lineage_read(&lineage, path, &error);
+    bool is_readable = ancestors_read(&ancestors, path, &error);
     EXPECT(is_readable || size);
     if (is_readable) {
-        check_view(lineage.views);
-        report_as_text(sink, &lineage, 1);
-        report_as_json(sink, &lineage, 1);
-        show_in_overview(lineage.views);
+        check_view(ancestors.items);
+        report_as_text(sink, &ancestors, 1);
+        report_as_json(sink, &ancestors, 1);
+        show_in_overview(ancestors.items);
     }
-    quotas_free(&lineage);
+    quotas_free(&ancestors);
     for (int form = 0; is_readable && form < 4; form++) {
         char *words[] = {"gpuquota", form / 2 ? "status" : "explain", path, form % 2 ? "--json" : NULL, NULL};
         optind = 0;

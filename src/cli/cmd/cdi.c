@@ -18,7 +18,7 @@
     "0.5.0" /* the first whose names may start with a digit, and the last that podman 4.3 reads */
 
 enum {
-    PRESETS_MOST = 256,
+    PRESETS_MAX = 256,
     HOOK_SECONDS = 60
 };
 
@@ -30,7 +30,7 @@ struct preset {
 struct spec {
     char program[PATH_MAX], library[PATH_MAX];
     size_t count;
-    struct preset presets[PRESETS_MOST];
+    struct preset presets[PRESETS_MAX];
 };
 
 static bool add_preset(struct spec *spec, const struct preset *preset, struct error *error)
@@ -38,8 +38,8 @@ static bool add_preset(struct spec *spec, const struct preset *preset, struct er
     for (size_t i = 0; i < spec->count; i++)
         if (strcmp(spec->presets[i].name, preset->name) == 0)
             return true;
-    if (spec->count == PRESETS_MOST)
-        return fail(error, "a spec holds at most %d presets", PRESETS_MOST);
+    if (spec->count == PRESETS_MAX)
+        return fail(error, "a spec holds at most %d presets", PRESETS_MAX);
     spec->presets[spec->count++] = *preset;
     return true;
 }
@@ -66,9 +66,9 @@ static bool add_memory(struct spec *spec, const char *text, struct error *error)
         preset = percent_preset("mem", "GPUQUOTA_MEMORY", limit_value_text(limits.memory));
     } else {
         uint64_t mebibytes = round_up(limits.memory, MIB) / MIB;
-        bool is_whole = mebibytes % 1024 == 0;
-        str_format(preset.name, sizeof preset.name, "%" PRIu64 "%c", is_whole ? mebibytes / 1024 : mebibytes,
-                   is_whole ? 'g' : 'm');
+        bool is_complete = mebibytes % 1024 == 0;
+        str_format(preset.name, sizeof preset.name, "%" PRIu64 "%c",
+                   is_complete ? mebibytes / 1024 : mebibytes, is_complete ? 'g' : 'm');
         str_format(preset.setting, sizeof preset.setting, "GPUQUOTA_MEMORY=%s", preset.name);
     }
     return add_preset(spec, &preset, error);
@@ -103,10 +103,10 @@ static bool add_usual_presets(struct spec *spec, struct error *error)
 
 static bool fits_in_json(const char *path, struct error *error)
 {
-    char defused[PATH_MAX];
-    str_copy(defused, sizeof defused, path);
-    str_sanitize(defused);
-    return strcmp(defused, path) == 0 ||
+    char sanitized[PATH_MAX];
+    str_copy(sanitized, sizeof sanitized, path);
+    str_sanitize(sanitized);
+    return strcmp(sanitized, path) == 0 ||
            fail(error, "a spec cannot name %s; install gpuquota under a path of plain text", path);
 }
 
@@ -178,27 +178,27 @@ static void print_spec(FILE *out, const struct spec *spec)
 /* Engines watch the folder, so the file gets its name only when whole. */
 static bool save_spec(const char *path, const struct spec *spec, struct error *error)
 {
-    char draft[PATH_MAX];
+    char tmp[PATH_MAX];
     if (!str_ends_with(path, ".json"))
         return fail(error, "engines would not read %.200s; give a name that ends in .json", path);
-    if (!str_format(draft, sizeof draft, "%s.%d.draft", path, (int)getpid()))
+    if (!str_format(tmp, sizeof tmp, "%s.%d.draft", path, (int)getpid()))
         return fail(error, "the path given to --output is too long");
     umask(022);
-    char *slash = strrchr(draft, '/');
+    char *slash = strrchr(tmp, '/');
     if (slash) { /* few machines come with /etc/cdi */
         *slash = '\0';
-        mkdir(draft, 0755);
+        mkdir(tmp, 0755);
         *slash = '/';
     }
-    FILE *out = fopen(draft, "wxe");
+    FILE *out = fopen(tmp, "wxe");
     if (!out)
         return fail(error, "cannot write %s: %s", path, strerror(errno));
     print_spec(out, spec);
-    bool is_whole = !ferror(out);
-    if (fclose(out) == 0 && is_whole && rename(draft, path) == 0)
+    bool is_complete = !ferror(out);
+    if (fclose(out) == 0 && is_complete && rename(tmp, path) == 0)
         return true;
     fail(error, "cannot write %s: %s", path, strerror(errno));
-    unlink(draft);
+    unlink(tmp);
     return false;
 }
 
@@ -277,9 +277,9 @@ static int cdi_main(const struct command *command, int argc, char **argv)
     if (!parse_options(command, argc, argv, &arguments))
         return EXIT_USAGE;
     if (arguments.on_create)
-        return conclude(container_on_create(arguments.on_create, &error), &error, EXIT_TROUBLE);
+        return conclude(oci_hook_create(arguments.on_create, &error), &error, EXIT_TROUBLE);
     if (arguments.on_stop)
-        return conclude(container_on_stop(&error), &error, EXIT_TROUBLE);
+        return conclude(oci_hook_stop(&error), &error, EXIT_TROUBLE);
     return conclude(write_spec(arguments.output, &arguments.spec, &error), &error, EXIT_TROUBLE);
 }
 

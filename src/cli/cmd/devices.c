@@ -1,6 +1,4 @@
 /* gpuquota devices: every GPU under each of its numbers, with the figures that a program here would see. */
-#include <dlfcn.h>
-#include <string.h>
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
@@ -10,30 +8,25 @@
 #include "util/math.h"
 
 struct device {
-    const struct card *card;
+    const struct nvml_gpu *card;
     int ordinal; /* CUDA's; -1 if CUDA does not offer it here */
     uint64_t limit, used, free_bytes;
 };
 
-/* CUDA itself is asked, since it alone knows its order. Starting it makes no context. */
-static void find_ordinals(struct device *devices, size_t count)
+/* Only CUDA knows its own order. Starting it makes no context. */
+static void find_ordinals(struct device *devices, const struct nvml_gpu_list *inventory)
 {
-    void *library = dlopen(CUDA_LIBRARY, RTLD_LAZY);
-    if (!library)
-        return;
-    CUresult (*start)(unsigned) = dlsym(library, "cuInit");
-    CUresult (*get_device)(CUdevice *, int) = dlsym(library, "cuDeviceGet");
-    CUresult (*get_uuid)(uint8_t *, CUdevice) = dlsym(library, "cuDeviceGetUuid_v2"); /* an instance's own */
-    if (!start || !get_device || !get_uuid || start(0) != CUDA_SUCCESS)
+    if (!cuda_load() || cuda()->cuInit(0) != CUDA_SUCCESS)
         return;
     CUdevice device;
-    uint8_t uuid[16], listed[16];
-    for (int ordinal = 0;
-         get_device(&device, ordinal) == CUDA_SUCCESS && get_uuid(uuid, device) == CUDA_SUCCESS; ordinal++)
-        for (size_t i = 0; i < count; i++)
-            if (uuid_parse(devices[i].card->uuid + strlen("GPU-"), listed) &&
-                memcmp(uuid, listed, sizeof uuid) == 0)
-                devices[i].ordinal = ordinal;
+    uint8_t uuid[16];
+    for (int ordinal = 0; cuda()->cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
+                          cuda()->cuDeviceGetUuid_v2(uuid, device) == CUDA_SUCCESS;
+         ordinal++) {
+        const struct nvml_gpu *gpu = nvml_find_gpu(inventory, uuid);
+        if (gpu)
+            devices[gpu - inventory->items].ordinal = ordinal;
+    }
 }
 
 static uint64_t use_in(const struct quota_snapshot *quota, const struct gpu_id *id)
@@ -54,13 +47,13 @@ static void add_figures(struct device *device, const struct hierarchy *chain, co
     for (size_t level = levels->count; level-- > 0;) {
         if (limits[level] == NO_LIMIT)
             continue;
-        device->used = use_in(&levels->views[level], id);
+        device->used = use_in(&levels->items[level], id);
         device->free_bytes =
             min_u64(device->free_bytes, saturating_sub(min_u64(limits[level], id->size), device->used));
     }
 }
 
-static bool collect(struct device *devices, const struct inventory *inventory, struct error *error)
+static bool collect(struct device *devices, const struct nvml_gpu_list *inventory, struct error *error)
 {
     static struct hierarchy chain;
     struct quota_list levels = {0};
@@ -69,11 +62,11 @@ static bool collect(struct device *devices, const struct inventory *inventory, s
     for (int level = 0; good && level < chain.depth; level++)
         good = quotas_add(&levels, chain.levels[level].path, 0, error);
     for (size_t i = 0; good && i < inventory->count; i++) {
-        devices[i] = (struct device){.card = &inventory->cards[i], .ordinal = -1};
+        devices[i] = (struct device){.card = &inventory->items[i], .ordinal = -1};
         add_figures(&devices[i], &chain, &levels);
     }
     if (good)
-        find_ordinals(devices, inventory->count);
+        find_ordinals(devices, inventory);
     quotas_free(&levels);
     hierarchy_close(&chain);
     return good;
@@ -92,7 +85,7 @@ static void print_text(const struct device *devices, size_t count)
     static const char row[] = "%4s %4s %5s  %-40s  %-16s %9s %9s %9s %9s  %s\n";
     printf(row, "CUDA", "NVML", "MINOR", "UUID", "PCI", "SIZE", "LIMIT", "USED", "FREE", "NAME");
     for (const struct device *device = devices; device < devices + count; device++) {
-        const struct card *card = device->card;
+        const struct nvml_gpu *card = device->card;
         printf(row, number_text(device->ordinal).text, number_text(card->id.index).text,
                number_text(card->minor).text, card->uuid, card->pci, size_text(card->id.size).text,
                device->limit == NO_LIMIT ? "-" : size_text(device->limit).text, size_text(device->used).text,
@@ -106,7 +99,7 @@ static void print_json(const struct device *devices, size_t count)
     json_begin(&json, NULL, '{');
     json_begin(&json, "devices", '[');
     for (const struct device *device = devices; device < devices + count; device++) {
-        const struct card *card = device->card;
+        const struct nvml_gpu *card = device->card;
         json_begin(&json, NULL, '{');
         json_index(&json, "cuda_ordinal", device->ordinal);
         json_gpu_id(&json, &card->id);
@@ -126,13 +119,13 @@ static void print_json(const struct device *devices, size_t count)
 
 static int devices_main(const struct command *command, int argc, char **argv)
 {
-    static struct inventory inventory;
-    static struct device devices[INVENTORY_MOST];
+    static struct nvml_gpu_list inventory;
+    static struct device devices[NVML_GPUS_MAX];
     bool as_json = false;
     struct error error;
     if (!parse_options(command, argc, argv, &as_json) || !config_is_valid())
         return EXIT_USAGE;
-    if (!inventory_read(&inventory, &error) || !collect(devices, &inventory, &error)) {
+    if (!nvml_list_gpus(&inventory, &error) || !collect(devices, &inventory, &error)) {
         log_msg("%s", error.text);
         return EXIT_TROUBLE;
     }

@@ -19,18 +19,18 @@
 
 enum {
     DEFAULT_TIMEOUT = 60,
-    FINDINGS_MOST = 512
+    RESULTS_MAX = 512
 };
 
 struct doctor {
     bool as_json;
     double timeout;
-    size_t count, failures;
-    struct finding findings[FINDINGS_MOST];
-    struct finding awaited;
+    size_t usage, failures;
+    struct check_result results[RESULTS_MAX];
+    struct check_result pending;
 };
 
-static const char *const outcome_words[] = {"ok", "warning", "failed"};
+static const char *const status_words[] = {"ok", "warning", "failed"};
 static volatile sig_atomic_t interruption;
 
 static bool apply_option(int key, const char *value, void *target)
@@ -49,12 +49,12 @@ static const struct option_group doctor_options = {
 /* Hidden, so that top and metrics pass it by. */
 static bool make_scratch_in(struct scratch *scratch, const char *directory)
 {
-    if (!link_can_lie_in(directory, &scratch->trouble))
+    if (!link_can_lie_in(directory, &scratch->error))
         return false;
     if (!str_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
-        fail(&scratch->trouble, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
+        fail(&scratch->error, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
     else if (!mkdtemp(scratch->path))
-        fail(&scratch->trouble, "cannot write to %s: %s; set GPUQUOTA_DIR to a writable directory", directory,
+        fail(&scratch->error, "cannot write to %s: %s; set GPUQUOTA_DIR to a writable directory", directory,
              strerror(errno));
     else
         return true;
@@ -69,7 +69,7 @@ static void make_scratch(struct scratch *scratch)
     char directory[LEDGER_PATH];
     if (!ctx.is_preloaded) {
         quota_directory(settings, directory);
-        if (quota_make_directory(settings, &scratch->trouble))
+        if (quota_make_directory(settings, &scratch->error))
             make_scratch_in(scratch, directory);
     } else if (!(*settings->dir && make_scratch_in(scratch, settings->dir)) &&
                !make_scratch_in(scratch, quota_root()) && !make_scratch_in(scratch, "/tmp") &&
@@ -93,24 +93,24 @@ static void remove_scratch(const struct scratch *scratch)
     rmdir(scratch->path);
 }
 
-static void take_finding(struct doctor *doctor, struct finding finding)
+static void add_result(struct doctor *doctor, struct check_result result)
 {
-    if (finding.outcome == OUTCOME_STARTED) {
-        doctor->awaited = finding;
+    if (result.status == CHECK_STARTED) {
+        doctor->pending = result;
         return;
     }
-    str_sanitize(finding.message.text);
-    doctor->failures += finding.outcome == OUTCOME_FAILED;
-    if (doctor->count < FINDINGS_MOST)
-        doctor->findings[doctor->count++] = finding;
+    str_sanitize(result.message.text);
+    doctor->failures += result.status == CHECK_FAILED;
+    if (doctor->usage < RESULTS_MAX)
+        doctor->results[doctor->usage++] = result;
     if (!doctor->as_json) {
-        printf("%-8s %-12s %s\n", outcome_words[finding.outcome], finding.check, finding.message.text);
+        printf("%-8s %-12s %s\n", status_words[result.status], result.check, result.message.text);
         fflush(stdout);
     }
 }
 
 /* The child keeps none of our descriptors, so that one stuck in the driver holds up no reader of ours. */
-static pid_t start_checks(const struct scratch *scratch, int *findings)
+static pid_t start_checks(const struct scratch *scratch, int *results)
 {
     int ends[2];
     pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
@@ -118,28 +118,28 @@ static pid_t start_checks(const struct scratch *scratch, int *findings)
         return -1;
     if (child > 0) {
         close(ends[1]);
-        *findings = ends[0];
+        *results = ends[0];
         return child;
     }
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     int pipe = fcntl(ends[1], F_DUPFD_CLOEXEC, STDERR_FILENO + 1), nothing = open("/", O_PATH);
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         dup2(nothing, fd);
-    run_checks(pipe, scratch);
+    doctor_run_checks(pipe, scratch);
     _exit(0);
 }
 
 /* False if the time ran out, or a signal came. */
-static bool gather_findings(struct doctor *doctor, int pipe)
+static bool collect_results(struct doctor *doctor, int pipe)
 {
     int64_t deadline = clock_ns(CLOCK_MONOTONIC) + (int64_t)(doctor->timeout * SECOND);
     while (!interruption && clock_ns(CLOCK_MONOTONIC) < deadline) {
-        struct finding finding;
+        struct check_result result;
         if (poll(&(struct pollfd){pipe, POLLIN, 0}, 1, 50) <= 0)
             continue;
-        if (read(pipe, &finding, sizeof finding) != sizeof finding)
+        if (read(pipe, &result, sizeof result) != sizeof result)
             return true;
-        take_finding(doctor, finding);
+        add_result(doctor, result);
     }
     return false;
 }
@@ -148,9 +148,9 @@ static void examine(struct doctor *doctor, const struct scratch *scratch)
 {
     int pipe, status = 0;
     pid_t child = start_checks(scratch, &pipe);
-    bool has_ended = child > 0 && gather_findings(doctor, pipe);
-    struct finding failure = doctor->awaited;
-    failure.outcome = OUTCOME_FAILED;
+    bool has_ended = child > 0 && collect_results(doctor, pipe);
+    struct check_result failure = doctor->pending;
+    failure.status = CHECK_FAILED;
     if (child < 0) {
         fail(&failure.message, "cannot start a process: %s", strerror(errno));
     } else if (!has_ended) {
@@ -164,7 +164,7 @@ static void examine(struct doctor *doctor, const struct scratch *scratch)
         return;
     }
     if (!interruption)
-        take_finding(doctor, failure);
+        add_result(doctor, failure);
 }
 
 static void print_json(const struct doctor *doctor)
@@ -174,12 +174,12 @@ static void print_json(const struct doctor *doctor)
     json_bool(&json, "ok", doctor->failures == 0);
     json_bool(&json, "in_quota", ctx.is_preloaded);
     json_begin(&json, "checks", '[');
-    for (const struct finding *finding = doctor->findings; finding < doctor->findings + doctor->count;
-         finding++) {
+    for (const struct check_result *result = doctor->results; result < doctor->results + doctor->usage;
+         result++) {
         json_begin(&json, NULL, '{');
-        json_text(&json, "name", finding->check);
-        json_text(&json, "status", outcome_words[finding->outcome]);
-        json_text(&json, "message", finding->message.text);
+        json_text(&json, "name", result->check);
+        json_text(&json, "status", status_words[result->status]);
+        json_text(&json, "message", result->message.text);
         json_end(&json, '}');
     }
     json_end(&json, ']');
@@ -195,7 +195,7 @@ static int doctor_main(const struct command *command, int argc, char **argv)
 {
     static const int interruptions[] = {SIGHUP, SIGINT, SIGTERM, SIGPIPE};
     static struct doctor doctor = {.timeout = DEFAULT_TIMEOUT,
-                                   .awaited = {"settings", OUTCOME_STARTED, {"the first check"}}};
+                                   .pending = {"settings", CHECK_STARTED, {"the first check"}}};
     static struct scratch scratch;
     if (!parse_options(command, argc, argv, &doctor))
         return EXIT_USAGE;

@@ -5,8 +5,7 @@
 #include <sys/wait.h>
 
 #include "cli/cli.h"
-#include "cli/explain/advice.h"
-#include "cli/explain/select.h"
+#include "cli/explain/explain.h"
 #include "cli/output/quota_json.h"
 #include "quota/paths.h"
 #include "util/clock.h"
@@ -103,7 +102,7 @@ static void print_peaks(const struct diagnosis *diagnosis)
                    size_text(excess).text, size_text(gpu->peak).text);
         else if (gpu->peak && diagnosis->outcome == OUTCOME_HEALTHY)
             printf("  %s: peak %s of %s\n", gpu_label(&gpu->id).text, size_text(gpu->peak).text,
-                   size_text(min_u64(lineage_limit(diagnosis->lineage, 0, &gpu->id), gpu->id.size)).text);
+                   size_text(min_u64(ancestors_limit(diagnosis->ancestors, 0, &gpu->id), gpu->id.size)).text);
     }
 }
 
@@ -142,13 +141,13 @@ static void json_holders(struct json *json, const struct holders *holders)
 static void json_failure(struct json *json, const struct diagnosis *diagnosis)
 {
     if (!diagnosis->failure) {
-        json_null(json, "failure");
+        json_text(json, "failure", NULL);
         return;
     }
     const struct failure_facts *facts = &diagnosis->failure->facts;
     json_begin(json, "failure", '{');
-    json_real(json, "time", (double)facts->at / SECOND);
-    json_text(json, "quota", quota_name(diagnosis->refuser->path).text);
+    json_number(json, "time", (double)facts->at / SECOND);
+    json_text(json, "quota", quota_name(diagnosis->refusing_quota->path).text);
     json_gpu_id(json, &diagnosis->gpu->id);
     json_count(json, "asked_bytes", facts->asked ? facts->asked : facts->requested);
     json_count(json, "requested_bytes", facts->requested);
@@ -195,8 +194,8 @@ static void print_json(const struct diagnosis *diagnosis, const struct advice *a
     json_text_or_null(&json, "explanation", advice->cause);
     json_text_or_null(&json, "fix", advice->fix);
     json_text_or_null(&json, "note", advice->note);
-    json_real(&json, "largest_fraction",
-              diagnosis->free_hundredths < 0 ? NAN : diagnosis->free_hundredths / 100.0);
+    json_number(&json, "largest_fraction",
+                diagnosis->free_hundredths < 0 ? NAN : diagnosis->free_hundredths / 100.0);
     json_excess(&json, diagnosis->quota);
     json_failure(&json, diagnosis);
     json_holders(&json, &diagnosis->holders);
@@ -215,10 +214,10 @@ static int explain_main(const struct command *command, int argc, char **argv)
     const char *name = operands[0];
     char path[LEDGER_PATH];
     struct error error;
-    struct quota_list lineage = {0};
+    struct quota_list ancestors = {0};
     struct diagnosis diagnosis = {0};
-    bool done = find_suspect(name, path, &error) && lineage_read(&lineage, path, &error);
-    if (done && !(done = diagnose(&diagnosis, &lineage, ending_of(lineage.views))))
+    bool done = select_quota(name, path, &error) && ancestors_read(&ancestors, path, &error);
+    if (done && !(done = diagnose(&diagnosis, &ancestors, run_result_of(ancestors.items))))
         fail(&error, "no memory to explain %s", path);
     if (done) {
         struct advice advice;
@@ -228,7 +227,7 @@ static int explain_main(const struct command *command, int argc, char **argv)
         log_msg("%s", error.text);
     }
     diagnosis_free(&diagnosis);
-    quotas_free(&lineage);
+    quotas_free(&ancestors);
     return done ? 0 : EXIT_TROUBLE;
 }
 

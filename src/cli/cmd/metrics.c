@@ -3,16 +3,16 @@
 
 #include "cli/cli.h"
 #include "cli/output/http.h"
-#include "cli/output/metric_defs.h"
+#include "cli/output/metrics.h"
 
 #define DEFAULT_ADDRESS "127.0.0.1:9395"
 
 struct exporter {
-    struct places places;
-    struct sample_style style;
+    struct search_dirs dirs;
+    struct metrics_format style;
     const char *address; /* NULL to print once */
     struct overview overview;
-    struct error last_trouble;
+    struct error last_warning;
 };
 
 enum {
@@ -45,12 +45,12 @@ static const struct option_group metrics_options = {
 static bool write_page(FILE *out, void *context)
 {
     struct exporter *exporter = context;
-    overview_read(&exporter->overview, &exporter->places);
-    const struct error *trouble = &exporter->overview.findings.trouble;
-    if (*trouble->text && strcmp(trouble->text, exporter->last_trouble.text) != 0)
-        log_msg("warning: %s", trouble->text);
-    exporter->last_trouble = *trouble;
-    bool written = write_samples(out, &exporter->overview, exporter->style);
+    overview_read(&exporter->overview, &exporter->dirs);
+    const struct error *warning = &exporter->overview.scan.warning;
+    if (*warning->text && strcmp(warning->text, exporter->last_warning.text) != 0)
+        log_msg("warning: %s", warning->text);
+    exporter->last_warning = *warning;
+    bool written = metrics_write(out, &exporter->overview, exporter->style);
     if (!written)
         log_msg("no memory for the metrics");
     overview_free(&exporter->overview);
@@ -85,6 +85,6 @@ const struct command metrics_command = {
     .summary = "Print or serve every quota's figures for Prometheus.",
     .groups = {{&metrics_options, 0},
                {&json_option, offsetof(struct exporter, style.as_json)},
-               {&search_options, offsetof(struct exporter, places)}},
+               {&search_options, offsetof(struct exporter, dirs)}},
     .main = metrics_main,
 };

@@ -7,7 +7,7 @@
 #include "config/parse.h"
 #include "hami/read.h"
 #include "ledger/ledger.h"
-#include "node/ancestors.h"
+#include "node/quotas.h"
 #include "nvidia/nvml.h"
 #include "quota/paths.h"
 #include "util/file.h"
@@ -57,9 +57,9 @@ static bool may_change(const char *path, struct error *error)
     struct quota_list lineage = {0};
     struct error ignored;
     bool encloses = false;
-    if (own_ledger(own) && lineage_read(&lineage, own, &ignored))
+    if (own_ledger(own) && ancestors_read(&lineage, own, &ignored))
         for (size_t level = 1; level < lineage.count; level++)
-            encloses |= is_same_file(lineage.views[level].path, path);
+            encloses |= is_same_file(lineage.items[level].path, path);
     quotas_free(&lineage);
     return !encloses ||
            fail(error, "the quota %s encloses the one that this command is in; change it from outside",
@@ -71,7 +71,7 @@ static bool is_running(const char *path, struct error *error)
     struct quota_list list = {0};
     bool running =
         quotas_add(&list, path, 0, error) &&
-        (list.views->active ||
+        (list.items->active ||
          fail(error, "the quota %s has ended; give the limits to gpuquota run", quota_name(path).text));
     quotas_free(&list);
     return running;
@@ -111,9 +111,9 @@ static bool apply(struct change *change, const char *path, struct error *error)
 
 static void warn_of_limits(const struct quota_list *lineage)
 {
-    const struct quota_snapshot *quota = lineage->views;
+    const struct quota_snapshot *quota = lineage->items;
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
-        uint64_t outer = lineage_limit(lineage, 1, &gpu->id);
+        uint64_t outer = ancestors_limit(lineage, 1, &gpu->id);
         if (gpu->limit != NO_LIMIT && outer < gpu->limit)
             log_msg("warning: an enclosing quota still limits %s to %s", gpu_label(&gpu->id).text,
                     size_text(outer).text);
@@ -154,11 +154,11 @@ static int set_main(const struct command *command, int argc, char **argv)
     struct error error;
     struct quota_list lineage = {0};
     bool done = find_quota(change.name, path, &error) && apply(&change, path, &error) &&
-                lineage_read(&lineage, path, &error);
+                ancestors_read(&lineage, path, &error);
     if (done && limits_have_memory(&change.settings.limits))
         warn_of_limits(&lineage);
     if (done)
-        print_result(&change, lineage.views);
+        print_result(&change, lineage.items);
     else
         log_msg("%s", error.text);
     quotas_free(&lineage);

@@ -70,7 +70,7 @@ static void print_text(const struct quota_list *list)
 {
     if (list->count == 0)
         printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n");
-    for (const struct quota_snapshot *quota = list->views; quota < list->views + list->count; quota++) {
+    for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++) {
         print_heading(quota);
         for (size_t i = 0; i < quota->gpu_count; i++)
             if (quota->active || quota->gpus[i].peak || quota->gpus[i].refusals)
@@ -85,7 +85,7 @@ static void print_json(const struct quota_list *list)
     json_begin(&json, "quotas", '[');
     for (size_t i = 0; i < list->count; i++) {
         json_begin(&json, NULL, '{');
-        json_quota(&json, &list->views[i], false);
+        json_quota(&json, &list->items[i], false);
         json_end(&json, '}');
     }
     json_end(&json, ']');

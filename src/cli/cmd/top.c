@@ -15,7 +15,7 @@
 #include "util/math.h"
 
 struct top {
-    struct places places;
+    struct search_dirs dirs;
     bool once, as_json, with_ended;
     double interval; /* in seconds; 0 if none was given */
     struct screen screen;
@@ -23,7 +23,7 @@ struct top {
     struct rows rows;
 };
 
-static bool parse_sort(const char *text, struct order *order)
+static bool parse_sort(const char *text, struct sort_order *order)
 {
     for (order->key = 0; order->key < SORT_KEYS; order->key++)
         if (strcmp(text, sort_names[order->key]) == 0)
@@ -61,19 +61,19 @@ static const struct option_group top_options = {
     },
     apply_option};
 
-static void json_card(struct json *json, const struct card_state *card)
+static void json_card(struct json *json, const struct gpu_state *card)
 {
     json_begin(json, NULL, '{');
-    json_gpu_id(json, &card->card.id);
-    json_text_or_null(json, "name", card->card.name);
-    json_count(json, "size_bytes", card->card.id.size);
-    json_count(json, "used_bytes", card_used(card));
+    json_gpu_id(json, &card->device.id);
+    json_text_or_null(json, "name", card->device.name);
+    json_count(json, "size_bytes", card->device.id.size);
+    json_count(json, "used_bytes", gpu_state_used(card));
     json_index(json, "utilization_percent", card->utilization);
     json_count(json, "committed_bytes", card->is_listed ? card->committed : UINT64_MAX);
-    json_bool(json, "overcommitted", card->committed > card->card.id.size);
+    json_bool(json, "overcommitted", card->committed > card->device.id.size);
     json_begin(json, "unmetered", '[');
     for (size_t i = 0; i < card->unmetered_count; i++) {
-        const struct gpu_process *process = &card->unmetered[i];
+        const struct unmetered_process *process = &card->unmetered[i];
         json_begin(json, NULL, '{');
         json_index(json, "pid", process->pid);
         json_text(json, "user", process->user == UNKNOWN_USER ? NULL : user_text(process->user).text);
@@ -89,49 +89,49 @@ static void json_card(struct json *json, const struct card_state *card)
 static void json_found_quota(struct json *json, const struct found_quota *quota)
 {
     json_begin(json, NULL, '{');
-    json_text(json, "owner", user_text(quota->view.owner).text);
-    json_count(json, "owner_uid", quota->view.owner);
+    json_text(json, "owner", user_text(quota->snapshot.owner).text);
+    json_count(json, "owner_uid", quota->snapshot.owner);
     json_text_or_null(json, "namespace", quota->container.namespace);
     json_text_or_null(json, "pod", quota->container.pod);
     json_text_or_null(json, "container", quota->container.name);
-    json_text(json, "parent_ledger", quota->parent ? quota->parent->view.path : NULL);
-    json_quota(json, &quota->view, false);
+    json_text(json, "parent_ledger", quota->parent ? quota->parent->snapshot.path : NULL);
+    json_quota(json, &quota->snapshot, false);
     json_end(json, '}');
 }
 
 static void print_json(const struct overview *overview, bool with_ended)
 {
-    const struct findings *findings = &overview->findings;
+    const struct scan *scan = &overview->scan;
     struct json json = {.out = stdout};
-    struct error message;
+    char message[OVERCOMMIT_TEXT_MAX];
     json_begin(&json, NULL, '{');
-    json_real(&json, "time", (double)clock_ns(CLOCK_REALTIME) / SECOND);
+    json_number(&json, "time", (double)clock_ns(CLOCK_REALTIME) / SECOND);
     json_begin(&json, "gpus", '[');
-    for (size_t i = 0; i < overview->card_count; i++)
-        json_card(&json, &overview->cards[i]);
+    for (size_t i = 0; i < overview->gpu_count; i++)
+        json_card(&json, &overview->gpus[i]);
     json_end(&json, ']');
     json_begin(&json, "quotas", '[');
-    for (size_t i = 0; i < findings->count; i++)
-        if (with_ended || findings->quotas[i]->view.active)
-            json_found_quota(&json, findings->quotas[i]);
+    for (size_t i = 0; i < scan->count; i++)
+        if (with_ended || scan->quotas[i]->snapshot.active)
+            json_found_quota(&json, scan->quotas[i]);
     json_end(&json, ']');
     json_begin(&json, "warnings", '[');
-    for (size_t i = 0; i < overview->card_count; i++)
-        if (card_is_overcommitted(&overview->cards[i], &message))
-            json_text(&json, NULL, message.text);
-    if (*overview->driver_trouble.text)
-        json_text(&json, NULL, overview->driver_trouble.text);
-    if (*findings->trouble.text)
-        json_text(&json, NULL, findings->trouble.text);
+    for (size_t i = 0; i < overview->gpu_count; i++)
+        if (gpu_state_is_overcommitted(&overview->gpus[i], message))
+            json_text(&json, NULL, message);
+    if (*overview->driver_error.text)
+        json_text(&json, NULL, overview->driver_error.text);
+    if (*scan->warning.text)
+        json_text(&json, NULL, scan->warning.text);
     json_end(&json, ']');
     json_end(&json, '}');
 }
 
-static bool take_reading(struct top *top)
+static bool refresh(struct top *top)
 {
     rows_free(&top->rows);
     overview_free(&top->overview);
-    overview_read(&top->overview, &top->places);
+    overview_read(&top->overview, &top->dirs);
     return top->as_json || rows_build(&top->rows, &top->overview, top->with_ended);
 }
 
@@ -148,7 +148,7 @@ static bool show(struct top *top)
 
 static bool print_readings(struct top *top)
 {
-    while (take_reading(top) && show(top)) {
+    while (refresh(top) && show(top)) {
         if (top->once || !top->interval)
             return true;
         sleep_ns((int64_t)(top->interval * SECOND));
@@ -158,7 +158,7 @@ static bool print_readings(struct top *top)
     return false;
 }
 
-static void obey(struct screen *screen, int key)
+static void handle_key(struct screen *screen, int key)
 {
     size_t page = max_u64(saturating_sub(screen->size.rows, 4), 1);
     if (key == 's')
@@ -177,24 +177,24 @@ static bool run_live(struct top *top)
 {
     static char frame[1 << 17]; /* written at once, so that nothing flickers */
     setvbuf(stdout, frame, _IOFBF, sizeof frame);
-    terminal_take();
+    terminal_enter();
     int64_t due = 0;
     for (int key = KEY_TIMEOUT; key != 'q' && key != KEY_HANGUP; key = terminal_wait_for_key(due)) {
         top->with_ended ^= key == 'a';
         if (key == 'a' || clock_ns(CLOCK_MONOTONIC) >= due) {
-            if (!take_reading(top))
+            if (!refresh(top))
                 return false;
             due = clock_ns(CLOCK_MONOTONIC) + (top->interval ? (int64_t)(top->interval * SECOND) : SECOND);
         }
         top->screen.size = terminal_size();
-        obey(&top->screen, key);
+        handle_key(&top->screen, key);
         if (!show(top))
             return false;
     }
     return true;
 }
 
-static void size_up_output(struct top *top)
+static void detect_terminal(struct top *top)
 {
     const char *kind = environment_get("TERM"), *no_colour = environment_get("NO_COLOR");
     setlocale(LC_CTYPE, "");
@@ -211,14 +211,14 @@ static int top_main(const struct command *command, int argc, char **argv)
     static struct top top;
     if (!parse_options(command, argc, argv, &top) || !config_is_valid())
         return EXIT_USAGE;
-    size_up_output(&top);
-    bool went_well = top.screen.is_live ? run_live(&top) : print_readings(&top);
-    terminal_give_back();
-    if (!went_well && !ferror(stdout))
+    detect_terminal(&top);
+    bool ok = top.screen.is_live ? run_live(&top) : print_readings(&top);
+    terminal_restore();
+    if (!ok && !ferror(stdout))
         log_msg("no memory for the list of quotas");
     rows_free(&top.rows);
     overview_free(&top.overview);
-    return went_well ? 0 : EXIT_TROUBLE;
+    return ok ? 0 : EXIT_TROUBLE;
 }
 
 const struct command top_command = {
@@ -227,6 +227,6 @@ const struct command top_command = {
     .notes = "Keys: q quits, s changes the sort key, r reverses, a shows ended quotas, arrows scroll.",
     .groups = {{&top_options, 0},
                {&json_option, offsetof(struct top, as_json)},
-               {&search_options, offsetof(struct top, places)}},
+               {&search_options, offsetof(struct top, dirs)}},
     .main = top_main,
 };

@@ -17,20 +17,20 @@
 #include "quota/paths.h"
 #include "util/file.h"
 
-static int findings_pipe;
+static int result_pipe;
 
-bool report_finding(const char *check, enum outcome outcome, const char *format, ...)
+bool report_check(const char *check, enum check_status status, const char *format, ...)
 {
-    struct finding finding = {.outcome = outcome};
-    str_copy(finding.check, sizeof finding.check, check);
+    struct check_result result = {.status = status};
+    str_copy(result.check, sizeof result.check, check);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(finding.message.text, sizeof finding.message.text, format, arguments);
+    vsnprintf(result.message.text, sizeof result.message.text, format, arguments);
     va_end(arguments);
-    return write(findings_pipe, &finding, sizeof finding) == sizeof finding && outcome != OUTCOME_FAILED;
+    return write(result_pipe, &result, sizeof result) == sizeof result && status != CHECK_FAILED;
 }
 
-static bool is_told_of_a_quota(void)
+static bool is_quota_configured(void)
 {
     const struct effective_config *config = &ctx.config;
     char path[LEDGER_PATH];
@@ -42,13 +42,12 @@ static bool check_settings(void)
 {
     const struct effective_config *config = &ctx.config;
     if (!config->file_is_valid || !config->environment_is_valid)
-        return report_finding("settings", OUTCOME_FAILED, "%s",
-                              config->file_is_valid ? config->environment_error.text
-                                                   : config->file_error.text);
+        return report_check("settings", CHECK_FAILED, "%s",
+                            config->file_is_valid ? config->environment_error.text : config->file_error.text);
     if (!config->hami.is_valid)
-        return report_finding("settings", OUTCOME_FAILED, "%s", config->hami.error.text);
-    return report_finding("settings", OUTCOME_OK, "they are well formed, and put this process in %s quota",
-                          is_told_of_a_quota() ? "a" : "no");
+        return report_check("settings", CHECK_FAILED, "%s", config->hami.error.text);
+    return report_check("settings", CHECK_OK, "they are well formed, and put this process in %s quota",
+                        is_quota_configured() ? "a" : "no");
 }
 
 static bool is_wsl(void)
@@ -65,40 +64,39 @@ static bool check_platform(void)
     const char *pipes = environment_get("CUDA_MPS_PIPE_DIRECTORY");
     str_format(control, sizeof control, "%s/control", pipes && *pipes ? pipes : "/tmp/nvidia-mps");
     if (is_wsl())
-        return report_finding("platform", OUTCOME_FAILED,
-                              "this is WSL, where CUDA goes through /dev/dxg and no memory can be counted");
+        return report_check("platform", CHECK_FAILED,
+                            "this is WSL, where CUDA goes through /dev/dxg and no memory can be counted");
     if (access(control, F_OK) == 0)
-        return report_finding(
-            "platform", OUTCOME_FAILED,
+        return report_check(
+            "platform", CHECK_FAILED,
             "CUDA programs here would use MPS (%s exists), whose server acts for them outside "
             "the quota; stop MPS, or remove the file if it is left over",
             control);
-    return report_finding("platform", OUTCOME_OK, "neither WSL nor MPS is in the way");
+    return report_check("platform", CHECK_OK, "neither WSL nor MPS is in the way");
 }
 
 static bool check_driver(void)
 {
-    static struct inventory inventory;
+    static struct nvml_gpu_list inventory;
     struct error error;
-    report_finding("driver", OUTCOME_STARTED, "NVML");
-    if (!inventory_read(&inventory, &error))
-        return report_finding("driver", OUTCOME_FAILED, "%s", error.text);
+    report_check("driver", CHECK_STARTED, "NVML");
+    if (!nvml_list_gpus(&inventory, &error))
+        return report_check("driver", CHECK_FAILED, "%s", error.text);
     if (inventory.count == 0)
-        return report_finding("driver", OUTCOME_FAILED, "the driver shows this process no GPU");
+        return report_check("driver", CHECK_FAILED, "the driver shows this process no GPU");
     char version[96] = "";
-    int (*ask)(char *, unsigned) = nvml_function("nvmlSystemGetDriverVersion");
-    if (!ask || ask(version, sizeof version) != 0)
-        return report_finding("driver", OUTCOME_FAILED, "NVML does not give the driver's version");
+    if (!nvml_driver_version(version, sizeof version))
+        return report_check("driver", CHECK_FAILED, "NVML does not give the driver's version");
     unsigned long release = strtoul(version, NULL, 10);
     if (release < OLDEST_KNOWN_DRIVER)
-        return report_finding("driver", OUTCOME_FAILED,
-                              "NVIDIA driver %s has request layouts that are unknown; %d or later is needed",
-                              version, OLDEST_KNOWN_DRIVER);
+        return report_check("driver", CHECK_FAILED,
+                            "NVIDIA driver %s has request layouts that are unknown; %d or later is needed",
+                            version, OLDEST_KNOWN_DRIVER);
     if (release > NEWEST_KNOWN_DRIVER)
-        return report_finding("driver", OUTCOME_WARNING,
-                              "NVIDIA driver %s is newer than this gpuquota knows (%d); the proof decides",
-                              version, NEWEST_KNOWN_DRIVER);
-    return report_finding("driver", OUTCOME_OK, "NVIDIA driver %s, whose request layouts are known", version);
+        return report_check("driver", CHECK_WARNING,
+                            "NVIDIA driver %s is newer than this gpuquota knows (%d); the proof decides",
+                            version, NEWEST_KNOWN_DRIVER);
+    return report_check("driver", CHECK_OK, "NVIDIA driver %s, whose request layouts are known", version);
 }
 
 /* This process has loaded no CUDA, so whoever defines that function is the preload. */
@@ -113,52 +111,51 @@ static bool check_library(char path[PATH_MAX])
 {
     struct error error;
     const char *preload = environment_get("LD_PRELOAD");
-    report_finding("library", OUTCOME_STARTED, "the library");
+    report_check("library", CHECK_STARTED, "the library");
     if (ctx.is_preloaded)
         return find_loaded_library(path)
-                   ? report_finding("library", OUTCOME_OK, "%s is preloaded", path)
-                   : report_finding("library", OUTCOME_FAILED, "it is loaded, but its file is gone");
-    if (is_told_of_a_quota() ||
+                   ? report_check("library", CHECK_OK, "%s is preloaded", path)
+                   : report_check("library", CHECK_FAILED, "it is loaded, but its file is gone");
+    if (is_quota_configured() ||
         (preload && (strstr(preload, "libgpuquota") || strstr(preload, LEDGER_SUFFIX LINK_SUFFIX))))
-        return report_finding(
-            "library", OUTCOME_FAILED,
+        return report_check(
+            "library", CHECK_FAILED,
             "a quota is asked for, but the library is not loaded, so nothing is limited; name "
             "libgpuquota.so in LD_PRELOAD (now \"%.300s\") or in /etc/ld.so.preload",
             preload ? preload : "");
     if (!find_library(path, &error) || !library_loads(path, &error))
-        return report_finding("library", OUTCOME_FAILED, "%s", error.text);
-    return report_finding("library", OUTCOME_OK, "%s loads", path);
+        return report_check("library", CHECK_FAILED, "%s", error.text);
+    return report_check("library", CHECK_OK, "%s loads", path);
 }
 
 static void check_capacity(void)
 {
     static struct overview overview;
-    static const struct places no_more_places;
-    struct error message;
+    static const struct search_dirs no_extra_dirs;
+    char message[OVERCOMMIT_TEXT_MAX];
     bool fits = true;
-    report_finding("capacity", OUTCOME_STARTED, "the list of quotas");
-    overview_read(&overview, &no_more_places);
-    for (size_t i = 0; i < overview.card_count; i++)
-        if (card_is_overcommitted(&overview.cards[i], &message))
-            fits = !report_finding("capacity", OUTCOME_WARNING, "%s; a job can fail within its limit",
-                                   message.text);
+    report_check("capacity", CHECK_STARTED, "the list of quotas");
+    overview_read(&overview, &no_extra_dirs);
+    for (size_t i = 0; i < overview.gpu_count; i++)
+        if (gpu_state_is_overcommitted(&overview.gpus[i], message))
+            fits = !report_check("capacity", CHECK_WARNING, "%s; a job can fail within its limit", message);
     if (fits)
-        report_finding("capacity", OUTCOME_OK, "the limits of the active quotas in sight fit their cards");
+        report_check("capacity", CHECK_OK, "the limits of the active quotas in sight fit their cards");
     overview_free(&overview);
 }
 
-void run_checks(int pipe, const struct scratch *scratch)
+void doctor_run_checks(int pipe, const struct scratch *scratch)
 {
     char library[PATH_MAX];
-    findings_pipe = pipe;
-    bool may_prove = check_settings();
-    may_prove &= check_library(library);
-    may_prove &= check_platform();
+    result_pipe = pipe;
+    bool can_test = check_settings();
+    can_test &= check_library(library);
+    can_test &= check_platform();
     if (!check_driver())
         return;
-    if (may_prove && !*scratch->path)
-        report_finding("ledger", OUTCOME_FAILED, "%s", scratch->trouble.text);
-    else if (may_prove)
-        prove_enforcement(library, scratch->path);
+    if (can_test && !*scratch->path)
+        report_check("ledger", CHECK_FAILED, "%s", scratch->error.text);
+    else if (can_test)
+        selftest_run(library, scratch->path);
     check_capacity();
 }

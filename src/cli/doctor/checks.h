@@ -4,27 +4,27 @@
 #include "ledger/ledger.h"
 #include "util/error.h"
 
-enum outcome {
-    OUTCOME_OK,
-    OUTCOME_WARNING,
-    OUTCOME_FAILED,
-    OUTCOME_STARTED, /* no finding: the text says what is being waited for */
+enum check_status {
+    CHECK_OK,
+    CHECK_WARNING,
+    CHECK_FAILED,
+    CHECK_STARTED, /* no finding: the text says what is being waited for */
 };
 
-struct finding {
+struct check_result {
     char check[16];
-    enum outcome outcome;
+    enum check_status status;
     struct error message;
 };
 
 /* A temporary folder, which outlives the child so that it can be removed whatever becomes of that. */
 struct scratch {
     char path[LEDGER_PATH]; /* "" if none could be made */
-    struct error trouble;
+    struct error error;
 };
 
-void run_checks(int pipe, const struct scratch *scratch);
+void doctor_run_checks(int pipe, const struct scratch *scratch);
 
 /* False for a failure. */
-bool report_finding(const char *check, enum outcome outcome, const char *format, ...)
+bool report_check(const char *check, enum check_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

@@ -13,141 +13,121 @@
 
 #include "util/str.h"
 
-#define PROBE_NAME "gpuquota-doctor-probe"
+#define CHILD_NAME "gpuquota-doctor-probe"
 
-enum {
-    CUDA_ERROR_NOT_FOUND = 500
-};
-
-struct probe_request {
-    enum probe_order order;
+struct child_request {
+    enum child_command command;
     int ordinal;
 };
 
-/* CUmemAllocationProp */
-struct block_properties {
-    int type, handle_types, location_type, location;
-    uint64_t unused[2];
-};
-
-static void *libcuda;
 static CUcontext context;
 static unsigned long long blocks[2];
 static size_t block_count;
 
-#define CUDA(name, types, ...) /* NOLINTNEXTLINE(bugprone-macro-parentheses) */ \
-    (dlsym(libcuda, name) ? ((CUresult(*) types)dlsym(libcuda, name))(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND)
-
-static CUresult take_block(CUdevice device)
+static CUresult allocate_block(CUdevice device)
 {
-    const struct block_properties pinned_on_device = {.type = 1, .location_type = 1, .location = device};
+    const CUmemAllocationProp pinned_on_device = {.type = 1, .location_type = 1, .location_id = device};
     if (block_count == COUNT_OF(blocks))
         return CUDA_ERROR_NOT_READY;
     unsigned long long *block = &blocks[block_count];
-    CUresult status =
-        context ? CUDA("cuMemAlloc_v2", (CUdeviceptr *, size_t), block, PROBE_BLOCK)
-                : CUDA("cuMemCreate", (unsigned long long *, size_t, const void *, unsigned long long), block,
-                       PROBE_BLOCK, &pinned_on_device, 0);
+    CUresult status = context ? cuda()->cuMemAlloc_v2(block, TEST_BLOCK)
+                              : cuda()->cuMemCreate(block, TEST_BLOCK, &pinned_on_device, 0);
     block_count += status == CUDA_SUCCESS;
     return status;
 }
 
-static CUresult release_blocks(void)
+static CUresult free_blocks(void)
 {
     CUresult status = CUDA_SUCCESS;
-    const char *function = context ? "cuMemFree_v2" : "cuMemRelease";
     for (; block_count > 0 && status == CUDA_SUCCESS; block_count--)
-        status = CUDA(function, (unsigned long long), blocks[block_count - 1]);
+        status = (context ? cuda()->cuMemFree_v2 : cuda()->cuMemRelease)(blocks[block_count - 1]);
     return status;
 }
 
-static CUresult carry_out(struct probe_request request, struct probe_answer *answer)
+static CUresult execute(struct child_request request, struct child_reply *reply)
 {
     CUdevice device;
-    CUresult status = CUDA("cuDeviceGet", (CUdevice *, int), &device, request.ordinal);
+    CUresult status = cuda()->cuDeviceGet(&device, request.ordinal);
     if (status != CUDA_SUCCESS)
         return status;
-    switch (request.order) {
-    case PROBE_DESCRIBE:
-        status = CUDA("cuDeviceGetUuid_v2", (uint8_t *, CUdevice), answer->uuid, device);
-        return status ? status : CUDA("cuDeviceTotalMem_v2", (size_t *, CUdevice), &answer->total, device);
-    case PROBE_OPEN_CONTEXT:
-        status = CUDA("cuDevicePrimaryCtxRetain", (CUcontext *, CUdevice), &context, device);
-        return status ? status : CUDA("cuCtxSetCurrent", (CUcontext), context);
-    case PROBE_TAKE:
-        return take_block(device);
-    case PROBE_RELEASE:
-        return release_blocks();
+    switch (request.command) {
+    case CHILD_DESCRIBE:
+        status = cuda()->cuDeviceGetUuid_v2(reply->uuid, device);
+        return status ? status : cuda()->cuDeviceTotalMem_v2(&reply->total, device);
+    case CHILD_OPEN_CONTEXT:
+        status = cuda()->cuDevicePrimaryCtxRetain(&context, device);
+        return status ? status : cuda()->cuCtxSetCurrent(context);
+    case CHILD_ALLOCATE:
+        return allocate_block(device);
+    case CHILD_FREE:
+        return free_blocks();
     default:
-        status = context ? CUDA("cuDevicePrimaryCtxRelease_v2", (CUdevice), device) : CUDA_SUCCESS;
+        status = context ? cuda()->cuDevicePrimaryCtxRelease_v2(device) : CUDA_SUCCESS;
         context = NULL;
         return status;
     }
 }
 
-/* Before main, which would tell the library to stand down. glibc gives constructors main's arguments. */
-__attribute__((constructor)) static void serve_if_probe(int argc, char **argv)
+/* Runs before main, which would bypass the preload library. glibc gives constructors main's arguments. */
+__attribute__((constructor)) static void run_if_child(int argc, char **argv)
 {
-    if (argc != 1 || strcmp(argv[0], PROBE_NAME) != 0)
+    if (argc != 1 || strcmp(argv[0], CHILD_NAME) != 0)
         return;
-    if (!(libcuda = dlopen(CUDA_LIBRARY, RTLD_LAZY)))
+    CUresult started = cuda_load() ? cuda()->cuInit(0) : CHILD_HAS_NO_CUDA;
+    if (started == CHILD_HAS_NO_CUDA)
         log_msg("%s", dlerror());
-    CUresult started = libcuda ? CUDA("cuInit", (unsigned), 0) : PROBE_HAS_NO_CUDA;
-    for (struct probe_request request; recv(STDIN_FILENO, &request, sizeof request, 0) == sizeof request;) {
-        struct probe_answer answer = {.status = started};
+    for (struct child_request request; recv(STDIN_FILENO, &request, sizeof request, 0) == sizeof request;) {
+        struct child_reply reply = {.status = started};
         if (started == CUDA_SUCCESS)
-            answer.status = carry_out(request, &answer);
-        send(STDIN_FILENO, &answer, sizeof answer, MSG_NOSIGNAL);
+            reply.status = execute(request, &reply);
+        send(STDIN_FILENO, &reply, sizeof reply, MSG_NOSIGNAL);
     }
     _exit(0);
 }
 
-bool probe_start(struct probe *probe, struct error *error)
+bool cuda_child_start(struct cuda_child *child, struct error *error)
 {
     int channel[2], messages[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channel) != 0 ||
-        pipe2(messages, O_CLOEXEC | O_NONBLOCK) != 0 || (probe->pid = fork()) < 0)
+        pipe2(messages, O_CLOEXEC | O_NONBLOCK) != 0 || (child->pid = fork()) < 0)
         return fail(error, "cannot start a process: %s", strerror(errno));
-    if (probe->pid == 0) {
+    if (child->pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(channel[1], STDIN_FILENO);
         dup2(messages[1], STDERR_FILENO);
-        execv("/proc/self/exe", (char *[]){PROBE_NAME, NULL});
+        execv("/proc/self/exe", (char *[]){CHILD_NAME, NULL});
         log_msg("cannot run /proc/self/exe: %s", strerror(errno));
         _exit(1);
     }
     close(channel[1]);
     close(messages[1]);
-    probe->channel = channel[0];
-    probe->messages = messages[0];
+    child->channel = channel[0];
+    child->messages = messages[0];
     return true;
 }
 
-struct probe_answer probe_ask(const struct probe *probe, enum probe_order order, int ordinal)
+struct child_reply cuda_child_call(const struct cuda_child *child, enum child_command command, int ordinal)
 {
-    struct probe_request request = {order, ordinal};
-    struct probe_answer answer;
-    if (send(probe->channel, &request, sizeof request, MSG_NOSIGNAL) != sizeof request ||
-        recv(probe->channel, &answer, sizeof answer, 0) != sizeof answer)
-        return (struct probe_answer){.status = PROBE_IS_GONE};
-    return answer;
+    struct child_request request = {command, ordinal};
+    struct child_reply reply;
+    if (send(child->channel, &request, sizeof request, MSG_NOSIGNAL) != sizeof request ||
+        recv(child->channel, &reply, sizeof reply, 0) != sizeof reply)
+        return (struct child_reply){.status = CHILD_DIED};
+    return reply;
 }
 
-void probe_stop(struct probe *probe)
+void cuda_child_stop(struct cuda_child *child)
 {
-    close(probe->channel);
-    waitpid(probe->pid, NULL, 0);
-    close(probe->messages);
+    close(child->channel);
+    waitpid(child->pid, NULL, 0);
+    close(child->messages);
 }
 
-struct error probe_last_words(const struct probe *probe)
+const char *cuda_child_last_message(struct cuda_child *child)
 {
     static const char prefix[] = "gpuquota: ";
-    char text[8192] = "";
-    struct error words = {""};
-    if (read(probe->messages, text, sizeof text - 1) <= 0)
-        return words;
-    const char *all = str_trim(text), *gap = strrchr(all, '\n'), *line = gap ? gap + 1 : all;
-    str_copy(words.text, sizeof words.text, line + (str_starts_with(line, prefix) ? strlen(prefix) : 0));
-    return words;
+    ssize_t length = read(child->messages, child->output, sizeof child->output - 1);
+    child->output[length > 0 ? length : 0] = '\0';
+    const char *all = str_trim(child->output), *gap = strrchr(all, '\n'), *line = gap ? gap + 1 : all;
+    return line + (str_starts_with(line, prefix) ? strlen(prefix) : 0);
 }

@@ -5,36 +5,37 @@
 #include "nvidia/cuda.h"
 #include "util/error.h"
 
-#define PROBE_BLOCK (UINT64_C(8) << 20)
+#define TEST_BLOCK (UINT64_C(8) << 20)
 
-enum probe_order {
-    PROBE_DESCRIBE, /* fails for an ordinal past the last */
-    PROBE_OPEN_CONTEXT,
-    PROBE_TAKE,    /* one more block, of two at most; it needs no context */
-    PROBE_RELEASE, /* the blocks */
-    PROBE_CLOSE_CONTEXT,
+enum child_command {
+    CHILD_DESCRIBE, /* fails for an ordinal past the last */
+    CHILD_OPEN_CONTEXT,
+    CHILD_ALLOCATE, /* one more block, of two at most; it needs no context */
+    CHILD_FREE,     /* the blocks */
+    CHILD_CLOSE_CONTEXT,
 };
 
 enum {
-    PROBE_IS_GONE = -1,
-    PROBE_HAS_NO_CUDA = -2
+    CHILD_DIED = -1,
+    CHILD_HAS_NO_CUDA = -2
 };
 
-struct probe_answer {
+struct child_reply {
     CUresult status; /* or one of the above */
     uint8_t uuid[16];
     size_t total;
 };
 
-struct probe {
+struct cuda_child {
     pid_t pid;
     int channel, messages;
+    char output[8192];
 };
 
 /* It gets this process's environment, and dies with this process. */
-bool probe_start(struct probe *probe, struct error *error);
-struct probe_answer probe_ask(const struct probe *probe, enum probe_order order, int ordinal);
-void probe_stop(struct probe *probe);
+bool cuda_child_start(struct cuda_child *child, struct error *error);
+struct child_reply cuda_child_call(const struct cuda_child *child, enum child_command command, int ordinal);
+void cuda_child_stop(struct cuda_child *child);
 
 /* The last line that it has written to stderr since the last call, or "". */
-struct error probe_last_words(const struct probe *probe);
+const char *cuda_child_last_message(struct cuda_child *child);

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,47 +18,47 @@
 #include "util/math.h"
 
 #define CHECK "enforcement"
-#define ROOM_FOR_BLOCKS (4 * PROBE_BLOCK)
+#define ROOM_FOR_BLOCKS (4 * TEST_BLOCK)
 #define ROOM_FOR_CONTEXT (2 * GIB)
 
 enum {
     ROUNDS = 50 /* neighbours move the card's figure, so a reading may have to be taken again */
 };
 
-struct proof {
-    struct probe probe;
+struct selftest {
+    struct cuda_child child;
     size_t level_count; /* of the quota that doctor is in */
     char levels[LEVELS_MAX][LEDGER_PATH];
     struct ledger temporary;
-    struct inventory inventory;
+    struct nvml_gpu_list inventory;
     int ordinal;
-    struct card card; /* the one at hand */
+    struct nvml_gpu card; /* the one at hand */
     struct short_text label;
 };
 
 /* What a ledger says of the card at hand. */
-struct count {
+struct gpu_usage {
     bool is_known, only_warns;
-    uint64_t limit, used, probes, refusals;
+    uint64_t limit, used, child_used, refusals;
 };
 
-static struct count read_count(const struct proof *proof, const char *path)
+static struct gpu_usage read_usage(const struct selftest *self, const char *path)
 {
-    static struct quota_snapshot view;
+    static struct quota_snapshot snapshot;
     struct error ignored;
-    struct count count = {.limit = NO_LIMIT};
-    if (!snapshot_read(&view, locate_ledger(path), control_file(), 0, &ignored))
-        return count;
-    for (const struct gpu_snapshot *gpu = view.gpus; gpu < view.gpus + view.gpu_count; gpu++) {
-        if (!gpu_id_equal(&gpu->id, &proof->card.id))
+    struct gpu_usage usage = {.limit = NO_LIMIT};
+    if (!snapshot_read(&snapshot, locate_ledger(path), control_file(), 0, &ignored))
+        return usage;
+    for (const struct gpu_snapshot *gpu = snapshot.gpus; gpu < snapshot.gpus + snapshot.gpu_count; gpu++) {
+        if (!gpu_id_equal(&gpu->id, &self->card.id))
             continue;
-        count = (struct count){
-            true, view.limits.options[OPTION_MODE] == MODE_WARN, gpu->limit, gpu->used, 0, gpu->refusals};
+        usage = (struct gpu_usage){
+            true, snapshot.limits.options[OPTION_MODE] == MODE_WARN, gpu->limit, gpu->used, 0, gpu->refusals};
         for (size_t i = 0; i < gpu->process_count; i++)
-            count.probes += gpu->processes[i].pid == proof->probe.pid ? gpu->processes[i].used : 0;
+            usage.child_used += gpu->processes[i].pid == self->child.pid ? gpu->processes[i].used : 0;
     }
-    snapshot_free(&view);
-    return count;
+    snapshot_free(&snapshot);
+    return usage;
 }
 
 static bool is_near(uint64_t a, uint64_t b)
@@ -65,257 +66,254 @@ static bool is_near(uint64_t a, uint64_t b)
     return max_u64(a, b) - min_u64(a, b) < MIB;
 }
 
-/* What the library said, if anything, is the cause. */
-static bool disproved(const struct proof *proof, const char *check, const char *what)
+/* Adds the library's last message in the child, if there is one, since that names the cause. */
+__attribute__((format(printf, 3, 4))) static bool report_failure(struct selftest *self, const char *check,
+                                                                 const char *format, ...)
 {
-    struct error words = probe_last_words(&proof->probe);
-    return report_finding(check, OUTCOME_FAILED, "%s%s%s%s%s", proof->label.text,
-                          *proof->label.text ? ": " : "", what, *words.text ? ": " : "", words.text);
+    char what[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(what, sizeof what, format, arguments);
+    va_end(arguments);
+    const char *message = cuda_child_last_message(&self->child);
+    return report_check(check, CHECK_FAILED, "%s%s%s%s%s", self->label.text, *self->label.text ? ": " : "",
+                        what, *message ? ": " : "", message);
 }
 
-static bool call_failed(const struct proof *proof, const char *step, CUresult status)
+static bool call_failed(struct selftest *self, const char *step, CUresult status)
 {
-    struct error what;
-    if (status == PROBE_IS_GONE)
-        fail(&what, "the test process died in %s", step);
-    else if (status == PROBE_HAS_NO_CUDA)
-        fail(&what, "CUDA cannot be loaded");
-    else
-        fail(&what, "%s failed with CUDA error %d", step, status);
-    return disproved(proof, CHECK, what.text);
+    if (status == CHILD_DIED)
+        return report_failure(self, CHECK, "the test process died in %s", step);
+    if (status == CHILD_HAS_NO_CUDA)
+        return report_failure(self, CHECK, "CUDA cannot be loaded");
+    return report_failure(self, CHECK, "%s failed with CUDA error %d", step, status);
 }
 
-static bool find_card(struct proof *proof, const uint8_t uuid[16])
+static bool select_gpu(struct selftest *self, const uint8_t uuid[16])
 {
     struct error ignored;
-    uint8_t listed[16];
-    inventory_read(&proof->inventory, &ignored);
-    for (const struct card *card = proof->inventory.cards;
-         card < proof->inventory.cards + proof->inventory.count; card++)
-        if (uuid_parse(card->uuid + strlen("GPU-"), listed) && memcmp(uuid, listed, sizeof listed) == 0) {
-            proof->card = *card;
-            proof->label = gpu_label(&card->id);
-            return true;
-        }
-    return false;
+    nvml_list_gpus(&self->inventory, &ignored);
+    const struct nvml_gpu *gpu = nvml_find_gpu(&self->inventory, uuid);
+    if (gpu) {
+        self->card = *gpu;
+        self->label = gpu_label(&gpu->id);
+    }
+    return gpu != NULL;
 }
 
-static bool for_each_gpu(struct proof *proof, bool (*test)(struct proof *proof, uint64_t total))
+static bool for_each_gpu(struct selftest *self, bool (*test)(struct selftest *self, uint64_t total))
 {
     bool passed = true;
-    for (proof->ordinal = 0;; proof->ordinal++) {
-        proof->label = (struct short_text){""};
-        struct probe_answer answer = probe_ask(&proof->probe, PROBE_DESCRIBE, proof->ordinal);
-        if (answer.status == PROBE_IS_GONE || (answer.status != CUDA_SUCCESS && proof->ordinal == 0))
-            return call_failed(proof, "starting CUDA", answer.status);
-        if (answer.status != CUDA_SUCCESS)
+    for (self->ordinal = 0;; self->ordinal++) {
+        self->label = (struct short_text){""};
+        struct child_reply reply = cuda_child_call(&self->child, CHILD_DESCRIBE, self->ordinal);
+        if (reply.status == CHILD_DIED || (reply.status != CUDA_SUCCESS && self->ordinal == 0))
+            return call_failed(self, "starting CUDA", reply.status);
+        if (reply.status != CUDA_SUCCESS)
             return passed;
-        if (!find_card(proof, answer.uuid))
-            return disproved(proof, CHECK, "CUDA has a GPU that NVML does not list");
-        passed &= test(proof, answer.total);
+        if (!select_gpu(self, reply.uuid))
+            return report_failure(self, CHECK, "CUDA has a GPU that NVML does not list");
+        passed &= test(self, reply.total);
     }
 }
 
 /* The library maps each ledger whole. Its choice is read off the probe, and not worked out again. */
-static void find_levels(struct proof *proof)
+static void find_levels(struct selftest *self)
 {
     char path[64], line[LEDGER_PATH + 256];
-    str_format(path, sizeof path, "/proc/%d/maps", (int)proof->probe.pid);
+    str_format(path, sizeof path, "/proc/%d/maps", (int)self->child.pid);
     uint64_t size = round_up(LEDGER_MAPPING_SIZE, (uint64_t)sysconf(_SC_PAGESIZE));
     FILE *maps = fopen(path, "re");
-    while (maps && proof->level_count < LEVELS_MAX && fgets(line, sizeof line, maps)) {
+    while (maps && self->level_count < LEVELS_MAX && fgets(line, sizeof line, maps)) {
         char *rest, *file = strchr(line, '/');
         uint64_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
         if (file && end - start == size && str_starts_with(rest, " rw-s"))
-            str_format(proof->levels[proof->level_count++], LEDGER_PATH, "%.*s", (int)strcspn(file, "\n"),
+            str_format(self->levels[self->level_count++], LEDGER_PATH, "%.*s", (int)strcspn(file, "\n"),
                        file);
     }
     if (maps)
         fclose(maps);
 }
 
-static bool check_limit(struct proof *proof, uint64_t total)
+static bool check_limit(struct selftest *self, uint64_t total)
 {
-    struct error what;
     uint64_t limit = NO_LIMIT;
-    for (size_t i = 0; i < proof->level_count; i++) {
-        struct count count = read_count(proof, proof->levels[i]);
-        fail(&what, "the quota %s %s", quota_name(proof->levels[i]).text,
-             count.is_known ? "only warns (GPUQUOTA_MODE=warn), so its limit is not enforced"
-                            : "has no sound count of this GPU");
-        if (!count.is_known || (count.only_warns && count.limit != NO_LIMIT))
-            return disproved(proof, "limit", what.text);
-        limit = min_u64(limit, count.limit);
+    for (size_t i = 0; i < self->level_count; i++) {
+        struct gpu_usage usage = read_usage(self, self->levels[i]);
+        if (!usage.is_known || (usage.only_warns && usage.limit != NO_LIMIT))
+            return report_failure(self, "limit", "the quota %s %s", quota_name(self->levels[i]).text,
+                                  usage.is_known
+                                      ? "only warns (GPUQUOTA_MODE=warn), so its limit is not enforced"
+                                      : "has no valid count for this GPU");
+        limit = min_u64(limit, usage.limit);
     }
     if (limit == NO_LIMIT)
-        return report_finding("limit", OUTCOME_WARNING, "%s: this quota has no memory limit on it",
-                              proof->label.text);
-    fail(&what, "the limit is %s, but CUDA is told of %s", size_text(limit).text, size_text(total).text);
-    return is_near(total, limit) ? report_finding("limit", OUTCOME_OK, "%s: %s, and CUDA is told so",
-                                                  proof->label.text, size_text(limit).text)
-                                 : disproved(proof, "limit", what.text);
+        return report_check("limit", CHECK_WARNING, "%s: this quota has no memory limit on it",
+                            self->label.text);
+    if (!is_near(total, limit))
+        return report_failure(self, "limit", "the limit is %s, but CUDA reports a total of %s",
+                              size_text(limit).text, size_text(total).text);
+    return report_check("limit", CHECK_OK, "%s: %s, which CUDA reports as the total", self->label.text,
+                        size_text(limit).text);
 }
 
-static bool check_own_quota(struct proof *proof)
+static bool check_own_quota(struct selftest *self)
 {
-    CUresult status = probe_ask(&proof->probe, PROBE_DESCRIBE, 0).status;
-    find_levels(proof);
-    if (proof->level_count == 0)
-        return status == CUDA_SUCCESS ? disproved(proof, "ledger", "a CUDA program here joins no quota")
-                                      : call_failed(proof, "starting CUDA", status);
-    for (size_t i = 0; i < proof->level_count; i++)
-        report_finding("ledger", OUTCOME_OK, "a CUDA program here joins %s", proof->levels[i]);
-    return for_each_gpu(proof, check_limit);
+    CUresult status = cuda_child_call(&self->child, CHILD_DESCRIBE, 0).status;
+    find_levels(self);
+    if (self->level_count == 0)
+        return status == CUDA_SUCCESS ? report_failure(self, "ledger", "a CUDA program here joins no quota")
+                                      : call_failed(self, "starting CUDA", status);
+    for (size_t i = 0; i < self->level_count; i++)
+        report_check("ledger", CHECK_OK, "a CUDA program here joins %s", self->levels[i]);
+    return for_each_gpu(self, check_limit);
 }
 
-static void set_temporary_limit(struct proof *proof, uint64_t limit)
+static void set_temporary_limit(struct selftest *self, uint64_t limit)
 {
-    ledger_change_limits(&proof->temporary, &(struct limits){.memory = limit}, LIMITS_UPDATE);
+    ledger_change_limits(&self->temporary, &(struct limits){.memory = limit}, LIMITS_UPDATE);
 }
 
-static uint64_t room_left(const struct proof *proof)
+static uint64_t room_left(const struct selftest *self)
 {
-    uint64_t room = proof->card.free_bytes;
-    for (size_t i = 0; i < proof->level_count; i++) {
-        struct count count = read_count(proof, proof->levels[i]);
-        room = min_u64(room, saturating_sub(count.limit, count.used));
+    uint64_t room = self->card.free_bytes;
+    for (size_t i = 0; i < self->level_count; i++) {
+        struct gpu_usage usage = read_usage(self, self->levels[i]);
+        room = min_u64(room, saturating_sub(usage.limit, usage.used));
     }
     return room;
 }
 
 /* The driver's figures: for the probe, or 0 where it gives none, and for the card. */
-struct figures {
+struct driver_usage {
     uint64_t process, card;
 };
 
-static struct figures read_figures(struct proof *proof)
+static struct driver_usage read_driver_usage(struct selftest *self)
 {
     struct error ignored;
-    struct figures figures = {0};
-    struct gpu_process *processes;
-    size_t count = card_processes(&proof->card, &processes);
+    struct driver_usage figures = {0};
+    static struct nvml_process processes[NVML_PROCESSES_MAX];
+    size_t count = nvml_list_processes(&self->card, processes);
     for (size_t i = 0; i < count; i++)
-        if (processes[i].pid == proof->probe.pid && processes[i].bytes != UINT64_MAX)
+        if (processes[i].pid == self->child.pid && processes[i].bytes != UINT64_MAX)
             figures.process = processes[i].bytes;
-    free(processes);
-    inventory_read(&proof->inventory, &ignored);
-    for (size_t i = 0; i < proof->inventory.count; i++)
-        if (gpu_id_equal(&proof->inventory.cards[i].id, &proof->card.id))
-            figures.card = proof->card.id.size - proof->inventory.cards[i].free_bytes;
+
+    nvml_list_gpus(&self->inventory, &ignored);
+    for (size_t i = 0; i < self->inventory.count; i++)
+        if (gpu_id_equal(&self->inventory.items[i].id, &self->card.id))
+            figures.card = self->card.id.size - self->inventory.items[i].free_bytes;
     return figures;
 }
 
 /* Without a context, or in some PID namespaces, the driver does not list the probe. Then the card's figure
  * must move by what the count does. Returns CUDA's status, and leaves a block taken. */
-static CUresult compare_with_driver(struct proof *proof, uint64_t *counted, uint64_t *drivers)
+static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, uint64_t *drivers)
 {
     for (int round = 0; round < ROUNDS; round++) {
-        CUresult status = probe_ask(&proof->probe, PROBE_RELEASE, proof->ordinal).status;
+        CUresult status = cuda_child_call(&self->child, CHILD_FREE, self->ordinal).status;
         sleep_ns(round * MILLISECOND);
-        uint64_t counted_before = read_count(proof, proof->temporary.path).used;
-        struct figures before = read_figures(proof);
+        uint64_t counted_before = read_usage(self, self->temporary.path).used;
+        struct driver_usage before = read_driver_usage(self);
         if (status != CUDA_SUCCESS ||
-            (status = probe_ask(&proof->probe, PROBE_TAKE, proof->ordinal).status) != CUDA_SUCCESS)
+            (status = cuda_child_call(&self->child, CHILD_ALLOCATE, self->ordinal).status) != CUDA_SUCCESS)
             return status;
-        struct figures after = read_figures(proof);
+        struct driver_usage after = read_driver_usage(self);
         *counted =
-            saturating_sub(read_count(proof, proof->temporary.path).used, after.process ? 0 : counted_before);
+            saturating_sub(read_usage(self, self->temporary.path).used, after.process ? 0 : counted_before);
         *drivers = after.process ? after.process : saturating_sub(after.card, before.card);
-        if (is_near(*counted, *drivers) && *counted >= PROBE_BLOCK)
+        if (is_near(*counted, *drivers) && *counted >= TEST_BLOCK)
             break;
     }
     return CUDA_SUCCESS;
 }
 
-static bool check_levels_are_charged(const struct proof *proof, uint64_t used)
+static bool check_levels_are_charged(struct selftest *self, uint64_t used)
 {
-    struct error what;
-    for (size_t i = 0; i < proof->level_count; i++) {
-        fail(&what, "the memory was not charged to the quota %s", quota_name(proof->levels[i]).text);
-        if (read_count(proof, proof->levels[i]).probes != used)
-            return disproved(proof, CHECK, what.text);
-    }
+    for (size_t i = 0; i < self->level_count; i++)
+        if (read_usage(self, self->levels[i]).child_used != used)
+            return report_failure(self, CHECK, "the memory was not charged to the quota %s",
+                                  quota_name(self->levels[i]).text);
     return true;
 }
 
-static bool check_refusal(struct proof *proof, struct count before)
+static bool check_refusal(struct selftest *self, struct gpu_usage before)
 {
-    set_temporary_limit(proof, before.used + PROBE_BLOCK / 2);
-    CUresult status = probe_ask(&proof->probe, PROBE_TAKE, proof->ordinal).status;
+    set_temporary_limit(self, before.used + TEST_BLOCK / 2);
+    CUresult status = cuda_child_call(&self->child, CHILD_ALLOCATE, self->ordinal).status;
     if (status == CUDA_SUCCESS)
-        return disproved(proof, CHECK, "an allocation past the limit was granted");
+        return report_failure(self, CHECK, "an allocation past the limit was granted");
     if (status != CUDA_ERROR_OUT_OF_MEMORY ||
-        read_count(proof, proof->temporary.path).refusals == before.refusals)
-        return call_failed(proof, "an allocation past the limit", status);
-    probe_last_words(&proof->probe); /* they are about this refusal */
+        read_usage(self, self->temporary.path).refusals == before.refusals)
+        return call_failed(self, "an allocation past the limit", status);
+    cuda_child_last_message(&self->child); /* they are about this refusal */
     return true;
 }
 
-static bool report_no_room(const struct proof *proof, uint64_t room)
+static bool report_no_room(const struct selftest *self, uint64_t room)
 {
     /* In a quota, CUDA's total has already shown the library at work. */
-    return report_finding(CHECK, proof->level_count ? OUTCOME_WARNING : OUTCOME_FAILED,
-                          "%s: only %s is free, too little to try an allocation", proof->label.text,
-                          size_text(room).text);
+    return report_check(CHECK, self->level_count ? CHECK_WARNING : CHECK_FAILED,
+                        "%s: only %s is free, too little to try an allocation", self->label.text,
+                        size_text(room).text);
 }
 
-static bool try_allocations(struct proof *proof, uint64_t room)
+static bool try_allocations(struct selftest *self, uint64_t room)
 {
     uint64_t counted = 0, drivers = 0;
     CUresult status = CUDA_SUCCESS;
-    bool has_context = proof->level_count == 0 && room >= ROOM_FOR_CONTEXT;
+    bool has_context = self->level_count == 0 && room >= ROOM_FOR_CONTEXT;
     if (!has_context)
-        status = compare_with_driver(proof, &counted, &drivers);
+        status = compare_with_driver(self, &counted, &drivers);
     /* Some GPUs have no virtual memory management, and so give no memory without a context. */
     bool needs_context = status > CUDA_SUCCESS && status != CUDA_ERROR_OUT_OF_MEMORY;
     if (needs_context && room < ROOM_FOR_CONTEXT)
-        return report_no_room(proof, room);
+        return report_no_room(self, room);
     if (has_context || needs_context) {
-        if ((status = probe_ask(&proof->probe, PROBE_OPEN_CONTEXT, proof->ordinal).status) != CUDA_SUCCESS)
-            return call_failed(proof, "making a context", status);
-        status = compare_with_driver(proof, &counted, &drivers);
+        if ((status = cuda_child_call(&self->child, CHILD_OPEN_CONTEXT, self->ordinal).status) !=
+            CUDA_SUCCESS)
+            return call_failed(self, "making a context", status);
+        status = compare_with_driver(self, &counted, &drivers);
     }
     if (status != CUDA_SUCCESS)
-        return call_failed(proof, "an allocation within the limit", status);
+        return call_failed(self, "an allocation within the limit", status);
 
-    struct error what;
-    fail(&what, "gpuquota counts %s where the driver counts %s", size_text(counted).text,
-         size_text(drivers).text);
-    if (!is_near(counted, drivers) || counted < PROBE_BLOCK)
-        return disproved(proof, CHECK, what.text);
-    struct count count = read_count(proof, proof->temporary.path);
-    return check_levels_are_charged(proof, count.used) && check_refusal(proof, count) &&
-           report_finding(CHECK, OUTCOME_OK,
-                          "%s: counted %s, as the driver did; an allocation past a limit was refused",
-                          proof->label.text, size_text(counted).text);
+    if (!is_near(counted, drivers) || counted < TEST_BLOCK)
+        return report_failure(self, CHECK, "gpuquota counts %s where the driver counts %s",
+                              size_text(counted).text, size_text(drivers).text);
+    struct gpu_usage usage = read_usage(self, self->temporary.path);
+    return check_levels_are_charged(self, usage.used) && check_refusal(self, usage) &&
+           report_check(CHECK, CHECK_OK,
+                        "%s: counted %s, as the driver did; an allocation past a limit was refused",
+                        self->label.text, size_text(counted).text);
 }
 
-static bool check_enforcement(struct proof *proof, uint64_t total)
+static bool check_enforcement(struct selftest *self, uint64_t total)
 {
     (void)total;
-    uint64_t room = room_left(proof);
+    uint64_t room = room_left(self);
     if (room < ROOM_FOR_BLOCKS)
-        return report_no_room(proof, room);
-    set_temporary_limit(proof, room); /* so that no real quota has to refuse */
-    bool passed = try_allocations(proof, room);
-    probe_ask(&proof->probe, PROBE_RELEASE, proof->ordinal);
-    probe_ask(&proof->probe, PROBE_CLOSE_CONTEXT, proof->ordinal);
+        return report_no_room(self, room);
+    set_temporary_limit(self, room); /* so that no real quota has to refuse */
+    bool passed = try_allocations(self, room);
+    cuda_child_call(&self->child, CHILD_FREE, self->ordinal);
+    cuda_child_call(&self->child, CHILD_CLOSE_CONTEXT, self->ordinal);
     return passed;
 }
 
 /* As `run` does it. The link leads to the library that is loaded already, if one is. */
-static bool enter_temporary_quota(struct proof *proof, const char *library, const char *folder,
+static bool enter_temporary_quota(struct selftest *self, const char *library, const char *folder,
                                   struct error *error)
 {
     char path[LEDGER_PATH], link[LEDGER_PATH], parent[LEDGER_PATH] = "", *preload = NULL;
     const char *others = environment_get("LD_PRELOAD");
-    if (proof->level_count && !own_ledger(parent))
+    if (self->level_count && !own_ledger(parent))
         return fail(error, "cannot tell which quota this process is in");
     str_format(path, sizeof path, "%s/doctor" LEDGER_SUFFIX, folder);
     str_format(link, sizeof link, "%s" LINK_SUFFIX, path);
-    struct ledger_params plan = {&(struct limits){.memory = LIMIT_FRACTION | LIMIT_WHOLE}, parent, 0600,
-                                 true};
-    if (!ledger_open(&proof->temporary, locate_ledger(path), &plan, error))
+    struct ledger_params params = {&(struct limits){.memory = LIMIT_FRACTION | LIMIT_WHOLE}, parent, 0600,
+                                   true};
+    if (!ledger_open(&self->temporary, locate_ledger(path), &params, error))
         return false;
     bool entered = symlink(library, link) == 0 &&
                    asprintf(&preload, "%s:%s", link, others ? others : "") > 0 &&
@@ -324,28 +322,28 @@ static bool enter_temporary_quota(struct proof *proof, const char *library, cons
     return entered || fail(error, "cannot preload the link %s: %s", link, strerror(errno));
 }
 
-void prove_enforcement(const char *library, const char *folder)
+void selftest_run(const char *library, const char *folder)
 {
-    static struct proof proof;
+    static struct selftest self;
     struct error error;
-    report_finding(CHECK, OUTCOME_STARTED, "CUDA");
+    report_check(CHECK, CHECK_STARTED, "CUDA");
     if (ctx.is_preloaded) {
-        if (!probe_start(&proof.probe, &error)) {
-            report_finding(CHECK, OUTCOME_FAILED, "%s", error.text);
+        if (!cuda_child_start(&self.child, &error)) {
+            report_check(CHECK, CHECK_FAILED, "%s", error.text);
             return;
         }
-        bool is_sound = check_own_quota(&proof);
-        probe_stop(&proof.probe);
-        if (!is_sound)
+        bool passed = check_own_quota(&self);
+        cuda_child_stop(&self.child);
+        if (!passed)
             return;
     }
-    if (!enter_temporary_quota(&proof, library, folder, &error) || !probe_start(&proof.probe, &error)) {
-        report_finding("ledger", OUTCOME_FAILED, "%s", error.text);
+    if (!enter_temporary_quota(&self, library, folder, &error) || !cuda_child_start(&self.child, &error)) {
+        report_check("ledger", CHECK_FAILED, "%s", error.text);
         return;
     }
     if (!ctx.is_preloaded)
-        report_finding("ledger", OUTCOME_OK, "a temporary quota was made in %.*s",
-                       (int)(strrchr(folder, '/') - folder), folder);
-    for_each_gpu(&proof, check_enforcement);
-    probe_stop(&proof.probe);
+        report_check("ledger", CHECK_OK, "a temporary quota was made in %.*s",
+                     (int)(strrchr(folder, '/') - folder), folder);
+    for_each_gpu(&self, check_enforcement);
+    cuda_child_stop(&self.child);
 }

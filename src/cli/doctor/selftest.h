@@ -7,4 +7,4 @@
 #pragma once
 
 /* Reports its findings. The folder is for the temporary quota. */
-void prove_enforcement(const char *library, const char *folder);
+void selftest_run(const char *library, const char *folder);

@@ -1,4 +1,4 @@
-#include "cli/explain/advice.h"
+#include "cli/explain/explain.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #include "util/math.h"
 
 #define APPEND(paragraph, ...) \
-    str_format((paragraph) + strlen(paragraph), PARAGRAPH - strlen(paragraph), __VA_ARGS__)
+    str_format((paragraph) + strlen(paragraph), PARAGRAPH_MAX - strlen(paragraph), __VA_ARGS__)
 #define SIZE(bytes) size_text(bytes).text
 
 /* Rounded up, and in a form that --memory takes. */
@@ -40,9 +40,9 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
            gpu_label(&diagnosis->gpu->id).text, SIZE(facts->used),
            facts->limit == NO_LIMIT ? "the card's " : "",
            SIZE(min_u64(facts->limit, diagnosis->gpu->id.size)));
-    if (diagnosis->refuser != diagnosis->quota)
+    if (diagnosis->refusing_quota != diagnosis->quota)
         APPEND(event, " That is the limit of the enclosing quota %s.",
-               quota_name(diagnosis->refuser->path).text);
+               quota_name(diagnosis->refusing_quota->path).text);
     else if (facts->cause == CAUSE_OUTER_QUOTA_FULL)
         APPEND(event, " That is the limit of an enclosing quota, whose other holders are not shown.");
 }
@@ -56,7 +56,7 @@ static const char *where_to_raise(const struct diagnosis *diagnosis)
         return "in " CONFIG_PATH;
     if (is_named_as_a_cache(file))
         return "the pod's request for GPU memory";
-    if (quota->active && diagnosis->ending.how != ENDING_BAD)
+    if (quota->active && diagnosis->result.how != RUN_FAILED)
         return "--memory of gpuquota set";
     return quota->run_started_at ? "--memory of gpuquota run"
                                  : "where it was given: GPUQUOTA_MEMORY, a CDI preset or Slurm's shards";
@@ -65,12 +65,12 @@ static const char *where_to_raise(const struct diagnosis *diagnosis)
 static void suggest_limit(char *fix, const struct diagnosis *diagnosis)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;
-    uint64_t need = max_u64(facts->used + facts->requested, facts->asked + diagnosis->tally.context);
+    uint64_t need = max_u64(facts->used + facts->requested, facts->asked + diagnosis->totals.context);
     if (facts->cause == CAUSE_OVERRUN)
         need = max_u64(need, diagnosis->gpu->peak);
     if (facts->cause == CAUSE_CARD_FULL || need > diagnosis->gpu->id.size)
         APPEND(fix, "use a GPU with more than %s.", SIZE(need));
-    else if (facts->cause == CAUSE_OUTER_QUOTA_FULL || diagnosis->refuser != diagnosis->quota)
+    else if (facts->cause == CAUSE_OUTER_QUOTA_FULL || diagnosis->refusing_quota != diagnosis->quota)
         APPEND(fix, "have the enclosing quota raised to at least %s.", flag_size(need).text);
     else
         APPEND(fix, "raise the limit to at least %s (%s).", flag_size(need).text, where_to_raise(diagnosis));
@@ -79,19 +79,19 @@ static void suggest_limit(char *fix, const struct diagnosis *diagnosis)
 static void describe_strays(char *text, const struct holders *holders, const struct gpu_snapshot *gpu)
 {
     enum {
-        MOST_NAMED = 16
+        NAMED_MAX = 16
     };
-    struct tally tally = holders_tally(holders, gpu);
+    struct holder_totals totals = holders_sum(holders, gpu);
     size_t named = 0;
-    APPEND(text, tally.strays == 1 ? "rank" : "ranks");
+    APPEND(text, totals.strays == 1 ? "rank" : "ranks");
     for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++)
-        if (holder->gpu == gpu && holder->home && named++ < MOST_NAMED)
+        if (holder->gpu == gpu && holder->home && named++ < NAMED_MAX)
             APPEND(text, "%s %d", named > 1 ? "," : "", rank_of(holder->rank, holder->local_rank));
-    if (named > MOST_NAMED)
-        APPEND(text, " and %zu more", named - MOST_NAMED);
+    if (named > NAMED_MAX)
+        APPEND(text, " and %zu more", named - NAMED_MAX);
     APPEND(text, " left %s of stray memory on %s, which is another rank's GPU (%s of contexts, %s of data).",
-           SIZE(tally.stray), gpu_label(&gpu->id).text, SIZE(tally.stray_context),
-           SIZE(tally.stray - tally.stray_context));
+           SIZE(totals.stray), gpu_label(&gpu->id).text, SIZE(totals.stray_context),
+           SIZE(totals.stray - totals.stray_context));
 }
 
 static void advise_on_card(struct advice *advice, const struct diagnosis *diagnosis)
@@ -113,10 +113,10 @@ static void advise_on_card(struct advice *advice, const struct diagnosis *diagno
 
 static void advise_on_contexts(struct advice *advice, const struct diagnosis *diagnosis)
 {
-    const struct tally *tally = &diagnosis->tally;
+    const struct holder_totals *totals = &diagnosis->totals;
     APPEND(advice->cause, "the contexts of %zu processes take %s (up to %s each) before any data.",
-           tally->with_context, SIZE(tally->context), SIZE(tally->largest_context));
-    if (tally->ranks)
+           totals->with_context, SIZE(totals->context), SIZE(totals->largest_context));
+    if (totals->ranks)
         APPEND(advice->fix,
                "if each rank should have a GPU of its own, select it before the first CUDA call. Otherwise ");
     APPEND(advice->fix,
@@ -132,7 +132,8 @@ static void advise_on_fraction(struct advice *advice, const struct diagnosis *di
            "most likely vLLM's check at start-up, that its fraction of the total (0.9 or more by default) is "
            "free. On %s, "
            "%s of %s was in use by then, counting its own context.",
-           gpu_label(&gpu->id).text, SIZE(gpu->peak), SIZE(lineage_limit(diagnosis->lineage, 0, &gpu->id)));
+           gpu_label(&gpu->id).text, SIZE(gpu->peak),
+           SIZE(ancestors_limit(diagnosis->ancestors, 0, &gpu->id)));
     if (diagnosis->free_hundredths)
         APPEND(advice->fix, "pass --gpu-memory-utilization 0.%02d, the largest fraction that fits, or ",
                diagnosis->free_hundredths);
@@ -190,7 +191,7 @@ static void add_note(char *note, const struct diagnosis *diagnosis)
     for (size_t i = 0; diagnosis->reason != REASON_STRAY_RANKS && !*note && i < holders->count; i++)
         if (holders->items[i].home)
             describe_strays(note, holders, holders->items[i].gpu);
-    if (!*note && !diagnosis->reason && diagnosis->ending.how == ENDING_BAD &&
+    if (!*note && !diagnosis->reason && diagnosis->result.how == RUN_FAILED &&
         diagnosis->free_hundredths >= 0 && diagnosis->free_hundredths < 90)
         APPEND(note,
                "if the program wants a fraction of the total to be free at start-up, as vLLM wants 0.9, the "

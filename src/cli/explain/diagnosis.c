@@ -1,4 +1,4 @@
-#include "cli/explain/diagnosis.h"
+#include "cli/explain/explain.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -7,21 +7,21 @@
 #include "util/math.h"
 
 /* An error handler may still take a little memory; a program that takes this much has carried on. */
-#define SIGN_OF_LIFE (64 * MIB)
+#define RECOVERY_BYTES (64 * MIB)
 
 /* What the driver keeps for each process beyond its figure, generously. */
 #define DRIVER_OVERHEAD (16 * MIB)
 
 #define VLLM_FRACTION 0.92 /* the highest default of any release */
 
-struct ending ending_of(const struct quota_snapshot *quota)
+struct run_result run_result_of(const struct quota_snapshot *quota)
 {
     if (!quota->run_ended_at || (quota->active && quota->wait_status == 0))
-        return (struct ending){ENDING_UNKNOWN, 0};
-    return (struct ending){quota->wait_status ? ENDING_BAD : ENDING_GOOD, 0};
+        return (struct run_result){RUN_UNKNOWN, 0};
+    return (struct run_result){quota->wait_status ? RUN_FAILED : RUN_SUCCEEDED, 0};
 }
 
-static bool asker_is_alive(const struct quota_snapshot *quota, const struct ledger_failure *failure)
+static bool requester_is_alive(const struct quota_snapshot *quota, const struct ledger_failure *failure)
 {
     const struct gpu_snapshot *gpu = snapshot_gpu_numbered(quota, failure->facts.gpu);
     for (size_t i = 0; i < gpu->process_count; i++)
@@ -30,14 +30,14 @@ static bool asker_is_alive(const struct quota_snapshot *quota, const struct ledg
     return false;
 }
 
-static bool was_survived(const struct diagnosis *diagnosis, const struct ledger_failure *failure)
+static bool has_recovered(const struct diagnosis *diagnosis, const struct ledger_failure *failure)
 {
     const struct quota_snapshot *quota = diagnosis->quota;
     uint64_t granted = failure->granted_after;
-    if (diagnosis->ending.how == ENDING_GOOD && failure->facts.at >= quota->run_started_at)
+    if (diagnosis->result.how == RUN_SUCCEEDED && failure->facts.at >= quota->run_started_at)
         return true;
-    return granted &&
-           (granted >= min_u64(failure->facts.requested, SIGN_OF_LIFE) || asker_is_alive(quota, failure));
+    return granted && (granted >= min_u64(failure->facts.requested, RECOVERY_BYTES) ||
+                       requester_is_alive(quota, failure));
 }
 
 /* Only a process's newest failure hears of its later grants. */
@@ -58,9 +58,9 @@ static void choose_failure(struct diagnosis *diagnosis)
         enum outcome outcome = OUTCOME_OUT_OF_MEMORY;
         if (failure->facts.cause == CAUSE_OVERRUN)
             outcome = OUTCOME_OVER_LIMIT;
-        else if (is_superseded(quota, failure) || was_survived(diagnosis, failure))
+        else if (is_superseded(quota, failure) || has_recovered(diagnosis, failure))
             outcome = OUTCOME_RECOVERED;
-        if (failure->facts.at >= diagnosis->ending.since && outcome > diagnosis->outcome) {
+        if (failure->facts.at >= diagnosis->result.since && outcome > diagnosis->outcome) {
             diagnosis->outcome = outcome;
             diagnosis->failure = failure;
         }
@@ -68,18 +68,18 @@ static void choose_failure(struct diagnosis *diagnosis)
 }
 
 /* The enclosing quota that was full has its own record of the moment, with all of its holders. */
-static void find_refuser(struct diagnosis *diagnosis)
+static void find_refusing_quota(struct diagnosis *diagnosis)
 {
     const struct ledger_failure *inner = diagnosis->failure;
-    for (size_t level = 1; level < diagnosis->lineage->count; level++) {
-        const struct quota_snapshot *outer = &diagnosis->lineage->views[level];
+    for (size_t level = 1; level < diagnosis->ancestors->count; level++) {
+        const struct quota_snapshot *outer = &diagnosis->ancestors->items[level];
         for (size_t i = 0; i < outer->failure_count; i++) {
             const struct ledger_failure *failure = &outer->failures[i];
             if (failure->facts.cause == CAUSE_QUOTA_FULL && failure->facts.at <= inner->facts.at &&
                 failure->facts.requested == inner->facts.requested &&
                 failure->facts.used == inner->facts.used &&
                 same_process(&failure->holders[0].process, &inner->holders[0].process)) {
-                diagnosis->refuser = outer;
+                diagnosis->refusing_quota = outer;
                 diagnosis->failure = failure;
                 return;
             }
@@ -91,13 +91,13 @@ static void find_refuser(struct diagnosis *diagnosis)
 static enum reason find_waste(const struct diagnosis *diagnosis, uint64_t room, uint64_t missing)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;
-    const struct tally *tally = &diagnosis->tally;
-    uint64_t contexts = tally->context + (facts->kind == KIND_CONTEXT ? facts->requested : 0);
+    const struct holder_totals *totals = &diagnosis->totals;
+    uint64_t contexts = totals->context + (facts->kind == KIND_CONTEXT ? facts->requested : 0);
     if (facts->asked > room)
         return REASON_NONE;
-    if (tally->strays && tally->stray + (contexts - tally->context) >= missing)
+    if (totals->strays && totals->stray + (contexts - totals->context) >= missing)
         return REASON_STRAY_RANKS;
-    if (tally->with_context > 1 && contexts >= room / 2 && contexts - tally->largest_context >= missing)
+    if (totals->with_context > 1 && contexts >= room / 2 && contexts - totals->largest_context >= missing)
         return REASON_MANY_CONTEXTS;
     return REASON_NONE;
 }
@@ -108,9 +108,9 @@ static enum reason reason_of_full_card(struct diagnosis *diagnosis)
     uint64_t size = diagnosis->gpu->id.size, own_room = saturating_sub(size, facts->used);
     uint64_t free_bytes = facts->card_free == NO_LIMIT ? 0 : facts->card_free;
     uint64_t outside = saturating_sub(own_room, free_bytes);
-    diagnosis->others = outside > DRIVER_OVERHEAD * (diagnosis->tally.processes + 1) ? outside : 0;
+    diagnosis->others = outside > DRIVER_OVERHEAD * (diagnosis->totals.processes + 1) ? outside : 0;
     bool fits_alone = facts->requested <= own_room && facts->asked <= size;
-    if (fits_alone && diagnosis->others > diagnosis->tally.stray)
+    if (fits_alone && diagnosis->others > diagnosis->totals.stray)
         return REASON_CARD_FULL;
     enum reason waste = find_waste(diagnosis, size, saturating_sub(facts->requested, free_bytes));
     if (waste)
@@ -152,7 +152,7 @@ static void check_fraction(struct diagnosis *diagnosis)
     const struct quota_snapshot *quota = diagnosis->quota;
     bool is_vllm = strcasestr(quota->command, "vllm") != NULL, has_ended = true;
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
-        uint64_t total = lineage_limit(diagnosis->lineage, 0, &gpu->id);
+        uint64_t total = ancestors_limit(diagnosis->ancestors, 0, &gpu->id);
         bool only_started = gpu->peak > 0;
         for (const struct process_snapshot *process = gpu->processes;
              process < gpu->processes + gpu->process_count; process++) {
@@ -170,7 +170,7 @@ static void check_fraction(struct diagnosis *diagnosis)
         }
     }
     bool has_failed =
-        diagnosis->ending.how == ENDING_BAD || (!quota->run_started_at && !quota->active && has_ended);
+        diagnosis->result.how == RUN_FAILED || (!quota->run_started_at && !quota->active && has_ended);
     if (is_vllm && has_failed && diagnosis->free_hundredths >= 0 &&
         diagnosis->free_hundredths + 0.5 < wanted_fraction(quota->command) * 100) {
         diagnosis->outcome = OUTCOME_OUT_OF_MEMORY;
@@ -178,12 +178,12 @@ static void check_fraction(struct diagnosis *diagnosis)
     }
 }
 
-bool diagnose(struct diagnosis *diagnosis, const struct quota_list *lineage, struct ending ending)
+bool diagnose(struct diagnosis *diagnosis, const struct quota_list *ancestors, struct run_result result)
 {
-    *diagnosis = (struct diagnosis){.lineage = lineage,
-                                    .quota = lineage->views,
-                                    .refuser = lineage->views,
-                                    .ending = ending,
+    *diagnosis = (struct diagnosis){.ancestors = ancestors,
+                                    .quota = ancestors->items,
+                                    .refusing_quota = ancestors->items,
+                                    .result = result,
                                     .free_hundredths = -1};
     choose_failure(diagnosis);
     if (!diagnosis->failure) {
@@ -191,11 +191,11 @@ bool diagnose(struct diagnosis *diagnosis, const struct quota_list *lineage, str
         return holders_now(&diagnosis->holders, diagnosis->quota);
     }
     if (diagnosis->failure->facts.cause == CAUSE_OUTER_QUOTA_FULL)
-        find_refuser(diagnosis);
-    diagnosis->gpu = snapshot_gpu_numbered(diagnosis->refuser, diagnosis->failure->facts.gpu);
-    if (!holders_at_failure(&diagnosis->holders, diagnosis->refuser, diagnosis->failure))
+        find_refusing_quota(diagnosis);
+    diagnosis->gpu = snapshot_gpu_numbered(diagnosis->refusing_quota, diagnosis->failure->facts.gpu);
+    if (!holders_at_failure(&diagnosis->holders, diagnosis->refusing_quota, diagnosis->failure))
         return false;
-    diagnosis->tally = holders_tally(&diagnosis->holders, diagnosis->gpu);
+    diagnosis->totals = holders_sum(&diagnosis->holders, diagnosis->gpu);
     if (diagnosis->outcome != OUTCOME_RECOVERED)
         diagnosis->reason = reason_of_failure(diagnosis);
     return true;

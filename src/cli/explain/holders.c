@@ -1,4 +1,4 @@
-#include "cli/explain/holders.h"
+#include "cli/explain/explain.h"
 
 #include <stdlib.h>
 
@@ -125,21 +125,21 @@ bool holders_now(struct holders *holders, const struct quota_snapshot *quota)
     return true;
 }
 
-struct tally holders_tally(const struct holders *holders, const struct gpu_snapshot *gpu)
+struct holder_totals holders_sum(const struct holders *holders, const struct gpu_snapshot *gpu)
 {
-    struct tally tally = {0};
+    struct holder_totals totals = {0};
     for (struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
         if (holder->gpu != gpu || !holder->id.pid)
             continue;
         uint64_t context = holder->bytes[KIND_CONTEXT];
-        tally.processes++;
-        tally.ranks += rank_of(holder->rank, holder->local_rank) > 0;
-        tally.with_context += context || holder->asked;
-        tally.context += context;
-        tally.largest_context = max_u64(tally.largest_context, context);
-        tally.strays += holder->home != NULL;
-        tally.stray += holder->home ? holder->used - holder->bytes[KIND_SHARED] : 0;
-        tally.stray_context += holder->home ? context : 0;
+        totals.processes++;
+        totals.ranks += rank_of(holder->rank, holder->local_rank) > 0;
+        totals.with_context += context || holder->asked;
+        totals.context += context;
+        totals.largest_context = max_u64(totals.largest_context, context);
+        totals.strays += holder->home != NULL;
+        totals.stray += holder->home ? holder->used - holder->bytes[KIND_SHARED] : 0;
+        totals.stray_context += holder->home ? context : 0;
     }
-    return tally;
+    return totals;
 }

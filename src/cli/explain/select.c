@@ -1,4 +1,4 @@
-#include "cli/explain/select.h"
+#include "cli/explain/explain.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/explain/diagnosis.h"
+#include "cli/explain/explain.h"
 #include "hami/read.h"
 #include "quota/paths.h"
 #include "util/clock.h"
@@ -26,7 +26,7 @@ static int64_t last_event(const struct quota_snapshot *quota)
 
 static bool was_run_again(const struct quota_list *list, const struct quota_snapshot *quota)
 {
-    for (const struct quota_snapshot *later = list->views; later < list->views + list->count; later++)
+    for (const struct quota_snapshot *later = list->items; later < list->items + list->count; later++)
         if (quota->run_ended_at && later->run_started_at > quota->run_ended_at &&
             strcmp(later->command, quota->command) == 0)
             return true;
@@ -36,11 +36,11 @@ static bool was_run_again(const struct quota_list *list, const struct quota_snap
 /* Fresh trouble comes first, then whatever has used a GPU. */
 static int relevance(const struct quota_list *list, struct quota_snapshot *quota)
 {
-    struct quota_list alone = {.count = 1, .views = quota};
+    struct quota_list alone = {.count = 1, .items = quota};
     struct diagnosis diagnosis;
     bool is_fresh = quota->active ||
                     (last_event(quota) > clock_ns(CLOCK_REALTIME) - RECENT && !was_run_again(list, quota));
-    diagnose(&diagnosis, &alone, ending_of(quota));
+    diagnose(&diagnosis, &alone, run_result_of(quota));
     diagnosis_free(&diagnosis);
     return is_fresh && diagnosis.outcome >= OUTCOME_OVER_LIMIT ? (int)diagnosis.outcome
                                                                : quota->gpu_count > 0;
@@ -51,7 +51,7 @@ static bool choose(struct quota_list *list, char path[LEDGER_PATH])
     const struct quota_snapshot *best = NULL;
     int best_relevance = 0;
     for (size_t i = 0; i < list->count; i++) {
-        struct quota_snapshot *quota = &list->views[i];
+        struct quota_snapshot *quota = &list->items[i];
         int found = relevance(list, quota);
         if (!best || found > best_relevance ||
             (found == best_relevance && last_event(quota) > last_event(best))) {
@@ -104,7 +104,7 @@ static bool find_at_path(const char *word, char path[LEDGER_PATH], struct error 
     return choose(&walk.list, path);
 }
 
-bool find_suspect(const char *word, char path[LEDGER_PATH], struct error *error)
+bool select_quota(const char *word, char path[LEDGER_PATH], struct error *error)
 {
     if (word && *word == '/')
         return find_at_path(word, path, error);

@@ -24,24 +24,24 @@
 #include "util/clock.h"
 #include "util/file.h"
 
-#define RUN_FOLDER "/run/gpuquota"
-#define QUOTAS RUN_FOLDER "/containers"
+#define RUN_DIR "/run/gpuquota"
+#define QUOTAS RUN_DIR "/containers"
 #define CONF "gpuquota.conf"
 #define PRELOAD "ld.so.preload"
 #define ENDED "ended" /* an empty file, from the container's end until its next start */
 
 enum {
-    LARGEST_PRELOAD = 16384
+    PRELOAD_BYTES_MAX = 16384
 };
 
-struct path {
+struct path_text {
     char text[PATH_MAX];
 };
 
-static struct path path_in(const char *folder, const char *name)
+static struct path_text path_in(const char *dir, const char *name)
 {
-    struct path path;
-    if (!str_format(path.text, sizeof path.text, "%s/%s", folder, name))
+    struct path_text path;
+    if (!str_format(path.text, sizeof path.text, "%s/%s", dir, name))
         path.text[0] = '\0'; /* leads nowhere */
     return path;
 }
@@ -60,19 +60,19 @@ static bool write_text(const char *path, int how, const char *text, struct error
 /* Keeps the clean-up from a container that is starting again. Held until the hook exits. */
 static bool lock_quotas(void)
 {
-    int fd = open(RUN_FOLDER "/containers.lock", O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    int fd = open(RUN_DIR "/containers.lock", O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     return fd >= 0 && flock(fd, LOCK_EX) == 0;
 }
 
-static void remove_folder(const char *folder)
+static void remove_dir(const char *dir)
 {
-    DIR *listing = opendir(folder);
+    DIR *listing = opendir(dir);
     if (!listing)
         return;
     for (struct dirent *entry; (entry = readdir(listing));)
         unlinkat(dirfd(listing), entry->d_name, 0);
     closedir(listing);
-    rmdir(folder);
+    rmdir(dir);
 }
 
 static int64_t ended_at(const char *id)
@@ -94,13 +94,13 @@ static int newest_first(const struct dirent **left, const struct dirent **right)
     return (a < b) - (a > b);
 }
 
-static void remove_old_folders(void)
+static void remove_old_dirs(void)
 {
     struct dirent **ended = NULL;
     int count = scandir(QUOTAS, &ended, has_ended, newest_first);
     for (int i = 0; i < count; i++) {
         if (i >= KEPT_MOST || time(NULL) - ended_at(ended[i]->d_name) / SECOND >= KEPT_HOURS * 3600)
-            remove_folder(path_in(QUOTAS, ended[i]->d_name).text);
+            remove_dir(path_in(QUOTAS, ended[i]->d_name).text);
         free(ended[i]);
     }
     free(ended);
@@ -108,19 +108,19 @@ static void remove_old_folders(void)
 
 /* Any user in the container may write the ledger, so its folder keeps the host's users out. A rootless engine
  * cannot write under /run, and gets a folder in the bundle, which goes with the container. */
-static bool make_folder(const struct oci_container *container, struct path *folder, struct error *error)
+static bool make_dir(const struct oci_container *container, struct path_text *dir, struct error *error)
 {
-    mkdir(RUN_FOLDER, 0755);
+    mkdir(RUN_DIR, 0755);
     mkdir(QUOTAS, 0755);
     if (access(QUOTAS, W_OK) == 0 && lock_quotas()) {
-        *folder = path_in(QUOTAS, container->id);
-        unlink(path_in(folder->text, ENDED).text);
-        remove_old_folders();
+        *dir = path_in(QUOTAS, container->id);
+        unlink(path_in(dir->text, ENDED).text);
+        remove_old_dirs();
     } else {
-        *folder = path_in(container->bundle, "gpuquota");
+        *dir = path_in(container->bundle, "gpuquota");
     }
-    return mkdir(folder->text, 0700) == 0 || errno == EEXIST ||
-           fail(error, "cannot create %s: %s", folder->text, strerror(errno));
+    return mkdir(dir->text, 0700) == 0 || errno == EEXIST ||
+           fail(error, "cannot create %s: %s", dir->text, strerror(errno));
 }
 
 /* The runtime has not changed the root yet, so the host's paths are still good afterwards. */
@@ -142,117 +142,117 @@ static bool enter_mounts(const struct oci_container *container, struct error *er
 
 /* Changes to a folder at the top of the image, and makes sure of a plain file there. An image's links would
  * be followed on the host, so they are refused. */
-static bool go_to_mount_point(const char *root, const char *folder, const char *name, struct error *error)
+static bool go_to_mount_point(const char *root, const char *dir, const char *name, struct error *error)
 {
-    struct path path = path_in(root, folder);
+    struct path_text path = path_in(root, dir);
     mkdir(path.text, 0755);
     int fd = open(path.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     bool is_there = fd >= 0 && fchdir(fd) == 0;
     if (!is_there)
-        fail(error, "the image's /%s must be a directory, and no link: %s", folder, strerror(errno));
+        fail(error, "the image's /%s must be a directory, and no link: %s", dir, strerror(errno));
     if (fd >= 0)
         close(fd);
     struct stat status;
     if (is_there && lstat(name, &status) == 0)
         return S_ISREG(status.st_mode) ||
-               fail(error, "the image's /%s/%s must be a plain file, and no link", folder, name);
+               fail(error, "the image's /%s/%s must be a plain file, and no link", dir, name);
     return is_there && write_text(name, O_EXCL, "", error);
 }
 
-static bool mount_here(const char *folder, const char *name, unsigned long flags, struct error *error)
+static bool mount_here(const char *dir, const char *name, unsigned long flags, struct error *error)
 {
     flags |= MS_BIND | MS_REMOUNT | MS_NOSUID | MS_NODEV | MS_NOEXEC;
-    return (mount(path_in(folder, name).text, name, NULL, MS_BIND, NULL) == 0 &&
+    return (mount(path_in(dir, name).text, name, NULL, MS_BIND, NULL) == 0 &&
             mount(NULL, name, NULL, flags, NULL) == 0) ||
-           fail(error, "cannot mount %s/%s in the container: %s", folder, name, strerror(errno));
+           fail(error, "cannot mount %s/%s in the container: %s", dir, name, strerror(errno));
 }
 
 /* The image's own preloads stay, after ours. */
-static bool mount_preload(const char *root, const char *folder, struct error *error)
+static bool mount_preload(const char *root, const char *dir, struct error *error)
 {
-    static char list[sizeof CONTAINER_LIBRARY + LARGEST_PRELOAD + 2] = CONTAINER_LIBRARY "\n";
+    static char list[sizeof CONTAINER_LIBRARY + PRELOAD_BYTES_MAX + 2] = CONTAINER_LIBRARY "\n";
     if (!go_to_mount_point(root, "etc", PRELOAD, error))
         return false;
-    ssize_t length = file_read(PRELOAD, list + sizeof CONTAINER_LIBRARY, LARGEST_PRELOAD + 2);
+    ssize_t length = file_read(PRELOAD, list + sizeof CONTAINER_LIBRARY, PRELOAD_BYTES_MAX + 2);
     if (length < 0)
         return fail(error, "cannot read the image's /etc/" PRELOAD ": %s", strerror(errno));
-    if (length > LARGEST_PRELOAD)
-        return fail(error, "the image's /etc/" PRELOAD " is larger than %d bytes", LARGEST_PRELOAD);
-    return write_text(path_in(folder, PRELOAD).text, O_TRUNC, list, error) &&
-           mount_here(folder, PRELOAD, MS_RDONLY, error);
+    if (length > PRELOAD_BYTES_MAX)
+        return fail(error, "the image's /etc/" PRELOAD " is larger than %d bytes", PRELOAD_BYTES_MAX);
+    return write_text(path_in(dir, PRELOAD).text, O_TRUNC, list, error) &&
+           mount_here(dir, PRELOAD, MS_RDONLY, error);
 }
 
 /* A container that starts again keeps its history, and gets its presets' limits back. */
-static bool write_ledger(const char *folder, struct error *error)
+static bool write_ledger(const char *dir, struct error *error)
 {
     static struct settings settings;
     struct ledger ledger;
-    struct ledger_params plan = {&settings.limits, "", 0666, false};
-    struct path path = path_in(folder, CDI_LEDGER);
-    if (!settings_from_file(path_in(folder, CONF).text, &settings, error))
+    struct ledger_params params = {&settings.limits, "", 0666, false};
+    struct path_text path = path_in(dir, CDI_LEDGER);
+    if (!settings_from_file(path_in(dir, CONF).text, &settings, error))
         return fail(error, "the presets do not go together: %s", error->text);
-    if (!ledger_open(&ledger, locate_ledger(path.text), &plan, error) &&
-        (unlink(path.text) != 0 || !ledger_open(&ledger, locate_ledger(path.text), &plan, error)))
+    if (!ledger_open(&ledger, locate_ledger(path.text), &params, error) &&
+        (unlink(path.text) != 0 || !ledger_open(&ledger, locate_ledger(path.text), &params, error)))
         return false;
     ledger_change_limits(&ledger, &settings.limits, LIMITS_FORCE);
     ledger_close(&ledger);
     return true;
 }
 
-static bool is_mounted_here(const char *folder, const char *name)
+static bool is_mounted_here(const char *dir, const char *name)
 {
     struct stat source, here;
-    return stat(path_in(folder, name).text, &source) == 0 && lstat(name, &here) == 0 &&
+    return stat(path_in(dir, name).text, &source) == 0 && lstat(name, &here) == 0 &&
            source.st_dev == here.st_dev && source.st_ino == here.st_ino;
 }
 
-bool container_on_create(const char *setting, struct error *error)
+bool oci_hook_create(const char *setting, struct error *error)
 {
     static struct oci_container container;
-    struct path folder;
+    struct path_text dir;
     umask(022);
     if (!oci_read_state(&container, error) || !oci_find_root(&container, error) ||
-        !enter_mounts(&container, error) || !make_folder(&container, &folder, error) ||
+        !enter_mounts(&container, error) || !make_dir(&container, &dir, error) ||
         !go_to_mount_point(container.root, "etc", CONF, error))
         return false;
-    struct path conf = path_in(folder.text, CONF);
-    bool is_first = !is_mounted_here(folder.text, CONF);
+    struct path_text conf = path_in(dir.text, CONF);
+    bool is_first = !is_mounted_here(dir.text, CONF);
     if (is_first &&
-        !write_text(conf.text, O_TRUNC, "GPUQUOTA_LEDGER=/" CONTAINER_FOLDER "/" CDI_LEDGER "\n", error))
+        !write_text(conf.text, O_TRUNC, "GPUQUOTA_LEDGER=/" CONTAINER_DIR "/" CDI_LEDGER "\n", error))
         return false;
     if (!write_text(conf.text, O_APPEND, setting, error) || !write_text(conf.text, O_APPEND, "\n", error) ||
-        !write_ledger(folder.text, error))
+        !write_ledger(dir.text, error))
         return false;
-    return !is_first || (mount_here(folder.text, CONF, MS_RDONLY, error) &&
-                         mount_preload(container.root, folder.text, error) &&
-                         go_to_mount_point(container.root, CONTAINER_FOLDER, CDI_LEDGER, error) &&
-                         mount_here(folder.text, CDI_LEDGER, 0, error));
+    return !is_first ||
+           (mount_here(dir.text, CONF, MS_RDONLY, error) && mount_preload(container.root, dir.text, error) &&
+            go_to_mount_point(container.root, CONTAINER_DIR, CDI_LEDGER, error) &&
+            mount_here(dir.text, CDI_LEDGER, 0, error));
 }
 
-static bool saw_a_gpu(const char *folder)
+static bool saw_a_gpu(const char *dir)
 {
     static struct quota_snapshot quota;
     struct error ignored;
-    bool saw_one = snapshot_read(&quota, locate_ledger(path_in(folder, CDI_LEDGER).text),
+    bool saw_one = snapshot_read(&quota, locate_ledger(path_in(dir, CDI_LEDGER).text),
                                  &(struct ctl_file){.fd = -1}, SNAPSHOT_NO_PIDS, &ignored) &&
                    quota.gpu_count;
     snapshot_free(&quota);
     return saw_one;
 }
 
-bool container_on_stop(struct error *error)
+bool oci_hook_stop(struct error *error)
 {
     static struct oci_container container;
     if (!oci_read_state(&container, error))
         return false;
-    struct path folder = path_in(QUOTAS, container.id);
+    struct path_text dir = path_in(QUOTAS, container.id);
     if (!lock_quotas())
         return true; /* its folder is in the bundle */
     bool good = true;
-    if (saw_a_gpu(folder.text))
-        good = write_text(path_in(folder.text, ENDED).text, O_TRUNC, "", error);
+    if (saw_a_gpu(dir.text))
+        good = write_text(path_in(dir.text, ENDED).text, O_TRUNC, "", error);
     else
-        remove_folder(folder.text);
-    remove_old_folders();
+        remove_dir(dir.text);
+    remove_old_dirs();
     return good;
 }

@@ -3,11 +3,11 @@
 #include "util/error.h"
 
 /* Inside the container. The folder is at the top, so that no link in the image lies on the way to it. */
-#define CONTAINER_FOLDER ".gpuquota"
-#define CONTAINER_LIBRARY "/" CONTAINER_FOLDER "/lib/libgpuquota.so"
-#define CONTAINER_PROGRAM "/" CONTAINER_FOLDER "/bin/gpuquota"
+#define CONTAINER_DIR ".gpuquota"
+#define CONTAINER_LIBRARY "/" CONTAINER_DIR "/lib/libgpuquota.so"
+#define CONTAINER_PROGRAM "/" CONTAINER_DIR "/bin/gpuquota"
 
 /* Called once for each preset chosen, with its line for the container's config file. */
-bool container_on_create(const char *setting, struct error *error);
+bool oci_hook_create(const char *setting, struct error *error);
 
-bool container_on_stop(struct error *error);
+bool oci_hook_stop(struct error *error);

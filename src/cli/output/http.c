@@ -3,40 +3,56 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <microhttpd.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/output/microhttpd.h"
 #include "util/clock.h"
 #include "util/str.h"
 
-/* For the whole request and the whole answer. The library's own timeout starts again with every byte. */
-#define TIME_TO_ASK (2 * SECOND)
-#define TIME_TO_READ (10 * SECOND)
+#define MICROHTTPD_LIBRARY "libmicrohttpd.so.12"
+#define MHD_FUNCTIONS(F)                                                                                  \
+    F(start_daemon)                                                                                       \
+    F(stop_daemon)                                                                                        \
+    F(get_fdset2)                                                                                         \
+    F(get_timeout)                                                                                        \
+    F(run) F(get_connection_info) F(create_response_from_buffer) F(add_response_header) F(queue_response) \
+        F(destroy_response)
+
+/* For the whole request and the whole response. libmicrohttpd's own timeout restarts with every byte. */
+#define REQUEST_TIMEOUT (2 * SECOND)
+#define RESPONSE_TIMEOUT (10 * SECOND)
 
 enum {
-    LARGEST_REQUEST = 16384,
-    CLIENTS_SERVED = 64, /* one more pushes the oldest out, so idlers cannot keep a scraper waiting */
-    CLIENTS_MOST = 2 * CLIENTS_SERVED,
+    REQUEST_BYTES_MAX = 16384,
+    ACTIVE_CLIENTS_MAX = 64, /* one more disconnects the oldest, so idle clients cannot block a scraper */
+    CLIENTS_MAX = 2 * ACTIVE_CLIENTS_MAX,
 };
 
-struct client {
-    void *connection; /* NULL if the slot is free */
+struct http_client {
+    struct MHD_Connection *connection; /* NULL if the slot is free */
     int fd;
-    int64_t came_at, deadline;
-    bool is_cut_off;
+    int64_t connected_at, deadline;
+    bool is_disconnected;
 };
 
 struct server {
     const struct http_page *page;
-    void *daemon;
-    void *answer; /* shared by the requests of one round */
-    struct client clients[CLIENTS_MOST];
+    struct MHD_Daemon *daemon;
+    struct MHD_Response *answer; /* shared by the requests of one round */
+    struct http_client clients[CLIENTS_MAX];
 };
 
-static struct microhttpd mhd;
+static struct {
+#define F(name) __typeof__(MHD_##name) *name; // NOLINT(bugprone-macro-parentheses)
+    MHD_FUNCTIONS(F)
+#undef F
+} mhd;
+
+typedef __typeof__(MHD_run(NULL)) mhd_result; /* an int before release 0.9.71, an enum since */
+
 static volatile sig_atomic_t must_stop;
 
 bool http_parse_address(const char *text, struct http_address *address, struct error *error)
@@ -50,48 +66,53 @@ bool http_parse_address(const char *text, struct http_address *address, struct e
                     text);
     uint16_t port = htons((uint16_t)strtoul(digits, NULL, 10));
     str_format(host, sizeof host, "%.*s", colon ? (int)(colon - text) : 0, text);
-    bool is_understood;
+    bool is_valid;
     if (host[0] == '[' && str_ends_with(host, "]")) {
         host[strlen(host) - 1] = '\0';
         *address = (struct http_address){.v6 = {.sin6_family = AF_INET6, .sin6_port = port},
                                          .size = sizeof address->v6};
-        is_understood = inet_pton(AF_INET6, host + 1, &address->v6.sin6_addr) == 1;
+        is_valid = inet_pton(AF_INET6, host + 1, &address->v6.sin6_addr) == 1;
     } else {
         bool is_local = !*host || strcmp(host, "localhost") == 0;
         *address = (struct http_address){.v4 = {.sin_family = AF_INET, .sin_port = port},
                                          .size = sizeof address->v4};
-        is_understood = inet_pton(AF_INET, is_local ? "127.0.0.1" : host, &address->v4.sin_addr) == 1;
+        is_valid = inet_pton(AF_INET, is_local ? "127.0.0.1" : host, &address->v4.sin_addr) == 1;
     }
-    return is_understood ||
+    return is_valid ||
            fail(error,
                 "the address \"%.100s\" must start with an IP address, as in 127.0.0.1:9395 or [::1]:9395",
                 text);
 }
 
-static struct error address_text(const struct http_address *address)
+struct address_text {
+    char text[INET6_ADDRSTRLEN + sizeof "[]:65535"];
+};
+
+static struct address_text address_text(const struct http_address *address)
 {
     char host[INET6_ADDRSTRLEN];
-    struct error result;
+    struct address_text result;
     if (address->any.sa_family == AF_INET6)
-        fail(&result, "[%s]:%u", inet_ntop(AF_INET6, &address->v6.sin6_addr, host, sizeof host),
-             ntohs(address->v6.sin6_port));
+        str_format(result.text, sizeof result.text, "[%s]:%u",
+                   inet_ntop(AF_INET6, &address->v6.sin6_addr, host, sizeof host),
+                   ntohs(address->v6.sin6_port));
     else
-        fail(&result, "%s:%u", inet_ntop(AF_INET, &address->v4.sin_addr, host, sizeof host),
-             ntohs(address->v4.sin_port));
+        str_format(result.text, sizeof result.text, "%s:%u",
+                   inet_ntop(AF_INET, &address->v4.sin_addr, host, sizeof host), ntohs(address->v4.sin_port));
     return result;
 }
 
 static bool load_library(struct error *error)
 {
     void *library = dlopen(MICROHTTPD_LIBRARY, RTLD_NOW);
-    bool is_whole = library != NULL;
-#define F(result, name, parameters) is_whole = is_whole && (mhd.name = dlsym(library, "MHD_" #name)) != NULL;
+    bool is_loaded = library != NULL;
+#define F(name) is_loaded = is_loaded && (mhd.name = dlsym(library, "MHD_" #name)) != NULL;
     MHD_FUNCTIONS(F)
 #undef F
-    return is_whole || fail(error,
-                            "--listen needs libmicrohttpd (%s); install the package libmicrohttpd12 or "
-                            "libmicrohttpd, or leave --listen out and write the text to a file",
-                            dlerror());
+    return is_loaded || fail(error,
+                             "--listen needs libmicrohttpd (%s); install the package libmicrohttpd12 or "
+                             "libmicrohttpd, or leave --listen out and write the text to a file",
+                             dlerror());
 }
 
 /* Fills in the port, if it was 0. */
@@ -108,54 +129,56 @@ static int listen_on(struct http_address *address, struct error *error)
     return -1;
 }
 
-static struct client *client_of(struct server *server, const void *connection)
+static struct http_client *client_of(struct server *server, const void *connection)
 {
-    for (size_t i = 0; i < CLIENTS_MOST; i++)
+    for (size_t i = 0; i < CLIENTS_MAX; i++)
         if (server->clients[i].connection == connection)
             return &server->clients[i];
     return NULL;
 }
 
-/* The library then sees the end of the stream, and closes the descriptor itself. */
-static void cut_off(struct client *client)
+/* libmicrohttpd then sees the end of the stream, and closes the descriptor itself. */
+static void disconnect(struct http_client *client)
 {
     shutdown(client->fd, SHUT_RDWR);
-    client->is_cut_off = true;
+    client->is_disconnected = true;
 }
 
-static void make_room(struct server *server)
+static void disconnect_oldest_if_full(struct server *server)
 {
-    struct client *oldest = NULL;
+    struct http_client *oldest = NULL;
     size_t served = 0;
-    for (struct client *client = server->clients; client < server->clients + CLIENTS_MOST; client++) {
-        if (!client->connection || client->is_cut_off)
+    for (struct http_client *client = server->clients; client < server->clients + CLIENTS_MAX; client++) {
+        if (!client->connection || client->is_disconnected)
             continue;
         served++;
-        if (!oldest || client->came_at < oldest->came_at)
+        if (!oldest || client->connected_at < oldest->connected_at)
             oldest = client;
     }
-    if (served >= CLIENTS_SERVED)
-        cut_off(oldest);
+    if (served >= ACTIVE_CLIENTS_MAX)
+        disconnect(oldest);
 }
 
-static void note_connection(void *context, void *connection, void **own_context, int event)
+static void on_connection(void *context, struct MHD_Connection *connection, void **own_context,
+                          enum MHD_ConnectionNotificationCode event)
 {
     (void)own_context;
-    bool has_come = event == MHD_CONNECTION_NOTIFY_STARTED;
-    struct client *client = client_of(context, has_come ? NULL : connection);
-    if (client && has_come) {
+    bool is_new = event == MHD_CONNECTION_NOTIFY_STARTED;
+    struct http_client *client = client_of(context, is_new ? NULL : connection);
+    if (client && is_new) {
         int64_t now = clock_ns(CLOCK_MONOTONIC);
-        int fd = *mhd.get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD);
-        make_room(context);
-        *client = (struct client){connection, fd, now, now + TIME_TO_ASK, false};
+        int fd = mhd.get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+        disconnect_oldest_if_full(context);
+        *client = (struct http_client){connection, fd, now, now + REQUEST_TIMEOUT, false};
     } else if (client) {
         client->connection = NULL;
     }
 }
 
-static void *new_response(const char *text, size_t size, const char *type)
+static struct MHD_Response *new_response(const char *text, size_t size, const char *type)
 {
-    void *response = mhd.create_response_from_buffer(size, text, MHD_RESPMEM_MUST_COPY);
+    struct MHD_Response *response =
+        mhd.create_response_from_buffer(size, (char *)text, MHD_RESPMEM_MUST_COPY);
     if (response) {
         mhd.add_response_header(response, "Content-Type", type);
         mhd.add_response_header(response, "X-Content-Type-Options", "nosniff");
@@ -165,17 +188,17 @@ static void *new_response(const char *text, size_t size, const char *type)
     return response;
 }
 
-static int refuse(void *connection, unsigned status, const char *text)
+static mhd_result refuse(struct MHD_Connection *connection, unsigned status, const char *text)
 {
-    void *response = new_response(text, strlen(text), "text/plain");
+    struct MHD_Response *response = new_response(text, strlen(text), "text/plain");
     if (!response)
         return MHD_NO;
-    int result = mhd.queue_response(connection, status, response);
+    mhd_result result = mhd.queue_response(connection, status, response);
     mhd.destroy_response(response);
     return result;
 }
 
-static void *write_answer(const struct http_page *page)
+static struct MHD_Response *write_answer(const struct http_page *page)
 {
     char *text = NULL;
     size_t size = 0;
@@ -183,14 +206,15 @@ static void *write_answer(const struct http_page *page)
     if (!out)
         return NULL;
     bool written = page->write(out, page->context) && !ferror(out);
-    void *response = fclose(out) == 0 && written ? new_response(text, size, page->type) : NULL;
+    struct MHD_Response *response = fclose(out) == 0 && written ? new_response(text, size, page->type) : NULL;
     free(text);
     return response;
 }
 
 /* Called when the headers are in. Answering at once means that no body is ever read. */
-static int answer(void *context, void *connection, const char *path, const char *method, const char *version,
-                  const char *upload, size_t *upload_size, void **request)
+static mhd_result answer(void *context, struct MHD_Connection *connection, const char *path,
+                         const char *method, const char *version, const char *upload, size_t *upload_size,
+                         void **request)
 {
     (void)version, (void)upload, (void)upload_size, (void)request;
     struct server *server = context;
@@ -202,21 +226,21 @@ static int answer(void *context, void *connection, const char *path, const char 
         return refuse(connection, 404, hint);
     if (!server->answer && !(server->answer = write_answer(server->page)))
         return refuse(connection, 500, "There is no memory for the page.\n");
-    struct client *client = client_of(server, connection);
+    struct http_client *client = client_of(server, connection);
     if (client)
-        client->deadline = clock_ns(CLOCK_MONOTONIC) + TIME_TO_READ;
+        client->deadline = clock_ns(CLOCK_MONOTONIC) + RESPONSE_TIMEOUT;
     return mhd.queue_response(connection, 200, server->answer);
 }
 
-/* Cuts off those whose time was up at that instant. Returns how long the next one has. */
+/* Disconnects the clients whose deadline had passed at that instant. Returns the time until the next one. */
 static int64_t enforce_deadlines(struct server *server, int64_t instant)
 {
     int64_t now = clock_ns(CLOCK_MONOTONIC), wait = 3600 * SECOND;
-    for (struct client *client = server->clients; client < server->clients + CLIENTS_MOST; client++) {
-        if (!client->connection || client->is_cut_off)
+    for (struct http_client *client = server->clients; client < server->clients + CLIENTS_MAX; client++) {
+        if (!client->connection || client->is_disconnected)
             continue;
         if (client->deadline <= instant)
-            cut_off(client);
+            disconnect(client);
         else if (client->deadline - now < wait)
             wait = client->deadline > now ? client->deadline - now : 0;
     }
@@ -237,7 +261,7 @@ static bool serve_round(struct server *server, const sigset_t *waiting_mask, str
     int highest = 0;
     unsigned long long milliseconds;
     memset(sets, 0, sizeof sets);
-    if (mhd.get_fdset(server->daemon, &sets[0], &sets[1], &sets[2], &highest) == MHD_NO)
+    if (mhd.get_fdset2(server->daemon, &sets[0], &sets[1], &sets[2], &highest, FD_SETSIZE) == MHD_NO)
         return fail(error, "libmicrohttpd cannot wait for its connections");
     if (mhd.get_timeout(server->daemon, &milliseconds) != MHD_NO &&
         milliseconds < (uint64_t)wait / MILLISECOND)
@@ -247,7 +271,7 @@ static bool serve_round(struct server *server, const sigset_t *waiting_mask, str
            fail(error, "cannot wait for requests: %s", strerror(errno));
 }
 
-static void note_stop(int number)
+static void on_stop_signal(int number)
 {
     must_stop = number;
 }
@@ -255,15 +279,15 @@ static void note_stop(int number)
 /* With handlers, since PID 1 has no default actions. Returns the mask to wait with. */
 static sigset_t catch_stop_signals(void)
 {
-    sigset_t stops, others;
+    sigset_t stops, other;
     sigemptyset(&stops);
     sigaddset(&stops, SIGINT);
     sigaddset(&stops, SIGTERM);
-    sigprocmask(SIG_BLOCK, &stops, &others);
-    signal(SIGINT, note_stop);
-    signal(SIGTERM, note_stop);
+    sigprocmask(SIG_BLOCK, &stops, &other);
+    signal(SIGINT, on_stop_signal);
+    signal(SIGTERM, on_stop_signal);
     signal(SIGPIPE, SIG_IGN);
-    return others;
+    return other;
 }
 
 bool http_serve(const struct http_address *address, const struct http_page *page, struct error *error)
@@ -275,15 +299,15 @@ bool http_serve(const struct http_address *address, const struct http_page *page
         return false;
     sigset_t waiting_mask = catch_stop_signals();
     server.daemon = mhd.start_daemon(0, 0, NULL, NULL, answer, &server, MHD_OPTION_LISTEN_SOCKET, fd,
-                                     MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)LARGEST_REQUEST,
-                                     MHD_OPTION_CONNECTION_LIMIT, (unsigned)CLIENTS_MOST,
-                                     MHD_OPTION_NOTIFY_CONNECTION, note_connection, &server, MHD_OPTION_END);
+                                     MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)REQUEST_BYTES_MAX,
+                                     MHD_OPTION_CONNECTION_LIMIT, (unsigned)CLIENTS_MAX,
+                                     MHD_OPTION_NOTIFY_CONNECTION, on_connection, &server, MHD_OPTION_END);
     if (!server.daemon)
         return fail(error, "libmicrohttpd cannot serve on %s", address_text(&bound).text);
     log_msg("serving http://%s%s", address_text(&bound).text, page->path);
-    bool is_well = true;
-    while (is_well && !must_stop)
-        is_well = serve_round(&server, &waiting_mask, error);
+    bool ok = true;
+    while (ok && !must_stop)
+        ok = serve_round(&server, &waiting_mask, error);
     mhd.stop_daemon(server.daemon);
-    return is_well;
+    return ok;
 }

@@ -31,12 +31,6 @@ void json_end(struct json *json, char bracket)
     json->has_items = true;
 }
 
-void json_null(struct json *json, const char *key)
-{
-    start_item(json, key);
-    fputs("null", json->out);
-}
-
 void json_bool(struct json *json, const char *key, bool value)
 {
     start_item(json, key);
@@ -46,7 +40,8 @@ void json_bool(struct json *json, const char *key, bool value)
 void json_text(struct json *json, const char *key, const char *value)
 {
     if (!value) {
-        json_null(json, key);
+        start_item(json, key);
+        fputs("null", json->out);
         return;
     }
     char text[4096];
@@ -81,7 +76,7 @@ void json_index(struct json *json, const char *key, int64_t value)
     json_count(json, key, value < 0 ? UINT64_MAX : (uint64_t)value);
 }
 
-void json_real(struct json *json, const char *key, double value)
+void json_number(struct json *json, const char *key, double value)
 {
     start_item(json, key);
     if (isfinite(value))

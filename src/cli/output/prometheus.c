@@ -7,14 +7,14 @@
 
 #include "util/str.h"
 
-#define LARGEST_EXACT_INTEGER 0x1p53
+#define EXACT_INTEGER_MAX 0x1p53
 
 void labels_add(struct labels *labels, const char *name, const char *value)
 {
     if (!*value)
         return;
     size_t length = labels->text ? strlen(labels->text) : 0;
-    char *copy = labels->count < LABELS_MOST ? strdup(value) : NULL;
+    char *copy = labels->count < LABELS_MAX ? strdup(value) : NULL;
     char *text =
         copy ? realloc(labels->text, length + strlen(name) + 2 * strlen(value) + sizeof ",=\"\"") : NULL;
     if (!text) {
@@ -50,14 +50,14 @@ void labels_free(struct labels *labels)
     *labels = (struct labels){0};
 }
 
-struct exposition exposition_start(FILE *out, bool as_json)
+struct metric_writer metric_writer_start(FILE *out, bool as_json)
 {
-    struct exposition exposition = {.json.out = out, .as_json = as_json};
+    struct metric_writer writer = {.json.out = out, .as_json = as_json};
     if (as_json) {
-        json_begin(&exposition.json, NULL, '{');
-        json_begin(&exposition.json, "metrics", '[');
+        json_begin(&writer.json, NULL, '{');
+        json_begin(&writer.json, "metrics", '[');
     }
-    return exposition;
+    return writer;
 }
 
 static void close_list(struct json *json)
@@ -66,12 +66,12 @@ static void close_list(struct json *json)
     json_end(json, '}');
 }
 
-void exposition_family(struct exposition *exposition, const char *name, const char *help)
+void metric_writer_family(struct metric_writer *writer, const char *name, const char *help)
 {
-    struct json *json = &exposition->json;
+    struct json *json = &writer->json;
     const char *type = str_ends_with(name, "_total") ? "counter" : "gauge";
-    if (exposition->as_json) {
-        if (exposition->family)
+    if (writer->as_json) {
+        if (writer->family)
             close_list(json);
         json_begin(json, NULL, '{');
         json_text(json, "name", name);
@@ -81,7 +81,7 @@ void exposition_family(struct exposition *exposition, const char *name, const ch
     } else {
         fprintf(json->out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
     }
-    exposition->family = name;
+    writer->family = name;
 }
 
 static void json_sample(struct json *json, const struct labels *labels, double value)
@@ -91,33 +91,33 @@ static void json_sample(struct json *json, const struct labels *labels, double v
     for (size_t i = 0; i < labels->count; i++)
         json_text(json, labels->names[i], labels->values[i]);
     json_end(json, '}');
-    json_real(json, "value", value);
+    json_number(json, "value", value);
     json_end(json, '}');
 }
 
-void exposition_sample(struct exposition *exposition, const struct labels *labels, double value)
+void metric_writer_sample(struct metric_writer *writer, const struct labels *labels, double value)
 {
-    FILE *out = exposition->json.out;
+    FILE *out = writer->json.out;
     if (isnan(value))
         return;
-    if (exposition->as_json) {
-        json_sample(&exposition->json, labels, value);
+    if (writer->as_json) {
+        json_sample(&writer->json, labels, value);
         return;
     }
-    fputs(exposition->family, out);
+    fputs(writer->family, out);
     if (labels->text)
         fprintf(out, "{%s}", labels->text);
-    if (value >= 0 && value < LARGEST_EXACT_INTEGER && value == (double)(uint64_t)value)
+    if (value >= 0 && value < EXACT_INTEGER_MAX && value == (double)(uint64_t)value)
         fprintf(out, " %" PRIu64 "\n", (uint64_t)value); /* much the quicker */
     else
         fprintf(out, " %.15g\n", value);
 }
 
-void exposition_end(struct exposition *exposition)
+void metric_writer_end(struct metric_writer *writer)
 {
-    if (!exposition->as_json)
+    if (!writer->as_json)
         return;
-    if (exposition->family)
-        close_list(&exposition->json);
-    close_list(&exposition->json);
+    if (writer->family)
+        close_list(&writer->json);
+    close_list(&writer->json);
 }

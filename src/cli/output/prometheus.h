@@ -5,14 +5,14 @@
 #include "cli/output/json.h"
 
 enum {
-    LABELS_MOST = 12
+    LABELS_MAX = 12
 };
 
 /* Rendered once, since the same labels go with many numbers. A zeroed set is empty. */
 struct labels {
     size_t count;
-    const char *names[LABELS_MOST];
-    char *values[LABELS_MOST];
+    const char *names[LABELS_MAX];
+    char *values[LABELS_MAX];
     char *text;
     bool is_incomplete; /* memory ran out */
 };
@@ -22,17 +22,17 @@ void labels_add(struct labels *labels, const char *name, const char *value);
 void labels_add_number(struct labels *labels, const char *name, int64_t value); /* unless it is negative */
 void labels_free(struct labels *labels);
 
-struct exposition {
+struct metric_writer {
     struct json json;
     bool as_json;
     const char *family; /* the open one */
 };
 
-struct exposition exposition_start(FILE *out, bool as_json);
+struct metric_writer metric_writer_start(FILE *out, bool as_json);
 
 /* A name that ends in _total is a counter's, any other a gauge's. */
-void exposition_family(struct exposition *exposition, const char *name, const char *help);
+void metric_writer_family(struct metric_writer *writer, const char *name, const char *help);
 
 /* NaN stands for a figure that is unknown or does not apply, and writes nothing. */
-void exposition_sample(struct exposition *exposition, const struct labels *labels, double value);
-void exposition_end(struct exposition *exposition);
+void metric_writer_sample(struct metric_writer *writer, const struct labels *labels, double value);
+void metric_writer_end(struct metric_writer *writer);

@@ -26,13 +26,13 @@ void json_kinds(struct json *json, const uint64_t bytes[KIND_COUNT])
 
 static void json_times(struct json *json, uint64_t gpu_ns, uint64_t wait_ns)
 {
-    json_real(json, "gpu_seconds", (double)gpu_ns / SECOND);
-    json_real(json, "wait_seconds", (double)wait_ns / SECOND);
+    json_number(json, "gpu_seconds", (double)gpu_ns / SECOND);
+    json_number(json, "wait_seconds", (double)wait_ns / SECOND);
 }
 
 static void json_share(struct json *json, uint32_t share)
 {
-    json_real(json, "compute_percent", share ? share * 100.0 / SHARE_WHOLE : NAN);
+    json_number(json, "compute_percent", share ? share * 100.0 / SHARE_WHOLE : NAN);
 }
 
 static void json_process(struct json *json, const struct process_snapshot *process)
@@ -75,23 +75,23 @@ static void json_gpu(struct json *json, const struct gpu_snapshot *gpu, bool wit
     json_end(json, '}');
 }
 
-static void json_rule(struct json *json, const char *gpu, uint64_t amount)
+static void json_memory_limit(struct json *json, const char *gpu, uint64_t amount)
 {
     json_begin(json, NULL, '{');
     json_text(json, "gpu", gpu);
     json_count(json, "bytes", amount < LIMIT_FRACTION ? amount : NO_LIMIT);
-    json_real(json, "percent",
-              amount & LIMIT_FRACTION ? (double)(amount & ~LIMIT_FRACTION) * 100 / LIMIT_WHOLE : NAN);
+    json_number(json, "percent",
+                amount & LIMIT_FRACTION ? (double)(amount & ~LIMIT_FRACTION) * 100 / LIMIT_WHOLE : NAN);
     json_end(json, '}');
 }
 
-static void json_terms(struct json *json, const struct limits *limits)
+static void json_limits(struct json *json, const struct limits *limits)
 {
     json_begin(json, "memory_limits", '[');
     if (limits->memory)
-        json_rule(json, NULL, limits->memory);
+        json_memory_limit(json, NULL, limits->memory);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        json_rule(json, selector_text(&limits->gpu_limits[i].gpu).text, limits->gpu_limits[i].amount);
+        json_memory_limit(json, selector_text(&limits->gpu_limits[i].gpu).text, limits->gpu_limits[i].amount);
     json_end(json, ']');
     json_count(json, "headroom_bytes", limits->headroom);
     json_share(json, limits->compute);
@@ -111,7 +111,7 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_text(json, "command", quota->run_started_at ? quota->command : NULL);
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
     json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);
-    json_terms(json, &quota->limits);
+    json_limits(json, &quota->limits);
     json_begin(json, "gpus", '[');
     for (size_t i = 0; i < quota->gpu_count; i++)
         json_gpu(json, &quota->gpus[i], with_ended_processes);

@@ -1,204 +1,267 @@
-/* A timeline as one HTML page of stacked plots. It has no script and fetches nothing. */
+/* A timeline as one web page of stacked plots, with no script and nothing to fetch. The markup is in
+ * page.html, which the build embeds. */
+#include <stdlib.h>
 #include <string.h>
 
-#include "cli/profile/plot.h"
+#include "cli/profile/profile.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 #include "util/math.h"
 
 enum {
+    COLUMNS = 900, /* page.html is drawn for this width and height */
     HEIGHT = 260,
-    MOST_TICKS = 8
+    BANDS_MAX = 10, /* with more series than this, the last band holds the smallest ones together */
+    TICKS_MAX = 8
 };
 
-static const char head[] =
-    "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
-    "<meta name=\"viewport\" content=\"width=device-width\">\n"
-    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src "
-    "'unsafe-inline'\">\n"
-    "<title>GPU memory profile</title><style>\n"
-    ":root{color-scheme:light dark}\n"
-    "body{font:15px/1.4 system-ui,sans-serif;max-width:1000px;margin:24px auto;padding:0 16px}\n"
-    "h1{font-size:22px;margin:0}h2{font-size:17px;margin:26px 0 0}p{margin:4px 0;overflow-wrap:anywhere}\n"
-    "svg{width:100%;font-size:12px}text{fill:currentColor}.grid{stroke:#8884}\n"
-    ".limit{fill:none;stroke:#d33;stroke-width:1.5;stroke-dasharray:6 "
-    "4}.failure{fill:#d33}.band:hover{opacity:.75}\n"
-    "table{border-collapse:collapse;margin-left:7%}td,th{padding:1px 24px 1px 0;text-align:right}\n"
-    "td:first-child,th:first-child{text-align:left;overflow-wrap:anywhere}\n"
-    "i{display:inline-block;width:12px;height:12px;margin-right:8px}\n"
-    "</style></head><body>\n";
+static const char template[] = {
+#include "page.html.inc"
+    '\0'};
 
-static const char *const colours[PLOT_BANDS] = {"#8d99a8", "#3b7dd8", "#f0a02e", "#35a373", "#a566c9",
-                                                "#3fbfcf", "#e47aa6", "#9a6b4a", "#b5bd3c", "#555e6b"};
+static const char *const colours[BANDS_MAX] = {"#8d99a8", "#3b7dd8", "#f0a02e", "#35a373", "#a566c9",
+                                               "#3fbfcf", "#e47aa6", "#9a6b4a", "#b5bd3c", "#555e6b"};
 
-struct page {
+struct band {
+    const char *name;
+    int64_t at_peak, own_peak;
+};
+
+/* One GPU's memory in one grouping. */
+struct plot {
     FILE *out;
     const struct timeline *timeline;
     const struct gpu_snapshot *gpu;
-    struct plot plot;
-    uint64_t top; /* of the axis */
+    enum grouping grouping;
+    int64_t start; /* of the time axis */
+    uint64_t top;  /* of the size axis */
+    int64_t peak, peak_at;
+    size_t band_count;
+    struct band bands[BANDS_MAX];        /* from the bottom, in order of appearance */
+    int64_t columns[COLUMNS][BANDS_MAX]; /* each at its fullest moment, so that no spike is lost */
 };
 
-static void write_text(FILE *out, const char *text)
+struct series_use {
+    int64_t held, peak;
+    size_t band;
+};
+
+#define WRITE_PART(out, name, ...) write_part(out, "<!-- part " name " -->\n", (const char *[]){__VA_ARGS__})
+
+static void write_part(FILE *out, const char *marker, const char *const *values)
 {
-    for (; *text; text++) {
-        if (strchr("<>&\"'", *text))
-            fprintf(out, "&#%d;", *text);
-        else
-            fputc(*text, out);
+    for (const char *at = strstr(template, marker) + strlen(marker); *at && !str_starts_with(at, "<!--");
+         at++) {
+        if (*at != '$') {
+            fputc(*at, out);
+            continue;
+        }
+        for (const char *value = values[*++at - '1']; *value; value++)
+            fprintf(out, strchr("<>&\"'", *value) ? "&#%d;" : "%c", *value);
     }
 }
 
-static double x_of(const struct page *page, int64_t at)
+static struct short_text decimal(int digits, double value)
 {
-    int64_t start = plot_start(page->timeline);
-    return at < start ? 0 : (double)(at - start) / (double)(page->timeline->length - start) * PLOT_COLUMNS;
+    struct short_text result;
+    str_format(result.text, sizeof result.text, "%.*f", digits, value);
+    return result;
 }
 
-static double y_of(const struct page *page, uint64_t bytes)
+static struct short_text x_of(const struct plot *plot, int64_t at)
 {
-    return HEIGHT - (double)bytes / (double)page->top * HEIGHT;
+    double fraction = (double)(at - plot->start) / (double)(plot->timeline->length - plot->start);
+    return decimal(1, at < plot->start ? 0 : fraction * COLUMNS);
 }
 
-/* A limit far above the peak would flatten the plot, and is left off. */
-static bool is_limit_to_draw(const struct page *page, const struct sighting *seen)
+static struct short_text y_of(const struct plot *plot, uint64_t bytes)
 {
-    return seen->is_limit && seen->subject == (uint32_t)page->gpu->number &&
-           seen->value / 4 <= (uint64_t)page->plot.peak;
+    return decimal(1, HEIGHT - (double)bytes / (double)plot->top * HEIGHT);
 }
 
-static void draw_axes(struct page *page)
+static void choose_bands(struct plot *plot, const struct series_names *names, struct series_use *series)
 {
-    const struct recorder *recorder = page->timeline->recorder;
-    uint64_t highest = page->plot.peak, unit = 64 * KIB;
+    size_t present = 0;
+    for (size_t i = 0; i < names->count; i++)
+        present += series[i].peak > 0;
+    size_t named = present > BANDS_MAX ? BANDS_MAX - 1 : present;
+    for (size_t i = 0; i < names->count; i++) {
+        size_t larger = 0;
+        for (size_t j = 0; j < names->count && larger < named; j++)
+            larger += series[j].peak > series[i].peak || (series[j].peak == series[i].peak && j < i);
+        series[i].band = BANDS_MAX - 1;
+        if (larger < named) {
+            series[i].band = plot->band_count;
+            plot->bands[plot->band_count++].name = names->items[i].text;
+        }
+    }
+    if (present > named)
+        plot->bands[plot->band_count++].name = "all others";
+}
+
+static void fill_columns(struct plot *plot, const struct series_use *series)
+{
+    const struct timeline *timeline = plot->timeline;
+    const struct step *step = timeline->steps, *end = step + timeline->step_count;
+    int64_t held[BANDS_MAX] = {0}, total = 0, width = (timeline->length - plot->start) / COLUMNS + 1;
+    for (int column = 0; column < COLUMNS; column++) {
+        int64_t fullest = total;
+        memcpy(plot->columns[column], held, sizeof held);
+        for (; step < end && step->at < plot->start + width * (column + 1); step++) {
+            if (step->gpu != (uint32_t)plot->gpu->number)
+                continue;
+            size_t band = series[step->series[plot->grouping]].band;
+            held[band] += step->bytes;
+            total += step->bytes;
+            plot->bands[band].own_peak = max_i64(plot->bands[band].own_peak, held[band]);
+            if (total > fullest) {
+                fullest = total;
+                memcpy(plot->columns[column], held, sizeof held);
+            }
+            if (total <= plot->peak)
+                continue;
+            plot->peak = total;
+            plot->peak_at = step->at;
+            for (size_t i = 0; i < BANDS_MAX; i++)
+                plot->bands[i].at_peak = held[i];
+        }
+    }
+}
+
+static bool compute_plot(struct plot *plot)
+{
+    const struct timeline *timeline = plot->timeline;
+    const struct series_names *names = &timeline->series[plot->grouping];
+    struct series_use *series = calloc(names->count + 1, sizeof *series);
+    if (!series)
+        return false;
+    /* The axis starts just before the first allocation, since a job can spend most of its time on imports. */
+    int64_t first = timeline->step_count ? timeline->steps[0].at : 0;
+    plot->start = max_i64(first - (timeline->length - first) / 32 - 1, 0);
+    for (const struct step *step = timeline->steps; step < timeline->steps + timeline->step_count; step++) {
+        struct series_use *use = &series[step->series[plot->grouping]];
+        use->held += step->gpu == (uint32_t)plot->gpu->number ? step->bytes : 0;
+        use->peak = max_i64(use->peak, use->held);
+    }
+    choose_bands(plot, names, series);
+    fill_columns(plot, series);
+    free(series);
+    return true;
+}
+
+/* A limit far above the peak would flatten the plot, and is left out. */
+static bool is_limit_to_draw(const struct plot *plot, const struct recorded_event *event)
+{
+    return event->is_limit && event->index == (uint32_t)plot->gpu->number &&
+           event->value / 4 <= (uint64_t)plot->peak;
+}
+
+static void draw_axes(struct plot *plot)
+{
+    const struct recorder *recorder = plot->timeline->recorder;
+    uint64_t highest = plot->peak, unit = 64 * KIB;
     for (size_t i = 0; i < recorder->count; i++)
-        if (is_limit_to_draw(page, &recorder->sightings[i]))
-            highest = max_u64(highest, recorder->sightings[i].value);
-    while (highest / unit >= MOST_TICKS)
+        if (is_limit_to_draw(plot, &recorder->events[i]))
+            highest = max_u64(highest, recorder->events[i].value);
+    while (highest / unit >= TICKS_MAX)
         unit *= 2;
-    page->top = highest + highest / 16;
-    for (uint64_t bytes = 0; bytes <= page->top; bytes += unit)
-        fprintf(page->out,
-                "<path class=\"grid\" d=\"M0 %.1fH%d\"/><text x=\"-8\" y=\"%.1f\" "
-                "text-anchor=\"end\">%s</text>\n",
-                y_of(page, bytes), PLOT_COLUMNS, y_of(page, bytes) + 4, size_text(bytes).text);
-    int64_t interval = MILLISECOND, start = plot_start(page->timeline);
-    for (int step = 0; (page->timeline->length - start) / interval > MOST_TICKS;
-         step++) /* 1, 2, 5, 10, ... */
-        interval = step % 3 == 1 ? interval / 2 * 5 : interval * 2;
-    for (int64_t at = (start + interval - 1) / interval * interval; at <= page->timeline->length;
-         at += interval)
-        fprintf(page->out, "<text x=\"%.1f\" y=\"%d\" text-anchor=\"middle\">%g s</text>\n", x_of(page, at),
-                HEIGHT + 18, (double)at / SECOND);
+    plot->top = highest + highest / 16;
+    for (uint64_t bytes = 0; bytes <= plot->top; bytes += unit)
+        WRITE_PART(plot->out, "size-tick", y_of(plot, bytes).text, size_text(bytes).text);
+
+    int64_t interval = MILLISECOND, length = plot->timeline->length;
+    for (int step = 0; (length - plot->start) / interval > TICKS_MAX; step++)
+        interval = step % 3 == 1 ? interval / 2 * 5 : interval * 2; /* 1, 2, 5, 10, ... */
+    for (int64_t at = (plot->start + interval - 1) / interval * interval; at <= length; at += interval) {
+        char seconds[24];
+        str_format(seconds, sizeof seconds, "%g", (double)at / SECOND);
+        WRITE_PART(plot->out, "time-tick", x_of(plot, at).text, seconds);
+    }
 }
 
 /* Each band is filled down to the axis, and the lower ones are drawn over it. */
-static void draw_band(const struct page *page, size_t band)
+static void draw_band(const struct plot *plot, size_t band)
 {
-    fprintf(page->out, "<path class=\"band\" fill=\"%s\" d=\"M0 %d", colours[band], HEIGHT);
+    char outline[COLUMNS * 16] = "", *end = outline;
     int64_t last = 0;
-    for (int column = 0; column < PLOT_COLUMNS; column++) {
+    for (int column = 0; column < COLUMNS; column++) {
         int64_t stacked = 0;
         for (size_t i = 0; i <= band; i++)
-            stacked += page->plot.columns[column][i];
+            stacked += plot->columns[column][i];
         if (stacked != last)
-            fprintf(page->out, "H%dV%.1f", column, y_of(page, stacked));
+            end += sprintf(end, "H%dV%.8s", column, y_of(plot, stacked).text);
         last = stacked;
     }
-    fprintf(page->out, "H%dV%dZ\"><title>", PLOT_COLUMNS, HEIGHT);
-    write_text(page->out, page->plot.bands[band].name);
-    fprintf(page->out, "</title></path>\n");
+    WRITE_PART(plot->out, "band", colours[band], outline, plot->bands[band].name);
 }
 
-static void draw_limits(const struct page *page)
+static void draw_limits(const struct plot *plot)
 {
-    const struct recorder *recorder = page->timeline->recorder;
-    const struct sighting *end = recorder->sightings + recorder->count;
+    const struct recorder *recorder = plot->timeline->recorder;
+    const struct recorded_event *end = recorder->events + recorder->count;
     for (size_t i = 0; i < recorder->count; i++) {
-        const struct sighting *seen = &recorder->sightings[i], *next = seen + 1;
-        if (!is_limit_to_draw(page, seen))
+        const struct recorded_event *event = &recorder->events[i], *next = event + 1;
+        if (!is_limit_to_draw(plot, event))
             continue;
-        while (next < end && !(next->is_limit && next->subject == seen->subject))
+        while (next < end && !(next->is_limit && next->index == event->index))
             next++;
-        double from = x_of(page, seen->at - recorder->started_at), y = y_of(page, seen->value);
-        fprintf(page->out,
-                "<path class=\"limit\" d=\"M%.1f %.1fH%.1f\"/><text x=\"%.1f\" y=\"%.1f\">limit %s</text>\n",
-                from, y, next < end ? x_of(page, next->at - recorder->started_at) : PLOT_COLUMNS, from + 4,
-                y - 5, size_text(seen->value).text);
+        int64_t until = next < end ? next->at - recorder->started_at : plot->timeline->length;
+        WRITE_PART(plot->out, "limit", x_of(plot, event->at - recorder->started_at).text,
+                   y_of(plot, event->value).text, x_of(plot, until).text, size_text(event->value).text);
     }
 }
 
-static void draw_failures(const struct page *page)
+static void draw_failures(const struct plot *plot)
 {
-    const struct quota_snapshot *quota = page->timeline->quota;
-    for (size_t i = 0; i < quota->failure_count; i++) {
-        const struct failure_facts *facts = &quota->failures[i].facts;
-        if (facts->gpu == (uint32_t)page->gpu->number && facts->at >= page->timeline->wall_start)
-            fprintf(page->out,
-                    "<path class=\"failure\" d=\"M%.1f %.1fl-6 -11h12Z\"><title>%s: %s</title></path>\n",
-                    x_of(page, facts->at - page->timeline->wall_start),
-                    y_of(page, min_u64(facts->used, page->top)),
-                    facts->cause == CAUSE_OVERRUN ? "over the limit" : "refused",
-                    size_text(facts->requested).text);
+    const struct timeline *timeline = plot->timeline;
+    for (size_t i = 0; i < timeline->quota->failure_count; i++) {
+        const struct failure_facts *facts = &timeline->quota->failures[i].facts;
+        if (facts->gpu == (uint32_t)plot->gpu->number && facts->at >= timeline->wall_start)
+            WRITE_PART(plot->out, "failure", x_of(plot, facts->at - timeline->wall_start).text,
+                       y_of(plot, min_u64(facts->used, plot->top)).text,
+                       facts->cause == CAUSE_OVERRUN ? "over the limit" : "refused",
+                       size_text(facts->requested).text);
     }
 }
 
-static void write_legend(const struct page *page, const char *heading)
+static void write_plot(struct plot *plot)
 {
-    fprintf(page->out, "<table><tr><th>%s</th><th>At the peak</th><th>Its own peak</th></tr>\n", heading);
-    for (size_t band = page->plot.band_count; band-- > 0;) {
-        const struct band *one = &page->plot.bands[band];
-        fprintf(page->out, "<tr><td><i style=\"background:%s\"></i>", colours[band]);
-        write_text(page->out, one->name);
-        fprintf(page->out, "</td><td>%s</td><td>%s</td></tr>\n", size_text(one->at_peak).text,
-                size_text(one->own_peak).text);
-    }
-    fprintf(page->out, "</table>\n");
+    const struct gpu_snapshot *gpu = plot->gpu;
+    bool has_limit = gpu->limit != NO_LIMIT;
+    WRITE_PART(plot->out, "plot", gpu_label(&gpu->id).text,
+               plot->grouping == BY_LIBRARY ? "library" : "process", size_text(plot->peak).text,
+               decimal(3, (double)plot->peak_at / SECOND).text, has_limit ? ", limit " : "",
+               (has_limit ? size_text(gpu->limit) : (struct short_text){""}).text,
+               gpu->refusals || gpu->driver_failures ? ". Red marks are the last refusals" : "");
+    draw_axes(plot);
+    for (size_t band = plot->band_count; band-- > 0;)
+        draw_band(plot, band);
+    draw_limits(plot);
+    draw_failures(plot);
+    WRITE_PART(plot->out, "legend", plot->grouping == BY_LIBRARY ? "Library" : "Process");
+    for (size_t band = plot->band_count; band-- > 0;)
+        WRITE_PART(plot->out, "legend-row", colours[band], plot->bands[band].name,
+                   size_text(plot->bands[band].at_peak).text, size_text(plot->bands[band].own_peak).text);
+    WRITE_PART(plot->out, "legend-end", "");
 }
 
-static void write_plot(struct page *page, enum grouping grouping)
+bool timeline_write_html(FILE *out, const struct timeline *timeline)
 {
-    FILE *out = page->out;
-    fprintf(out, "<h2>%s by %s</h2><p>Peak %s at %.3f s", gpu_label(&page->gpu->id).text,
-            grouping == BY_LIBRARY ? "library" : "process", size_text(page->plot.peak).text,
-            (double)page->plot.peak_at / SECOND);
-    if (page->gpu->limit != NO_LIMIT)
-        fprintf(out, ", limit %s", size_text(page->gpu->limit).text);
-    if (page->gpu->refusals || page->gpu->driver_failures)
-        fprintf(out, ". Red marks are the last refusals");
-    fprintf(out, ".</p>\n<svg role=\"img\" aria-label=\"Memory over time\" viewBox=\"-70 -12 %d %d\">\n",
-            PLOT_COLUMNS + 100, HEIGHT + 40);
-    draw_axes(page);
-    for (size_t band = page->plot.band_count; band-- > 0;)
-        draw_band(page, band);
-    draw_limits(page);
-    draw_failures(page);
-    fprintf(out, "</svg>\n");
-    write_legend(page, grouping == BY_LIBRARY ? "Library" : "Process");
-}
-
-bool timeline_as_page(FILE *out, const struct timeline *timeline)
-{
-    static struct page page;
+    static struct plot plot;
     const struct quota_snapshot *quota = timeline->quota;
-    page.out = out;
-    page.timeline = timeline;
-    fprintf(out, "%s<h1>GPU memory of ", head);
-    write_text(out, quota_name(quota->path).text);
-    fprintf(out, "</h1><p><code>");
-    write_text(out, quota->command);
-    fprintf(out, "</code></p>\n");
-    if (timeline->is_cut || !timeline->step_count)
-        fprintf(out, "<p>%s</p>\n",
-                timeline->is_cut ? "The log was full before the command ended; the plots stop there."
-                                 : "No GPU memory was used.");
-    for (page.gpu = quota->gpus; page.gpu < quota->gpus + quota->gpu_count; page.gpu++)
+    WRITE_PART(out, "header", quota_name(quota->path).text, quota->command);
+    if (timeline->is_truncated)
+        WRITE_PART(out, "notice", "The log was full before the command ended; the plots stop there.");
+    else if (!timeline->step_count)
+        WRITE_PART(out, "notice", "No GPU memory was used.");
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
         for (enum grouping grouping = BY_LIBRARY; grouping < GROUPINGS; grouping++) {
-            if (!plot_make(&page.plot, timeline, page.gpu->number, grouping))
+            plot = (struct plot){.out = out, .timeline = timeline, .gpu = gpu, .grouping = grouping};
+            if (!compute_plot(&plot))
                 return false;
-            if (page.plot.band_count > (grouping == BY_PROCESS))
-                write_plot(&page, grouping);
+            if (plot.band_count > (grouping == BY_PROCESS)) /* a single process gets no plot of its own */
+                write_plot(&plot);
         }
-    fprintf(out, "</body></html>\n");
+    WRITE_PART(out, "footer", "");
     return true;
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "cli/output/json.h"
-#include "cli/profile/timeline.h"
+#include "cli/profile/profile.h"
 #include "util/clock.h"
 
 static void begin_event(struct json *json, const struct gpu_snapshot *gpu, const char *phase,
@@ -14,7 +14,7 @@ static void begin_event(struct json *json, const struct gpu_snapshot *gpu, const
     json_text(json, "ph", phase);
     json_count(json, "pid", gpu->number + 1);
     json_count(json, "tid", gpu->number + 1);
-    json_real(json, "ts", (double)at / MICROSECOND);
+    json_number(json, "ts", (double)at / MICROSECOND);
     if (*phase == 'i')
         json_text(json, "s", "p");
     json_begin(json, "args", '{');
@@ -37,20 +37,20 @@ static void write_bytes(struct json *json, const struct gpu_snapshot *gpu, const
 static bool write_counters(struct json *json, const struct timeline *timeline, const struct gpu_snapshot *gpu,
                            enum grouping grouping)
 {
-    const struct labels *labels = &timeline->labels[grouping];
-    int64_t *held = calloc(labels->count + 1, sizeof *held), total = 0;
+    const struct series_names *series = &timeline->series[grouping];
+    int64_t *held = calloc(series->count + 1, sizeof *held), total = 0;
     if (!held)
         return false;
     for (const struct step *step = timeline->steps; step < timeline->steps + timeline->step_count; step++) {
         if (step->gpu != (uint32_t)gpu->number)
             continue;
-        char name[sizeof(struct label) + 16];
-        uint32_t label = step->labels[grouping];
+        char name[sizeof(struct series_name) + 16];
+        uint32_t series_index = step->series[grouping];
         str_format(name, sizeof name, "%s: %s", grouping == BY_LIBRARY ? "library" : "process",
-                   labels->items[label].text);
-        held[label] += step->bytes;
+                   series->items[series_index].text);
+        held[series_index] += step->bytes;
         total += step->bytes;
-        write_bytes(json, gpu, "C", name, step->at, held[label]);
+        write_bytes(json, gpu, "C", name, step->at, held[series_index]);
         if (grouping == BY_LIBRARY)
             write_bytes(json, gpu, "C", "total", step->at, total);
     }
@@ -63,9 +63,9 @@ static void write_limits_and_failures(struct json *json, const struct timeline *
 {
     const struct recorder *recorder = timeline->recorder;
     for (size_t i = 0; i < recorder->count; i++) {
-        const struct sighting *seen = &recorder->sightings[i];
-        if (seen->is_limit && seen->subject == (uint32_t)gpu->number && seen->value != NO_LIMIT)
-            write_bytes(json, gpu, "C", "limit", seen->at - recorder->started_at, seen->value);
+        const struct recorded_event *event = &recorder->events[i];
+        if (event->is_limit && event->index == (uint32_t)gpu->number && event->value != NO_LIMIT)
+            write_bytes(json, gpu, "C", "limit", event->at - recorder->started_at, event->value);
     }
     for (size_t i = 0; i < timeline->quota->failure_count; i++) {
         const struct failure_facts *facts = &timeline->quota->failures[i].facts;
@@ -75,7 +75,7 @@ static void write_limits_and_failures(struct json *json, const struct timeline *
     }
 }
 
-bool timeline_as_trace(FILE *out, const struct timeline *timeline)
+bool timeline_write_trace(FILE *out, const struct timeline *timeline)
 {
     const struct quota_snapshot *quota = timeline->quota;
     struct json json = {.out = out};
@@ -95,7 +95,7 @@ bool timeline_as_trace(FILE *out, const struct timeline *timeline)
     json_end(&json, ']');
     json_begin(&json, "otherData", '{');
     json_text(&json, "command", quota->command);
-    json_bool(&json, "cut_short", timeline->is_cut);
+    json_bool(&json, "cut_short", timeline->is_truncated);
     json_end(&json, '}');
     json_end(&json, '}');
     return done;

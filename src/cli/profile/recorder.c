@@ -1,4 +1,4 @@
-#include "cli/profile/recorder.h"
+#include "cli/profile/profile.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -26,12 +26,12 @@ bool recorder_open(struct recorder *recorder, struct ledger *ledger, struct erro
 }
 
 /* It is dated to the last look, so that a dead process's memory never lies under its successor's. */
-static void note(struct recorder *recorder, bool is_limit, uint32_t subject, uint64_t value)
+static void note(struct recorder *recorder, bool is_limit, uint32_t index, uint64_t value)
 {
-    struct sighting *more = realloc(recorder->sightings, (recorder->count + 1) * sizeof *more);
+    struct recorded_event *more = realloc(recorder->events, (recorder->count + 1) * sizeof *more);
     if (more) {
-        recorder->sightings = more;
-        more[recorder->count++] = (struct sighting){recorder->looked_at, is_limit, subject, value};
+        recorder->events = more;
+        more[recorder->count++] = (struct recorded_event){recorder->looked_at, is_limit, index, value};
     }
 }
 

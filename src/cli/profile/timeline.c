@@ -1,4 +1,4 @@
-#include "cli/profile/timeline.h"
+#include "cli/profile/profile.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -14,47 +14,48 @@
 #define NEVER INT64_MAX
 
 /* One member of the quota, from its first entry on. */
-struct tenant {
+struct log_owner {
     struct hashtable_node node;
-    uint32_t label;
+    uint32_t series_index;
     int64_t active_at, ended_at;
 };
 
 /* One block, from its charge to its end. */
-struct span {
+struct log_allocation {
     struct hashtable_node node; /* in the table of open blocks */
     const struct profile_entry *charge;
-    const struct tenant *tenant;
+    const struct log_owner *owner;
     int64_t start, end;
     uint32_t tag, library;
 };
 
-struct builder {
+struct timeline_builder {
     struct timeline *timeline;
     struct profile_entry *entries;
-    struct tenant *tenants;
-    struct span *spans;
-    size_t entry_count, tenant_count, span_count;
-    struct hashtable tenant_table, open_blocks;
-    bool lacks_memory;
+    struct log_owner *owners;
+    struct log_allocation *allocations;
+    size_t entry_count, owner_count, allocation_count;
+    struct hashtable owner_table, live_allocations;
+    bool out_of_memory;
 };
 
-static uint32_t label_for(struct builder *builder, enum grouping grouping, const struct label *label)
+static uint32_t series_for(struct timeline_builder *builder, enum grouping grouping,
+                           const struct series_name *series_index)
 {
-    struct labels *labels = &builder->timeline->labels[grouping];
-    for (size_t i = labels->count; i-- > 0;)
-        if (strcmp(labels->items[i].text, label->text) == 0)
+    struct series_names *series = &builder->timeline->series[grouping];
+    for (size_t i = series->count; i-- > 0;)
+        if (strcmp(series->items[i].text, series_index->text) == 0)
             return i;
-    struct label *more = realloc(labels->items, (labels->count + 1) * sizeof *more);
-    builder->lacks_memory |= !more;
+    struct series_name *more = realloc(series->items, (series->count + 1) * sizeof *more);
+    builder->out_of_memory |= !more;
     if (!more)
         return 0;
-    labels->items = more;
-    more[labels->count] = *label;
-    return labels->count++;
+    series->items = more;
+    more[series->count] = *series_index;
+    return series->count++;
 }
 
-static struct label library_label(const struct profile_entry *charge)
+static struct series_name library_name(const struct profile_entry *charge)
 {
     static const struct {
         const char *prefix, *name;
@@ -81,17 +82,17 @@ static struct label library_label(const struct profile_entry *charge)
     while (i < COUNT_OF(known) && !str_starts_with(charge->text, known[i].prefix))
         i++;
     bool is_known = i < COUNT_OF(known);
-    struct label label;
+    struct series_name series_index;
     if (charge->kind != KIND_CONTEXT)
-        str_copy(label.text, sizeof label.text,
+        str_copy(series_index.text, sizeof series_index.text,
                  is_known        ? known[i].name
                  : *charge->text ? charge->text
                                  : "unknown");
     else if (is_known && !known[i].is_framework)
-        str_format(label.text, sizeof label.text, "CUDA driver, for %s", known[i].name);
+        str_format(series_index.text, sizeof series_index.text, "CUDA driver, for %s", known[i].name);
     else
-        str_copy(label.text, sizeof label.text, "CUDA driver");
-    return label;
+        str_copy(series_index.text, sizeof series_index.text, "CUDA driver");
+    return series_index;
 }
 
 static uint64_t key_of(uint64_t slot_index, uint64_t generation, uint64_t block)
@@ -99,79 +100,81 @@ static uint64_t key_of(uint64_t slot_index, uint64_t generation, uint64_t block)
     return hash_bytes((uint64_t[]){slot_index, generation, block}, 3 * sizeof(uint64_t));
 }
 
-static struct tenant *tenant_of(struct builder *builder, const struct profile_entry *entry)
+static struct log_owner *owner_of(struct timeline_builder *builder, const struct profile_entry *entry)
 {
     uint64_t key = key_of(entry->slot_index, entry->generation, 0);
-    struct tenant *tenant = hashtable_find(&builder->tenant_table, key);
-    if (tenant)
-        return tenant;
-    struct label label = {"unknown"};
+    struct log_owner *owner = hashtable_find(&builder->owner_table, key);
+    if (owner)
+        return owner;
+    struct series_name series_index = {"unknown"};
     if (entry->type == ENTRY_PROCESS && entry->rank >= 0)
-        str_format(label.text, sizeof label.text, "rank %d, PID %d: %s", entry->rank, entry->pid,
-                   entry->text);
+        str_format(series_index.text, sizeof series_index.text, "rank %d, PID %d: %s", entry->rank,
+                   entry->pid, entry->text);
     else if (entry->type == ENTRY_PROCESS)
-        str_format(label.text, sizeof label.text, "PID %d: %s", entry->pid, entry->text);
-    tenant = &builder->tenants[builder->tenant_count++];
-    *tenant = (struct tenant){.label = label_for(builder, BY_PROCESS, &label), .ended_at = NEVER};
-    hashtable_insert(&builder->tenant_table, &tenant->node, key);
-    return tenant;
+        str_format(series_index.text, sizeof series_index.text, "PID %d: %s", entry->pid, entry->text);
+    owner = &builder->owners[builder->owner_count++];
+    *owner =
+        (struct log_owner){.series_index = series_for(builder, BY_PROCESS, &series_index), .ended_at = NEVER};
+    hashtable_insert(&builder->owner_table, &owner->node, key);
+    return owner;
 }
 
-static void take_entry(struct builder *builder, struct profile_entry *entry)
+static void take_entry(struct timeline_builder *builder, struct profile_entry *entry)
 {
     entry->text[sizeof entry->text - 1] = '\0';
     str_sanitize(entry->text);
-    struct tenant *tenant = tenant_of(builder, entry);
-    tenant->active_at = entry->at;
+    struct log_owner *owner = owner_of(builder, entry);
+    owner->active_at = entry->at;
     uint64_t key = key_of(entry->slot_index, entry->generation, entry->block);
-    struct span *span = entry->type == ENTRY_PROCESS ? NULL : hashtable_find(&builder->open_blocks, key);
-    if (span) {
-        span->end = entry->at;
-        span->tag = entry->type == ENTRY_REFUND ? entry->tag : span->tag;
-        hashtable_remove(&builder->open_blocks, &span->node);
+    struct log_allocation *allocation =
+        entry->type == ENTRY_PROCESS ? NULL : hashtable_find(&builder->live_allocations, key);
+    if (allocation) {
+        allocation->end = entry->at;
+        allocation->tag = entry->type == ENTRY_REFUND ? entry->tag : allocation->tag;
+        hashtable_remove(&builder->live_allocations, &allocation->node);
     }
     if (entry->type != ENTRY_CHARGE && entry->type != ENTRY_IMPORT)
         return;
-    struct label library = library_label(entry);
-    span = &builder->spans[builder->span_count++];
-    *span = (struct span){.charge = entry,
-                          .tenant = tenant,
-                          .start = entry->at,
-                          .end = NEVER,
-                          .tag = entry->tag,
-                          .library = label_for(builder, BY_LIBRARY, &library)};
-    hashtable_insert(&builder->open_blocks, &span->node, key);
+    struct series_name library = library_name(entry);
+    allocation = &builder->allocations[builder->allocation_count++];
+    *allocation = (struct log_allocation){.charge = entry,
+                                          .owner = owner,
+                                          .start = entry->at,
+                                          .end = NEVER,
+                                          .tag = entry->tag,
+                                          .library = series_for(builder, BY_LIBRARY, &library)};
+    hashtable_insert(&builder->live_allocations, &allocation->node, key);
 }
 
-static void end_with_their_processes(struct builder *builder)
+static void end_with_their_processes(struct timeline_builder *builder)
 {
     const struct recorder *recorder = builder->timeline->recorder;
     for (size_t i = 0; i < recorder->count; i++) {
-        const struct sighting *sighting = &recorder->sightings[i];
-        struct tenant *tenant =
-            sighting->is_limit
-                ? NULL
-                : hashtable_find(&builder->tenant_table, key_of(sighting->subject, sighting->value, 0));
-        if (tenant)
-            tenant->ended_at =
-                sighting->at > tenant->active_at ? sighting->at : tenant->active_at + MICROSECOND;
+        const struct recorded_event *event = &recorder->events[i];
+        struct log_owner *owner =
+            event->is_limit ? NULL
+                            : hashtable_find(&builder->owner_table, key_of(event->index, event->value, 0));
+        if (owner)
+            owner->ended_at = event->at > owner->active_at ? event->at : owner->active_at + MICROSECOND;
     }
-    for (struct span *span = builder->spans; span < builder->spans + builder->span_count; span++)
-        if (span->end == NEVER)
-            span->end = span->tenant->ended_at;
+    for (struct log_allocation *allocation = builder->allocations;
+         allocation < builder->allocations + builder->allocation_count; allocation++)
+        if (allocation->end == NEVER)
+            allocation->end = allocation->owner->ended_at;
 }
 
 /* A block gets its tag after it was logged. If its refund never told the tag, its size and owner must. */
-static void tag_the_exported(struct builder *builder, const struct span *import)
+static void tag_exported_allocation(struct timeline_builder *builder, const struct log_allocation *import)
 {
-    struct span *match = NULL;
-    for (struct span *span = builder->spans; span < import; span++) {
-        if (span->tag == import->tag)
+    struct log_allocation *match = NULL;
+    for (struct log_allocation *allocation = builder->allocations; allocation < import; allocation++) {
+        if (allocation->tag == import->tag)
             return;
-        if (!span->tag && span->charge->slot_index == import->charge->exporter &&
-            span->charge->gpu == import->charge->gpu && span->charge->bytes == import->charge->bytes &&
-            span->end > import->start && (!match || span->end >= match->end))
-            match = span;
+        if (!allocation->tag && allocation->charge->slot_index == import->charge->exporter &&
+            allocation->charge->gpu == import->charge->gpu &&
+            allocation->charge->bytes == import->charge->bytes && allocation->end > import->start &&
+            (!match || allocation->end >= match->end))
+            match = allocation;
     }
     if (match)
         match->tag = import->tag;
@@ -179,28 +182,28 @@ static void tag_the_exported(struct builder *builder, const struct span *import)
 
 static int by_tag_and_start(const void *left, const void *right)
 {
-    const struct span *a = left, *b = right;
+    const struct log_allocation *a = left, *b = right;
     if (a->tag != b->tag)
         return a->tag < b->tag ? -1 : 1;
     return (a->start > b->start) - (a->start < b->start);
 }
 
 /* Shared memory passes from one holder to the next, so that it is in the plot once. */
-static void count_shares_once(struct builder *builder)
+static void count_shared_once(struct timeline_builder *builder)
 {
-    struct span *spans = builder->spans;
-    for (size_t i = 0; i < builder->span_count; i++)
-        if (spans[i].charge->type == ENTRY_IMPORT && spans[i].tag)
-            tag_the_exported(builder, &spans[i]);
-    qsort(spans, builder->span_count, sizeof *spans, by_tag_and_start);
+    struct log_allocation *allocations = builder->allocations;
+    for (size_t i = 0; i < builder->allocation_count; i++)
+        if (allocations[i].charge->type == ENTRY_IMPORT && allocations[i].tag)
+            tag_exported_allocation(builder, &allocations[i]);
+    qsort(allocations, builder->allocation_count, sizeof *allocations, by_tag_and_start);
     int64_t covered_until = 0;
-    for (size_t i = 0; i < builder->span_count; i++) {
-        if (!spans[i].tag || i == 0 || spans[i].tag != spans[i - 1].tag)
+    for (size_t i = 0; i < builder->allocation_count; i++) {
+        if (!allocations[i].tag || i == 0 || allocations[i].tag != allocations[i - 1].tag)
             covered_until = 0;
-        if (spans[i].start < covered_until)
-            spans[i].start = covered_until;
-        if (spans[i].end > covered_until)
-            covered_until = spans[i].end;
+        if (allocations[i].start < covered_until)
+            allocations[i].start = covered_until;
+        if (allocations[i].end > covered_until)
+            covered_until = allocations[i].end;
     }
 }
 
@@ -212,16 +215,20 @@ static int by_time_releases_first(const void *left, const void *right)
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
 }
 
-static void make_steps(const struct builder *builder)
+static void make_steps(const struct timeline_builder *builder)
 {
     struct timeline *timeline = builder->timeline;
     int64_t origin = timeline->recorder->started_at;
-    for (const struct span *span = builder->spans; span < builder->spans + builder->span_count; span++) {
-        int64_t start = span->start > origin ? span->start - origin : 0, end = span->end - origin;
+    for (const struct log_allocation *allocation = builder->allocations;
+         allocation < builder->allocations + builder->allocation_count; allocation++) {
+        int64_t start = allocation->start > origin ? allocation->start - origin : 0,
+                end = allocation->end - origin;
         if (start >= end || start > timeline->length)
             continue;
-        struct step step = {
-            start, (int64_t)span->charge->bytes, span->charge->gpu, {span->library, span->tenant->label}};
+        struct step step = {start,
+                            (int64_t)allocation->charge->bytes,
+                            allocation->charge->gpu,
+                            {allocation->library, allocation->owner->series_index}};
         timeline->steps[timeline->step_count++] = step;
         step.at = end;
         step.bytes = -step.bytes;
@@ -242,27 +249,27 @@ static void release_table(struct hashtable *table)
     hashtable_release(table);
 }
 
-static bool is_sound(const struct profile_entry *entry)
+static bool is_valid(const struct profile_entry *entry)
 {
     return entry->type >= ENTRY_PROCESS && entry->type <= ENTRY_REFUND && entry->at > 0 &&
            entry->at < NEVER / 2 && entry->bytes / LEDGER_PAGE <= UINT32_MAX;
 }
 
-static void build(struct builder *builder)
+static void build(struct timeline_builder *builder)
 {
     struct timeline *timeline = builder->timeline;
     for (struct profile_entry *entry = builder->entries; entry < builder->entries + builder->entry_count;
          entry++) {
-        if (!is_sound(entry))
+        if (!is_valid(entry))
             continue;
         take_entry(builder, entry);
-        if (timeline->is_cut && entry->at > timeline->recorder->started_at)
+        if (timeline->is_truncated && entry->at > timeline->recorder->started_at)
             timeline->length = entry->at - timeline->recorder->started_at;
     }
     end_with_their_processes(builder);
-    release_table(&builder->open_blocks);
-    release_table(&builder->tenant_table);
-    count_shares_once(builder);
+    release_table(&builder->live_allocations);
+    release_table(&builder->owner_table);
+    count_shared_once(builder);
     make_steps(builder);
 }
 
@@ -278,25 +285,25 @@ bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
     if (fstat(recorder->log, &status) != 0)
         return fail(error, "cannot read the profile's log: %s", strerror(errno));
     size_t count = min_u64(status.st_size / sizeof(struct profile_entry), PROFILE_ENTRIES_MAX);
-    timeline->is_cut = count == PROFILE_ENTRIES_MAX;
+    timeline->is_truncated = count == PROFILE_ENTRIES_MAX;
     timeline->steps = calloc(2 * count + 1, sizeof *timeline->steps);
-    struct builder builder = {.timeline = timeline,
-                              .entries = calloc(count + 1, sizeof *builder.entries),
-                              .tenants = calloc(count + 1, sizeof *builder.tenants),
-                              .spans = calloc(count + 1, sizeof *builder.spans)};
-    builder.lacks_memory = !timeline->steps || !builder.entries || !builder.tenants || !builder.spans;
+    struct timeline_builder builder = {.timeline = timeline,
+                                       .entries = calloc(count + 1, sizeof *builder.entries),
+                                       .owners = calloc(count + 1, sizeof *builder.owners),
+                                       .allocations = calloc(count + 1, sizeof *builder.allocations)};
+    builder.out_of_memory = !timeline->steps || !builder.entries || !builder.owners || !builder.allocations;
     ssize_t got =
-        builder.lacks_memory ? 0 : pread(recorder->log, builder.entries, count * sizeof *builder.entries, 0);
+        builder.out_of_memory ? 0 : pread(recorder->log, builder.entries, count * sizeof *builder.entries, 0);
     if (got > 0) {
         builder.entry_count = got / sizeof *builder.entries;
         build(&builder);
     }
-    bool done = got >= 0 && !builder.lacks_memory;
+    bool done = got >= 0 && !builder.out_of_memory;
     if (!done)
         fail(error, "cannot read the profile's log: %s", strerror(got < 0 ? errno : ENOMEM));
     free(builder.entries);
-    free(builder.tenants);
-    free(builder.spans);
+    free(builder.owners);
+    free(builder.allocations);
     return done;
 }
 
@@ -304,5 +311,5 @@ void timeline_free(struct timeline *timeline)
 {
     free(timeline->steps);
     for (int grouping = 0; grouping < GROUPINGS; grouping++)
-        free(timeline->labels[grouping].items);
+        free(timeline->series[grouping].items);
 }

@@ -5,8 +5,8 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-#include "cli/explain/advice.h"
-#include "cli/profile/timeline.h"
+#include "cli/explain/explain.h"
+#include "cli/profile/profile.h"
 #include "cli/run/report.h"
 #include "ledger/profile_format.h"
 #include "util/clock.h"
@@ -57,11 +57,11 @@ static bool write_profile(struct epilogue *epilogue, const struct quota_snapshot
     const char *ending = strrchr(epilogue->profile.path, '.');
     bool is_page = ending && strcasecmp(ending, ".html") == 0;
     bool done = timeline_build(&timeline, &epilogue->recorder, quota, &error) &&
-                ((is_page ? timeline_as_page : timeline_as_trace)(epilogue->profile.file, &timeline) ||
+                ((is_page ? timeline_write_html : timeline_write_trace)(epilogue->profile.file, &timeline) ||
                  fail(&error, "no memory to write the profile"));
     if (!done)
         log_msg("%s", error.text);
-    else if (timeline.is_cut)
+    else if (timeline.is_truncated)
         log_msg("warning: the profile stops after %.1f s: it holds %d changes at most",
                 (double)timeline.length / SECOND, PROFILE_ENTRIES_MAX);
     timeline_free(&timeline);
@@ -71,7 +71,7 @@ static bool write_profile(struct epilogue *epilogue, const struct quota_snapshot
 static void explain_failure(const struct quota_list *lineage, int64_t since)
 {
     struct diagnosis diagnosis;
-    if (diagnose(&diagnosis, lineage, (struct ending){ENDING_BAD, since}))
+    if (diagnose(&diagnosis, lineage, (struct run_result){RUN_FAILED, since}))
         advise_briefly(&diagnosis);
     diagnosis_free(&diagnosis);
 }
@@ -86,7 +86,7 @@ bool epilogue_write(struct epilogue *epilogue, const struct ledger *ledger, int 
         recorder_stop(&epilogue->recorder);
     struct quota_list lineage;
     struct error error;
-    if (!lineage_read(&lineage, ledger->path, &error)) {
+    if (!ancestors_read(&lineage, ledger->path, &error)) {
         if (is_wanted)
             log_msg("%s", error.text);
         quotas_free(&lineage);
@@ -99,7 +99,7 @@ bool epilogue_write(struct epilogue *epilogue, const struct ledger *ledger, int 
         done = close_output(&epilogue->report);
     }
     if (epilogue->profile.file)
-        done &= write_profile(epilogue, lineage.views);
+        done &= write_profile(epilogue, lineage.items);
     if (wait_status != 0)
         explain_failure(&lineage, epilogue->started_at);
     quotas_free(&lineage);

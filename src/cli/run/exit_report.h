@@ -2,7 +2,7 @@
 #pragma once
 #include <stdio.h>
 
-#include "cli/profile/recorder.h"
+#include "cli/profile/profile.h"
 
 struct output {
     const char *path; /* NULL if it was not asked for */

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "cli/explain/diagnosis.h"
+#include "cli/explain/explain.h"
 #include "cli/output/quota_json.h"
 #include "ledger/ledger.h"
 #include "quota/paths.h"
@@ -49,7 +49,7 @@ static void print_processes(FILE *out, const struct gpu_snapshot *gpu)
 
 static void print_gpu(FILE *out, const struct quota_list *lineage, const struct gpu_snapshot *gpu)
 {
-    uint64_t limit = lineage_limit(lineage, 0, &gpu->id), excess = excess_on(lineage->views, gpu);
+    uint64_t limit = ancestors_limit(lineage, 0, &gpu->id), excess = excess_on(lineage->items, gpu);
     fprintf(out, "  %s: peak %s (%" PRIu64 " bytes)", gpu_label(&gpu->id).text, size_text(gpu->peak).text,
             gpu->peak);
     if (limit != NO_LIMIT)
@@ -72,7 +72,7 @@ static void print_gpu(FILE *out, const struct quota_list *lineage, const struct 
 
 void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
 {
-    const struct quota_snapshot *quota = lineage->views;
+    const struct quota_snapshot *quota = lineage->items;
     bool used_any = false;
     fprintf(out, "gpuquota report for %s: %.2f s elapsed\n", quota_name(quota->path).text, seconds);
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
@@ -86,11 +86,11 @@ void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
 
 void report_as_json(FILE *out, const struct quota_list *lineage, double seconds)
 {
-    const struct quota_snapshot *quota = lineage->views;
+    const struct quota_snapshot *quota = lineage->items;
     struct json json = {.out = out};
     json_begin(&json, NULL, '{');
     json_quota(&json, quota, true);
-    json_real(&json, "elapsed_seconds", seconds);
+    json_number(&json, "elapsed_seconds", seconds);
     json_begin(&json, "preallocations", '[');
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         const struct pool *pool = pool_on(gpu);

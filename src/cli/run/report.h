@@ -2,7 +2,7 @@
 #pragma once
 #include <stdio.h>
 
-#include "node/ancestors.h"
+#include "node/quotas.h"
 
 void report_as_text(FILE *out, const struct quota_list *lineage, double seconds);
 void report_as_json(FILE *out, const struct quota_list *lineage, double seconds);

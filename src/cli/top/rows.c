@@ -9,16 +9,16 @@
 
 const char *const sort_names[SORT_KEYS] = {"memory", "fullness", "gpu", "refusals", "name"};
 
-struct builder {
+struct row_builder {
     struct rows *rows;
-    const struct findings *findings;
-    const struct card_state *card;
+    const struct scan *scan;
+    const struct gpu_state *card;
     bool with_ended, has_failed;
     struct row spare; /* takes the writes after a failure */
 };
 
 /* The row is valid until the next one is added. */
-static struct row *add_row(struct builder *builder, enum row_kind kind, size_t parent)
+static struct row *add_row(struct row_builder *builder, enum row_kind kind, size_t parent)
 {
     struct rows *rows = builder->rows;
     if (rows->count == rows->room && !builder->has_failed) {
@@ -32,7 +32,7 @@ static struct row *add_row(struct builder *builder, enum row_kind kind, size_t p
     if (builder->has_failed)
         return &builder->spare;
     struct row *row = &rows->items[rows->count];
-    *row = (struct row){.kind = kind, .parent = parent, .place = rows->count++, .user = UNKNOWN_USER};
+    *row = (struct row){.kind = kind, .parent = parent, .index = rows->count++, .user = UNKNOWN_USER};
     row->used = row->limit = row->peak = row->refusals = UINT64_MAX;
     row->busy_percent = row->share_percent = NAN;
     if (parent != NO_ROW) {
@@ -42,44 +42,44 @@ static struct row *add_row(struct builder *builder, enum row_kind kind, size_t p
     return row;
 }
 
-static void follow(struct row *row, struct trend *trend, uint64_t gpu_ns)
+static void update_history(struct row *row, struct history *history, uint64_t gpu_ns)
 {
     if (row->used != UINT64_MAX)
-        trend_add_bytes(trend, row->used);
-    row->busy_percent = trend_busy_percent(trend, gpu_ns);
-    row->trend = trend;
+        history_add_bytes(history, row->used);
+    row->busy_percent = history_busy_percent(history, gpu_ns);
+    row->history = history;
 }
 
-static bool is_shown(const struct builder *builder, const struct found_quota *quota)
+static bool is_shown(const struct row_builder *builder, const struct found_quota *quota)
 {
-    return quota->view.active || builder->with_ended;
+    return quota->snapshot.active || builder->with_ended;
 }
 
 /* What the quota has on the card at hand, if it belongs under it. */
-static const struct gpu_snapshot *share_of_card(const struct builder *builder,
-                                                const struct found_quota *quota)
+static const struct gpu_snapshot *usage_on_gpu(const struct row_builder *builder,
+                                               const struct found_quota *quota)
 {
     const struct gpu_snapshot *gpu =
-        is_shown(builder, quota) ? quota_on_gpu(quota, &builder->card->card.id) : NULL;
+        is_shown(builder, quota) ? quota_on_gpu(quota, &builder->card->device.id) : NULL;
     return gpu && gpu_was_used(gpu) ? gpu : NULL;
 }
 
-static struct row *add_quota_row(struct builder *builder, const struct found_quota *quota, size_t parent)
+static struct row *add_quota_row(struct row_builder *builder, const struct found_quota *quota, size_t parent)
 {
     const struct container *container = &quota->container;
-    const struct limits *limits = &quota->view.limits;
+    const struct limits *limits = &quota->snapshot.limits;
     struct row *row = add_row(builder, ROW_QUOTA, parent);
-    if (!quota->is_containers_own)
+    if (!quota->is_container_quota)
         str_copy(row->name, sizeof row->name, quota->name.text);
     else if (*container->pod)
         str_format(row->name, sizeof row->name, "%s/%s", container->pod, container->name);
     else
         str_format(row->name, sizeof row->name, "container %.12s", container->name);
-    str_format(row->note, sizeof row->note, "%s%s%s%s%s", quota->view.active ? "" : "(ended) ",
+    str_format(row->note, sizeof row->note, "%s%s%s%s%s", quota->snapshot.active ? "" : "(ended) ",
                limits->options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "",
                *container->namespace ? "namespace " : "", container->namespace,
-               *container->namespace ? "" : quota->view.command);
-    row->user = quota->view.owner;
+               *container->namespace ? "" : quota->snapshot.command);
+    row->user = quota->snapshot.owner;
     return row;
 }
 
@@ -90,14 +90,14 @@ static void mark_inner_processes(const struct gpu_snapshot *outer, const struct 
 {
     for (size_t i = 0; i < outer->process_count; i++) {
         const struct process_id *id = &outer->processes[i].id;
-        if (!outer->processes[i].alive || (id->uid != inner->view.owner && !inner->container.key))
+        if (!outer->processes[i].alive || (id->uid != inner->snapshot.owner && !inner->container.key))
             continue;
         for (size_t j = 0; j < gpu->process_count && !is_inner[i]; j++)
             is_inner[i] = gpu->processes[j].alive && memcmp(id, &gpu->processes[j].id, sizeof *id) == 0;
     }
 }
 
-static void add_process(struct builder *builder, const struct found_quota *quota,
+static void add_process(struct row_builder *builder, const struct found_quota *quota,
                         const struct process_snapshot *process, size_t parent)
 {
     struct row *row = add_row(builder, ROW_PROCESS, parent);
@@ -106,103 +106,103 @@ static void add_process(struct builder *builder, const struct found_quota *quota
     if (process->rank >= 0)
         str_format(row->name + strlen(row->name), sizeof "rank -2147483648 ", " rank %d", process->rank);
     str_copy(row->note, sizeof row->note, process->command);
-    row->user = process->pid ? neighbour_user(process->pid) : UNKNOWN_USER;
+    row->user = process->pid ? process_user(process->pid) : UNKNOWN_USER;
     row->used = process->used;
     row->peak = process->peak;
     row->refusals = process->refusals;
     uint64_t key = hash_bytes(&process->id, sizeof process->id) + process->slot_index;
-    follow(row, trend_of(quota->view.path, &builder->card->card.id, key), process->gpu_ns);
+    update_history(row, history_get(quota->snapshot.path, &builder->card->device.id, key), process->gpu_ns);
 }
 
 /* The recursion is as deep as the nesting, which is bounded. */
-static void add_quota(struct builder *builder, const struct found_quota *quota,
+static void add_quota(struct row_builder *builder, const struct found_quota *quota,
                       const struct gpu_snapshot *gpu, size_t parent)
 {
     struct row *row = add_quota_row(builder, quota, parent);
-    size_t place = row->place;
+    size_t index = row->index;
     row->used = gpu->used;
     row->limit = gpu->limit;
     row->peak = gpu->peak;
     row->refusals = gpu->refusals;
     row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
     row->share_percent = 100 * share_on_gpu(gpu);
-    follow(row, trend_of(quota->view.path, &gpu->id, 0), gpu->gpu_ns);
+    update_history(row, history_get(quota->snapshot.path, &gpu->id, 0), gpu->gpu_ns);
 
     bool is_inner[LEDGER_SLOTS] = {0};
-    for (size_t i = 0; i < builder->findings->count; i++) {
-        const struct found_quota *other = builder->findings->quotas[i];
-        const struct gpu_snapshot *others = other->parent == quota ? share_of_card(builder, other) : NULL;
-        if (others) {
-            add_quota(builder, other, others, place);
-            mark_inner_processes(gpu, other, others, is_inner);
+    for (size_t i = 0; i < builder->scan->count; i++) {
+        const struct found_quota *other = builder->scan->quotas[i];
+        const struct gpu_snapshot *inner_gpu = other->parent == quota ? usage_on_gpu(builder, other) : NULL;
+        if (inner_gpu) {
+            add_quota(builder, other, inner_gpu, index);
+            mark_inner_processes(gpu, other, inner_gpu, is_inner);
         }
     }
     for (size_t i = 0; i < gpu->process_count; i++)
         if (gpu->processes[i].alive && !is_inner[i])
-            add_process(builder, quota, &gpu->processes[i], place);
+            add_process(builder, quota, &gpu->processes[i], index);
 }
 
-static void add_unmetered(struct builder *builder, const struct gpu_process *process, size_t parent)
+static void add_unmetered(struct row_builder *builder, const struct unmetered_process *process, size_t parent)
 {
     struct row *row = add_row(builder, ROW_UNMETERED, parent);
     str_format(row->name, sizeof row->name, "%d unmetered%s", process->pid, process->is_certain ? "" : "?");
     str_copy(row->note, sizeof row->note, process->command);
     row->user = process->user;
     row->used = process->bytes;
-    follow(row, trend_of("", &builder->card->card.id, (uint32_t)process->pid), 0);
+    update_history(row, history_get("", &builder->card->device.id, (uint32_t)process->pid), 0);
     builder->rows->unmetered++;
 }
 
-static void add_card(struct builder *builder, const struct card_state *card)
+static void add_card(struct row_builder *builder, const struct gpu_state *card)
 {
-    struct row *row = add_row(builder, ROW_CARD, NO_ROW);
-    size_t place = row->place;
+    struct row *row = add_row(builder, ROW_GPU, NO_ROW);
+    size_t index = row->index;
     builder->card = card;
-    str_copy(row->name, sizeof row->name, gpu_label(&card->card.id).text);
-    str_copy(row->note, sizeof row->note, card->is_listed ? card->card.name : "(not listed by the driver)");
+    str_copy(row->name, sizeof row->name, gpu_label(&card->device.id).text);
+    str_copy(row->note, sizeof row->note, card->is_listed ? card->device.name : "(not listed by the driver)");
     str_sanitize(row->note);
-    row->used = card_used(card);
-    row->limit = row->scale = card->card.id.size;
-    follow(row, trend_of("", &card->card.id, 0), 0);
+    row->used = gpu_state_used(card);
+    row->limit = row->scale = card->device.id.size;
+    update_history(row, history_get("", &card->device.id, 0), 0);
     row->busy_percent = card->utilization < 0 ? NAN : (double)card->utilization;
-    for (size_t i = 0; i < builder->findings->count; i++) {
-        const struct found_quota *quota = builder->findings->quotas[i];
-        const struct gpu_snapshot *gpu = share_of_card(builder, quota);
-        if (gpu && !(quota->parent && share_of_card(builder, quota->parent)))
-            add_quota(builder, quota, gpu, place);
+    for (size_t i = 0; i < builder->scan->count; i++) {
+        const struct found_quota *quota = builder->scan->quotas[i];
+        const struct gpu_snapshot *gpu = usage_on_gpu(builder, quota);
+        if (gpu && !(quota->parent && usage_on_gpu(builder, quota->parent)))
+            add_quota(builder, quota, gpu, index);
     }
     for (size_t i = 0; i < card->unmetered_count; i++)
-        add_unmetered(builder, &card->unmetered[i], place);
+        add_unmetered(builder, &card->unmetered[i], index);
 }
 
-static bool has_used_a_gpu(const struct quota_snapshot *view)
+static bool has_used_a_gpu(const struct quota_snapshot *snapshot)
 {
-    for (size_t i = 0; i < view->gpu_count; i++)
-        if (gpu_was_used(&view->gpus[i]))
+    for (size_t i = 0; i < snapshot->gpu_count; i++)
+        if (gpu_was_used(&snapshot->gpus[i]))
             return true;
     return false;
 }
 
 bool rows_build(struct rows *rows, const struct overview *overview, bool with_ended)
 {
-    *rows = (struct rows){.cards = overview->card_count};
-    struct builder builder = {.rows = rows, .findings = &overview->findings, .with_ended = with_ended};
-    for (size_t i = 0; i < overview->card_count; i++)
-        add_card(&builder, &overview->cards[i]);
+    *rows = (struct rows){.gpus = overview->gpu_count};
+    struct row_builder builder = {.rows = rows, .scan = &overview->scan, .with_ended = with_ended};
+    for (size_t i = 0; i < overview->gpu_count; i++)
+        add_card(&builder, &overview->gpus[i]);
     size_t heading = NO_ROW;
-    for (size_t i = 0; i < overview->findings.count; i++) {
-        const struct found_quota *quota = overview->findings.quotas[i];
+    for (size_t i = 0; i < overview->scan.count; i++) {
+        const struct found_quota *quota = overview->scan.quotas[i];
         rows->quotas += is_shown(&builder, quota);
-        if (!is_shown(&builder, quota) || has_used_a_gpu(&quota->view))
+        if (!is_shown(&builder, quota) || has_used_a_gpu(&quota->snapshot))
             continue;
         if (heading == NO_ROW) {
             struct row *row = add_row(&builder, ROW_HEADING, NO_ROW);
             str_copy(row->name, sizeof row->name, "On no GPU");
-            heading = row->place;
+            heading = row->index;
         }
         add_quota_row(&builder, quota, heading);
     }
-    trends_end_round();
+    history_prune();
     return !builder.has_failed;
 }
 
@@ -219,18 +219,18 @@ static double weight(const struct row *row, enum sort_key key)
 }
 
 /* Cards keep their order. */
-static int compare_siblings(const struct row *a, const struct row *b, const struct order *order)
+static int compare_siblings(const struct row *a, const struct row *b, const struct sort_order *order)
 {
     double a_weight = weight(a, order->key), b_weight = weight(b, order->key);
     int result = a_weight != b_weight ? (a_weight < b_weight ? 1 : -1) : strverscmp(a->name, b->name);
     if (a->parent == NO_ROW || result == 0)
-        return (a->place > b->place) - (a->place < b->place);
+        return (a->index > b->index) - (a->index < b->index);
     return order->is_reversed ? -result : result;
 }
 
 struct sorting {
     const struct row *items;
-    struct order order;
+    struct sort_order order;
 };
 
 /* Two rows compare as their ancestors do, where those are siblings. */
@@ -248,7 +248,7 @@ static int compare_rows(const void *left, const void *right, void *context)
     return a == b ? by_depth : compare_siblings(a, b, &sorting->order);
 }
 
-bool rows_sort(struct rows *rows, struct order order)
+bool rows_sort(struct rows *rows, struct sort_order order)
 {
     if (!rows->sorted && !(rows->sorted = calloc(rows->count + 1, sizeof(void *))))
         return false;

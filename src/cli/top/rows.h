@@ -1,10 +1,10 @@
 /* The overview as the lines of top: each card, the quotas on it, and what is in each. */
 #pragma once
-#include "cli/top/history.h"
+#include "node/history.h"
 #include "node/overview.h"
 
 enum row_kind {
-    ROW_CARD,
+    ROW_GPU,
     ROW_QUOTA,
     ROW_PROCESS,
     ROW_UNMETERED,
@@ -15,14 +15,14 @@ enum row_kind {
 struct row {
     enum row_kind kind;
     size_t parent; /* a place in the list, or NO_ROW */
-    size_t place;
+    size_t index;
     int depth;
     char name[128], note[256];
     uint32_t user;
     uint64_t used, limit, peak, refusals;
     uint64_t scale; /* a full bar */
     double busy_percent, share_percent;
-    const struct trend *trend;
+    const struct history *history;
 };
 
 #define NO_ROW SIZE_MAX
@@ -38,7 +38,7 @@ enum sort_key {
 
 extern const char *const sort_names[SORT_KEYS];
 
-struct order {
+struct sort_order {
     enum sort_key key;
     bool is_reversed;
 };
@@ -47,10 +47,10 @@ struct rows {
     size_t count, room;
     struct row *items;
     const struct row **sorted; /* each row is followed by those under it */
-    size_t cards, quotas, unmetered;
+    size_t gpus, quotas, unmetered;
 };
 
 /* Each call adds one reading to the histories. Both are false without memory. */
 bool rows_build(struct rows *rows, const struct overview *overview, bool with_ended);
-bool rows_sort(struct rows *rows, struct order order);
+bool rows_sort(struct rows *rows, struct sort_order order);
 void rows_free(struct rows *rows);

@@ -8,7 +8,7 @@
 struct screen {
     struct terminal_size size; /* 0 by 0 for plain text, which is never cut */
     bool is_live, has_colour, has_unicode;
-    struct order order;
+    struct sort_order order;
     size_t first_row; /* drawing brings it into range */
 };
 

@@ -17,29 +17,29 @@
 #define LEAVE "\033[0m\033[?7h\033[?25h\033[?1049l"
 
 static struct termios original;
-static volatile sig_atomic_t is_taken, has_keyboard, must_redraw;
+static volatile sig_atomic_t is_active, has_keyboard, must_redraw;
 
 static bool send_text(const char *text)
 {
     return write(STDOUT_FILENO, text, strlen(text)) >= 0;
 }
 
-void terminal_give_back(void)
+void terminal_restore(void)
 {
-    if (!is_taken)
+    if (!is_active)
         return;
-    is_taken = false;
+    is_active = false;
     send_text(LEAVE);
     if (has_keyboard)
         tcsetattr(STDIN_FILENO, TCSANOW, &original);
 }
 
-static void take(void)
+static void enter_raw_mode(void)
 {
     tcdrain(STDOUT_FILENO); /* in the background this stops us, until the terminal is ours */
-    if (!is_taken)
+    if (!is_active)
         has_keyboard = tcgetattr(STDIN_FILENO, &original) == 0;
-    is_taken = true;
+    is_active = true;
     struct termios direct = original;
     direct.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
     direct.c_cc[VMIN] = 1;
@@ -50,9 +50,9 @@ static void take(void)
 }
 
 /* The handlers do the work themselves, so that they also serve while the driver keeps us waiting. */
-static void end_by(int number)
+static void restore_and_die(int number)
 {
-    terminal_give_back();
+    terminal_restore();
     signal(number, SIG_DFL);
     raise(number);
     _exit(128 + number); /* PID 1 cannot signal itself */
@@ -62,7 +62,7 @@ static void redraw(int number)
 {
     int saved_errno = errno;
     if (number != SIGWINCH)
-        take();
+        enter_raw_mode();
     must_redraw = true;
     errno = saved_errno;
 }
@@ -76,25 +76,25 @@ static void handle(int number, void (*handler)(int))
 
 static void suspend(int number)
 {
-    terminal_give_back();
+    terminal_restore();
     signal(number, SIG_DFL);
     raise(number);
     handle(number, suspend);
-    if (!is_taken) /* without job control, nothing stopped us */
+    if (!is_active) /* without job control, nothing stopped us */
         redraw(number);
 }
 
-void terminal_take(void)
+void terminal_enter(void)
 {
     static const int fatal[] = {SIGHUP,  SIGINT,  SIGQUIT, SIGTERM, SIGPIPE, SIGALRM, SIGUSR1, SIGUSR2,
                                 SIGXCPU, SIGXFSZ, SIGABRT, SIGSEGV, SIGBUS,  SIGFPE,  SIGILL,  SIGSYS};
-    atexit(terminal_give_back);
+    atexit(terminal_restore);
     for (size_t i = 0; i < COUNT_OF(fatal); i++)
-        handle(fatal[i], end_by);
+        handle(fatal[i], restore_and_die);
     handle(SIGTSTP, suspend);
     handle(SIGCONT, redraw);
     handle(SIGWINCH, redraw);
-    take();
+    enter_raw_mode();
 }
 
 struct terminal_size terminal_size(void)
@@ -137,17 +137,17 @@ static int read_sequence(void)
 
 int terminal_wait_for_key(int64_t deadline)
 {
-    sigset_t wakers, others;
-    sigemptyset(&wakers);
-    sigaddset(&wakers, SIGWINCH);
-    sigaddset(&wakers, SIGCONT);
-    sigprocmask(SIG_BLOCK, &wakers, &others);
+    sigset_t wake_signals, other;
+    sigemptyset(&wake_signals);
+    sigaddset(&wake_signals, SIGWINCH);
+    sigaddset(&wake_signals, SIGCONT);
+    sigprocmask(SIG_BLOCK, &wake_signals, &other);
     int64_t wait = deadline - clock_ns(CLOCK_MONOTONIC);
     if (wait < 0 || must_redraw)
         wait = 0;
     struct pollfd ends[] = {{has_keyboard ? STDIN_FILENO : -1, POLLIN, 0}, {STDOUT_FILENO, 0, 0}};
-    int ready = ppoll(ends, COUNT_OF(ends), &(struct timespec){wait / SECOND, wait % SECOND}, &others);
-    sigprocmask(SIG_SETMASK, &others, NULL);
+    int ready = ppoll(ends, COUNT_OF(ends), &(struct timespec){wait / SECOND, wait % SECOND}, &other);
+    sigprocmask(SIG_SETMASK, &other, NULL);
     bool was_woken = must_redraw || ready < 0;
     must_redraw = false;
     if (ready <= 0)

@@ -19,8 +19,8 @@ struct terminal_size {
     int columns, rows;
 };
 
-void terminal_take(void);
-void terminal_give_back(void); /* harmless if it was not taken */
+void terminal_enter(void);
+void terminal_restore(void); /* harmless if it was not taken */
 struct terminal_size terminal_size(void);
 
 /* The deadline is on the monotonic clock. */

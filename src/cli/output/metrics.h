@@ -4,9 +4,9 @@
 
 #include "node/overview.h"
 
-struct sample_style {
+struct metrics_format {
     bool as_json, with_hami_names;
 };
 
 /* False if memory ran out. */
-bool write_samples(FILE *out, const struct overview *overview, struct sample_style style);
+bool metrics_write(FILE *out, const struct overview *overview, struct metrics_format style);

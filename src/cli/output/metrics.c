@@ -1,4 +1,4 @@
-#include "cli/output/metric_defs.h"
+#include "cli/output/metrics.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "cli/output/prometheus.h"
-#include "cli/top/history.h"
 #include "config/env.h"
+#include "node/history.h"
 #include "node/proc.h"
 #include "node/quotas.h"
 #include "node/tree.h"
@@ -24,11 +24,11 @@ enum scope {
     HAMI_CONTAINER_GPU,
 };
 
-struct subject {
+struct series {
     enum scope scope;
     struct labels labels;
     const struct overview *overview;
-    const struct card_state *card;
+    const struct gpu_state *card;
     const struct quota_snapshot *quota;
     const struct gpu_snapshot *gpu;
     double busy_percent;
@@ -40,18 +40,18 @@ static double known(uint64_t figure)
     return figure == UINT64_MAX ? NAN : (double)figure;
 }
 
-static bool only_warns(const struct subject *s)
+static bool only_warns(const struct series *s)
 {
     return s->quota->limits.options[OPTION_MODE] == MODE_WARN;
 }
 
-static double excess(const struct subject *s)
+static double excess(const struct series *s)
 {
     return only_warns(s) && s->gpu->limit != NO_LIMIT ? (double)saturating_sub(s->gpu->peak, s->gpu->limit)
                                                       : NAN;
 }
 
-static double live_processes(const struct subject *s)
+static double live_processes(const struct series *s)
 {
     size_t count = 0;
     for (size_t i = 0; i < s->gpu->process_count; i++)
@@ -59,12 +59,12 @@ static double live_processes(const struct subject *s)
     return (double)count;
 }
 
-static double utilization(const struct subject *s)
+static double utilization(const struct series *s)
 {
     return s->card->utilization < 0 ? NAN : (double)s->card->utilization;
 }
 
-static double since_last_launch(const struct subject *s)
+static double since_last_launch(const struct series *s)
 {
     return s->last_launch ? (double)saturating_sub(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
 }
@@ -96,21 +96,21 @@ static double since_last_launch(const struct subject *s)
     M(QUOTA_GPU, gpuquota_wait_seconds_total, (double)s->gpu->wait_ns / SECOND, \
       "Time for which launches waited for the compute share.") \
     M(QUOTA_GPU, gpuquota_processes, live_processes(s), "The quota's processes on the GPU.") \
-    M(CARD, gpuquota_card_memory_size_bytes, s->card->card.id.size, "Memory that the card can hand out.") \
-    M(CARD, gpuquota_card_memory_used_bytes, known(card_used(s->card)), "Memory in use on the card.") \
+    M(CARD, gpuquota_card_memory_size_bytes, s->card->device.id.size, "Memory that the card can hand out.") \
+    M(CARD, gpuquota_card_memory_used_bytes, known(gpu_state_used(s->card)), "Memory in use on the card.") \
     M(CARD, gpuquota_card_memory_committed_bytes, s->card->committed, \
       "The sum of the limits of the active quotas that use the card, with nested ones counted once.") \
-    M(CARD, gpuquota_card_memory_unmetered_bytes, card_unmetered_bytes(s->card), \
+    M(CARD, gpuquota_card_memory_unmetered_bytes, gpu_state_unmetered_bytes(s->card), \
       "Memory of the processes that no quota counts.") \
     M(CARD, gpuquota_card_unmetered_processes, s->card->unmetered_count, \
       "Processes that the driver lists and no quota counts.") \
     M(CARD, gpuquota_card_utilization_ratio, utilization(s) / 100, "How busy the card is, from 0 to 1.") \
-    M(MACHINE, gpuquota_driver_up, !*s->overview->driver_trouble.text, "1 if NVML lists the GPUs.") \
-    M(MACHINE, gpuquota_unreadable_ledgers, s->overview->findings.unreadable, \
+    M(MACHINE, gpuquota_driver_up, !*s->overview->driver_error.text, "1 if NVML lists the GPUs.") \
+    M(MACHINE, gpuquota_unreadable_ledgers, s->overview->scan.unreadable, \
       "Files that are named like ledgers and cannot be read as such.") \
-    M(MACHINE, gpuquota_truncated_tenants, s->overview->findings.cut_short, \
+    M(MACHINE, gpuquota_truncated_tenants, s->overview->scan.truncated_count, \
       "Users and containers that have more ledgers than one search reads.") \
-    M(HAMI_CARD, hami_host_gpu_memory_used_bytes, known(card_used(s->card)), "Memory in use on the card.") \
+    M(HAMI_CARD, hami_host_gpu_memory_used_bytes, known(gpu_state_used(s->card)), "Memory in use on the card.") \
     M(HAMI_CARD, hami_host_gpu_utilization_ratio, utilization(s), "How busy the card is, from 0 to 100.") \
     M(HAMI_CONTAINER_GPU, hami_vgpu_memory_used_bytes, s->gpu->used, "Memory that the container holds.") \
     M(HAMI_CONTAINER_GPU, hami_vgpu_memory_limit_bytes, s->gpu->limit == NO_LIMIT ? 0 : s->gpu->limit, \
@@ -127,32 +127,32 @@ static double since_last_launch(const struct subject *s)
       "Time since the container last launched a kernel, on any GPU.")
 /* clang-format on */
 
-#define DEFINE_READER(scope, name, figure, help)       \
-    static double read_##name(const struct subject *s) \
-    {                                                  \
-        return (double)(figure);                       \
+#define DEFINE_READER(scope, name, figure, help)      \
+    static double read_##name(const struct series *s) \
+    {                                                 \
+        return (double)(figure);                      \
     }
 METRICS(DEFINE_READER)
 
 static const struct metric {
     enum scope scope;
     const char *name, *help;
-    double (*read)(const struct subject *subject);
+    double (*read)(const struct series *series);
 } metrics[] = {
 #define DEFINE_ROW(scope, name, figure, help) {scope, #name, help, read_##name},
     METRICS(DEFINE_ROW)};
 
-struct subjects {
+struct series_list {
     const struct overview *overview;
     size_t count;
-    struct subject *items;
+    struct series *items;
 };
 
-static struct subject *add_subject(struct subjects *subjects, enum scope scope)
+static struct series *add_series(struct series_list *list, enum scope scope)
 {
-    struct subject *subject = &subjects->items[subjects->count++];
-    *subject = (struct subject){.scope = scope, .overview = subjects->overview};
-    return subject;
+    struct series *series = &list->items[list->count++];
+    *series = (struct series){.scope = scope, .overview = list->overview};
+    return series;
 }
 
 /* Two paths never give one label, whatever bytes they hold: this keeps every series unique. */
@@ -176,144 +176,144 @@ static void label_container(struct labels *labels, const struct container *conta
     labels_add(labels, "container", container->name);
 }
 
-static void label_gpu(struct labels *labels, const struct gpu_id *id, const struct card_state *card)
+static void label_gpu(struct labels *labels, const struct gpu_id *id, const struct gpu_state *card)
 {
-    labels_add_number(labels, "gpu", card ? card->card.id.index : -1);
+    labels_add_number(labels, "gpu", card ? card->device.id.index : -1);
     labels_add(labels, "uuid", uuid_text(id->uuid, 32).text);
     labels_add_number(labels, "mig_instance", (int64_t)id->instance - 1);
 }
 
-static void add_quota(struct subjects *subjects, const struct found_quota *quota,
+static void add_quota(struct series_list *list, const struct found_quota *quota,
                       const struct gpu_snapshot *gpu)
 {
-    struct subject *subject = add_subject(subjects, gpu ? QUOTA_GPU : QUOTA);
-    struct labels *labels = &subject->labels;
-    subject->quota = &quota->view;
-    subject->gpu = gpu;
+    struct series *series = add_series(list, gpu ? QUOTA_GPU : QUOTA);
+    struct labels *labels = &series->labels;
+    series->quota = &quota->snapshot;
+    series->gpu = gpu;
     labels_add(labels, "quota", quota->name.text);
-    labels_add(labels, "owner", user_text(quota->view.owner).text);
-    label_ledger(labels, "ledger", quota->view.path);
+    labels_add(labels, "owner", user_text(quota->snapshot.owner).text);
+    label_ledger(labels, "ledger", quota->snapshot.path);
     if (quota->parent)
-        label_ledger(labels, "parent", quota->parent->view.path);
+        label_ledger(labels, "parent", quota->parent->snapshot.path);
     label_container(labels, &quota->container);
     if (gpu)
-        label_gpu(labels, &gpu->id, overview_card(subjects->overview, &gpu->id));
+        label_gpu(labels, &gpu->id, overview_gpu(list->overview, &gpu->id));
 }
 
 /* HAMi's labels do not name the ledger, so two could clash. */
-static void drop_last_if_twin(struct subjects *subjects)
+static void drop_last_if_duplicate(struct series_list *list)
 {
-    struct subject *last = &subjects->items[subjects->count - 1];
-    for (const struct subject *other = subjects->items; last->labels.text && other < last; other++)
+    struct series *last = &list->items[list->count - 1];
+    for (const struct series *other = list->items; last->labels.text && other < last; other++)
         if (other->scope == last->scope && other->labels.text &&
             !strcmp(other->labels.text, last->labels.text)) {
             labels_free(&last->labels);
-            subjects->count--;
+            list->count--;
             return;
         }
 }
 
-static void add_hami_container(struct subjects *subjects, const struct found_quota *quota,
+static void add_hami_container(struct series_list *list, const struct found_quota *quota,
                                const struct gpu_snapshot *gpu)
 {
-    struct subject *subject = add_subject(subjects, HAMI_CONTAINER_GPU);
-    subject->quota = &quota->view;
-    subject->gpu = gpu;
-    subject->last_launch = quota->last_launch;
-    subject->busy_percent = trend_busy_percent(trend_of(quota->view.path, &gpu->id, 0), gpu->gpu_ns);
-    label_container(&subject->labels, &quota->container);
-    labels_add_number(&subject->labels, "vdevice_index", gpu->id.index);
-    labels_add(&subject->labels, "device_uuid", uuid_text(gpu->id.uuid, 32).text);
-    drop_last_if_twin(subjects);
+    struct series *series = add_series(list, HAMI_CONTAINER_GPU);
+    series->quota = &quota->snapshot;
+    series->gpu = gpu;
+    series->last_launch = quota->last_launch;
+    series->busy_percent = history_busy_percent(history_get(quota->snapshot.path, &gpu->id, 0), gpu->gpu_ns);
+    label_container(&series->labels, &quota->container);
+    labels_add_number(&series->labels, "vdevice_index", gpu->id.index);
+    labels_add(&series->labels, "device_uuid", uuid_text(gpu->id.uuid, 32).text);
+    drop_last_if_duplicate(list);
 }
 
-static void add_card(struct subjects *subjects, const struct card_state *card, bool with_hami_names)
+static void add_card(struct series_list *list, const struct gpu_state *card, bool with_hami_names)
 {
-    struct subject *subject = add_subject(subjects, CARD);
-    subject->card = card;
-    label_gpu(&subject->labels, &card->card.id, card);
-    labels_add(&subject->labels, "model", card->card.name);
-    if (!with_hami_names || card->card.id.instance)
+    struct series *series = add_series(list, CARD);
+    series->card = card;
+    label_gpu(&series->labels, &card->device.id, card);
+    labels_add(&series->labels, "model", card->device.name);
+    if (!with_hami_names || card->device.id.instance)
         return;
     char host[256] = "";
     const char *node = environment_get("NODE_NAME");
     gethostname(host, sizeof host - 1);
-    subject = add_subject(subjects, HAMI_CARD);
-    subject->card = card;
-    labels_add(&subject->labels, "node", node ? node : host);
-    labels_add_number(&subject->labels, "device_index", card->card.id.index);
-    labels_add(&subject->labels, "device_uuid", card->card.uuid);
-    labels_add(&subject->labels, "device_type", card->card.name);
+    series = add_series(list, HAMI_CARD);
+    series->card = card;
+    labels_add(&series->labels, "node", node ? node : host);
+    labels_add_number(&series->labels, "device_index", card->device.id.index);
+    labels_add(&series->labels, "device_uuid", card->device.uuid);
+    labels_add(&series->labels, "device_type", card->device.name);
 }
 
 /* A cache of the container's earlier life may lie beside the one in force. A folder's files
  * are neighbours. */
-static bool speaks_for_its_pod(const struct findings *findings, size_t place)
+static bool is_current_pod_quota(const struct scan *scan, size_t index)
 {
-    const struct found_quota *quota = findings->quotas[place];
-    if (!quota->is_containers_own || !*quota->container.pod)
+    const struct found_quota *quota = scan->quotas[index];
+    if (!quota->is_container_quota || !*quota->container.pod)
         return false;
-    while (place > 0 && findings->quotas[place - 1]->container.key == quota->container.key)
-        place--;
-    for (; place < findings->count && findings->quotas[place]->container.key == quota->container.key; place++)
-        if (findings->quotas[place]->is_containers_own &&
-            quota_is_ahead(&findings->quotas[place]->view, &quota->view))
+    while (index > 0 && scan->quotas[index - 1]->container.key == quota->container.key)
+        index--;
+    for (; index < scan->count && scan->quotas[index]->container.key == quota->container.key; index++)
+        if (scan->quotas[index]->is_container_quota &&
+            quota_sorts_before(&scan->quotas[index]->snapshot, &quota->snapshot))
             return false;
     return true;
 }
 
-static bool gather(struct subjects *subjects, bool with_hami_names)
+static bool gather(struct series_list *list, bool with_hami_names)
 {
-    const struct overview *overview = subjects->overview;
-    const struct findings *findings = &overview->findings;
-    size_t most = 1 + 2 * overview->card_count;
-    for (size_t i = 0; i < findings->count; i++)
-        most += 1 + 2 * findings->quotas[i]->view.gpu_count;
-    if (!(subjects->items = calloc(most, sizeof *subjects->items)))
+    const struct overview *overview = list->overview;
+    const struct scan *scan = &overview->scan;
+    size_t max = 1 + 2 * overview->gpu_count;
+    for (size_t i = 0; i < scan->count; i++)
+        max += 1 + 2 * scan->quotas[i]->snapshot.gpu_count;
+    if (!(list->items = calloc(max, sizeof *list->items)))
         return false;
-    add_subject(subjects, MACHINE);
-    for (size_t i = 0; i < overview->card_count; i++)
-        if (overview->cards[i].is_listed)
-            add_card(subjects, &overview->cards[i], with_hami_names);
-    for (size_t i = 0; i < findings->count; i++) {
-        const struct found_quota *quota = findings->quotas[i];
-        bool has_hami_names = with_hami_names && speaks_for_its_pod(findings, i);
-        add_quota(subjects, quota, NULL);
-        for (size_t j = 0; j < quota->view.gpu_count; j++) {
-            add_quota(subjects, quota, &quota->view.gpus[j]);
+    add_series(list, MACHINE);
+    for (size_t i = 0; i < overview->gpu_count; i++)
+        if (overview->gpus[i].is_listed)
+            add_card(list, &overview->gpus[i], with_hami_names);
+    for (size_t i = 0; i < scan->count; i++) {
+        const struct found_quota *quota = scan->quotas[i];
+        bool has_hami_names = with_hami_names && is_current_pod_quota(scan, i);
+        add_quota(list, quota, NULL);
+        for (size_t j = 0; j < quota->snapshot.gpu_count; j++) {
+            add_quota(list, quota, &quota->snapshot.gpus[j]);
             if (has_hami_names)
-                add_hami_container(subjects, quota, &quota->view.gpus[j]);
+                add_hami_container(list, quota, &quota->snapshot.gpus[j]);
         }
     }
-    trends_end_round();
-    for (size_t i = 0; i < subjects->count; i++)
-        if (subjects->items[i].labels.is_incomplete)
+    history_prune();
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i].labels.is_incomplete)
             return false;
     return true;
 }
 
-static void write_all(FILE *out, const struct subjects *subjects, struct sample_style style)
+static void write_all(FILE *out, const struct series_list *list, struct metrics_format style)
 {
-    struct exposition exposition = exposition_start(out, style.as_json);
+    struct metric_writer writer = metric_writer_start(out, style.as_json);
     for (const struct metric *metric = metrics; metric < metrics + COUNT_OF(metrics); metric++) {
         if (metric->scope >= HAMI_CARD && !style.with_hami_names)
             continue;
-        exposition_family(&exposition, metric->name, metric->help);
-        for (size_t i = 0; i < subjects->count; i++)
-            if (subjects->items[i].scope == metric->scope)
-                exposition_sample(&exposition, &subjects->items[i].labels, metric->read(&subjects->items[i]));
+        metric_writer_family(&writer, metric->name, metric->help);
+        for (size_t i = 0; i < list->count; i++)
+            if (list->items[i].scope == metric->scope)
+                metric_writer_sample(&writer, &list->items[i].labels, metric->read(&list->items[i]));
     }
-    exposition_end(&exposition);
+    metric_writer_end(&writer);
 }
 
-bool write_samples(FILE *out, const struct overview *overview, struct sample_style style)
+bool metrics_write(FILE *out, const struct overview *overview, struct metrics_format style)
 {
-    struct subjects subjects = {.overview = overview};
-    bool gathered = gather(&subjects, style.with_hami_names);
+    struct series_list list = {.overview = overview};
+    bool gathered = gather(&list, style.with_hami_names);
     if (gathered)
-        write_all(out, &subjects, style);
-    for (size_t i = 0; i < subjects.count; i++)
-        labels_free(&subjects.items[i].labels);
-    free(subjects.items);
+        write_all(out, &list, style);
+    for (size_t i = 0; i < list.count; i++)
+        labels_free(&list.items[i].labels);
+    free(list.items);
     return gathered;
 }
