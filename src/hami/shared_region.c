@@ -4,13 +4,12 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ledger/ledger.h"
+#include "util/file.h"
 
-#define OPEN_FLAGS (O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY)
+#define OPEN_FLAGS (O_RDWR | O_UNTRUSTED)
 
 enum {
     MAJOR = 1,
@@ -19,9 +18,9 @@ enum {
 
 static int open_or_create(const char *path, mode_t mode)
 {
-    int fd = open(path, OPEN_FLAGS | O_CREAT | O_EXCL, mode);
+    int fd = file_open(path, OPEN_FLAGS | O_CREAT | O_EXCL, mode);
     if (fd < 0)
-        return errno == EEXIST ? open(path, OPEN_FLAGS) : -1;
+        return errno == EEXIST ? file_open(path, OPEN_FLAGS, 0) : -1;
     fchmod(fd, mode); /* past the umask */
     return fd;
 }
@@ -38,14 +37,7 @@ static bool is_a_cache_or_blank(int fd)
 /* Allocated in full, so that a full disk is an error and never a SIGBUS. */
 static struct cache *map_whole(int fd)
 {
-    struct rlimit file_size;
-    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < sizeof(struct cache))
-        errno = EFBIG; /* trying would raise SIGXFSZ */
-    else
-        do
-            errno = posix_fallocate(fd, 0, sizeof(struct cache));
-        while (errno == EINTR);
-    if (errno)
+    if (!file_allocate(fd, 0, sizeof(struct cache)))
         return NULL;
     void *mapping = mmap(NULL, sizeof(struct cache), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     return mapping == MAP_FAILED ? NULL : mapping;
@@ -73,7 +65,6 @@ struct cache *cache_open(const char *path, mode_t mode, int32_t priority, struct
         fail(error, "cannot use the cache file %s: %s", path, errno_text(errno));
     else if (cache->magic != HAMI_CACHE_MAGIC || cache->major != MAJOR)
         initialise(cache, priority);
-    if (fd >= 0)
-        close(fd);
+    file_close(fd);
     return cache;
 }

@@ -8,6 +8,7 @@
 
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/filelock.h"
 
 /* Opening starts again if the file is replaced meanwhile. Only a process that may not write to the directory,
  * and so cannot finish a replacement itself, ever has to pause. */

@@ -6,6 +6,7 @@
 
 #include "ledger/internal.h"
 #include "util/clock.h"
+#include "util/hash.h"
 
 #define LOOKUP_TIMEOUT (40 * MILLISECOND)
 

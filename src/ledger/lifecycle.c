@@ -10,6 +10,8 @@
 
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/filelock.h"
+#include "util/hash.h"
 
 #define TENURE_REPLACED (UINT64_C(1) << 63)
 #define TENURE_REMOVED (UINT64_C(1) << 62)

@@ -1,6 +1,7 @@
 #include "ledger/limits.h"
 
 #include "ledger/internal.h"
+#include "util/hash.h"
 #include "util/math.h"
 
 bool limits_have_memory(const struct limits *limits)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ledger/internal.h"
+#include "util/hash.h"
 #include "util/hashtable.h"
 #include "util/math.h"
 

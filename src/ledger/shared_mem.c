@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include "ledger/txn.h"
-#include "util/file.h"
+#include "util/filelock.h"
 #include "util/math.h"
 
 enum {

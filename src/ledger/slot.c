@@ -9,6 +9,8 @@
 #include "ledger/txn.h"
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/filelock.h"
+#include "util/hash.h"
 #include "util/math.h"
 
 #define MEMBER_ANCHORS (UINT64_C(1) << 61) /* the range from here to twice this; shares have the next */

@@ -10,6 +10,7 @@
 
 #include "ledger/internal.h"
 #include "util/file.h"
+#include "util/filelock.h"
 #include "util/math.h"
 
 enum {

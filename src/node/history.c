@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "util/clock.h"
+#include "util/hash.h"
 
 #define INTERVAL_MIN (90 * MILLISECOND) /* over less, the figure is mostly noise */
 

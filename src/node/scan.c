@@ -15,6 +15,7 @@
 #include "node/tree.h"
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/hash.h"
 #include "util/hashtable.h"
 
 #define DIRECTORY_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)

@@ -14,6 +14,9 @@ static inline int64_t clock_ns(clockid_t clock)
     return now.tv_sec * SECOND + now.tv_nsec;
 }
 
+/* CLOCK_MONOTONIC as it reads outside any time namespace. Use it for instants that processes share. */
+int64_t clock_host_ns(void);
+
 /* A signal may end the sleep early. */
 static inline void sleep_ns(int64_t duration)
 {

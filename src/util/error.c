@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "util/clock.h"
 #include "util/str.h"
 
 bool fail(struct error *error, const char *format, ...)
@@ -29,26 +30,52 @@ const char *errno_text(int number)
     return strerror_l(number, newlocale(LC_ALL_MASK, "C", (locale_t)0));
 }
 
-/* A write to a pipe without a reader would end the host with SIGPIPE. */
+/* A write to a pipe without a reader would kill the program with SIGPIPE. */
 static bool stderr_has_reader(void)
 {
     struct pollfd probe = {.fd = STDERR_FILENO, .events = POLLOUT};
     return poll(&probe, 1, 0) <= 0 || !(probe.revents & (POLLERR | POLLHUP | POLLNVAL));
 }
 
-void log_msg(const char *format, ...)
+__attribute__((format(printf, 1, 0))) static void log_line(const char *format, va_list arguments)
 {
     int saved_errno = errno;
     char line[1024] = "gpuquota: ";
     size_t length = strlen(line);
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);
-    va_end(arguments);
     str_sanitize(line);
     length = strlen(line);
     line[length++] = '\n';
     while (stderr_has_reader() && write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {
     }
     errno = saved_errno;
+}
+
+void log_msg(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_line(format, arguments);
+    va_end(arguments);
+}
+
+void log_once(struct log_limit *limit, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    if (atomic_exchange(&limit->quiet_until, INT64_MAX) != INT64_MAX)
+        log_line(format, arguments);
+    va_end(arguments);
+}
+
+void log_each_minute(struct log_limit *limit, const char *format, ...)
+{
+    int64_t now = clock_ns(CLOCK_MONOTONIC), until = limit->quiet_until;
+    bool is_new_process = atomic_exchange(&limit->pid, getpid()) != getpid();
+    va_list arguments;
+    va_start(arguments, format);
+    if ((is_new_process || now >= until) &&
+        atomic_compare_exchange_strong(&limit->quiet_until, &until, now + 60 * SECOND))
+        log_line(format, arguments);
+    va_end(arguments);
 }

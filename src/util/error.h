@@ -1,7 +1,9 @@
-/* How trouble travels: a function that can fail returns false and leaves one sentence in a struct error.
- * Only the CLI exits. */
+/* Errors and messages. A function that can fail returns false and leaves one sentence in a struct error. Only
+ * the CLI exits. */
 #pragma once
+#include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 struct error {
     char text[768];
@@ -13,5 +15,15 @@ bool fail(struct error *error, const char *format, ...) __attribute__((format(pr
 /* strerror in the C locale. In any other, a translation may dlopen a character set converter. */
 const char *errno_text(int number);
 
-/* Writes "gpuquota: ..." to stderr as one line in one write, with control characters defused. Keeps errno. */
+/* Writes "gpuquota: ..." to stderr as one line in one write, sanitised. Keeps errno. */
 void log_msg(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Keeps a message from being repeated. Each message has a static one. */
+struct log_limit {
+    _Atomic int64_t quiet_until;
+    _Atomic int32_t pid;
+};
+
+/* A forked child inherits the silence of log_once, but gets a minute of its own. */
+void log_once(struct log_limit *limit, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void log_each_minute(struct log_limit *limit, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,4 +1,4 @@
-/* The name of a GPU, or of one instance of a partitioned GPU, as every part passes it around. */
+/* The identity of a GPU, or of one MIG instance. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>

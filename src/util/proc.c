@@ -12,9 +12,25 @@
 #define HOST_PID_NAMESPACE UINT64_C(0xEFFFFFFC)
 
 enum {
-    MAX_NAMESPACE_DEPTH = 33,
+    NAMESPACE_DEPTH_MAX = 33,
     TASK_FLAG_EXITING = 0x4,
 };
+
+bool proc_walk(const char *directory, bool (*visit)(int32_t number, void *context), void *context)
+{
+    int fd = file_open(directory, O_RDONLY | O_DIRECTORY, 0);
+    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
+    if (!listing) {
+        file_close(fd);
+        return true;
+    }
+    bool goes_on = true;
+    for (struct dirent *entry; goes_on && (entry = readdir(listing));)
+        if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9')
+            goes_on = visit((int32_t)strtol(entry->d_name, NULL, 10), context);
+    closedir(listing);
+    return goes_on;
+}
 
 bool read_task_state(const char *name, struct task_state *task)
 {
@@ -38,7 +54,7 @@ bool read_task_state(const char *name, struct task_state *task)
 
 static uint64_t namespace_of(const char *name)
 {
-    char path[300];
+    char path[64];
     struct stat status;
     str_format(path, sizeof path, "/proc/%s/ns/pid", name);
     return stat(path, &status) == 0 ? status.st_ino : 0;
@@ -75,72 +91,68 @@ void process_command(int32_t pid, char *text, size_t size)
     text[length > 0 ? length : 0] = '\0';
 }
 
-/* The main thread can end long before the others. */
-static bool has_running_thread(int32_t pid)
+static bool thread_is_exiting(int32_t thread, void *unused)
 {
-    char name[48];
-    str_format(name, sizeof name, "/proc/%d/task", pid);
-    DIR *threads = opendir(name);
-    if (!threads)
-        return false;
-    bool found = false;
-    for (struct dirent *entry; !found && (entry = readdir(threads));) {
-        struct task_state task;
-        found = entry->d_name[0] != '.' && str_format(name, sizeof name, "%d/task/%s", pid, entry->d_name) &&
-                read_task_state(name, &task) && !(task.flags & TASK_FLAG_EXITING);
-    }
-    closedir(threads);
-    return found;
+    (void)unused;
+    char name[16];
+    struct task_state task;
+    str_format(name, sizeof name, "%d", thread);
+    return !read_task_state(name, &task) || task.flags & TASK_FLAG_EXITING;
 }
 
 bool process_is_exiting(const struct process_id *id)
 {
-    char name[16];
+    char name[32];
     struct task_state task;
     str_format(name, sizeof name, "%d", id->pid);
     if (!read_task_state(name, &task) || task.start_ticks != id->start_ticks)
         return false;
     bool finished = (task.state == 'Z' || task.state == 'X') && task.threads <= 1;
+    /* The main thread can end long before the others. */
+    str_format(name, sizeof name, "/proc/%d/task", id->pid);
     return (task.flags & TASK_FLAG_EXITING) && !finished &&
-           (task.threads <= 1 || !has_running_thread(id->pid));
+           (task.threads <= 1 || proc_walk(name, thread_is_exiting, NULL));
 }
 
 /* A process's PIDs, from the namespace of /proc inwards. */
-static int read_pid_chain(const char *name, int32_t pids[MAX_NAMESPACE_DEPTH])
+static int read_pid_chain(const char *name, int32_t pids[NAMESPACE_DEPTH_MAX])
 {
-    char path[300], text[4096];
+    char path[64], text[4096];
     str_format(path, sizeof path, "/proc/%s/status", name);
     char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, "\nNSpid:") : NULL;
     if (!field)
         return 0;
     field += strlen("\nNSpid:");
     int depth = 0;
-    while (depth < MAX_NAMESPACE_DEPTH && *field == '\t')
+    while (depth < NAMESPACE_DEPTH_MAX && *field == '\t')
         pids[depth++] = (int32_t)strtol(field, &field, 10);
     return depth;
 }
 
-static void translate_inner_namespaces(const struct process_id *const *ids, int32_t *pids, size_t count)
+struct translation {
+    const struct process_id *const *ids;
+    int32_t *pids;
+    size_t count;
+    int own_depth;
+};
+
+static bool translate_one(int32_t pid, void *context)
 {
-    int32_t chain[MAX_NAMESPACE_DEPTH];
-    int own_depth = read_pid_chain("self", chain);
-    DIR *proc = own_depth ? opendir("/proc") : NULL;
-    if (!proc)
-        return;
-    for (struct dirent *entry; (entry = readdir(proc));) {
-        bool is_process = entry->d_name[0] >= '1' && entry->d_name[0] <= '9';
-        uint64_t namespace = is_process ? namespace_of(entry->d_name) : 0;
-        int depth = -1;
-        for (size_t i = 0; namespace && i < count; i++) {
-            if (pids[i] || ids[i]->namespace != namespace)
-                continue;
-            if (depth < 0)
-                depth = read_pid_chain(entry->d_name, chain);
-            if (depth > own_depth && chain[depth - 1] == ids[i]->pid)
-                pids[i] = chain[own_depth - 1];
-        }
+    const struct translation *job = context;
+    char name[16];
+    str_format(name, sizeof name, "%d", pid);
+    uint64_t namespace = namespace_of(name);
+    int32_t chain[NAMESPACE_DEPTH_MAX];
+    int depth = -1;
+    for (size_t i = 0; namespace && i < job->count; i++) {
+        if (job->pids[i] || job->ids[i]->namespace != namespace)
+            continue;
+        if (depth < 0)
+            depth = read_pid_chain(name, chain);
+        if (depth > job->own_depth && chain[depth - 1] == job->ids[i]->pid)
+            job->pids[i] = chain[job->own_depth - 1];
     }
-    closedir(proc);
+    return true;
 }
 
 void process_translate(const struct process_id *const *ids, int32_t *pids, size_t count)
@@ -151,6 +163,8 @@ void process_translate(const struct process_id *const *ids, int32_t *pids, size_
         pids[i] = ids[i]->namespace == own ? ids[i]->pid : 0;
         any_foreign |= ids[i]->namespace != own;
     }
-    if (any_foreign)
-        translate_inner_namespaces(ids, pids, count);
+    int32_t chain[NAMESPACE_DEPTH_MAX];
+    struct translation job = {ids, pids, count, any_foreign ? read_pid_chain("self", chain) : 0};
+    if (job.own_depth)
+        proc_walk("/proc", translate_one, &job);
 }

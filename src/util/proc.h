@@ -1,4 +1,4 @@
-/* Who a process is, across PID namespaces and PID reuse. */
+/* Identifies processes, across PID namespaces and PID reuse. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -29,13 +29,17 @@ struct task_state {
     uint64_t flags, threads, start_ticks;
 };
 
+/* Visits the numbered entries of /proc, /proc/PID/task or /proc/PID/fd, for as long as the visitor returns
+ * true. Returns false if a visitor did. */
+bool proc_walk(const char *directory, bool (*visit)(int32_t number, void *context), void *context);
+
 /* Reads /proc/NAME/stat. */
 bool read_task_state(const char *name, struct task_state *task);
 
 struct process_id process_self(void);
 bool process_namespace_is_the_hosts(void);
 
-/* The command line with spaces between its words, cut to fit. Not defused. PID 0 is the caller. */
+/* The command line with spaces between its words, cut to fit. Not sanitised. PID 0 is the caller. */
 void process_command(int32_t pid, char *text, size_t size);
 
 /* True from the moment all of a process's threads have begun to exit until the kernel has released

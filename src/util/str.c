@@ -129,11 +129,3 @@ unsigned str_distance(const char *a, const char *b)
     }
     return row[b_length];
 }
-
-uint64_t hash_bytes(const void *bytes, size_t size)
-{
-    uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
-    for (size_t i = 0; i < size; i++)
-        hash = (hash ^ ((const unsigned char *)bytes)[i]) * UINT64_C(0x100000001b3);
-    return hash ? hash : 1;
-}

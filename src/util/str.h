@@ -18,8 +18,7 @@ struct short_text size_text(uint64_t bytes);
 bool str_copy(char *to, size_t size, const char *from);
 bool str_format(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
-/* A copy that lasts for good, or NULL. Short ones do without malloc, whose start costs every
- * process dearly. */
+/* A copy that is never freed, or NULL. Short ones avoid malloc, whose set-up would slow every process. */
 char *str_keep(const char *text);
 
 bool str_starts_with(const char *text, const char *prefix);
@@ -28,12 +27,9 @@ bool str_ends_with(const char *text, const char *suffix);
 /* Strips white space and matching quotes from both ends, in place. */
 char *str_trim(char *text);
 
-/* Makes foreign text safe for a terminal and for JSON: control characters, direction overrides and bytes
+/* Makes untrusted text safe for a terminal and for JSON: control characters, direction overrides and bytes
  * that are not UTF-8 become '?'. */
 void str_sanitize(char *text);
 
 /* Edit distance, for "did you mean". Looks at the first 63 bytes of each. */
 unsigned str_distance(const char *a, const char *b);
-
-/* Never 0, so that 0 can mean "free". Ledgers store these values: the function must not change. */
-uint64_t hash_bytes(const void *bytes, size_t size);

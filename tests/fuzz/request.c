@@ -7,6 +7,7 @@
 #include "nvidia/rm_ioctl.h"
 #include "nvidia/rm_rewrite.h"
 #include "target.h"
+#include "util/hash.h"
 #include "util/math.h"
 #include "util/str.h"
 

@@ -10,6 +10,7 @@
 #include "hami/read.h"
 #include "ledger/snapshot.h"
 #include "util.h"
+#include "util/hash.h"
 
 void give_up(const char *format, ...)
 {

@@ -8,7 +8,7 @@
 #include "ledger/ledger.h"
 #include "scene.h"
 #include "util/clock.h"
-#include "util/file.h"
+#include "util/hash.h"
 
 TEST(a_promise_counts_against_the_limit_but_not_towards_the_peak)
 {

@@ -9,6 +9,8 @@
 #include "scene.h"
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/filelock.h"
+#include "util/hash.h"
 
 static void assert_unusable(const char *cause)
 {

@@ -1,6 +1,7 @@
 /* Text helpers and GPU names. */
 #include "unit.h"
 #include "util/gpu_id.h"
+#include "util/hash.h"
 
 TEST(sizes_have_three_digits)
 {

@@ -14,7 +14,7 @@
 #include "cli/run/unmetered_scan.h"
 #include "quota/paths.h"
 #include "util/clock.h"
-#include "util/file.h"
+#include "util/hash.h"
 
 struct run {
     struct settings settings;

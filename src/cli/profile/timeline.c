@@ -8,6 +8,7 @@
 
 #include "ledger/profile_format.h"
 #include "util/clock.h"
+#include "util/hash.h"
 #include "util/hashtable.h"
 #include "util/math.h"
 

@@ -9,6 +9,7 @@
 
 #include "nvidia/rm_ioctl.h"
 #include "util/file.h"
+#include "util/hash.h"
 
 enum {
     EAGER_CALLS = 30, /* after these, only every so many calls look */

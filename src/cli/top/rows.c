@@ -6,6 +6,7 @@
 
 #include "node/proc.h"
 #include "node/tree.h"
+#include "util/hash.h"
 
 const char *const sort_names[SORT_KEYS] = {"memory", "fullness", "gpu", "refusals", "name"};
 

@@ -4,7 +4,8 @@
 
 #include "ledger/ledger.h"
 #include "lib/memory/observers.h"
-#include "util/file.h"
+#include "util/filelock.h"
+#include "util/hash.h"
 #include "util/math.h"
 
 /* A client that imports what it holds already gets the same block again. */

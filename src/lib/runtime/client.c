@@ -5,7 +5,7 @@
 
 #include "ledger/ledger.h"
 #include "util/clock.h"
-#include "util/file.h"
+#include "util/filelock.h"
 #include "util/math.h"
 
 #ifndef MADV_WIPEONFORK /* Linux 4.14 */

@@ -1,0 +1,85 @@
+#include "util/filelock.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "util/file.h"
+#include "util/hash.h"
+#include "util/str.h"
+
+#ifndef F_OFD_SETLK /* missing from glibc 2.17 */
+#define F_OFD_SETLK 37
+#endif
+
+#define FIRST_NAME (UINT64_C(1) << 40)
+
+enum {
+    OVERLAY_FILE_SYSTEM = 0x794C7630,
+    FUSE_FILE_SYSTEM = 0x65735546,
+};
+
+/* The program may close a kept descriptor and reuse its number. Its file position shows that it is still
+ * ours. */
+static off_t mark_of(const void *mapping)
+{
+    return (off_t)((uintptr_t)mapping >> 12);
+}
+
+int file_keep_locks(int fd, const void *mapping)
+{
+    struct statfs system;
+    bool is_stacked = fstatfs(fd, &system) == 0 &&
+                      (system.f_type == OVERLAY_FILE_SYSTEM || system.f_type == FUSE_FILE_SYSTEM);
+    if (is_stacked) {
+        lseek(fd, mark_of(mapping), SEEK_SET);
+        return fd;
+    }
+    close(fd);
+    return 0;
+}
+
+void file_drop_locks(int kept_fd, const void *mapping)
+{
+    if (kept_fd && lseek(kept_fd, 0, SEEK_CUR) == mark_of(mapping))
+        close(kept_fd);
+}
+
+bool file_lock_byte(int fd, short type, uint64_t offset)
+{
+    struct flock lock = {.l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = 1};
+    return fcntl(fd, F_OFD_SETLK, &lock) == 0;
+}
+
+bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
+{
+    /* F_GETLK asks on behalf of the process, so it also sees this description's own locks. */
+    struct flock lock = {
+        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = (off_t)length};
+    return fcntl(fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+static uint64_t lowest_name(int fd)
+{
+    char path[40], text[4096];
+    str_format(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    uint64_t lowest = 0;
+    /* Lines such as "lock: 1: OFDLCK ADVISORY READ -1 00:05:97 START END", for this description alone. */
+    for (char *line = file_read(path, text, sizeof text) > 0 ? text : NULL, *end;
+         line && (end = strchr(line, '\n')); line = end + 1) {
+        *end = '\0';
+        const char *last = str_starts_with(line, "lock:") ? strrchr(line, ' ') : NULL;
+        uint64_t offset = last ? strtoull(last, NULL, 10) : 0;
+        if (offset / FIRST_NAME == 1 && (!lowest || offset < lowest))
+            lowest = offset;
+    }
+    return lowest;
+}
+
+uint64_t file_description_name(int fd)
+{
+    uint64_t name = lowest_name(fd);
+    return name || !file_lock_byte(fd, F_RDLCK, FIRST_NAME + random_u64() % FIRST_NAME) ? name
+                                                                                        : lowest_name(fd);
+}

@@ -1,0 +1,21 @@
+/* OFD locks: byte locks that belong to an open file description. Such a lock follows the description through
+ * dup, fork, mmap and SCM_RIGHTS, and the kernel drops it with the last reference. Nothing here waits. */
+#pragma once
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* The type is F_RDLCK, F_WRLCK or F_UNLCK. */
+bool file_lock_byte(int fd, short type, uint64_t offset);
+
+/* Whether any description, this one included, holds a lock in the range. True if the test fails. */
+bool file_range_is_locked(int fd, uint64_t offset, uint64_t length);
+
+/* Closes a descriptor whose locks are to last as long as this mapping of it, and returns 0. On a stacked file
+ * system, such as a container's root, a mapping refers only to the underlying file. There the descriptor has
+ * to stay open, and is returned. */
+int file_keep_locks(int fd, const void *mapping);
+void file_drop_locks(int kept_fd, const void *mapping);
+
+/* A 41-bit number on which all processes that hold this description agree, or 0. It is stored as a lock. */
+uint64_t file_description_name(int fd);
