@@ -1,5 +1,6 @@
 #include "config/env.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -8,101 +9,105 @@
 #include "hami/env.h"
 #include "util/file.h"
 
-#define OVERRIDE_PATH "/overrideEnv"
-
 enum {
-    VARIABLES_MAX = 80,
+    REMEMBERED_MAX = 80,
     FILE_SIZE_MAX = 1 << 18,
 };
 
-struct list {
-    size_t count;
-    char *entries[VARIABLES_MAX + 1]; /* "NAME=value" */
-};
-
-static struct list overrides, remembered, from_init;
+static char *remembered[REMEMBERED_MAX + 1]; /* written only by the library's constructor */
 
 static bool has_our_prefix(const char *entry)
 {
     return entry[0] == SETTING_PREFIX[0] && str_starts_with(entry, SETTING_PREFIX);
 }
 
-static void list_add(struct list *list, const char *entry)
+static const char *value_in(const char *entry, const char *name)
 {
-    char *copy = list->count < VARIABLES_MAX ? str_keep(entry) : NULL;
-    if (copy)
-        list->entries[list->count++] = copy;
-}
-
-static const char *list_find(const struct list *list, const char *name, size_t length)
-{
-    for (size_t i = 0; i < list->count; i++)
-        if (strncmp(list->entries[i], name, length) == 0 && list->entries[i][length] == '=')
-            return list->entries[i] + length + 1;
-    return NULL;
+    size_t length = strlen(name);
+    return strncmp(entry, name, length) == 0 && entry[length] == '=' ? entry + length + 1 : NULL;
 }
 
 void environment_remember(void)
 {
+    size_t count = 0;
     if (getauxval(AT_SECURE))
         return;
-    for (char **entry = environ; entry && *entry; entry++)
-        if (has_our_prefix(*entry) || hami_is_variable(*entry))
-            list_add(&remembered, *entry);
+    for (char **entry = environ; entry && *entry && count < REMEMBERED_MAX; entry++)
+        if ((has_our_prefix(*entry) || hami_is_variable(*entry)) && (remembered[count] = str_keep(*entry)))
+            count++;
 }
 
 char *const *environment_remembered(void)
 {
-    return remembered.entries;
-}
-
-/* Reads from the end, because the last entry for a name wins. */
-static void list_from_file(struct list *list, const char *path, char separator)
-{
-    char *text = list->count ? NULL : malloc(FILE_SIZE_MAX);
-    for (ssize_t at = text ? file_read(path, text, FILE_SIZE_MAX) : -1; at >= 0; at--) {
-        if (at > 0 && text[at - 1] != separator)
-            continue;
-        char *entry = str_trim(text + at);
-        if (hami_is_variable(entry) || (separator && has_our_prefix(entry)))
-            list_add(list, entry);
-        if (at > 0)
-            text[at - 1] = '\0';
-    }
-    free(text);
-}
-
-void environment_read_overrides(void)
-{
-    if (access(OVERRIDE_PATH, F_OK) == 0)
-        list_from_file(&overrides, OVERRIDE_PATH, '\n');
-}
-
-void environment_inherit_from_init(void)
-{
-    if (!getauxval(AT_SECURE))
-        list_from_file(&from_init, "/proc/1/environ", '\0');
+    return remembered;
 }
 
 const char *environment_get(const char *name)
 {
-    size_t length = strlen(name);
-    const char *text = list_find(&overrides, name, length);
-    if (!text)
-        text = list_find(&remembered, name, length);
-    if (!text && !getauxval(AT_SECURE))
-        text = getenv(name);
-    return text ? text : list_find(&from_init, name, length);
+    for (char *const *entry = remembered; *entry; entry++)
+        if (value_in(*entry, name))
+            return value_in(*entry, name);
+    return getauxval(AT_SECURE) ? NULL : getenv(name);
 }
 
-bool settings_from_environment(struct settings *settings, struct error *error)
+bool variables_read(struct variables *variables, const char *path, char separator)
+{
+    *variables = (struct variables){0};
+    char *text = access(path, F_OK) == 0 ? malloc(FILE_SIZE_MAX) : NULL;
+    ssize_t length = text ? file_read(path, text, FILE_SIZE_MAX) : -1;
+    if (length < 0) {
+        int reason = errno;
+        free(text);
+        errno = reason;
+        return false;
+    }
+    variables->text = text;
+    for (char *line = text, *end; line < text + length; line = end + 1) {
+        end = strchrnul(line, separator);
+        *end = '\0';
+        const char *entry = str_trim(line);
+        size_t size = strlen(entry) + 1;
+        if (has_our_prefix(entry) || hami_is_variable(entry)) {
+            memmove(text + variables->size, entry, size);
+            variables->size += size;
+        }
+    }
+    return true;
+}
+
+void variables_free(struct variables *variables)
+{
+    free(variables->text);
+    *variables = (struct variables){0};
+}
+
+/* The last entry for a name wins. */
+static const char *variables_get(const struct variables *variables, const char *name)
+{
+    const char *value = NULL;
+    for (size_t at = 0; at < variables->size; at += strlen(variables->text + at) + 1)
+        if (value_in(variables->text + at, name))
+            value = value_in(variables->text + at, name);
+    return value;
+}
+
+const char *environment_find(const struct environment *environment, const char *name)
+{
+    const char *value = variables_get(&environment->overrides, name);
+    if (value)
+        return value;
+    return environment->other.text ? variables_get(&environment->other, name) : environment_get(name);
+}
+
+bool settings_from_environment(const struct environment *environment, struct settings *settings,
+                               struct error *error)
 {
     *settings = (struct settings){0};
     bool is_valid = true;
     struct error later;
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
-        const char *text = environment_get(setting->name);
+        const char *text = environment_find(environment, setting->name);
         if (text && !setting_apply(setting, setting->name, text, settings, is_valid ? error : &later))
             is_valid = false;
     }
@@ -111,7 +116,10 @@ bool settings_from_environment(struct settings *settings, struct error *error)
 
 void environment_warn_of_unknown(void)
 {
-    for (char **entry = environ; entry && *entry && !getauxval(AT_SECURE); entry++) {
+    static atomic_flag has_warned;
+    if (getauxval(AT_SECURE) || atomic_flag_test_and_set(&has_warned))
+        return;
+    for (char **entry = environ; entry && *entry; entry++) {
         char name[64];
         if (!has_our_prefix(*entry))
             continue;

@@ -12,17 +12,32 @@ void environment_remember(void);
 /* The saved entries, as NAME=value, up to a NULL. */
 char *const *environment_remembered(void);
 
-/* HAMi's /overrideEnv: its NAME=value lines beat the environment from here on. */
-void environment_read_overrides(void);
-
-/* For a process of a pod that has lost the scheduler's variables: PID 1's fill the gaps from here on. */
-void environment_inherit_from_init(void);
-
+/* A saved entry, or else getenv. */
 const char *environment_get(const char *name);
 
-/* Reads on after a bad value, so that GPUQUOTA_ON_ERROR is known; the error is the first. */
-bool settings_from_environment(struct settings *settings, struct error *error);
+/* Our variables and HAMi's, from a file: NAME=value entries, each ending in a zero. */
+struct variables {
+    char *text;
+    size_t size;
+};
 
+/* False, with errno, if the file cannot be read; the variables are then empty. */
+bool variables_read(struct variables *variables, const char *path, char separator);
+void variables_free(struct variables *variables);
+
+/* Where settings are looked up. A zeroed one is this process's environment. */
+struct environment {
+    struct variables overrides; /* HAMi's /overrideEnv, which wins */
+    struct variables other;     /* another process's variables, in place of this one's */
+};
+
+const char *environment_find(const struct environment *environment, const char *name);
+
+/* Reads on after a bad value, so that GPUQUOTA_ON_ERROR is known; the error is the first. */
+bool settings_from_environment(const struct environment *environment, struct settings *settings,
+                               struct error *error);
+
+/* Once per process. */
 void environment_warn_of_unknown(void);
 
 /* From torchrun's, Slurm's or MPI's variables; -1 if there is none. */

@@ -62,7 +62,7 @@ static bool look_up(struct user *user, struct error *error)
     free(buffer);
     user->is_looked_up = true;
     return !reason || fail(error, "cannot find the name of user %u (%s); write users by number",
-                           (unsigned)geteuid(), strerror(reason));
+                           (unsigned)geteuid(), errno_text(reason));
 }
 
 /* The word is a name or a number. False if the user's name cannot be looked up. */
@@ -172,7 +172,7 @@ static bool parse_line(char *line, struct parser *parser, struct error *error)
         return fail(error, "%s is not a setting; did you mean %s?", name, setting_nearest(name)->name);
     const char *value = str_trim(equals + 1);
     return parser->current == parser->file ? setting_apply(setting, name, value, parser->file, error)
-                                             : apply_in_section(setting, value, parser->current, error);
+                                           : apply_in_section(setting, value, parser->current, error);
 }
 
 static void resolve_user_limits(struct parser *parser)
@@ -212,7 +212,7 @@ static void replace_typography(char *text)
 }
 
 bool settings_from_text(const char *path, char *text, size_t length, struct settings *settings,
-                             struct error *error)
+                        struct error *error)
 {
     *settings = (struct settings){0};
     if (memchr(text, '\0', length))
@@ -243,7 +243,7 @@ bool settings_from_file(const char *path, struct settings *settings, struct erro
     ssize_t length = text ? file_read(path, text, FILE_SIZE_MAX + 2) : -1;
     bool is_valid;
     if (length < 0)
-        is_valid = errno == ENOENT || fail(error, "cannot read %s: %s", path, strerror(errno));
+        is_valid = errno == ENOENT || fail(error, "cannot read %s: %s", path, errno_text(errno));
     else if (length > FILE_SIZE_MAX)
         is_valid = fail(error, "%s is larger than %d bytes", path, FILE_SIZE_MAX);
     else

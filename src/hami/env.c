@@ -4,7 +4,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "config/env.h"
 #include "config/parse.h"
 
 #define DIGITS "0123456789"
@@ -99,8 +98,8 @@ static bool set_priority(const char *text, int gpu, struct hami_env *to, struct 
     char *end;
     long priority = strtol(text, &end, 10);
     if (*end || priority > INT16_MAX || priority < -INT16_MAX)
-        log_msg("warning: CUDA_TASK_PRIORITY \"%.100s\" is not a number up to %d; using %d", text, INT16_MAX,
-                HAMI_DEFAULT_PRIORITY);
+        WARN_ONCE("CUDA_TASK_PRIORITY \"%.100s\" is not a number up to %d; using %d", text, INT16_MAX,
+                  HAMI_DEFAULT_PRIORITY);
     else
         to->priority = (int32_t)priority;
     return true;
@@ -128,7 +127,8 @@ static const struct variable variables[] = {
 
 static const struct variable *variable_of_entry(const char *entry)
 {
-    for (const struct variable *variable = variables; variable < variables + COUNT_OF(variables); variable++) {
+    for (const struct variable *variable = variables; variable < variables + COUNT_OF(variables);
+         variable++) {
         if (*entry != *variable->name || !str_starts_with(entry, variable->name))
             continue;
         const char *rest = entry + strlen(variable->name);
@@ -151,26 +151,27 @@ bool hami_variable_names_a_quota(const char *entry)
     return variable && variable->names_a_quota;
 }
 
-static void read_variable(const struct variable *variable, int gpu, struct hami_env *to)
+static void read_variable(const struct environment *environment, const struct variable *variable, int gpu,
+                          struct hami_env *to)
 {
     char name[64], copy[LEDGER_PATH + 1];
     struct error cause;
     str_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", variable->name, gpu);
-    const char *text = environment_get(name);
+    const char *text = environment_find(environment, name);
     str_copy(copy, sizeof copy, text ? text : "");
     text = str_trim(copy);
     if (*text && !variable->parse(text, gpu, to, &cause) && to->is_valid)
         to->is_valid = fail(&to->error, "%s \"%.100s\": %s", name, text, cause.text);
 }
 
-void hami_env_read(struct hami_env *hami)
+void hami_env_read(const struct environment *environment, struct hami_env *hami)
 {
     memset(hami, 0, sizeof *hami);
     hami->is_valid = true;
     hami->priority = HAMI_DEFAULT_PRIORITY;
     for (size_t i = 0; i < COUNT_OF(variables); i++)
         for (int gpu = EVERY_GPU; gpu < (variables[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
-            read_variable(&variables[i], gpu, hami);
+            read_variable(environment, &variables[i], gpu, hami);
     if (hami->policy == CORE_POLICY_DISABLE) {
         struct limits *limits = &hami->settings.limits;
         limits->compute = 0;

@@ -1,6 +1,6 @@
 /* The variables that HAMi, Volcano and KAI set for HAMi-core, read as a quota's settings. */
 #pragma once
-#include "config/settings.h"
+#include "config/env.h"
 
 enum core_policy {
     CORE_POLICY_MONITOR, /* the share holds while the node's monitor says so */
@@ -25,7 +25,7 @@ struct hami_env {
 };
 
 /* Reads on after a bad value; the error is the first. */
-void hami_env_read(struct hami_env *hami);
+void hami_env_read(const struct environment *environment, struct hami_env *hami);
 
 /* Whether NAME=value sets one of these variables. Safe in a signal handler. */
 bool hami_is_variable(const char *entry);

@@ -7,10 +7,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "config/env.h"
 #include "hami/read.h"
 #include "quota/paths.h"
 
@@ -97,13 +97,15 @@ static void use_mounted_cache(struct hami_env *hami)
     closedir(listing);
 }
 
-void hami_read(struct hami_env *hami)
+void hami_read(const struct environment *environment, struct hami_env *hami)
 {
-    hami_env_read(hami);
+    hami_env_read(environment, hami);
     /* sudo drops the variables, and a setuid program must not trust them. */
     if (!names_a_quota(hami) && dl_iterate_phdr(is_named_as_hami_core, NULL)) {
-        environment_inherit_from_init();
-        hami_env_read(hami);
+        struct environment init = {.overrides = environment->overrides};
+        if (!getauxval(AT_SECURE) && variables_read(&init.other, "/proc/1/environ", '\0'))
+            hami_env_read(&init, hami);
+        variables_free(&init.other);
         if (!names_a_quota(hami))
             use_mounted_cache(hami);
     }
@@ -130,6 +132,6 @@ bool hami_make_directory(const struct hami_env *hami, struct error *error)
     str_copy(containers, sizeof containers, directory);
     cut_last_name(containers);
     return (make_open_directory(containers) && make_open_directory(directory)) ||
-           fail(error, "cannot create %s: %s; the node must let pods write to %s", directory, strerror(errno),
-                containers);
+           fail(error, "cannot create %s: %s; the node must let pods write to %s", directory,
+                errno_text(errno), containers);
 }

@@ -5,7 +5,7 @@
 #include "hami/env.h"
 
 /* Reads the scheduler's variables, and works out the paths of the cache and the ledger. Creates nothing. */
-void hami_read(struct hami_env *hami);
+void hami_read(const struct environment *environment, struct hami_env *hami);
 
 /* KAI leaves it to the library to make the container's directory. */
 bool hami_make_directory(const struct hami_env *hami, struct error *error);

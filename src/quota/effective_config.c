@@ -1,5 +1,6 @@
 #include "quota/effective_config.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "config/embedded_defaults.h"
@@ -13,7 +14,7 @@ static bool defines_a_quota(const struct settings *settings)
     return limits_have_any(&settings->limits) || *settings->ledger;
 }
 
-static void take_baked_modes(struct settings *file, const struct settings *baked)
+static void apply_embedded_defaults(struct settings *file, const struct settings *baked)
 {
     settings_default_modes_to(file, baked);
     struct settings user = {.limits = file->user};
@@ -28,10 +29,12 @@ void config_read(struct effective_config *config)
     config->file_is_valid = settings_from_file(CONFIG_PATH, &config->file, &config->file_error);
     if (!settings_from_loaded_library(&baked, &baked_error) && config->file_is_valid)
         config->file_is_valid = fail(&config->file_error, "%s", baked_error.text);
-    take_baked_modes(&config->file, &baked);
+    apply_embedded_defaults(&config->file, &baked);
 
-    environment_read_overrides();
-    config->environment_is_valid = settings_from_environment(&config->environment, &config->environment_error);
+    struct environment environment = {0};
+    variables_read(&environment.overrides, "/overrideEnv", '\n');
+    config->environment_is_valid =
+        settings_from_environment(&environment, &config->environment, &config->environment_error);
     if (!quota_of_loaded_library(config->linked_ledger))
         config->linked_ledger[0] = '\0';
     /* A config file without a quota of its own only supplies defaults. */
@@ -40,7 +43,8 @@ void config_read(struct effective_config *config)
     else if (!*config->environment.dir)
         str_copy(config->environment.dir, LEDGER_PATH, config->file.dir);
     settings_default_modes_to(&config->environment, &baked);
-    hami_read(&config->hami);
+    hami_read(&environment, &config->hami);
+    variables_free(&environment.overrides);
     settings_default_modes_to(&config->hami.settings, &config->environment);
 }
 
@@ -65,29 +69,35 @@ bool config_fails_open(const struct effective_config *config)
     return (!is_scheduled && !config_names_a_quota(config)) || limits_fail_open(&config->environment.limits);
 }
 
-bool config_machine_ledger(const struct effective_config *config, char path[LEDGER_PATH])
+void config_system_quotas(const struct effective_config *config, uid_t user, struct system_quotas *system)
 {
-    if (*config->file.ledger)
-        return str_copy(path, LEDGER_PATH, config->file.ledger);
-    return defines_a_quota(&config->file) &&
-           str_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
-}
+    str_copy(system->paths[SCHEDULER_QUOTA], LEDGER_PATH, config->hami.settings.ledger);
 
-bool config_user_ledger(const struct effective_config *config, char path[LEDGER_PATH])
-{
-    return limits_have_any(&config->file.user) &&
-           str_format(path, LEDGER_PATH, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
-                      (unsigned)geteuid());
-}
+    /* The config file was read for this process's user. Another user has a quota if their ledger exists. */
+    char *path = system->paths[USER_QUOTA];
+    struct stat status;
+    user_ledger_path(user, path);
+    if (user == geteuid() ? !limits_have_any(&config->file.user)
+                          : lstat(path, &status) != 0 || status.st_uid != user)
+        *path = '\0';
 
-static bool scheduled_ledger(const struct effective_config *config, char path[LEDGER_PATH])
-{
-    return *config->hami.settings.ledger && str_copy(path, LEDGER_PATH, config->hami.settings.ledger);
+    path = system->paths[MACHINE_QUOTA];
+    str_copy(path, LEDGER_PATH, config->file.ledger);
+    if (!*path && defines_a_quota(&config->file))
+        str_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
 }
 
 bool config_file_ledger(const struct effective_config *config, char path[LEDGER_PATH])
 {
-    return config_machine_ledger(config, path) || config_user_ledger(config, path);
+    struct system_quotas system;
+    config_system_quotas(config, geteuid(), &system);
+    str_copy(path, LEDGER_PATH, system.paths[*system.paths[MACHINE_QUOTA] ? MACHINE_QUOTA : USER_QUOTA]);
+    return *path;
+}
+
+enum quota_kind config_own_kind(const struct effective_config *config)
+{
+    return *config->linked_ledger ? LINKED_QUOTA : *config->environment.ledger ? PATH_QUOTA : DEFAULT_QUOTA;
 }
 
 bool config_own_ledger(const struct effective_config *config, char path[LEDGER_PATH], struct error *error)
@@ -98,9 +108,18 @@ bool config_own_ledger(const struct effective_config *config, char path[LEDGER_P
         return fail(error, "%s", config->environment_error.text);
     if (*config->environment.ledger)
         return str_copy(path, LEDGER_PATH, config->environment.ledger);
-    if (!config_names_a_quota(config) &&
-        (scheduled_ledger(config, path) || config_user_ledger(config, path) ||
-         config_machine_ledger(config, path)))
-        return true;
-    return quota_path(&config->environment, DEFAULT_QUOTA, path, error);
+    struct system_quotas system;
+    config_system_quotas(config, geteuid(), &system);
+    for (int kind = 0; kind < SYSTEM_QUOTAS && !config_names_a_quota(config); kind++)
+        if (*system.paths[kind])
+            return str_copy(path, LEDGER_PATH, system.paths[kind]);
+    return quota_path(&config->environment, DEFAULT_QUOTA_NAME, path, error);
+}
+
+const struct limits *config_limits(const struct effective_config *config, enum quota_kind kind)
+{
+    return kind == SCHEDULER_QUOTA ? &config->hami.settings.limits
+           : kind == USER_QUOTA    ? &config->file.user
+           : kind == MACHINE_QUOTA ? &config->file.limits
+                                   : &config->environment.limits;
 }

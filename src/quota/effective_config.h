@@ -1,29 +1,51 @@
-/* What a process has been told by the config file, the baked defaults, its variables, a scheduler and the
- * library's name, and which ledgers that leads to. Nothing here opens or creates a ledger. */
+/* Reads every source of settings, decides which wins, and names the ledgers that follow. Nothing here opens
+ * a ledger: hierarchy.h does, and apply_limits.h decides what is then written to it. */
 #pragma once
 #include "hami/env.h"
 
 struct effective_config {
-    struct settings file, environment;
+    struct settings file, environment; /* with their defaults filled in */
     struct hami_env hami;
     bool file_is_valid, environment_is_valid;
     struct error file_error, environment_error;
     char linked_ledger[LEDGER_PATH]; /* from the library's name, or "" */
 };
 
+/* Keeps no state, so threads may call it at once. */
 void config_read(struct effective_config *config);
 
-/* Whether GPU memory may be handed out uncounted if the chain cannot be opened. */
+/* Whether GPU memory may be handed out uncounted if the ledgers cannot be opened. */
 bool config_fails_open(const struct effective_config *config);
 bool limits_fail_open(const struct limits *limits);
 
-/* Whether the process asks for a quota of its own, inside those that it is in without asking. */
-bool config_names_a_quota(const struct effective_config *config);
+enum quota_kind {
+    /* The system quotas, innermost first. A process is in them without asking. */
+    SCHEDULER_QUOTA,
+    USER_QUOTA,
+    MACHINE_QUOTA,
+    SYSTEM_QUOTAS,
+    /* A process's own quota, which lies inside those. */
+    LINKED_QUOTA = SYSTEM_QUOTAS, /* made by `run` */
+    PATH_QUOTA,                   /* named by GPUQUOTA_LEDGER */
+    DEFAULT_QUOTA,
+};
 
-/* The ledgers of the config file's quotas, if it sets them up. The last gives the first that there is. */
-bool config_machine_ledger(const struct effective_config *config, char path[LEDGER_PATH]);
-bool config_user_ledger(const struct effective_config *config, char path[LEDGER_PATH]);
+struct system_quotas {
+    char paths[SYSTEM_QUOTAS][LEDGER_PATH]; /* "" where there is none */
+};
+
+/* The ledgers of the system quotas that a process of this user would be in. */
+void config_system_quotas(const struct effective_config *config, uid_t user, struct system_quotas *system);
+
+/* The machine's ledger, or else this user's. False if the config file defines neither. */
 bool config_file_ledger(const struct effective_config *config, char path[LEDGER_PATH]);
 
-/* The innermost ledger's path. */
+/* Whether the process asks for a quota of its own. */
+bool config_names_a_quota(const struct effective_config *config);
+enum quota_kind config_own_kind(const struct effective_config *config);
+
+/* The path of the innermost ledger. */
 bool config_own_ledger(const struct effective_config *config, char path[LEDGER_PATH], struct error *error);
+
+/* The limits that the settings give to the quota of this kind. */
+const struct limits *config_limits(const struct effective_config *config, enum quota_kind kind);

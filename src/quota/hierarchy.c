@@ -1,18 +1,38 @@
 #include "quota/hierarchy.h"
 
-#include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "config/parse.h"
 #include "hami/paths.h"
 #include "hami/read.h"
+#include "quota/apply_limits.h"
 #include "quota/paths.h"
-#include "util/file.h"
 #include "util/math.h"
 
-/* A ledger that was named by its path is for whoever may write to its directory. */
+/* SYSTEM_QUOTAS if the path is none of them. Any user's ledger counts as USER_QUOTA: each process is in the
+ * quota of its own user, which may have changed since the path was stored. */
+static int system_kind_of(const struct system_quotas *system, const char *path)
+{
+    int kind = 0;
+    while (kind < SYSTEM_QUOTAS && strcmp(path, system->paths[kind]) != 0)
+        kind++;
+    return kind == SYSTEM_QUOTAS && is_user_ledger_path(path) ? USER_QUOTA : kind;
+}
+
+bool hierarchy_parent(const struct system_quotas *system, const char *path, const char *stored_parent,
+                      char parent[LEDGER_PATH])
+{
+    int kind = system_kind_of(system, path);
+    if (kind == SYSTEM_QUOTAS && *stored_parent && system_kind_of(system, stored_parent) == SYSTEM_QUOTAS)
+        return str_copy(parent, LEDGER_PATH, stored_parent);
+    for (kind = kind == SYSTEM_QUOTAS ? 0 : kind + 1; kind < SYSTEM_QUOTAS; kind++)
+        if (*system->paths[kind])
+            return str_copy(parent, LEDGER_PATH, system->paths[kind]);
+    return false;
+}
+
+/* A ledger that is named by its path is for whoever may write to its directory. */
 static mode_t mode_for(const char *path)
 {
     char directory[LEDGER_PATH];
@@ -22,210 +42,167 @@ static mode_t mode_for(const char *path)
     return 0600 | writers | writers << 1;
 }
 
-static bool open_with_terms(struct ledger *ledger, const char *path, const struct limits *limits,
-                            enum limits_change change, bool is_private, struct error *error)
+static bool open_ledger(struct ledger *ledger, enum quota_kind kind, const char *path,
+                        const struct effective_config *config, struct error *error)
 {
-    struct ledger_params plan = {limits, "", is_private ? 0600 : mode_for(path), is_private};
-    if (!ledger_open(ledger, locate_ledger(path), &plan, error))
+    if ((kind == SCHEDULER_QUOTA && !hami_make_directory(&config->hami, error)) ||
+        (kind == DEFAULT_QUOTA && !quota_make_directory(&config->environment, error)))
         return false;
-    if (ledger_change_limits(ledger, limits, change))
-        return true;
-    ledger_close(ledger);
-    return fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
-                GPU_LIMITS_MAX);
+    bool is_private = kind == USER_QUOTA || kind == DEFAULT_QUOTA;
+    struct ledger_params params = {config_limits(config, kind), "", is_private ? 0600 : mode_for(path),
+                                   is_private};
+    return ledger_open(ledger, locate_ledger(path), kind == LINKED_QUOTA ? NULL : &params, error);
 }
 
-/* A process that was given no limit must not take away the one that the others have. */
-static enum limits_change replace_if_limited(const struct limits *limits)
+/* Opens a quota that the settings describe, and applies their limits to it. */
+static bool join_quota(struct ledger *ledger, enum quota_kind kind, const char *path,
+                       const struct effective_config *config, bool *was_idle, struct error *error)
 {
-    return limits_have_any(limits) ? LIMITS_REPLACE : LIMITS_FILL;
-}
-
-/* One that is left from an earlier job keeps that job's limit, which its next user does not expect. */
-static bool open_by_path(struct ledger *ledger, const char *path, const struct limits *limits,
-                         struct error *error)
-{
-    bool was_idle = !ledger_is_in_use(path);
-    struct limits kept;
-    if (!open_with_terms(ledger, path, limits, LIMITS_FILL, false, error))
-        return false;
-    ledger_read_limits(ledger, &kept);
-    if (was_idle && limits->memory && kept.memory && kept.memory != limits->memory)
-        log_msg("warning: the ledger %s keeps its limit of %s; remove that file for %s to apply", path,
-                limit_value_text(kept.memory).text, limit_value_text(limits->memory).text);
-    return true;
-}
-
-static bool open_innermost(struct ledger *ledger, const struct effective_config *config, struct error *error)
-{
-    char path[LEDGER_PATH];
-    const struct settings *settings = &config->environment;
-    if (!config_own_ledger(config, path, error))
-        return false;
-    if (*config->linked_ledger)
-        return ledger_open(ledger, locate_ledger(path), NULL, error);
-    if (*settings->ledger)
-        return open_by_path(ledger, path, &settings->limits, error);
-    return quota_make_directory(settings, error) &&
-           open_with_terms(ledger, path, &settings->limits, replace_if_limited(&settings->limits), true,
-                           error);
-}
-
-static bool is_in(const struct hierarchy *hierarchy, const struct ledger *ledger)
-{
-    for (int level = 0; level < hierarchy->depth; level++)
-        if (hierarchy->levels[level].identity == ledger->identity)
+    *was_idle = !ledger_is_in_use(path);
+    if (open_ledger(ledger, kind, path, config, error)) {
+        if (apply_limits(ledger, kind, config, *was_idle, error))
             return true;
+        ledger_close(ledger);
+    }
+    struct stat status;
+    if (kind == SCHEDULER_QUOTA)
+        fail(error, "the scheduler's cache file cannot hold the quota: %s", error->text);
+    else if (kind == USER_QUOTA && lstat(path, &status) == 0 && status.st_uid != geteuid())
+        fail(error, "%s should be this user's ledger but belongs to user %u; ask root to remove it", path,
+             (unsigned)status.st_uid);
     return false;
 }
 
+static const struct ledger *find_level(const struct hierarchy *hierarchy, uint64_t identity)
+{
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (hierarchy->levels[level].identity == identity)
+            return &hierarchy->levels[level];
+    return NULL;
+}
+
+/* Takes the ledger over. One that is a level already, under whatever path, is closed. */
 static bool add_level(struct hierarchy *hierarchy, struct ledger *ledger, struct error *error)
 {
-    bool known = is_in(hierarchy, ledger);
-    if (!known && hierarchy->depth < LEVELS_MAX) {
+    bool is_known = find_level(hierarchy, ledger->identity);
+    if (!is_known && hierarchy->depth < LEVELS_MAX) {
         hierarchy->levels[hierarchy->depth++] = *ledger;
+        *ledger = (struct ledger){0};
         return true;
     }
     ledger_close(ledger);
-    return known || fail(error, "quotas are nested more than %d deep at %s", NESTING_MAX, ledger->path);
+    return is_known || fail(error, "quotas are nested more than %d deep at %s", NESTING_MAX, ledger->path);
 }
 
-static bool is_a_users_ledger(const char *path)
-{
-    const char *root = quota_root();
-    return str_starts_with(path, root) && str_starts_with(path + strlen(root), "/" USER_LEDGER_PREFIX);
-}
-
-static bool add_own_levels(struct hierarchy *hierarchy, const struct effective_config *config,
-                           struct error *error)
+static bool add_own_levels(struct hierarchy *hierarchy, const struct system_quotas *system,
+                           const struct effective_config *config, struct error *error)
 {
     struct ledger ledger;
-    if (!open_innermost(&ledger, config, error) || !add_level(hierarchy, &ledger, error))
+    char path[LEDGER_PATH];
+    bool was_idle;
+    if (!config_own_ledger(config, path, error))
         return false;
-    /* A link that leads back into the chain adds no level, and so ends the walk. */
+    int kind = system_kind_of(system, path);
+    if (kind < SYSTEM_QUOTAS && strcmp(path, system->paths[kind]) == 0)
+        return true;
+    if (!join_quota(&ledger, config_own_kind(config), path, config, &was_idle, error) ||
+        !add_level(hierarchy, &ledger, error))
+        return false;
+    /* A cycle adds no level, and so ends the loop. */
     for (int level = 0; level < hierarchy->depth; level++) {
-        char parent[LEDGER_PATH];
-        ledger_parent(&hierarchy->levels[level], parent);
-        /* Each process adds its own user's quota, and it may have changed user since the link was made. */
-        if (is_a_users_ledger(parent))
-            continue;
-        if (*parent && (!ledger_open(&ledger, locate_ledger(parent), NULL, error) ||
-                        !add_level(hierarchy, &ledger, error)))
+        ledger_parent(&hierarchy->levels[level], path);
+        if (hierarchy_parent(system, hierarchy->levels[level].path, path, path) &&
+            system_kind_of(system, path) == SYSTEM_QUOTAS &&
+            !(ledger_open(&ledger, locate_ledger(path), NULL, error) && add_level(hierarchy, &ledger, error)))
             return false;
     }
     return true;
 }
 
-static bool open_machine_quota(struct ledger *ledger, const struct effective_config *config,
-                               struct error *error)
+/* Where the config file allows errors, one in an inner quota must not lift the file's own limits. */
+static bool continues_without(const struct effective_config *config, const struct error *error)
 {
     char path[LEDGER_PATH];
-    const struct limits *limits = &config->file.limits;
-    return !config_machine_ledger(config, path) ||
-           open_with_terms(ledger, path, limits, replace_if_limited(limits), false, error);
-}
-
-static bool open_user_quota(struct ledger *ledger, const struct effective_config *config, struct error *error)
-{
-    char path[LEDGER_PATH];
-    struct stat status;
-    if (!config_user_ledger(config, path))
-        return true;
-    if (!open_with_terms(ledger, path, &config->file.user, LIMITS_FILL, true, error)) {
-        if (lstat(path, &status) == 0 && status.st_uid != geteuid())
-            fail(error, "%s should be this user's ledger but belongs to user %u; ask root to remove it", path,
-                 (unsigned)status.st_uid);
+    if (!config_file_ledger(config, path) || !config_fails_open(config))
         return false;
-    }
-    /* The user owns the file and could `set` it, so every process puts the config file's terms back. */
-    return ledger_change_limits(ledger, &config->file.user, LIMITS_FORCE) ||
-           fail(error, "the ledger %s has no room for more limits for single GPUs; remove it", path);
-}
-
-/* The file outlives the container, for `explain`. One that nobody has open takes the new limits. */
-static bool open_scheduled_quota(struct ledger *ledger, const struct effective_config *config, bool *was_idle,
-                                 struct error *error)
-{
-    const struct hami_env *hami = &config->hami;
-    const struct settings *settings = &hami->settings;
-    if (!hami->is_valid)
-        return fail(error, "%s", hami->error.text);
-    if (!*settings->ledger)
-        return true;
-    *was_idle = !ledger_is_in_use(settings->ledger);
-    enum limits_change change = *was_idle && hami->gives_limits ? LIMITS_REPLACE : LIMITS_FILL;
-    struct error cause;
-    return (hami_make_directory(hami, &cause) &&
-            open_with_terms(ledger, settings->ledger, &settings->limits, change, false, &cause)) ||
-           fail(error, "the scheduler's cache file cannot hold the quota: %s", cause.text);
-}
-
-/* The quotas that a process is in without asking. */
-struct imposed {
-    struct ledger hami, user, machine;
-};
-
-/* Where the config file lets errors pass, trouble with a quota inside must not lift the file's own. */
-static bool goes_on_without(const struct imposed *imposed, const struct effective_config *config,
-                            const struct error *error)
-{
-    if ((!ledger_is_open(&imposed->user) && !ledger_is_open(&imposed->machine)) || !config_fails_open(config))
-        return false;
-    log_msg("warning: %s. Only the other quotas apply", error->text);
+    WARN_ONCE("%s. Only the other quotas apply", error->text);
     return true;
 }
 
-static bool add_imposed(struct hierarchy *hierarchy, struct ledger *ledger, struct error *error)
-{
-    bool added = !ledger_is_open(ledger) || add_level(hierarchy, ledger, error);
-    *ledger = (struct ledger){.identity = ledger->identity};
-    return added;
-}
-
-/* The outermost is opened first, so that each gets its proper terms whoever else names its file. */
-static bool add_levels(struct hierarchy *hierarchy, struct imposed *imposed,
+/* The outermost is opened first, so that each gets its own limits even if a variable names its file too. */
+static bool add_levels(struct hierarchy *hierarchy, struct ledger ledgers[SYSTEM_QUOTAS],
                        const struct effective_config *config, struct error *error)
 {
-    if (!open_machine_quota(&imposed->machine, config, error) ||
-        !open_user_quota(&imposed->user, config, error))
-        return false;
-    if (!open_scheduled_quota(&imposed->hami, config, &hierarchy->hami_was_idle, error) &&
-        !goes_on_without(imposed, config, error))
-        return false;
-    bool has_imposed =
-        ledger_is_open(&imposed->machine) || ledger_is_open(&imposed->user) || ledger_is_open(&imposed->hami);
-    if ((!has_imposed || config_names_a_quota(config)) && !add_own_levels(hierarchy, config, error)) {
+    struct system_quotas system;
+    bool was_idle, has_system_quota = false;
+    config_system_quotas(config, geteuid(), &system);
+    for (int kind = SYSTEM_QUOTAS - 1; kind >= 0; kind--) {
+        bool is_scheduler = kind == SCHEDULER_QUOTA;
+        bool is_ok = is_scheduler && !config->hami.is_valid
+                         ? fail(error, "%s", config->hami.error.text)
+                         : !*system.paths[kind] ||
+                               join_quota(&ledgers[kind], kind, system.paths[kind], config,
+                                          is_scheduler ? &hierarchy->hami_was_idle : &was_idle, error);
+        if (!is_ok && !(is_scheduler && continues_without(config, error)))
+            return false;
+        has_system_quota |= ledger_is_open(&ledgers[kind]);
+    }
+    if ((!has_system_quota || config_names_a_quota(config)) &&
+        !add_own_levels(hierarchy, &system, config, error)) {
         hierarchy_close(hierarchy);
-        if (!goes_on_without(imposed, config, error))
+        if (!continues_without(config, error))
             return false;
     }
-    return add_imposed(hierarchy, &imposed->hami, error) && add_imposed(hierarchy, &imposed->user, error) &&
-           add_imposed(hierarchy, &imposed->machine, error);
+    hierarchy->own_depth = hierarchy->depth;
+    for (int kind = 0; kind < SYSTEM_QUOTAS; kind++) {
+        uint64_t identity = ledgers[kind].identity;
+        if (!ledger_is_open(&ledgers[kind]))
+            continue;
+        if (!add_level(hierarchy, &ledgers[kind], error))
+            return false;
+        if (kind == SCHEDULER_QUOTA)
+            hierarchy->hami = find_level(hierarchy, identity);
+    }
+    return true;
 }
 
 bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *config, struct error *error)
 {
-    hierarchy->depth = 0;
-    hierarchy->hami = NULL;
+    memset(hierarchy, 0, sizeof *hierarchy);
     if (!config->file_is_valid)
         return fail(error, "%s", config->file_error.text);
-    struct imposed imposed = {0};
-    bool opened = add_levels(hierarchy, &imposed, config, error);
-    ledger_close(&imposed.hami);
-    ledger_close(&imposed.user);
-    ledger_close(&imposed.machine);
-    if (!opened)
-        hierarchy_close(hierarchy);
-    for (int level = 0; level < hierarchy->depth; level++)
-        if (hierarchy->levels[level].identity == imposed.hami.identity)
-            hierarchy->hami = &hierarchy->levels[level];
-    return opened;
+    struct ledger ledgers[SYSTEM_QUOTAS] = {0};
+    if (add_levels(hierarchy, ledgers, config, error))
+        return true;
+    for (int kind = 0; kind < SYSTEM_QUOTAS; kind++)
+        ledger_close(&ledgers[kind]);
+    hierarchy_close(hierarchy);
+    return false;
 }
 
 void hierarchy_close(struct hierarchy *hierarchy)
 {
     while (hierarchy->depth > 0)
         ledger_close(&hierarchy->levels[--hierarchy->depth]);
+    hierarchy->hami = NULL;
+}
+
+bool hierarchy_open_around(struct hierarchy *enclosing, const struct effective_config *config,
+                           const char *path, char stored_parent[LEDGER_PATH], struct error *error)
+{
+    if (!hierarchy_open(enclosing, config, error))
+        return false;
+    const struct ledger *innermost = &enclosing->levels[0];
+    if (strcmp(path, innermost->path) == 0) {
+        ledger_parent(innermost, stored_parent);
+        return true;
+    }
+    if (enclosing->own_depth >= NESTING_MAX)
+        return fail(error, "quotas can be nested %d deep, and this would be one more", NESTING_MAX);
+    /* Each process finds the config file's quotas by itself. The scheduler's is stored, since a process may
+     * lose the variables that name it. */
+    str_copy(stored_parent, LEDGER_PATH, enclosing->own_depth || enclosing->hami ? innermost->path : "");
+    return true;
 }
 
 bool hierarchy_is_strict(const struct hierarchy *hierarchy)

@@ -1,25 +1,37 @@
-/* The quotas that a process belongs to, innermost first. docs/settings.md gives the order of the search. */
+/* The quotas that a process is in, innermost first: its own, those that `run` nested it in, and then the
+ * system quotas (the scheduler's, the user's and the machine's). Nothing here has unsynchronised state. */
 #pragma once
 #include "ledger/ledger.h"
 #include "quota/effective_config.h"
 
 enum {
     NESTING_MAX = 4,
-    LEVELS_MAX = NESTING_MAX + 3, /* the scheduler's, the user's and the machine's quotas come on top */
+    LEVELS_MAX = NESTING_MAX + SYSTEM_QUOTAS,
 };
 
 struct hierarchy {
     int depth;
+    int own_depth; /* the levels before the system quotas */
     struct ledger levels[LEVELS_MAX];
     const struct ledger *hami; /* the level that is the scheduler's quota, or NULL */
     bool hami_was_idle;
 };
 
-/* Opens every level, creating what the instructions describe. */
+/* The quota that directly encloses the one at `path`; false if there is none. stored_parent is what that
+ * ledger records (ledger_parent). The library and every command find enclosing quotas through this. */
+bool hierarchy_parent(const struct system_quotas *system, const char *path, const char *stored_parent,
+                      char parent[LEDGER_PATH]);
+
+/* Opens every level, creating the ledgers that are missing, and applies the settings' limits to them. */
 bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *config, struct error *error);
 void hierarchy_close(struct hierarchy *hierarchy);
 
-/* Whether some level has a memory limit that must hold even at the price of a failed allocation. */
+/* For a process that makes the quota at `path` inside its own: opens the process's hierarchy, and gives the
+ * parent to store in the new ledger. */
+bool hierarchy_open_around(struct hierarchy *enclosing, const struct effective_config *config,
+                           const char *path, char stored_parent[LEDGER_PATH], struct error *error);
+
+/* Whether some level has a memory limit that must hold even if an allocation then fails. */
 bool hierarchy_is_strict(const struct hierarchy *hierarchy);
 
 /* Each level's limit on a GPU, or NO_LIMIT; returns the tightest. */

@@ -15,6 +15,17 @@ const char *quota_root(void)
     return stat("/dev/shm", &status) == 0 && S_ISDIR(status.st_mode) ? "/dev/shm" : "/tmp";
 }
 
+void user_ledger_path(uid_t user, char path[LEDGER_PATH])
+{
+    str_format(path, LEDGER_PATH, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(), (unsigned)user);
+}
+
+bool is_user_ledger_path(const char *path)
+{
+    const char *root = quota_root();
+    return str_starts_with(path, root) && str_starts_with(path + strlen(root), "/" USER_LEDGER_PREFIX);
+}
+
 void quota_directory(const struct settings *settings, char directory[LEDGER_PATH])
 {
     if (*settings->dir)
@@ -33,7 +44,7 @@ bool quota_make_directory(const struct settings *settings, struct error *error)
         chmod(directory, 0711);
     else if (errno != EEXIST)
         return fail(error, "cannot create the quota directory %s: %s; set GPUQUOTA_DIR to a writable one",
-                    directory, strerror(errno));
+                    directory, errno_text(errno));
     struct stat status;
     if (!*settings->dir && (lstat(directory, &status) != 0 || !S_ISDIR(status.st_mode) ||
                             status.st_uid != geteuid() || status.st_mode & (S_IWGRP | S_IWOTH)))

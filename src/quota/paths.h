@@ -6,7 +6,7 @@
 
 #define LEDGER_SUFFIX ".ledger"
 #define LINK_SUFFIX ".so"
-#define DEFAULT_QUOTA "default"
+#define DEFAULT_QUOTA_NAME "default"
 #define MACHINE_LEDGER "gpuquota-system" LEDGER_SUFFIX
 #define USER_LEDGER_PREFIX "gpuquota-user-" /* then the user's number */
 #define USER_DIRECTORY_PREFIX "gpuquota-"   /* then the user's number */
@@ -17,6 +17,10 @@ enum {
 
 /* /dev/shm, or /tmp where there is none. */
 const char *quota_root(void);
+
+/* The ledger of the quota that the config file gives a user. */
+void user_ledger_path(uid_t user, char path[LEDGER_PATH]);
+bool is_user_ledger_path(const char *path);
 
 /* GPUQUOTA_DIR, or else the user's own directory. */
 void quota_directory(const struct settings *settings, char directory[LEDGER_PATH]);

@@ -62,8 +62,8 @@ static void read_as_variables(char *text)
     struct hami_env hami;
     struct error error = {""};
     environ = entries;
-    bool is_valid = settings_from_environment(&settings, &error);
-    hami_env_read(&hami);
+    bool is_valid = settings_from_environment(&(struct environment){0}, &settings, &error);
+    hami_env_read(&(struct environment){0}, &hami);
     environment_warn_of_unknown();
     int32_t rank = environment_rank();
     environ = real;

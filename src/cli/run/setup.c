@@ -25,22 +25,11 @@ static void take_defaults(struct settings *flags)
     settings_default_to(flags, &defaults);
 }
 
-/* The config file's quota needs no link: every process adds it by itself. */
 static bool find_parent(const char *path, char parent[LEDGER_PATH], struct error *error)
 {
-    char conf[LEDGER_PATH];
-    if (own_ledger(parent) && !hierarchy_open(&enclosing, &ctx.config, error))
-        return false;
-    int depth = enclosing.depth;
-    if (depth && config_file_ledger(&ctx.config, conf) && !strcmp(enclosing.levels[depth - 1].path, conf))
-        depth--;
-    if (depth && strcmp(path, enclosing.levels[0].path) == 0) /* it is the quota that we are in already */
-        ledger_parent(&enclosing.levels[0], parent);
-    else if (depth >= NESTING_MAX)
-        return fail(error, "quotas can be nested %d deep, and this would be one more", NESTING_MAX);
-    else
-        str_copy(parent, LEDGER_PATH, depth ? enclosing.levels[0].path : "");
-    return true;
+    bool is_in_a_quota = own_ledger(parent);
+    *parent = '\0';
+    return !is_in_a_quota || hierarchy_open_around(&enclosing, &ctx.config, path, parent, error);
 }
 
 static bool has_rule(const struct limits *limits, const struct gpu_limit *rule)
