@@ -26,7 +26,6 @@ enum {
     LEDGER_COMMAND = 96,
     LEDGER_RUN_COMMAND = 232,
     LEDGER_FILE_SIZE = 13139968,
-    LEDGER_MAPPING_SIZE = LEDGER_FILE_SIZE,
 };
 
 /* The values of the next four enums are stored in ledgers. */

@@ -177,12 +177,20 @@ bool ancestors_read(struct quota_list *ancestors, const char *path, struct error
     *ancestors = (struct quota_list){0};
     if (!quotas_add(ancestors, path, SNAPSHOT_FAILURES, error))
         return false;
-    char parent[LEDGER_PATH];
+    struct system_quotas system;
+    config_system_quotas(&ctx.config, ancestors->items->owner, &system);
+    /* A container that is seen from outside has a config file and a /dev/shm of its own. */
+    if ((is_container_quota_file(basename(path)) && strcmp(path, system.paths[SCHEDULER_QUOTA]) != 0) ||
+        str_starts_with(path, "/proc/"))
+        system = (struct system_quotas){0};
+    char level[LEDGER_PATH];
     struct error ignored;
-    do
-        str_copy(parent, sizeof parent, ancestors->items[ancestors->count - 1].parent);
-    while (*parent && ancestors->count < LEVELS_MAX &&
-           quotas_add(ancestors, parent, SNAPSHOT_FAILURES, &ignored));
+    str_copy(level, sizeof level, path);
+    const char *stored_parent = ancestors->items->parent;
+    for (int depth = 1; depth < LEVELS_MAX && hierarchy_parent(&system, level, stored_parent, level); depth++)
+        stored_parent = quotas_add(ancestors, level, SNAPSHOT_FAILURES, &ignored)
+                            ? ancestors->items[ancestors->count - 1].parent
+                            : "";
     return true;
 }
 

@@ -34,7 +34,7 @@ void quotas_free(struct quota_list *list);
 void visit_files(const char *directory, const char *suffix, void (*visit)(const char *path, void *context),
                  void *context);
 
-/* The quota itself comes first. An enclosing one that cannot be read ends the list. Free with quotas_free. */
+/* The quota itself comes first. An enclosing one that cannot be read is left out. Free with quotas_free. */
 bool ancestors_read(struct quota_list *ancestors, const char *path, struct error *error);
 
 /* The tightest limit on a GPU from this level outwards, or NO_LIMIT. */

@@ -48,30 +48,22 @@ static bool admits(const struct quota_snapshot *parent, uint32_t user)
     return parent->owner == user;
 }
 
-/* The config file's quotas take in a process without a link. A user's holds only that user's quotas, and the
- * shared one counts only if the config file really names it. */
-static const struct found_quota *parent_on_host(const struct scan *scan, const struct found_quota *quota,
-                                                const struct found_quota *shared)
+/* A stored parent that is not believed, or a system quota that was not found, is passed over. */
+static const struct found_quota *parent_on_host(const struct scan *scan, const struct found_quota *quota)
 {
-    if (quota == shared)
-        return NULL;
-    const struct found_quota *linked = *quota->snapshot.parent ? at_path(scan, quota->snapshot.parent) : NULL;
-    if (linked && linked != quota && !linked->container.key &&
-        admits(&linked->snapshot, quota->snapshot.owner))
-        return linked;
+    struct system_quotas system;
     char path[LEDGER_PATH];
-    str_format(path, sizeof path, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(),
-               quota->snapshot.owner);
-    const struct found_quota *users = at_path(scan, path);
-    return users && users != quota && users->snapshot.owner == quota->snapshot.owner ? users : shared;
-}
-
-static const struct found_quota *shared_quota(const struct scan *scan)
-{
-    char path[LEDGER_PATH];
-    bool is_shared =
-        config_file_ledger(&ctx.config, path) && !str_starts_with(quota_name(path).text, USER_LEDGER_PREFIX);
-    return is_shared ? at_path(scan, path) : NULL;
+    const struct quota_snapshot *child = &quota->snapshot;
+    const struct found_quota *stored = at_path(scan, child->parent);
+    bool is_believed =
+        stored && stored != quota && !stored->container.key && admits(&stored->snapshot, child->owner);
+    config_system_quotas(&ctx.config, child->owner, &system);
+    str_copy(path, sizeof path, child->path);
+    for (const char *link = is_believed ? child->parent : ""; hierarchy_parent(&system, path, link, path);
+         link = "")
+        if (at_path(scan, path))
+            return at_path(scan, path);
+    return NULL;
 }
 
 static bool is_too_deep(const struct found_quota *quota)
@@ -85,11 +77,10 @@ void link_nested_quotas(struct scan *scan)
 {
     if (scan->count == 0)
         return;
-    const struct found_quota *shared = shared_quota(scan);
     for (size_t i = 0; i < scan->count; i++) {
         struct found_quota *quota = scan->quotas[i];
         const struct found_quota *parent =
-            quota->container.key ? parent_in_container(scan, i) : parent_on_host(scan, quota, shared);
+            quota->container.key ? parent_in_container(scan, i) : parent_on_host(scan, quota);
         /* A live process keeps every level open, so an ended quota encloses no active one. */
         quota->parent = parent && (parent->snapshot.active || !quota->snapshot.active) ? parent : NULL;
     }

@@ -117,22 +117,16 @@ static bool for_each_gpu(struct selftest *self, bool (*test)(struct selftest *se
     }
 }
 
-/* The library maps each ledger whole. Its choice is read off the probe, and not worked out again. */
+/* The child has the library loaded if this process has. check_levels_are_charged tests the answer. */
 static void find_levels(struct selftest *self)
 {
-    char path[64], line[LEDGER_PATH + 256];
-    str_format(path, sizeof path, "/proc/%d/maps", (int)self->child.pid);
-    uint64_t size = round_up(LEDGER_MAPPING_SIZE, (uint64_t)sysconf(_SC_PAGESIZE));
-    FILE *maps = fopen(path, "re");
-    while (maps && self->level_count < LEVELS_MAX && fgets(line, sizeof line, maps)) {
-        char *rest, *file = strchr(line, '/');
-        uint64_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
-        if (file && end - start == size && str_starts_with(rest, " rw-s"))
-            str_format(self->levels[self->level_count++], LEDGER_PATH, "%.*s", (int)strcspn(file, "\n"),
-                       file);
-    }
-    if (maps)
-        fclose(maps);
+    static struct hierarchy hierarchy;
+    struct error ignored;
+    if (!ctx.is_preloaded || !hierarchy_open(&hierarchy, &ctx.config, &ignored))
+        return;
+    for (int level = 0; level < hierarchy.depth; level++)
+        str_copy(self->levels[self->level_count++], LEDGER_PATH, hierarchy.levels[level].path);
+    hierarchy_close(&hierarchy);
 }
 
 static bool check_limit(struct selftest *self, uint64_t total)
