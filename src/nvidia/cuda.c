@@ -12,11 +12,17 @@ bool cuda_load(void)
     return dlopen(CUDA_LIBRARY, RTLD_LAZY) != NULL;
 }
 
-void *cuda_symbol(const char *name)
+void *cuda_library(void)
 {
     static void *_Atomic library; /* never closed, so the pointers stay good */
     if (!library)
         library = dlopen(CUDA_LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
+    return library;
+}
+
+void *cuda_symbol(const char *name)
+{
+    void *library = cuda_library();
     void *symbol = library ? cuda_dlsym(library, name) : NULL;
     if (!symbol)
         dlerror(); /* the failure is ours, not the program's */

@@ -81,6 +81,9 @@ const struct cuda *cuda(void);
 /* For the CLI: loads libcuda, after which cuda() can be used. If it fails, dlerror() says why. */
 bool cuda_load(void);
 
+/* The handle of libcuda, or NULL if the program has not loaded it. */
+void *cuda_library(void);
+
 /* NULL if the program has not loaded libcuda, or it has no such function. */
 void *cuda_symbol(const char *name);
 

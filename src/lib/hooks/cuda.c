@@ -1,9 +1,11 @@
-/* The CUDA hooks of cuda_hooks.def. Each has two entry points:
- * - via_plt is exported, for programs that link libcuda. It calls the next definition, which may be another
- *   preload's.
- * - via_dlsym is what a lookup returns in place of libcuda's function. It calls only that function, so a
- *   preload that looks it up never ends up calling itself. */
+/* The CUDA hooks of cuda_hooks.def. Each has three entry points, so that another preload keeps working and
+ * never ends up calling itself:
+ * - via_plt is exported, for programs that link libcuda. It calls the next definition, which may be a
+ * preload's.
+ * - via_dlsym is what a lookup returns in place of libcuda's function. It calls only that function.
+ * - via_interposer is returned in place of what another preload's dlsym gives for libcuda, and calls that. */
 #include <dlfcn.h>
+#include <errno.h>
 
 #include "lib/compute/compute.h"
 #include "lib/hooks/cuda_hooks.def"
@@ -27,13 +29,22 @@ static const char *const names[] = {
 #define NAME(name, ...) #name,
     CUDA_HOOKS(NAME)};
 
-static void *const via_plt[HOOK_COUNT], *const via_dlsym[HOOK_COUNT];
-static void *_Atomic in_libcuda[HOOK_COUNT], *_Atomic next_in_order[HOOK_COUNT];
+static void *const via_plt[HOOK_COUNT], *const via_dlsym[HOOK_COUNT], *const via_interposer[HOOK_COUNT];
+static void *_Atomic in_libcuda[HOOK_COUNT], *_Atomic next_in_order[HOOK_COUNT],
+    *_Atomic in_interposer[HOOK_COUNT];
+static atomic_bool is_redirected[HOOK_COUNT];
+const int cuda_hook_count = HOOK_COUNT;
 static struct {
     _Atomic CUcontext context;
     _Atomic unsigned retains_begun, retains_done;
 } primaries[DEVICES_MAX];
-static THREAD_LOCAL bool is_inside; /* a call that passes both entry points is handled once */
+
+/* The policies that this thread is in. A call that passes two entry points is handled once, but a preload
+ * that turns one kind of call into another, such as a plain allocation into a managed one, is handled for
+ * both. */
+static THREAD_LOCAL struct {
+    bool AS_DATA, MANAGED, FREEING, PACED, WAITING, QUERYING, DELEGATE, REPLACING;
+} is_inside;
 
 int cuda_hook_index(const char *name)
 {
@@ -46,15 +57,26 @@ int cuda_hook_index(const char *name)
 
 static void *libcuda_function(int hook)
 {
+    void *library = in_libcuda[hook] ? NULL : cuda_library(), *unknown = NULL;
+    /* Only the first answer counts: once it is stored, another thread may redirect the symbol. */
+    if (library)
+        atomic_compare_exchange_strong(&in_libcuda[hook], &unknown, libc_dlsym(library, names[hook]));
     if (!in_libcuda[hook])
-        in_libcuda[hook] = cuda_symbol(names[hook]);
+        dlerror(); /* the failure is ours, not the program's */
     return in_libcuda[hook];
+}
+
+static void *interposer_function(int hook)
+{
+    if (!in_interposer[hook])
+        in_interposer[hook] = cuda_symbol(names[hook]);
+    return in_interposer[hook];
 }
 
 static void *next_function(int hook)
 {
     if (!next_in_order[hook]) {
-        void *next = next_dlsym(RTLD_NEXT, names[hook]);
+        void *next = libc_dlsym(RTLD_NEXT, names[hook]);
         if (!next)
             dlerror();
         /* A plugin's libcuda is not in the global lookup order. */
@@ -67,19 +89,36 @@ void *cuda_hook_replace(int hook, void *found)
 {
     if (found == via_plt[hook])
         return next_function(hook) ? found : NULL;
-    return found == libcuda_function(hook) ? via_dlsym[hook] : found;
+    if (found == via_dlsym[hook] || found == libcuda_function(hook))
+        return via_dlsym[hook];
+    return found == interposer_function(hook) ? via_interposer[hook] : found;
 }
 
-/* Matches by address, because libcuda picks among the variants of a name by version and flags. */
+void cuda_hook_redirect(int hook)
+{
+    int saved_errno = errno;
+    if (!is_redirected[hook] && libcuda_function(hook)) {
+        patch_symbol(cuda_library(), names[hook], via_dlsym[hook]);
+        is_redirected[hook] = true;
+    }
+    errno = saved_errno;
+}
+
+/* Matches by address, because libcuda picks among the variants of a name by version and flags. A bypassed
+ * copy still replaces what it has redirected, since the active copy may know the function only by that
+ * address. */
 static CUresult replace_function(CUresult result, void **function)
 {
     static atomic_bool has_looked;
     for (int hook = 0; !has_looked && hook < HOOK_COUNT; hook++)
-        libcuda_function(hook);
+        if (libcuda_function(hook))
+            interposer_function(hook);
     has_looked = true;
     for (int hook = 0; result == CUDA_SUCCESS && function && *function && hook < HOOK_COUNT; hook++)
-        if (*function == in_libcuda[hook])
+        if (*function == in_libcuda[hook] && (!is_bypassed || is_redirected[hook]))
             *function = via_dlsym[hook];
+        else if (*function == in_interposer[hook] && *function != via_dlsym[hook] && !is_bypassed)
+            *function = via_interposer[hook];
     return result;
 }
 
@@ -179,42 +218,45 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
         call_result;                                    \
     })
 
-#define PACED(call, code, shape, stream)                                                \
-    __extension__({                                                                     \
-        struct stream_state *stream_state = compute_before_launch(code, shape, stream); \
-        CUresult call_result = (call);                                                  \
-        if (stream_state)                                                               \
-            compute_after_launch(stream_state, call_result == CUDA_SUCCESS);            \
-        call_result;                                                                    \
+/* The shape and stream are evaluated only for a valid call. */
+#define PACED(call, is_valid, code, shape, stream)                                                   \
+    __extension__({                                                                                  \
+        struct stream_state *state = (is_valid) ? compute_before_launch(code, shape, stream) : NULL; \
+        CUresult call_result = (call);                                                               \
+        if (state)                                                                                   \
+            compute_after_launch(state, call_result == CUDA_SUCCESS);                                \
+        call_result;                                                                                 \
     })
 
-#define PACED_BY_CONFIG(call, code, config, stream_0)                             \
-    (!(config) ? (call)                                                           \
-               : PACED(call, code, launch_shape((config)->grid, (config)->block), \
-                       (config)->stream ? (config)->stream : (stream_0)))
-
 #define WAITING(call, stream) (compute_before_wait(stream), call)
-#define QUERYING(call, total_out) (call_context.total = 0, show_queried_total(call, total_out))
+#define QUERYING(call, show, ...) (call_context.total = 0, show(call, __VA_ARGS__))
+#define REPLACING(call, function) replace_function(call, function)
+#define MANAGED(call, function, ...) function(real, __VA_ARGS__)
 #define DELEGATE(call, function, ...) function(real, __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the parameter and argument lists bring their own
+#define ENTRY_POINT(name, entry, target, parameters, arguments, when)       \
+    static CUresult name##_##entry parameters                               \
+    {                                                                       \
+        CUresult(*real) parameters = target[HOOK_##name];                   \
+        return (when) ? name##_hook(real, LIST arguments) : real arguments; \
+    }
+
 #define DEFINE(name, parameters, arguments, when, policy, ...)                                             \
     __attribute__((noinline)) static CUresult name##_hook(CUresult(*real) parameters, LIST parameters)     \
     {                                                                                                      \
         if (!real)                                                                                         \
             return CUDA_ERROR_NOT_INITIALIZED;                                                             \
-        if (is_inside || atomic_load_explicit(&is_bypassed, memory_order_relaxed))                         \
+        if (&is_inside.policy != &is_inside.REPLACING &&                                                   \
+            (is_inside.policy || atomic_load_explicit(&is_bypassed, memory_order_relaxed)))                \
             return real arguments;                                                                         \
-        is_inside = true;                                                                                  \
+        is_inside.policy = true;                                                                           \
         CUresult result = policy(real arguments, __VA_ARGS__);                                             \
-        is_inside = false;                                                                                 \
+        is_inside.policy = false;                                                                          \
         return result;                                                                                     \
     }                                                                                                      \
-    static CUresult name##_via_dlsym parameters                                                            \
-    {                                                                                                      \
-        CUresult(*real) parameters = in_libcuda[HOOK_##name];                                              \
-        return (when) ? name##_hook(real, LIST arguments) : real arguments;                                \
-    }                                                                                                      \
+    ENTRY_POINT(name, via_dlsym, in_libcuda, parameters, arguments, when)                                  \
+    ENTRY_POINT(name, via_interposer, in_interposer, parameters, arguments, when)                          \
     EXPORT CUresult name parameters;                                                                       \
     CUresult name parameters                                                                               \
     {                                                                                                      \
@@ -224,7 +266,9 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
 // NOLINTEND(bugprone-macro-parentheses)
 CUDA_HOOKS(DEFINE)
 
+#define VIA_INTERPOSER(name, ...) name##_via_interposer,
 #define VIA_PLT(name, ...) name,
 #define VIA_DLSYM(name, ...) name##_via_dlsym,
 static void *const via_plt[HOOK_COUNT] = {CUDA_HOOKS(VIA_PLT)};
 static void *const via_dlsym[HOOK_COUNT] = {CUDA_HOOKS(VIA_DLSYM)};
+static void *const via_interposer[HOOK_COUNT] = {CUDA_HOOKS(VIA_INTERPOSER)};

@@ -1,42 +1,79 @@
-/* Chooses where the dlsym and dlopen hooks of trampoline.S jump. A sanitizer's runtime calls dlsym before
- * libc's string functions work, so the path for names that we do not hook uses none of them. */
+/* Chooses where the hooks of trampoline.S jump: dlsym, dlvsym, dlopen and dlmopen. A sanitizer's runtime
+ * calls them before libc's string functions work, so the path for names that we do not hook uses none of
+ * those. */
 #include <dlfcn.h>
 #include <string.h>
 
+#include "lib/hooks/dynamic_section.h"
 #include "lib/hooks/hooks.h"
 #include "nvidia/cuda.h"
 #include "util/str.h"
 
-#pragma weak dlvsym /* see musl.c */
+#pragma weak dladdr1 /* see musl.c */
 
-#if defined(__x86_64__)
-#define FIRST_DLSYM_VERSION "GLIBC_2.2.5"
-#else
-#define FIRST_DLSYM_VERSION "GLIBC_2.17"
-#endif
-
-struct dlsym_arguments {
+struct lookup {
     void *handle;
     const char *name;
 };
 
-struct dlopen_arguments {
+struct load {
     const char *file;
     int flags;
 };
 
+struct namespace_load {
+    Lmid_t namespace;
+    struct load load;
+};
+
 typedef void *dlsym_function(void *handle, const char *name);
 
-void *choose_dlsym(const struct dlsym_arguments *arguments);
-void *choose_dlopen(struct dlopen_arguments *arguments);
+void *choose_dlsym(const struct lookup *lookup);
+void *choose_dlsym_in_libc(const struct lookup *lookup);
+void *choose_dlvsym(const struct lookup *lookup);
+void *choose_dlopen(struct load *load);
+void *choose_dlopen_in_namespace(struct load *load);
+void *choose_dlmopen(struct namespace_load *load);
 
-static atomic_bool saw_deepbind;
+/* Stands in for libc's own dlsym, which interposers look up in order to bypass each other. */
+dlsym_function dlsym_in_libc;
+
+static atomic_bool saw_deepbind, saw_dlmopen;
+
+/* This library's entry in the dynamic linker's list. NULL under musl. */
+static struct link_map *own_link_map(void)
+{
+    Dl_info info;
+    void *map = NULL;
+    return dladdr1 && dladdr1((void *)own_link_map, &info, &map, RTLD_DL_LINKMAP) ? map : NULL;
+}
+
+/* We hook every function that could tell its address, so it is read from libc's symbol table. */
+static dlsym_function *find_libc_dlsym(void)
+{
+    static void *_Atomic cached;
+    void *found = cached;
+    if (found)
+        return found;
+    const struct link_map *map = own_link_map();
+    while (map && map->l_prev)
+        map = map->l_prev;
+    for (; map && !found; map = map->l_next)
+        found = dynamic_section_libc_dlsym(map->l_addr, map->l_ld);
+    return cached = found ? found : musl_dlsym();
+}
+
+void *libc_dlsym(void *handle, const char *name)
+{
+    /* Volatile, so that this is no tail call and RTLD_NEXT counts from this library. */
+    void *volatile symbol = find_libc_dlsym()(handle, name);
+    return symbol;
+}
 
 static dlsym_function *find_next_dlsym(void)
 {
     dlsym_function *next = __atomic_load_n(&cuda_dlsym, __ATOMIC_RELAXED);
     if (!next) {
-        dlsym_function *libc_dlsym = dlvsym ? dlvsym(RTLD_NEXT, "dlsym", FIRST_DLSYM_VERSION) : musl_dlsym();
         next = libc_dlsym(RTLD_NEXT, "dlsym"); /* another preload's, if there is one */
         __atomic_store_n(&cuda_dlsym, next, __ATOMIC_RELAXED);
     }
@@ -45,12 +82,37 @@ static dlsym_function *find_next_dlsym(void)
 
 void *next_dlsym(void *handle, const char *name)
 {
-    /* Volatile, so that this is no tail call and RTLD_NEXT counts from this library. */
     void *volatile symbol = find_next_dlsym()(handle, name);
     return symbol;
 }
 
-static void *dlsym_for_hook(void *handle, const char *name)
+static void *absent(void)
+{
+    return NULL;
+}
+
+static void *next_function(void *_Atomic *cached, const char *name)
+{
+    if (!*cached) {
+        void *found = libc_dlsym(RTLD_NEXT, name); /* another preload's dlsym may call our dlvsym */
+        *cached = found ? found : (void *)absent;  /* musl has neither dlvsym nor dlmopen */
+    }
+    return *cached;
+}
+
+static void *next_dlvsym(void)
+{
+    static void *_Atomic cached;
+    return next_function(&cached, "dlvsym");
+}
+
+void *next_dlmopen(void)
+{
+    static void *_Atomic cached;
+    return next_function(&cached, "dlmopen");
+}
+
+static void *dlsym_of_hook(void *handle, const char *name)
 {
     void *found = next_dlsym(handle, name);
     if (!found)
@@ -62,39 +124,147 @@ static void *dlsym_for_hook(void *handle, const char *name)
     return chosen;
 }
 
-void *choose_dlsym(const struct dlsym_arguments *arguments)
+static void *hide_libc_dlsym(void *found)
+{
+    return found == find_libc_dlsym() ? dlsym_in_libc : found;
+}
+
+static void *dlsym_of_dlsym(void *handle, const char *name)
+{
+    return hide_libc_dlsym(libc_dlsym(handle, name));
+}
+
+static void *dlvsym_of_dlsym(void *handle, const char *name, const char *version)
+{
+    return hide_libc_dlsym(((__typeof__(dlvsym) *)next_dlvsym())(handle, name, version));
+}
+
+/* Patches what has been loaded past our hooks. Returns the name's index in the table of hooks, or -1. */
+static int before_lookup(const struct lookup *lookup)
+{
+    Lmid_t namespace;
+    if (saw_deepbind)
+        got_patch_new_objects(NULL, LM_ID_BASE);
+    if (saw_dlmopen && lookup->handle != RTLD_DEFAULT && lookup->handle != RTLD_NEXT &&
+        dlinfo(lookup->handle, RTLD_DI_LMID, &namespace) == 0 && namespace != LM_ID_BASE)
+        got_patch_new_objects(lookup->handle, namespace);
+    return cuda_hook_index(lookup->name);
+}
+
+/* The result of these lookups depends on the caller, so we cannot make them ourselves and replace it. Instead
+ * libcuda's symbol is redirected to our hook, and the dynamic linker finds that wherever it would find
+ * libcuda's. */
+static void *choose_with_redirect(const struct lookup *lookup, void *next)
+{
+    int hook = before_lookup(lookup);
+    if (hook >= 0)
+        cuda_hook_redirect(hook);
+    return next;
+}
+
+static bool asks_for_libc_dlsym(const struct lookup *lookup)
+{
+    /* With a second interposer, what RTLD_NEXT finds depends on the caller. */
+    return symbol_names_equal(lookup->name, "dlsym") &&
+           (lookup->handle != RTLD_NEXT || find_next_dlsym() == find_libc_dlsym());
+}
+
+void *choose_dlsym(const struct lookup *lookup)
 {
     dlsym_function *next = find_next_dlsym();
-    if (is_bypassed)
+    if (is_bypassed || !lookup->name)
         return next;
-    if (saw_deepbind)
-        got_patch_new_objects();
-    bool is_ours = arguments->handle != RTLD_NEXT && arguments->name && cuda_hook_index(arguments->name) >= 0;
-    return is_ours ? dlsym_for_hook : next;
+    if (asks_for_libc_dlsym(lookup))
+        return dlsym_of_dlsym;
+    if (lookup->handle == RTLD_NEXT)
+        return choose_with_redirect(lookup, next);
+    return before_lookup(lookup) >= 0 ? dlsym_of_hook : next;
+}
+
+void *choose_dlsym_in_libc(const struct lookup *lookup)
+{
+    dlsym_function *next = find_libc_dlsym();
+    return is_bypassed || !lookup->name ? next : choose_with_redirect(lookup, next);
+}
+
+void *choose_dlvsym(const struct lookup *lookup)
+{
+    if (is_bypassed || !lookup->name)
+        return next_dlvsym();
+    return symbol_names_equal(lookup->name, "dlsym") ? dlvsym_of_dlsym
+                                                     : choose_with_redirect(lookup, next_dlvsym());
+}
+
+static const char *file_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool is_libcuda(const char *path)
+{
+    return path && str_starts_with(file_name(path), "libcuda.so");
 }
 
 bool is_nvidia_library(const char *path)
 {
-    static const char *const prefixes[] = {"libcuda.so",     "libnvidia-",  "libGLX_nvidia.",
-                                           "libEGL_nvidia.", "libnvcuvid.", "libnvoptix."};
-    const char *slash = strrchr(path, '/');
+    static const char *const prefixes[] = {"libnvidia-", "libGLX_nvidia.", "libEGL_nvidia.", "libnvcuvid.",
+                                           "libnvoptix."};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
-        if (str_starts_with(slash ? slash + 1 : path, prefixes[i]))
+        if (str_starts_with(file_name(path), prefixes[i]))
             return true;
-    return false;
+    return is_libcuda(path);
 }
 
 /* With RTLD_DEEPBIND a library binds to libc's ioctl, which bypasses the quota. */
-void *choose_dlopen(struct dlopen_arguments *arguments)
+static void before_load(struct load *load)
+{
+    if (!(load->flags & RTLD_DEEPBIND) || !load->file)
+        return;
+    if (is_nvidia_library(load->file))
+        load->flags &= ~RTLD_DEEPBIND;
+    else
+        saw_deepbind = true;
+}
+
+void *choose_dlopen(struct load *load)
 {
     static void *_Atomic next;
-    if (!next)
-        next = next_dlsym(RTLD_NEXT, "dlopen");
-    if (arguments->flags & RTLD_DEEPBIND && arguments->file) {
-        if (is_nvidia_library(arguments->file))
-            arguments->flags &= ~RTLD_DEEPBIND;
-        else
-            saw_deepbind = true;
-    }
-    return next;
+    before_load(load);
+    return next_function(&next, "dlopen");
+}
+
+/* Preloads exist only in the main namespace, so libcuda is always loaded there. */
+void *choose_dlmopen(struct namespace_load *load)
+{
+    if (is_libcuda(load->load.file))
+        load->namespace = LM_ID_BASE;
+    if (load->namespace == LM_ID_BASE)
+        before_load(&load->load);
+    else
+        saw_dlmopen = true;
+    return next_dlmopen();
+}
+
+static void *dlopen_in_main_namespace(const char *file, int flags)
+{
+    return dlmopen(LM_ID_BASE, file, flags);
+}
+
+void *choose_dlopen_in_namespace(struct load *load)
+{
+    return is_libcuda(load->file) ? dlopen_in_main_namespace : choose_dlopen(load);
+}
+
+void dlsym_hooks_init(void)
+{
+    const struct link_map *map = own_link_map();
+    while (map && !is_libcuda(map->l_name))
+        map = map->l_prev;
+    if (!map)
+        return;
+    /* libcuda was preloaded ahead of us, so the program has been bound to it and not to our exports. */
+    for (int hook = 0; hook < cuda_hook_count; hook++)
+        cuda_hook_redirect(hook);
+    got_patch_new_objects(NULL, LM_ID_BASE);
 }

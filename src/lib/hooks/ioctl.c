@@ -31,6 +31,7 @@ __attribute__((constructor)) static void start(void)
 {
     int saved_errno = errno;
     find_next_ioctl();
+    dlsym_hooks_init();
     exec_hooks_init();
     setuid_hooks_init();
     environment_remember();

@@ -6,20 +6,18 @@
 #include "lib/hooks/dynamic_section.h"
 #include "lib/hooks/hooks.h"
 
-#pragma weak dlvsym
 __attribute__((weak)) int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void),
                                             void *library);
 
 static int find_dlsym_in_libc(struct dl_phdr_info *object, size_t size, void *found)
 {
     (void)size;
-    struct dynamic_section section = dynamic_section_read(object);
-    /* Other preloads may define dlsym too, but not dlinfo. */
-    const ElfW(Sym) *symbol =
-        dynamic_section_find(&section, "dlinfo") ? dynamic_section_find(&section, "dlsym") : NULL;
-    if (symbol)
-        *(void **)found = (void *)(object->dlpi_addr + symbol->st_value);
-    return symbol != NULL;
+    for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum;
+         segment++)
+        if (segment->p_type == PT_DYNAMIC)
+            *(void **)found = dynamic_section_libc_dlsym(
+                object->dlpi_addr, (const void *)(object->dlpi_addr + segment->p_vaddr));
+    return *(void **)found != NULL;
 }
 
 void *musl_dlsym(void)
@@ -32,7 +30,7 @@ void *musl_dlsym(void)
 /* For the library's own calls. glibc would link in a stub that requires __register_atfork. */
 int pthread_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void))
 {
-    if (dlvsym)
+    if (__register_atfork)
         return __register_atfork(prepare, parent, child, NULL); /* we are never unloaded */
     __typeof__(pthread_atfork) *in_musl = next_dlsym(RTLD_NEXT, "pthread_atfork");
     return in_musl(prepare, parent, child);

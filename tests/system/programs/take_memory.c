@@ -7,6 +7,13 @@ int cuCtxSetCurrent(void *context);
 int cuMemAlloc_v2(unsigned long long *address, size_t bytes);
 int cuMemAllocManaged(unsigned long long *address, size_t bytes, unsigned flags);
 
+#ifdef STARTS_EARLY
+__attribute__((constructor)) static void start(void)
+{
+    cuInit(0);
+}
+#endif
+
 __attribute__((visibility("default"))) int take_memory(void);
 int take_memory(void)
 {
@@ -19,6 +26,7 @@ int take_memory(void)
     printf(" %d", cuMemAlloc_v2(&address, large));
     printf(", managed %d", cuMemAllocManaged(&address, small, 1));
     printf(" %d\n", cuMemAllocManaged(&address, large, 1));
+    fflush(stdout); /* the libc of a namespace made by dlmopen does not do so at exit */
     return 0;
 }
 
