@@ -1,4 +1,4 @@
-/* Which container a folder of ledgers belongs to, from what can be known on the node. All text is defused. */
+/* Which container a directory of ledgers belongs to, as far as the node can tell. All text is sanitized. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -8,21 +8,20 @@
 
 /* What is unknown is "". */
 struct container {
-    uint64_t key; /* names its folder; 0 for no container */
+    uint64_t key; /* identifies its directory; 0 for no container */
     char name[128], pod_uid[64];
     char pod[256], namespace[64]; /* the pod is called by its UID if its name cannot be found */
 };
 
-/* Whether this is certainly <pod UID>_<container>. */
-bool names_a_pod(const char *folder);
+/* Whether the name has the form <pod UID>_<container>. */
+bool is_pod_directory(const char *dir);
 
-/* The folder is called <pod UID>_<container>, or by a container's ID. */
-void container_from_folder(struct container *container, const char *folder, uint64_t key);
+/* The directory is named <pod UID>_<container>, or by a container's ID. */
+void container_from_directory(struct container *container, const char *dir, uint64_t key);
 
-/* The kubelet's log folder, whose entries are called <namespace>_<pod>_<UID>. It is read at the
- * first need. */
+/* The kubelet's log directory, whose entries are named <namespace>_<pod>_<UID>. It is read on first use. */
 struct pod_names {
-    const char *folder;
+    const char *dir;
     bool is_read;
     int count;
     struct dirent **entries;

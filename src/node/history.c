@@ -7,7 +7,7 @@
 #include "util/clock.h"
 #include "util/hash.h"
 
-#define INTERVAL_MIN (90 * MILLISECOND) /* over less, the figure is mostly noise */
+#define INTERVAL_MIN (90 * MILLISECOND) /* over a shorter time, a rate is mostly noise */
 
 static struct hashtable histories;
 

@@ -26,7 +26,7 @@ static void list_processes(struct gpu_state *gpu)
             (struct unmetered_process){.pid = listed[i].pid, .bytes = listed[i].bytes};
 }
 
-static void read_cards(struct overview *overview)
+static void read_gpus(struct overview *overview)
 {
     static struct nvml_gpu_list inventory;
     if (!nvml_list_gpus(&inventory, &overview->driver_error))
@@ -50,7 +50,7 @@ const struct gpu_state *overview_gpu(const struct overview *overview, const stru
     return NULL;
 }
 
-static struct gpu_state *find_or_add_card(struct overview *overview, const struct gpu_id *id)
+static struct gpu_state *find_or_add_gpu(struct overview *overview, const struct gpu_id *id)
 {
     const struct gpu_state *known = overview_gpu(overview, id);
     if (known)
@@ -59,26 +59,26 @@ static struct gpu_state *find_or_add_card(struct overview *overview, const struc
         return NULL;
     struct gpu_state *added = &overview->gpus[overview->gpu_count++];
     *added = (struct gpu_state){.device.id = *id, .utilization = -1};
-    added->device.id.index = -1; /* the ledger's is a container's */
+    added->device.id.index = -1; /* the ledger's index may be a container's own */
     return added;
 }
 
-/* A ledger can name any PID. It is believed about its owner's processes, and about those that map it. */
-static bool vouches_for(const struct found_quota *quota, const struct process_snapshot *process)
+/* A ledger can list any PID. It is trusted about its owner's processes, and about those that map it. */
+static bool verify_process(const struct found_quota *quota, const struct process_snapshot *process)
 {
     uint32_t user = process_user(process->pid);
     if (user == UNKNOWN_USER)
         return !process->alive && access("/proc/1", F_OK) == 0; /* it has ended since the driver listed it */
-    /* A container's root is not to speak for the host's. */
-    bool is_owners = user == quota->snapshot.owner && (!quota->container.key || user != 0);
-    return (is_owners && process->alive) ||
+    /* A ledger that a container's root owns says nothing about the processes of the host's root. */
+    bool has_same_owner = user == quota->snapshot.owner && (!quota->container.key || user != 0);
+    return (has_same_owner && process->alive) ||
            process_maps_ledger(process->pid, quota->inode, quota->snapshot.path);
 }
 
-static void strike_metered(struct gpu_state *card, const struct found_quota *quota,
-                           const struct gpu_snapshot *gpu)
+static void mark_metered(struct gpu_state *card, const struct found_quota *quota,
+                         const struct gpu_snapshot *gpu)
 {
-    bool was_asked[NVML_PROCESSES_MAX] = {0}; /* once each, however often the ledger names it */
+    bool was_verified[NVML_PROCESSES_MAX] = {0}; /* so that a PID is verified only once */
     for (int alive = 1; alive >= 0; alive--)
         for (size_t i = 0; i < gpu->process_count; i++) {
             const struct process_snapshot *process = &gpu->processes[i];
@@ -86,10 +86,10 @@ static void strike_metered(struct gpu_state *card, const struct found_quota *quo
                 process->pid && process->alive == alive
                     ? with_pid(card->unmetered, card->unmetered_count, process->pid)
                     : NULL;
-            if (!listed || was_asked[listed - card->unmetered])
+            if (!listed || was_verified[listed - card->unmetered])
                 continue;
-            was_asked[listed - card->unmetered] = true;
-            if (vouches_for(quota, process))
+            was_verified[listed - card->unmetered] = true;
+            if (verify_process(quota, process))
                 listed->bytes = 0;
         }
 }
@@ -108,10 +108,10 @@ static void add_quota(struct overview *overview, const struct found_quota *quota
 {
     const struct quota_snapshot *snapshot = &quota->snapshot;
     for (const struct gpu_snapshot *gpu = snapshot->gpus; gpu < snapshot->gpus + snapshot->gpu_count; gpu++) {
-        struct gpu_state *card = gpu_was_used(gpu) ? find_or_add_card(overview, &gpu->id) : NULL;
+        struct gpu_state *card = gpu_was_used(gpu) ? find_or_add_gpu(overview, &gpu->id) : NULL;
         if (!card)
             continue;
-        strike_metered(card, quota, gpu);
+        mark_metered(card, quota, gpu);
         if (snapshot->active && card->is_listed && gpu->limit != NO_LIMIT &&
             !is_inside_a_limit(quota, &gpu->id))
             card->committed += min_u64(gpu->limit, card->device.id.size);
@@ -137,8 +137,9 @@ void overview_read(struct overview *overview, const struct search_dirs *dirs)
 {
     overview->gpu_count = 0;
     overview->driver_error.text[0] = '\0';
-    /* The driver first: a process enters its ledger before it takes memory, so a new one is never missed. */
-    read_cards(overview);
+    /* The driver is read first. A process joins its ledger before it takes memory, so it is never missing
+     * there. */
+    read_gpus(overview);
     scan_quotas(&overview->scan, dirs);
     for (size_t i = 0; i < overview->scan.count; i++)
         add_quota(overview, overview->scan.quotas[i]);

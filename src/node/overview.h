@@ -1,4 +1,4 @@
-/* The whole machine at one moment: its cards, its quotas, and the processes that no quota counts. */
+/* The whole machine at one moment: its GPUs, its quotas, and the processes that no quota counts. */
 #pragma once
 #include "node/scan.h"
 #include "nvidia/nvml.h"
@@ -29,7 +29,7 @@ struct gpu_state {
 
 struct overview {
     struct scan scan;
-    struct error driver_error; /* why no card is listed, or "" */
+    struct error driver_error; /* why no GPU is listed, or "" */
     size_t gpu_count;
     struct gpu_state gpus[OVERVIEW_GPUS_MAX];
 };

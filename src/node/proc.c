@@ -24,7 +24,8 @@ void process_command_sanitized(int32_t pid, char *text, size_t size)
     str_sanitize(text);
 }
 
-/* By inode and file name: the folder differs in a container, and the device on layered file systems. */
+/* Compares the inode and the file name, since the directory differs in a container, and the device differs on
+ * a layered file system. */
 bool process_maps_ledger(int32_t pid, uint64_t inode, const char *path)
 {
     char maps_path[64], number[32], *line = NULL;
@@ -43,7 +44,7 @@ bool process_maps_ledger(int32_t pid, uint64_t inode, const char *path)
     return found;
 }
 
-/* Remembered, since a lookup may go over the network. */
+/* Cached, since a lookup may go over the network. */
 struct short_text user_text(uint32_t uid)
 {
     static struct {

@@ -8,14 +8,14 @@
 
 #define UNKNOWN_USER UINT32_MAX
 
-/* The effective user; UNKNOWN_USER if the process is gone or out of sight. */
+/* The effective user; UNKNOWN_USER if the process is gone or hidden. */
 uint32_t process_user(int32_t pid);
 
-/* Defused; "" if unknown. */
+/* ""  if unknown. */
 void process_command_sanitized(int32_t pid, char *text, size_t size);
 
-/* Whether it has mapped the ledger, as every member does. False if the caller may not look. */
+/* Whether it maps the ledger, as every process of a quota does. False if the caller may not look. */
 bool process_maps_ledger(int32_t pid, uint64_t inode, const char *path);
 
-/* The user's name, or else number. Defused. */
+/* The user's name, sanitized, or else the UID. */
 struct short_text user_text(uint32_t uid);

@@ -42,7 +42,7 @@ struct search {
     int64_t clock;
 };
 
-struct folder {
+struct dir {
     int fd;
     char path[LEDGER_PATH];
     int levels_left;
@@ -112,9 +112,9 @@ static bool has_allowance(struct search *search, struct tenant *tenant, const ch
 }
 
 /* By folder and name. By inode, a tenant's hard link could take the place of another's ledger. */
-static bool is_new(struct search *search, const struct folder *folder, const char *name)
+static bool is_new(struct search *search, const struct dir *dir, const char *name)
 {
-    uint64_t parts[] = {file_identity(folder->fd), hash_bytes(name, strlen(name))};
+    uint64_t parts[] = {file_identity(dir->fd), hash_bytes(name, strlen(name))};
     uint64_t key = hash_bytes(parts, sizeof parts);
     struct hashtable_node *node = hashtable_find(&search->files, key) ? NULL : malloc(sizeof *node);
     if (node)
@@ -146,11 +146,11 @@ static bool keep(struct scan *scan, struct found_quota *quota, struct error *err
 }
 
 /* Read from within the open folder, so that swapping the folder for a link leads nowhere. */
-static struct found_quota *read_quota(struct scan *scan, const struct folder *folder, const char *name,
+static struct found_quota *read_quota(struct scan *scan, const struct dir *dir, const char *name,
                                       struct error *error)
 {
     struct found_quota *quota = calloc(1, sizeof *quota);
-    if (!quota || fchdir(folder->fd) != 0 || strlen(folder->path) + 1 + strlen(name) >= LEDGER_PATH) {
+    if (!quota || fchdir(dir->fd) != 0 || strlen(dir->path) + 1 + strlen(name) >= LEDGER_PATH) {
         fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
     } else if (snapshot_read(&quota->snapshot, locate_ledger(name), control_file(), SNAPSHOT_NO_PIDS,
                              error)) {
@@ -162,144 +162,143 @@ static struct found_quota *read_quota(struct scan *scan, const struct folder *fo
     return NULL;
 }
 
-static void visit_ledger(struct search *search, const struct folder *folder, const char *name)
+static void visit_ledger(struct search *search, const struct dir *dir, const char *name)
 {
     struct stat status;
     struct error error;
     struct scan *scan = search->scan;
-    if (fstatat(folder->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
-        (is_named_as_a_cache(name) && !cache_holds_ledger(folder->fd, name)))
+    if (fstatat(dir->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+        (is_named_as_a_cache(name) && !cache_holds_ledger(dir->fd, name)))
         return;
-    struct tenant *tenant = folder->tenant ? folder->tenant : tenant_for(search, status.st_uid);
-    if (!tenant || !has_allowance(search, tenant, folder->path) || !is_new(search, folder, name))
+    struct tenant *tenant = dir->tenant ? dir->tenant : tenant_for(search, status.st_uid);
+    if (!tenant || !has_allowance(search, tenant, dir->path) || !is_new(search, dir, name))
         return;
-    charge_time(search, folder->tenant);
+    charge_time(search, dir->tenant);
     tenant->ledgers++;
-    struct found_quota *quota = read_quota(scan, folder, name, &error);
+    struct found_quota *quota = read_quota(scan, dir, name, &error);
     charge_time(search, tenant);
     if (quota) {
-        str_format(quota->snapshot.path, LEDGER_PATH, "%s/%s", folder->path, name);
+        str_format(quota->snapshot.path, LEDGER_PATH, "%s/%s", dir->path, name);
         quota->name = quota_name(name);
         quota->inode = status.st_ino;
-        quota->container = folder->container;
-        quota->is_container_quota = folder->is_containers_top && is_container_quota_file(name);
-        quota->last_launch = cache_last_launch(folder->fd, name);
+        quota->container = dir->container;
+        quota->is_container_quota = dir->is_containers_top && is_container_quota_file(name);
+        quota->last_launch = cache_last_launch(dir->fd, name);
         for (size_t i = 0; i < quota->snapshot.gpu_count; i++)
             tenant->processes += quota->snapshot.gpus[i].process_count;
-    } else if (!S_ISREG(status.st_mode) || faccessat(folder->fd, name, R_OK, 0) == 0) {
+    } else if (!S_ISREG(status.st_mode) || faccessat(dir->fd, name, R_OK, 0) == 0) {
         /* Another user's private ledger is no trouble, nor is one that was cleaned up meanwhile. */
         scan->unreadable++;
         if (!*scan->warning.text)
-            fail(&scan->warning, "in %s: %s", folder->path, error.text);
+            fail(&scan->warning, "in %s: %s", dir->path, error.text);
     }
 }
 
-static bool is_a_containers(const struct folder *folder, const char *name)
+static bool is_a_containers(const struct dir *dir, const char *name)
 {
     static const char parent[] = "/containers/";
-    size_t start = (size_t)(name - folder->path), length = strlen(parent);
+    size_t start = (size_t)(name - dir->path), length = strlen(parent);
     struct stat status;
-    return (start >= length && str_starts_with(name - length, parent)) || names_a_pod(name) ||
-           fstatat(folder->fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
+    return (start >= length && str_starts_with(name - length, parent)) || is_pod_directory(name) ||
+           fstatat(dir->fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
 /* The outermost claim stands: what a tenant calls its own subfolders means nothing. */
-static void find_tenant(struct search *search, struct folder *folder, bool may_be_a_containers)
+static void find_tenant(struct search *search, struct dir *dir, bool may_be_a_containers)
 {
     struct stat status;
-    const char *name = strrchr(folder->path, '/') + 1;
-    folder->is_containers_top =
-        may_be_a_containers && !folder->container.key && is_a_containers(folder, name);
-    if (folder->is_containers_top) {
-        container_from_folder(&folder->container, name, file_identity(folder->fd));
-        folder->tenant = tenant_for(search, folder->container.key);
-    } else if (!folder->tenant && fstat(folder->fd, &status) == 0 && status.st_uid != 0) {
-        folder->tenant = tenant_for(search, status.st_uid);
+    const char *name = strrchr(dir->path, '/') + 1;
+    dir->is_containers_top = may_be_a_containers && !dir->container.key && is_a_containers(dir, name);
+    if (dir->is_containers_top) {
+        container_from_directory(&dir->container, name, file_identity(dir->fd));
+        dir->tenant = tenant_for(search, dir->container.key);
+    } else if (!dir->tenant && fstat(dir->fd, &status) == 0 && status.st_uid != 0) {
+        dir->tenant = tenant_for(search, status.st_uid);
     }
 }
 
-static void visit_folder(struct search *search, const struct folder *folder,
-                         void (*visit)(struct search *, const struct folder *, const struct dirent *))
+static void visit_folder(struct search *search, const struct dir *dir,
+                         void (*visit)(struct search *, const struct dir *, const struct dirent *))
 {
-    DIR *listing = fdopendir(folder->fd);
+    DIR *listing = fdopendir(dir->fd);
     if (!listing) {
-        close(folder->fd);
+        close(dir->fd);
         return;
     }
     size_t entries = 0;
     for (struct dirent *entry; (entry = readdir(listing));) {
         if (++entries % ENTRIES_PER_CLOCK_READING == 0)
-            charge_time(search, folder->tenant);
-        if (folder->tenant && !has_allowance(search, folder->tenant, folder->path))
+            charge_time(search, dir->tenant);
+        if (dir->tenant && !has_allowance(search, dir->tenant, dir->path))
             break;
-        visit(search, folder, entry);
+        visit(search, dir, entry);
     }
     closedir(listing);
-    charge_time(search, folder->tenant);
+    charge_time(search, dir->tenant);
 }
 
-static void visit_entry(struct search *search, const struct folder *folder, const struct dirent *entry);
+static void visit_entry(struct search *search, const struct dir *dir, const struct dirent *entry);
 
-static void descend(struct search *search, const struct folder *parent, const char *name, bool is_a_users)
+static void descend(struct search *search, const struct dir *parent, const char *name, bool is_a_users)
 {
-    struct folder folder = *parent;
-    folder.levels_left = is_a_users ? 0 : parent->levels_left - 1;
-    if (!str_format(folder.path, sizeof folder.path, "%s/%s", parent->path, name) ||
-        (folder.fd = openat(parent->fd, name, DIRECTORY_FLAGS | O_NOFOLLOW)) < 0)
+    struct dir dir = *parent;
+    dir.levels_left = is_a_users ? 0 : parent->levels_left - 1;
+    if (!str_format(dir.path, sizeof dir.path, "%s/%s", parent->path, name) ||
+        (dir.fd = openat(parent->fd, name, DIRECTORY_FLAGS | O_NOFOLLOW)) < 0)
         return;
-    find_tenant(search, &folder, !is_a_users);
-    visit_folder(search, &folder, visit_entry);
+    find_tenant(search, &dir, !is_a_users);
+    visit_folder(search, &dir, visit_entry);
 }
 
-static void visit_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
+static void visit_entry(struct search *search, const struct dir *dir, const struct dirent *entry)
 {
     bool may_be_folder = entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN;
     if (str_ends_with(entry->d_name, LEDGER_SUFFIX) ||
         (is_named_as_a_cache(entry->d_name) && entry->d_type != DT_DIR))
-        visit_ledger(search, folder, entry->d_name);
-    else if (may_be_folder && folder->levels_left > 0 && entry->d_name[0] != '.')
-        descend(search, folder, entry->d_name, false);
+        visit_ledger(search, dir, entry->d_name);
+    else if (may_be_folder && dir->levels_left > 0 && entry->d_name[0] != '.')
+        descend(search, dir, entry->d_name, false);
 }
 
 /* Of all that lies in /dev/shm: the users' directories, and the config file's quotas. */
-static void visit_root_entry(struct search *search, const struct folder *folder, const struct dirent *entry)
+static void visit_root_entry(struct search *search, const struct dir *dir, const struct dirent *entry)
 {
     if (!str_starts_with(entry->d_name, USER_DIRECTORY_PREFIX))
         return;
     const char *rest = entry->d_name + strlen(USER_DIRECTORY_PREFIX);
     if (str_ends_with(rest, LEDGER_SUFFIX))
-        visit_ledger(search, folder, entry->d_name);
+        visit_ledger(search, dir, entry->d_name);
     else if (!rest[strspn(rest, "0123456789")])
-        descend(search, folder, entry->d_name, true);
+        descend(search, dir, entry->d_name, true);
 }
 
-static bool open_place(struct search *search, struct folder *folder, const char *path, int levels)
+static bool open_place(struct search *search, struct dir *dir, const char *path, int levels)
 {
-    *folder = (struct folder){.fd = open(path, DIRECTORY_FLAGS), .levels_left = levels};
-    str_copy(folder->path, sizeof folder->path, path);
-    if (folder->fd >= 0)
-        find_tenant(search, folder, levels > 0);
-    return folder->fd >= 0;
+    *dir = (struct dir){.fd = open(path, DIRECTORY_FLAGS), .levels_left = levels};
+    str_copy(dir->path, sizeof dir->path, path);
+    if (dir->fd >= 0)
+        find_tenant(search, dir, levels > 0);
+    return dir->fd >= 0;
 }
 
 static void visit_place(struct search *search, const char *path, int levels)
 {
-    struct folder folder;
-    if (open_place(search, &folder, path, levels))
-        visit_folder(search, &folder, visit_entry);
+    struct dir dir;
+    if (open_place(search, &dir, path, levels))
+        visit_folder(search, &dir, visit_entry);
 }
 
 static void visit_file(struct search *search, const char *path)
 {
     char directory[LEDGER_PATH];
-    struct folder folder;
+    struct dir dir;
     const char *slash = strrchr(path, '/');
     if (!slash)
         return;
     str_format(directory, sizeof directory, "%.*s", slash == path ? 1 : (int)(slash - path), path);
-    if (open_place(search, &folder, directory, 0)) {
-        visit_ledger(search, &folder, slash + 1);
-        close(folder.fd);
+    if (open_place(search, &dir, directory, 0)) {
+        visit_ledger(search, &dir, slash + 1);
+        close(dir.fd);
     }
 }
 
@@ -315,7 +314,7 @@ static void visit_all(struct search *search, const struct search_dirs *dirs)
     static const char *const runtimes[] = {"/run/gpuquota", "/usr/local/vgpu", "/usr/local/vgpu/vgpu",
                                            "/tmp/vgpu"};
     char path[LEDGER_PATH];
-    struct folder root;
+    struct dir root;
     if (open_place(search, &root, quota_root(), 0))
         visit_folder(search, &root, visit_root_entry);
     for (size_t i = 0; i < COUNT_OF(runtimes); i++) {
@@ -385,7 +384,7 @@ void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
     sort_and_drop_twins(scan);
     find_pids(scan);
     link_nested_quotas(scan);
-    struct pod_names pods = {.folder = dirs->pod_logs ? dirs->pod_logs : POD_LOGS};
+    struct pod_names pods = {.dir = dirs->pod_logs ? dirs->pod_logs : POD_LOGS};
     for (size_t i = 0; i < scan->count; i++)
         container_find_pod(&scan->quotas[i]->container, &pods);
     pod_names_free(&pods);

@@ -2,6 +2,7 @@
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
+#include "cli/output/text.h"
 #include "node/quotas.h"
 #include "nvidia/cuda.h"
 #include "nvidia/nvml.h"
@@ -70,14 +71,6 @@ static bool collect(struct device *devices, const struct nvml_gpu_list *inventor
     quotas_free(&levels);
     hierarchy_close(&chain);
     return good;
-}
-
-static struct short_text number_text(int number)
-{
-    struct short_text result = {"-"};
-    if (number >= 0)
-        str_format(result.text, sizeof result.text, "%d", number);
-    return result;
 }
 
 static void print_text(const struct device *devices, size_t count)

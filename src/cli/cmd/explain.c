@@ -7,6 +7,7 @@
 #include "cli/cli.h"
 #include "cli/explain/explain.h"
 #include "cli/output/quota_json.h"
+#include "cli/output/text.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 #include "util/math.h"
@@ -57,36 +58,31 @@ static void print_outcome(const struct diagnosis *diagnosis)
         printf("\nOut of memory at %s.", when);
 }
 
-static void print_holder(const struct holder *holder)
+static void print_holder(struct process_table *table, const struct holder *holder)
 {
-    char pid[16] = "-", rank[16] = "-", remark[80] = "";
-    if (holder->pid)
-        str_format(pid, sizeof pid, "%d", holder->pid);
-    if (rank_of(holder->rank, holder->local_rank) >= 0)
-        str_format(rank, sizeof rank, "%d", rank_of(holder->rank, holder->local_rank));
+    char remark[80];
     str_format(remark, sizeof remark, "%s%s%s%s", holder->asked ? "  <- asked" : "",
                holder->home ? "  <- stray from " : "", holder->home ? gpu_label(&holder->home->id).text : "",
-               holder->pid ? "" : "(an exported descriptor)");
-    printf("  %8s %4s %9s %9s %9s %9s %9s  %s%s\n", pid, rank, size_text(holder->used).text,
-           size_text(holder->bytes[KIND_CONTEXT]).text, size_text(holder->bytes[KIND_DATA]).text,
-           size_text(holder->bytes[KIND_SHARED]).text, size_text(holder->bytes[KIND_MANAGED]).text,
-           holder->command, remark);
+               holder->process.id.pid ? "" : "(an exported descriptor)");
+    print_process(table, &holder->process, remark);
 }
 
-/* Of a failure, only the GPU where it happened; the JSON has the others. */
+/* After a failure, only the GPU where it happened is shown; the JSON has the others. */
 static void print_holders(const struct diagnosis *diagnosis)
 {
     const struct holders *holders = &diagnosis->holders;
     const struct gpu_snapshot *last = NULL;
+    struct process_table table = {stdout, 2, .columns = COLUMN_RANK | COLUMN_USE};
     for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
         if (diagnosis->failure && holder->gpu != diagnosis->gpu)
             continue;
-        if (holder->gpu != last)
-            printf("\nHeld on %s %s:\n  %8s %4s %9s %9s %9s %9s %9s  COMMAND\n",
-                   gpu_label(&holder->gpu->id).text, diagnosis->failure ? "at that moment" : "now", "PID",
-                   "RANK", "USED", "CONTEXT", "DATA", "SHARED", "MANAGED");
+        if (holder->gpu != last) {
+            printf("\nHeld on %s %s:\n", gpu_label(&holder->gpu->id).text,
+                   diagnosis->failure ? "at that moment" : "now");
+            table.has_heading = false;
+        }
         last = holder->gpu;
-        print_holder(holder);
+        print_holder(&table, holder);
     }
     if (holders->left_out)
         printf("  The record had no room for %zu more holders, on this GPU or others.\n", holders->left_out);
@@ -124,12 +120,12 @@ static void json_holders(struct json *json, const struct holders *holders)
     for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
         json_begin(json, NULL, '{');
         json_gpu_id(json, &holder->gpu->id);
-        json_index(json, "pid", holder->pid ? holder->pid : -1);
-        json_text(json, "command", holder->command);
-        json_index(json, "rank", holder->rank);
-        json_index(json, "local_rank", holder->local_rank);
-        json_count(json, "used_bytes", holder->used);
-        json_kinds(json, holder->bytes);
+        json_index(json, "pid", holder_pid(holder) ? holder_pid(holder) : -1);
+        json_text(json, "command", holder->process.command);
+        json_index(json, "rank", holder->process.rank);
+        json_index(json, "local_rank", holder->process.local_rank);
+        json_count(json, "used_bytes", holder->process.used);
+        json_kinds(json, holder->process.bytes);
         json_bool(json, "asked", holder->asked);
         json_bool(json, "stray", holder->home != NULL);
         json_end(json, '}');

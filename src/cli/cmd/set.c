@@ -4,6 +4,7 @@
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
+#include "cli/output/text.h"
 #include "config/parse.h"
 #include "hami/read.h"
 #include "ledger/ledger.h"
@@ -132,15 +133,8 @@ static void print_result(const struct change *change, const struct quota_snapsho
         json_quota(&json, quota, false);
         json_end(&json, '}');
     } else if (change->changes_limits) {
-        const struct limits *limits = &quota->limits;
-        printf("%s: memory %s", quota_name(quota->path).text,
-               limits->memory ? limit_value_text(limits->memory).text : "unlimited");
-        for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-            printf(" %.12s=%s", selector_text(&limits->gpu_limits[i].gpu).text,
-                   limit_value_text(limits->gpu_limits[i].amount).text);
-        if (limits->compute)
-            printf(", compute %s (%s)", share_text(limits->compute).text,
-                   option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
+        printf("%s: ", quota_name(quota->path).text);
+        print_limits(stdout, &quota->limits);
         printf("\n");
     }
 }

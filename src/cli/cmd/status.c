@@ -4,51 +4,18 @@
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
-#include "config/parse.h"
+#include "cli/output/text.h"
 #include "node/quotas.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 
 static void print_heading(const struct quota_snapshot *quota)
 {
-    const struct limits *limits = &quota->limits;
-    printf("%s (%s)", quota_name(quota->path).text, quota->active ? "active" : "ended");
-    printf(limits_have_memory(limits) ? ": memory" : ": no memory limit");
-    if (limits->memory)
-        printf(" %s", limit_value_text(limits->memory).text);
-    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        printf(" %.12s=%s", selector_text(&limits->gpu_limits[i].gpu).text,
-               limit_value_text(limits->gpu_limits[i].amount).text);
-    if (limits->headroom)
-        printf(" + %s headroom", size_text(limits->headroom).text);
-    if (limits->compute)
-        printf(", compute %s (%s)", share_text(limits->compute).text,
-               option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
-    if (limits->options[OPTION_MODE] == MODE_WARN)
-        printf(", only warns");
+    printf("%s (%s): ", quota_name(quota->path).text, quota->active ? "active" : "ended");
+    print_limits(stdout, &quota->limits);
     if (*quota->parent)
         printf(", inside %s", quota_name(quota->parent).text);
     printf("\n");
-}
-
-static void print_processes(const struct gpu_snapshot *gpu)
-{
-    static const char row[] = "    %8s %10s %10s %10s %10s %10s  %s\n";
-    bool has_heading = false;
-    for (const struct process_snapshot *process = gpu->processes;
-         process < gpu->processes + gpu->process_count; process++) {
-        if (!process->alive)
-            continue;
-        if (!has_heading)
-            printf(row, "PID", "USED", "CONTEXT", "DATA", "SHARED", "MANAGED", "COMMAND");
-        has_heading = true;
-        char pid[16];
-        str_format(pid, sizeof pid, process->pid ? "%d" : "(%d)",
-                   process->pid ? process->pid : process->id.pid);
-        printf(row, pid, size_text(process->used).text, size_text(process->bytes[KIND_CONTEXT]).text,
-               size_text(process->bytes[KIND_DATA]).text, size_text(process->bytes[KIND_SHARED]).text,
-               size_text(process->bytes[KIND_MANAGED]).text, process->command);
-    }
 }
 
 static void print_gpu(const struct gpu_snapshot *gpu)
@@ -63,7 +30,10 @@ static void print_gpu(const struct gpu_snapshot *gpu)
         printf(", GPU time %.2f s, waited %.2f s", (double)gpu->gpu_ns / SECOND,
                (double)gpu->wait_ns / SECOND);
     printf("\n");
-    print_processes(gpu);
+    struct process_table table = {stdout, 4, .columns = COLUMN_USE};
+    for (size_t i = 0; i < gpu->process_count; i++)
+        if (gpu->processes[i].alive)
+            print_process(&table, &gpu->processes[i], "");
 }
 
 static void print_text(const struct quota_list *list)

@@ -29,13 +29,13 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
                                                      [KIND_MANAGED] = " of managed memory",
                                                      [KIND_SHARED] = ""};
     const struct failure_facts *facts = &diagnosis->failure->facts;
-    const struct holder *rm = diagnosis->holders.items;
-    while (!rm->asked)
-        rm++;
-    APPEND(event, "PID %d (", rm->pid);
-    if (rank_of(rm->rank, rm->local_rank) >= 0)
-        APPEND(event, "rank %d, ", rank_of(rm->rank, rm->local_rank));
-    APPEND(event, "%s) asked for %s%s on %s, with %s of %s%s in use.", rm->command,
+    const struct holder *requester = diagnosis->holders.items;
+    while (!requester->asked)
+        requester++;
+    APPEND(event, "PID %d (", holder_pid(requester));
+    if (holder_rank(requester) >= 0)
+        APPEND(event, "rank %d, ", holder_rank(requester));
+    APPEND(event, "%s) asked for %s%s on %s, with %s of %s%s in use.", requester->process.command,
            SIZE(max_u64(facts->asked, facts->requested)), purposes[facts->kind],
            gpu_label(&diagnosis->gpu->id).text, SIZE(facts->used),
            facts->limit == NO_LIMIT ? "the card's " : "",
@@ -47,7 +47,7 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
         APPEND(event, " That is the limit of an enclosing quota, whose other holders are not shown.");
 }
 
-/* Only a quota that `run` made is changed by its flag; around any other, the flag would make a second one. */
+/* Advises --memory of `run` only for a quota that `run` made. For any other it would add a second quota. */
 static const char *where_to_raise(const struct diagnosis *diagnosis)
 {
     const struct quota_snapshot *quota = diagnosis->quota;
@@ -86,7 +86,7 @@ static void describe_strays(char *text, const struct holders *holders, const str
     APPEND(text, totals.strays == 1 ? "rank" : "ranks");
     for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++)
         if (holder->gpu == gpu && holder->home && named++ < NAMED_MAX)
-            APPEND(text, "%s %d", named > 1 ? "," : "", rank_of(holder->rank, holder->local_rank));
+            APPEND(text, "%s %d", named > 1 ? "," : "", holder_rank(holder));
     if (named > NAMED_MAX)
         APPEND(text, " and %zu more", named - NAMED_MAX);
     APPEND(text, " left %s of stray memory on %s, which is another rank's GPU (%s of contexts, %s of data).",

@@ -6,10 +6,10 @@
 #include "ledger/ledger.h"
 #include "util/math.h"
 
-/* An error handler may still take a little memory; a program that takes this much has carried on. */
+/* An error handler may still take a little memory. A program that takes this much has recovered. */
 #define RECOVERY_BYTES (64 * MIB)
 
-/* What the driver keeps for each process beyond its figure, generously. */
+/* An upper bound on what the driver uses for each process without counting it to the process. */
 #define DRIVER_OVERHEAD (16 * MIB)
 
 #define VLLM_FRACTION 0.92 /* the highest default of any release */
@@ -40,7 +40,7 @@ static bool has_recovered(const struct diagnosis *diagnosis, const struct ledger
                        requester_is_alive(quota, failure));
 }
 
-/* Only a process's newest failure hears of its later grants. */
+/* Later grants are recorded only in a process's newest failure. */
 static bool is_superseded(const struct quota_snapshot *quota, const struct ledger_failure *failure)
 {
     for (const struct ledger_failure *newer = quota->failures; newer < failure; newer++)
@@ -49,7 +49,7 @@ static bool is_superseded(const struct quota_snapshot *quota, const struct ledge
     return false;
 }
 
-/* The newest failure with the gravest outcome. */
+/* Takes the newest of the failures with the most serious outcome. */
 static void choose_failure(struct diagnosis *diagnosis)
 {
     const struct quota_snapshot *quota = diagnosis->quota;
@@ -67,7 +67,7 @@ static void choose_failure(struct diagnosis *diagnosis)
     }
 }
 
-/* The enclosing quota that was full has its own record of the moment, with all of its holders. */
+/* The enclosing quota that was full has its own record of the failure, which lists all of its holders. */
 static void find_refusing_quota(struct diagnosis *diagnosis)
 {
     const struct ledger_failure *inner = diagnosis->failure;
@@ -87,7 +87,7 @@ static void find_refusing_quota(struct diagnosis *diagnosis)
     }
 }
 
-/* Whether the memory went to something that the user did not mean to spend it on. */
+/* Looks for memory that the user did not mean to use, and without which the request would have fitted. */
 static enum reason find_waste(const struct diagnosis *diagnosis, uint64_t room, uint64_t missing)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;

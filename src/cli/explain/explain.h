@@ -5,15 +5,22 @@
 
 /* One process on one GPU. */
 struct holder {
-    struct process_id id; /* zeros for shared memory that no process is known to hold */
-    int32_t pid;          /* in the reader's PID namespace if it is visible there, else in its own */
-    int32_t rank, local_rank;
+    struct process_snapshot process; /* its id is zeros for shared memory that no process is known to hold */
     const struct gpu_snapshot *gpu;
     const struct gpu_snapshot *home; /* if this is stray memory on another rank's GPU: this rank's own GPU */
-    const char *command;
-    uint64_t bytes[KIND_COUNT], used;
-    bool asked; /* its request failed */
+    bool asked;                      /* its request failed */
 };
+
+/* In the reader's PID namespace if the process is visible there, else in its own. */
+static inline int32_t holder_pid(const struct holder *holder)
+{
+    return holder->process.pid ? holder->process.pid : holder->process.id.pid;
+}
+
+static inline int32_t holder_rank(const struct holder *holder)
+{
+    return rank_of(holder->process.rank, holder->process.local_rank);
+}
 
 /* Ordered by GPU, then the largest first. The items point into the snapshot. */
 struct holders {

@@ -1,6 +1,6 @@
-/* A spec's mounts are the same for every container, so a hook makes the three files that are a container's
- * own, in a folder on the host, and mounts each by itself: the ledger, /etc/gpuquota.conf and
- * /etc/ld.so.preload. The container can thus reach no folder of the host's, and needs no variable. */
+/* A CDI spec's mounts are the same for every container, so the hook creates each container's own three files
+ * in a directory on the host, and mounts them one by one: the ledger, /etc/gpuquota.conf and
+ * /etc/ld.so.preload. The container thus reaches no directory of the host, and needs no variable. */
 #include "cli/oci/hook.h"
 
 #include <dirent.h>
@@ -42,7 +42,7 @@ static struct path_text path_in(const char *dir, const char *name)
 {
     struct path_text path;
     if (!str_format(path.text, sizeof path.text, "%s/%s", dir, name))
-        path.text[0] = '\0'; /* leads nowhere */
+        path.text[0] = '\0'; /* so that using it fails */
     return path;
 }
 
@@ -57,7 +57,7 @@ static bool write_text(const char *path, int how, const char *text, struct error
     return written;
 }
 
-/* Keeps the clean-up from a container that is starting again. Held until the hook exits. */
+/* Keeps the clean-up from deleting the files of a container that is restarting. Held until the hook exits. */
 static bool lock_quotas(void)
 {
     int fd = open(RUN_DIR "/containers.lock", O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
@@ -106,8 +106,9 @@ static void remove_old_dirs(void)
     free(ended);
 }
 
-/* Any user in the container may write the ledger, so its folder keeps the host's users out. A rootless engine
- * cannot write under /run, and gets a folder in the bundle, which goes with the container. */
+/* Any user in the container may write the ledger, so the directory's mode keeps the host's users out. A
+ * rootless engine cannot write under /run, and gets a directory in the bundle, which is deleted with the
+ * container. */
 static bool make_dir(const struct oci_container *container, struct path_text *dir, struct error *error)
 {
     mkdir(RUN_DIR, 0755);
@@ -123,7 +124,7 @@ static bool make_dir(const struct oci_container *container, struct path_text *di
            fail(error, "cannot create %s: %s", dir->text, strerror(errno));
 }
 
-/* The runtime has not changed the root yet, so the host's paths are still good afterwards. */
+/* The runtime has not changed the root yet, so the host's paths are still valid afterwards. */
 static bool enter_mounts(const struct oci_container *container, struct error *error)
 {
     char path[64];
@@ -140,8 +141,8 @@ static bool enter_mounts(const struct oci_container *container, struct error *er
     return entered;
 }
 
-/* Changes to a folder at the top of the image, and makes sure of a plain file there. An image's links would
- * be followed on the host, so they are refused. */
+/* Changes to a top-level directory of the image, and creates a regular file there if it is missing. Symbolic
+ * links in the image are refused, because they would be followed on the host. */
 static bool go_to_mount_point(const char *root, const char *dir, const char *name, struct error *error)
 {
     struct path_text path = path_in(root, dir);
@@ -182,7 +183,7 @@ static bool mount_preload(const char *root, const char *dir, struct error *error
            mount_here(dir, PRELOAD, MS_RDONLY, error);
 }
 
-/* A container that starts again keeps its history, and gets its presets' limits back. */
+/* A restarted container keeps its history, and its limits are reset to its presets. */
 static bool write_ledger(const char *dir, struct error *error)
 {
     static struct settings settings;
@@ -247,7 +248,7 @@ bool oci_hook_stop(struct error *error)
         return false;
     struct path_text dir = path_in(QUOTAS, container.id);
     if (!lock_quotas())
-        return true; /* its folder is in the bundle */
+        return true; /* a rootless engine: the directory is in the bundle */
     bool good = true;
     if (saw_a_gpu(dir.text))
         good = write_text(path_in(dir.text, ENDED).text, O_TRUNC, "", error);

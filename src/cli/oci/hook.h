@@ -2,7 +2,8 @@
 #pragma once
 #include "util/error.h"
 
-/* Inside the container. The folder is at the top, so that no link in the image lies on the way to it. */
+/* Inside the container. The directory is at the top, so that its path passes no symbolic link of the image.
+ */
 #define CONTAINER_DIR ".gpuquota"
 #define CONTAINER_LIBRARY "/" CONTAINER_DIR "/lib/libgpuquota.so"
 #define CONTAINER_PROGRAM "/" CONTAINER_DIR "/bin/gpuquota"

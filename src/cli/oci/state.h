@@ -5,12 +5,12 @@
 #include "util/error.h"
 
 struct oci_container {
-    char id[NAME_MAX + 1]; /* fit to be a file's name */
+    char id[NAME_MAX + 1]; /* valid as a file name */
     char bundle[PATH_MAX], root[PATH_MAX];
     int pid; /* 0 once it has stopped */
 };
 
-/* From stdin: all but the root. */
+/* Reads the state from stdin. It has everything but the root. */
 bool oci_read_state(struct oci_container *container, struct error *error);
 
 /* From the bundle's config.json. */

@@ -69,7 +69,7 @@ static double since_last_launch(const struct series *s)
     return s->last_launch ? (double)saturating_sub(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
 }
 
-/* Scope, name, the figure for a subject s, help. */
+/* Scope, name, the value for a series s, help text. */
 /* clang-format off */
 #define METRICS(M) \
     M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
@@ -155,7 +155,7 @@ static struct series *add_series(struct series_list *list, enum scope scope)
     return series;
 }
 
-/* Two paths never give one label, whatever bytes they hold: this keeps every series unique. */
+/* Escapes the path without loss, so that two ledgers never get the same label. */
 static void label_ledger(struct labels *labels, const char *name, const char *path)
 {
     char text[3 * LEDGER_PATH], *end = text;
@@ -200,7 +200,7 @@ static void add_quota(struct series_list *list, const struct found_quota *quota,
         label_gpu(labels, &gpu->id, overview_gpu(list->overview, &gpu->id));
 }
 
-/* HAMi's labels do not name the ledger, so two could clash. */
+/* HAMi's labels do not name the ledger, so two ledgers could give the same series. */
 static void drop_last_if_duplicate(struct series_list *list)
 {
     struct series *last = &list->items[list->count - 1];
@@ -246,8 +246,8 @@ static void add_card(struct series_list *list, const struct gpu_state *card, boo
     labels_add(&series->labels, "device_type", card->device.name);
 }
 
-/* A cache of the container's earlier life may lie beside the one in force. A folder's files
- * are neighbours. */
+/* A restarted container may leave an old cache file beside the current one. Only the current one is reported
+ * under HAMi's names. */
 static bool is_current_pod_quota(const struct scan *scan, size_t index)
 {
     const struct found_quota *quota = scan->quotas[index];

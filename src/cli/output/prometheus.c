@@ -108,7 +108,7 @@ void metric_writer_sample(struct metric_writer *writer, const struct labels *lab
     if (labels->text)
         fprintf(out, "{%s}", labels->text);
     if (value >= 0 && value < EXACT_INTEGER_MAX && value == (double)(uint64_t)value)
-        fprintf(out, " %" PRIu64 "\n", (uint64_t)value); /* much the quicker */
+        fprintf(out, " %" PRIu64 "\n", (uint64_t)value); /* much faster than %g */
     else
         fprintf(out, " %.15g\n", value);
 }

@@ -17,7 +17,7 @@ struct labels {
     bool is_incomplete; /* memory ran out */
 };
 
-/* The value is copied and defused. An empty one is left out, which to Prometheus is the same. */
+/* The value is copied and sanitized. An empty one is left out, which to Prometheus is the same. */
 void labels_add(struct labels *labels, const char *name, const char *value);
 void labels_add_number(struct labels *labels, const char *name, int64_t value); /* unless it is negative */
 void labels_free(struct labels *labels);
@@ -25,12 +25,12 @@ void labels_free(struct labels *labels);
 struct metric_writer {
     struct json json;
     bool as_json;
-    const char *family; /* the open one */
+    const char *family; /* the one being written */
 };
 
 struct metric_writer metric_writer_start(FILE *out, bool as_json);
 
-/* A name that ends in _total is a counter's, any other a gauge's. */
+/* The type is counter if the name ends in _total, and gauge otherwise. */
 void metric_writer_family(struct metric_writer *writer, const char *name, const char *help);
 
 /* NaN stands for a figure that is unknown or does not apply, and writes nothing. */

@@ -1,4 +1,4 @@
-/* A timeline in the JSON trace format that Perfetto and chrome://tracing open. Each GPU stands as a process,
+/* A timeline in the JSON trace format that Perfetto and chrome://tracing open. Each GPU appears as a process,
  * with a counter for its total, its limit, each library and each real process. */
 #include <stdlib.h>
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "ledger/profile_format.h"
+#include "quota/frameworks.h"
 #include "util/clock.h"
 #include "util/hash.h"
 #include "util/hashtable.h"
@@ -14,16 +15,16 @@
 
 #define NEVER INT64_MAX
 
-/* One member of the quota, from its first entry on. */
+/* The process in one slot of the ledger, from its first entry in the log. */
 struct log_owner {
     struct hashtable_node node;
     uint32_t series_index;
     int64_t active_at, ended_at;
 };
 
-/* One block, from its charge to its end. */
+/* From its charge to its refund, or to the end of its process. */
 struct log_allocation {
-    struct hashtable_node node; /* in the table of open blocks */
+    struct hashtable_node node; /* in live_allocations */
     const struct profile_entry *charge;
     const struct log_owner *owner;
     int64_t start, end;
@@ -56,44 +57,16 @@ static uint32_t series_for(struct timeline_builder *builder, enum grouping group
     return series->count++;
 }
 
+/* A framework makes the context on the program's behalf, so the context is not put down to it. */
 static struct series_name library_name(const struct profile_entry *charge)
 {
-    static const struct {
-        const char *prefix, *name;
-        bool is_framework; /* it makes the context, which is not its fault */
-    } known[] = {
-        {"libtorch", "PyTorch", true},
-        {"libc10", "PyTorch", true},
-        {"libtensorflow", "TensorFlow", true},
-        {"xla_", "JAX", true},
-        {"libjax", "JAX", true},
-        {"libonnxruntime", "ONNX Runtime", true},
-        {"libggml", "ggml", true},
-        {"libnccl", "NCCL", false},
-        {"libcublas", "cuBLAS", false},
-        {"libcudnn", "cuDNN", false},
-        {"libcufft", "cuFFT", false},
-        {"libcusolver", "cuSOLVER", false},
-        {"libcusparse", "cuSPARSE", false},
-        {"libcurand", "cuRAND", false},
-        {"libnvinfer", "TensorRT", false},
-        {"libnvshmem", "NVSHMEM", false},
-    };
-    size_t i = 0;
-    while (i < COUNT_OF(known) && !str_starts_with(charge->text, known[i].prefix))
-        i++;
-    bool is_known = i < COUNT_OF(known);
-    struct series_name series_index;
+    const struct framework *known = framework_of_file(charge->text);
+    struct series_name name = {"CUDA driver"};
     if (charge->kind != KIND_CONTEXT)
-        str_copy(series_index.text, sizeof series_index.text,
-                 is_known        ? known[i].name
-                 : *charge->text ? charge->text
-                                 : "unknown");
-    else if (is_known && !known[i].is_framework)
-        str_format(series_index.text, sizeof series_index.text, "CUDA driver, for %s", known[i].name);
-    else
-        str_copy(series_index.text, sizeof series_index.text, "CUDA driver");
-    return series_index;
+        str_copy(name.text, sizeof name.text, known ? known->name : *charge->text ? charge->text : "unknown");
+    else if (known && !known->makes_context)
+        str_format(name.text, sizeof name.text, "CUDA driver, for %s", known->name);
+    return name;
 }
 
 static uint64_t key_of(uint64_t slot_index, uint64_t generation, uint64_t block)
@@ -164,7 +137,8 @@ static void end_with_their_processes(struct timeline_builder *builder)
             allocation->end = allocation->owner->ended_at;
 }
 
-/* A block gets its tag after it was logged. If its refund never told the tag, its size and owner must. */
+/* An allocation is tagged when it is exported, which is after it was logged. If no refund gave its tag, it is
+ * matched with the import by size and owner. */
 static void tag_exported_allocation(struct timeline_builder *builder, const struct log_allocation *import)
 {
     struct log_allocation *match = NULL;
@@ -189,7 +163,7 @@ static int by_tag_and_start(const void *left, const void *right)
     return (a->start > b->start) - (a->start < b->start);
 }
 
-/* Shared memory passes from one holder to the next, so that it is in the plot once. */
+/* Shared memory is put down to one holder at a time, so that it is counted once. */
 static void count_shared_once(struct timeline_builder *builder)
 {
     struct log_allocation *allocations = builder->allocations;
@@ -239,14 +213,14 @@ static void make_steps(const struct timeline_builder *builder)
     qsort(timeline->steps, timeline->step_count, sizeof *timeline->steps, by_time_releases_first);
 }
 
-static void forget(void *node, void *table)
+static void remove_node(void *node, void *table)
 {
     hashtable_remove(table, node);
 }
 
 static void release_table(struct hashtable *table)
 {
-    hashtable_visit(table, forget, table);
+    hashtable_visit(table, remove_node, table);
     hashtable_release(table);
 }
 

@@ -4,47 +4,25 @@
 
 #include "cli/explain/explain.h"
 #include "cli/output/quota_json.h"
+#include "cli/output/text.h"
 #include "ledger/ledger.h"
+#include "quota/frameworks.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 
-static const struct pool {
-    uint32_t framework, sign;
-    const char *name, *remedy;
-} pools[] = {
-    {FRAMEWORK_JAX, SLOT_PREALLOCATED, "JAX", "set XLA_PYTHON_CLIENT_PREALLOCATE=false to measure that"},
-    {FRAMEWORK_TENSORFLOW, SLOT_PREALLOCATED, "TensorFlow",
-     "set TF_FORCE_GPU_ALLOW_GROWTH=true to measure that"},
-    {FRAMEWORK_VLLM, SLOT_HELD_BULK, "vLLM", "it fills --gpu-memory-utilization of the total with cache"},
-};
-
 /* The framework whose pool makes up most of this GPU's peak, or NULL. */
-static const struct pool *pool_on(const struct gpu_snapshot *gpu)
+static const struct framework *pool_on(const struct gpu_snapshot *gpu)
 {
-    for (const struct pool *pool = pools; pool < pools + COUNT_OF(pools); pool++) {
+    for (const struct framework *pool = frameworks; pool < frameworks + framework_count; pool++) {
         uint64_t peaks = 0;
         for (const struct process_snapshot *process = gpu->processes;
              process < gpu->processes + gpu->process_count; process++)
-            if (process->flags & pool->framework && process->flags & pool->sign)
+            if (process->flags & pool->flag && process->flags & pool->pool_flag)
                 peaks += process->peak;
         if (peaks > gpu->peak / 2)
             return pool;
     }
     return NULL;
-}
-
-static void print_processes(FILE *out, const struct gpu_snapshot *gpu)
-{
-    fprintf(out, "    %8s %4s %10s %8s %10s  COMMAND\n", "PID", "RANK", "PEAK", "REFUSED", "GPU TIME");
-    for (const struct process_snapshot *process = gpu->processes;
-         process < gpu->processes + gpu->process_count; process++) {
-        char rank[16] = "-";
-        if (rank_of(process->rank, process->local_rank) >= 0)
-            str_format(rank, sizeof rank, "%d", rank_of(process->rank, process->local_rank));
-        fprintf(out, "    %8d %4s %10s %8" PRIu64 " %8.2f s  %s\n",
-                process->pid ? process->pid : process->id.pid, rank, size_text(process->peak).text,
-                process->refusals, (double)process->gpu_ns / SECOND, process->command);
-    }
 }
 
 static void print_gpu(FILE *out, const struct quota_list *lineage, const struct gpu_snapshot *gpu)
@@ -63,11 +41,13 @@ static void print_gpu(FILE *out, const struct quota_list *lineage, const struct 
     if (gpu->wait_ns)
         fprintf(out, ", waited %.2f s", (double)gpu->wait_ns / SECOND);
     fprintf(out, "\n");
-    print_processes(out, gpu);
-    const struct pool *pool = pool_on(gpu);
+    struct process_table table = {out, 4, .columns = COLUMN_RANK | COLUMN_HISTORY};
+    for (size_t i = 0; i < gpu->process_count; i++)
+        print_process(&table, &gpu->processes[i], "");
+    const struct framework *pool = pool_on(gpu);
     if (pool)
         fprintf(out, "    This peak is %s's preallocation, not what the job needs; %s.\n", pool->name,
-                pool->remedy);
+                pool->pool_advice);
 }
 
 void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
@@ -93,7 +73,7 @@ void report_as_json(FILE *out, const struct quota_list *lineage, double seconds)
     json_number(&json, "elapsed_seconds", seconds);
     json_begin(&json, "preallocations", '[');
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
-        const struct pool *pool = pool_on(gpu);
+        const struct framework *pool = pool_on(gpu);
         if (!pool)
             continue;
         json_begin(&json, NULL, '{');

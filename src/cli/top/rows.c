@@ -56,7 +56,7 @@ static bool is_shown(const struct row_builder *builder, const struct found_quota
     return quota->snapshot.active || builder->with_ended;
 }
 
-/* What the quota has on the card at hand, if it belongs under it. */
+/* The quota's use of the current GPU, or NULL if the quota is not to be listed under that GPU. */
 static const struct gpu_snapshot *usage_on_gpu(const struct row_builder *builder,
                                                const struct found_quota *quota)
 {
@@ -84,8 +84,8 @@ static struct row *add_quota_row(struct row_builder *builder, const struct found
     return row;
 }
 
-/* A process is in every enclosing quota too, and is shown in the innermost. Only the owner of that one can
- * take it off the outer list. */
+/* A process is in every enclosing quota too, and is shown only in the innermost. An inner quota can hide only
+ * its owner's processes from the outer list, since its ledger is not trusted. */
 static void mark_inner_processes(const struct gpu_snapshot *outer, const struct found_quota *inner,
                                  const struct gpu_snapshot *gpu, bool is_inner[LEDGER_SLOTS])
 {
@@ -219,7 +219,7 @@ static double weight(const struct row *row, enum sort_key key)
     return key == SORT_MEMORY ? used : 0;
 }
 
-/* Cards keep their order. */
+/* GPUs keep their order. */
 static int compare_siblings(const struct row *a, const struct row *b, const struct sort_order *order)
 {
     double a_weight = weight(a, order->key), b_weight = weight(b, order->key);
@@ -234,7 +234,7 @@ struct sorting {
     struct sort_order order;
 };
 
-/* Two rows compare as their ancestors do, where those are siblings. */
+/* Two rows compare as those of their ancestors do that are siblings. */
 static int compare_rows(const void *left, const void *right, void *context)
 {
     const struct sorting *sorting = context;

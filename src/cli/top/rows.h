@@ -1,4 +1,4 @@
-/* The overview as the lines of top: each card, the quotas on it, and what is in each. */
+/* The overview as the rows of top: each GPU, the quotas on it, and the processes in each quota. */
 #pragma once
 #include "node/history.h"
 #include "node/overview.h"
@@ -14,13 +14,13 @@ enum row_kind {
 /* Figures that do not apply are UINT64_MAX or NaN. */
 struct row {
     enum row_kind kind;
-    size_t parent; /* a place in the list, or NO_ROW */
+    size_t parent; /* an index in the list, or NO_ROW */
     size_t index;
     int depth;
     char name[128], note[256];
     uint32_t user;
     uint64_t used, limit, peak, refusals;
-    uint64_t scale; /* a full bar */
+    uint64_t scale; /* the size that fills the bar */
     double busy_percent, share_percent;
     const struct history *history;
 };
@@ -50,7 +50,7 @@ struct rows {
     size_t gpus, quotas, unmetered;
 };
 
-/* Each call adds one reading to the histories. Both are false without memory. */
+/* Each call adds one reading to the histories. Both return false if memory runs out. */
 bool rows_build(struct rows *rows, const struct overview *overview, bool with_ended);
 bool rows_sort(struct rows *rows, struct sort_order order);
 void rows_free(struct rows *rows);

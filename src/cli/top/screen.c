@@ -38,7 +38,7 @@ enum column {
     COLUMNS
 };
 
-/* A column appears once the terminal is so wide. */
+/* appears_at is the narrowest terminal that shows the column. */
 static const struct {
     const char *title;
     int width, appears_at;
@@ -56,7 +56,7 @@ struct cursor {
     const struct screen *screen;
     int widths[COLUMNS]; /* 0 for one that is left out */
     int room;            /* left on this line */
-    int spaces;          /* owed before the next text, so that no line ends in any */
+    int spaces;          /* held back until more text follows, so that no line ends in spaces */
     int lines;
 };
 
@@ -75,7 +75,7 @@ static int character_width(const char *text, size_t *length)
     return width < 0 ? 1 : width;
 }
 
-/* How many bytes fit into the cells; sets these to what they take. */
+/* Returns how many bytes fit into the cells, and sets *cells to the number that they take. */
 static size_t fitting_bytes(const char *text, int *cells)
 {
     size_t bytes = 0, length;
@@ -140,7 +140,7 @@ static void put_cell(struct cursor *cursor, enum column column, const char *styl
     if (!width)
         return;
     if (columns[column].is_number && length > width) {
-        text = "many"; /* cut short, a number would be another */
+        text = "many"; /* a truncated number would mislead */
         length = (int)strlen(text);
     }
     int indent = columns[column].is_number ? width - length : 0;
@@ -153,7 +153,7 @@ static double fullness(uint64_t bytes, uint64_t scale)
     return bytes == UINT64_MAX || !bytes ? 0 : bytes >= scale ? 1 : (double)bytes / (double)scale;
 }
 
-/* Of so many steps; anything above nothing shows. */
+/* Scales the fraction to 0..count. Any fraction above 0 gives at least 1. */
 static int steps(double fraction, int count)
 {
     int rounded = (int)(fraction * count + 0.5);

@@ -12,7 +12,7 @@
 #include "util/clock.h"
 #include "util/str.h"
 
-/* The other screen, no cursor, no wrapping; and back. */
+/* Switch to the alternate screen, hide the cursor and turn off wrapping; and undo that. */
 #define ENTER "\033[?1049h\033[?25l\033[?7l"
 #define LEAVE "\033[0m\033[?7h\033[?25h\033[?1049l"
 
@@ -49,7 +49,7 @@ static void enter_raw_mode(void)
     send_text(ENTER);
 }
 
-/* The handlers do the work themselves, so that they also serve while the driver keeps us waiting. */
+/* The handlers restore the terminal themselves, so that this also works while a driver call blocks. */
 static void restore_and_die(int number)
 {
     terminal_restore();

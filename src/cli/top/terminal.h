@@ -1,4 +1,4 @@
-/* Takes over the terminal, and gives it back on every way out: exit, a fatal signal, Ctrl-Z. */
+/* Puts the terminal in full-screen mode, and restores it on exit, on a fatal signal and on Ctrl-Z. */
 #pragma once
 #include <stdint.h>
 
@@ -20,7 +20,7 @@ struct terminal_size {
 };
 
 void terminal_enter(void);
-void terminal_restore(void); /* harmless if it was not taken */
+void terminal_restore(void); /* does nothing unless terminal_enter was called */
 struct terminal_size terminal_size(void);
 
 /* The deadline is on the monotonic clock. */

@@ -6,6 +6,7 @@
 
 #include "config/env.h"
 #include "lib/memory/observers.h"
+#include "quota/frameworks.h"
 #include "util/math.h"
 
 #define BULK (512 * MIB)
@@ -13,19 +14,9 @@
 
 static int note_object(struct dl_phdr_info *object, size_t size, void *bits)
 {
-    static const struct {
-        const char *part;
-        uint32_t bit;
-    } signs[] = {
-        {"/jaxlib/", FRAMEWORK_JAX},
-        {"xla_cuda_plugin", FRAMEWORK_JAX},
-        {"libtensorflow", FRAMEWORK_TENSORFLOW},
-        {"/vllm/_", FRAMEWORK_VLLM},
-    };
     (void)size;
-    for (size_t i = 0; object->dlpi_name && i < COUNT_OF(signs); i++)
-        if (strstr(object->dlpi_name, signs[i].part))
-            *(uint32_t *)bits |= signs[i].bit;
+    if (object->dlpi_name)
+        *(uint32_t *)bits |= framework_flags(object->dlpi_name);
     return 0;
 }
 

@@ -1,0 +1,31 @@
+/* The parts of a quota that several commands print as text. */
+#pragma once
+#include <stdio.h>
+
+#include "ledger/snapshot.h"
+
+/* Such as "memory 4 GiB, compute 30% (cap)", without a line break. */
+void print_limits(FILE *out, const struct limits *limits);
+
+/* A table always has the PID first and the command last. */
+enum {
+    COLUMN_RANK = 1,
+    COLUMN_USE = 2,     /* in total and by kind */
+    COLUMN_HISTORY = 4, /* peak, refusals and GPU time */
+};
+
+struct process_table {
+    FILE *out;
+    int indent;
+    unsigned columns;
+    bool has_heading;
+};
+
+/* Prints the heading before the first row. The remark follows the command. */
+void print_process(struct process_table *table, const struct process_snapshot *process, const char *remark);
+
+/* In parentheses if it is a PID of a namespace that the reader cannot see into; "-" for no process. */
+struct short_text pid_text(const struct process_snapshot *process);
+
+/* "-" for a negative number. */
+struct short_text number_text(int number);
