@@ -1,10 +1,54 @@
 #include "cli/cli.h"
 
-struct cli_context ctx;
+#include <errno.h>
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "config/env.h"
+#include "util/bypass.h"
+
+static struct cli_context context;
+const struct cli_context *const ctx = &context;
+static uintptr_t page_size;
+
+static void map_zeros(int number, siginfo_t *info, void *unused)
+{
+    (void)unused;
+    int saved_errno = errno;
+    char *page = (char *)info->si_addr - (uintptr_t)info->si_addr % page_size;
+    if (info->si_code != BUS_ADRERR || mmap(page, page_size, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
+        signal(number, SIG_DFL);
+        raise(number);
+    }
+    errno = saved_errno;
+}
+
+/* Any process of a quota can truncate its ledger, and touching a mapping beyond the end of its file raises
+ * SIGBUS. The handler maps zeros there. The library cannot do the same, because it handles no signal. */
+static void handle_sigbus(void)
+{
+    page_size = (uintptr_t)sysconf(_SC_PAGESIZE);
+    struct sigaction inherited;
+    sigaction(SIGBUS, NULL, &inherited);
+    if (inherited.sa_handler != SIG_IGN) /* `run` passes that on to its command */
+        sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = map_zeros, .sa_flags = SA_SIGINFO}, NULL);
+}
+
+void cli_init(void)
+{
+    /* Inside a quota, the CLI still needs the driver's real answers. */
+    context.is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
+    handle_sigbus();
+    config_read(&context.config);
+    environment_warn_of_unknown();
+}
 
 bool config_is_valid(void)
 {
-    const struct effective_config *config = &ctx.config;
+    const struct effective_config *config = &ctx->config;
     if (!config->file_is_valid)
         log_msg("%s", config->file_error.text);
     else if (!config->environment_is_valid)
@@ -12,11 +56,13 @@ bool config_is_valid(void)
     return config->file_is_valid && config->environment_is_valid;
 }
 
+bool is_in_a_quota(const struct cli_context *process)
+{
+    return process->is_preloaded || *process->config.linked_ledger || *process->config.environment.ledger;
+}
+
 bool own_ledger(char path[LEDGER_PATH])
 {
-    const struct effective_config *config = &ctx.config;
     struct error ignored;
-    if (ctx.is_preloaded || *config->linked_ledger || *config->environment.ledger)
-        return config_own_ledger(config, path, &ignored);
-    return false;
+    return is_in_a_quota(ctx) && config_own_ledger(&ctx->config, path, &ignored);
 }

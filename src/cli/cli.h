@@ -14,13 +14,17 @@ enum {
 
 struct cli_context {
     struct effective_config config;
-    bool is_preloaded; /* a copy of the library is in this process; it has been told to stand down */
+    bool is_preloaded; /* the library is loaded in this process, and is bypassed */
 };
 
-extern struct cli_context ctx;
+/* Describes this process. cli_init fills it in, before any subcommand runs. */
+extern const struct cli_context *const ctx;
+void cli_init(void);
 
-/* Says what is wrong with the variables or the config file. */
+/* Prints what is wrong with the variables or the config file. */
 bool config_is_valid(void);
+
+bool is_in_a_quota(const struct cli_context *process);
 
 /* The ledger of the quota that this process itself is in, if it is in one. */
 bool own_ledger(char path[LEDGER_PATH]);

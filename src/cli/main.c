@@ -2,12 +2,8 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/ioctl.h>
 
 #include "cli/cli.h"
-#include "cli/sigbus.h"
-#include "config/env.h"
-#include "util/bypass.h"
 
 extern const struct command run_command, status_command, explain_command, top_command, set_command,
     devices_command, doctor_command, metrics_command, cdi_command, bake_command, prepare_command;
@@ -40,11 +36,7 @@ static int run_subcommand(int argc, char **argv)
                 argv[0][0] == '-' ? "to put a subcommand such as run first" : nearest->name);
         return EXIT_USAGE;
     }
-    /* Inside a quota, the CLI still needs the driver's real answers. */
-    ctx.is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
-    sigbus_map_zeros();
-    config_read(&ctx.config);
-    environment_warn_of_unknown();
+    cli_init();
     return nearest->main(nearest, argc, argv);
 }
 

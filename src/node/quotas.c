@@ -83,11 +83,11 @@ static bool find_by_path(const char *whole, char path[LEDGER_PATH], struct error
 
 static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error *error)
 {
-    if (!quota_path(&ctx.config.environment, name, path, error))
+    if (!quota_path(&ctx->config.environment, name, path, error))
         return false;
     /* These two may live elsewhere. */
     return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
-           (config_file_ledger(&ctx.config, path) && strcmp(quota_name(path).text, name) == 0) ||
+           (config_file_ledger(&ctx->config, path) && strcmp(quota_name(path).text, name) == 0) ||
            fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
 }
 
@@ -154,9 +154,9 @@ void quotas_add_all(struct quota_list *list, unsigned flags)
 {
     struct collection collection = {list, flags};
     char path[LEDGER_PATH];
-    quota_directory(&ctx.config.environment, path);
+    quota_directory(&ctx->config.environment, path);
     visit_files(path, LEDGER_SUFFIX, collect, &collection);
-    bool has_conf = config_file_ledger(&ctx.config, path);
+    bool has_conf = config_file_ledger(&ctx->config, path);
     for (size_t i = 0; i < list->count; i++)
         has_conf &= strcmp(list->items[i].path, path) != 0;
     if (has_conf)
@@ -178,7 +178,7 @@ bool ancestors_read(struct quota_list *ancestors, const char *path, struct error
     if (!quotas_add(ancestors, path, SNAPSHOT_FAILURES, error))
         return false;
     struct system_quotas system;
-    config_system_quotas(&ctx.config, ancestors->items->owner, &system);
+    config_system_quotas(&ctx->config, ancestors->items->owner, &system);
     /* A container that is seen from outside has a config file and a /dev/shm of its own. */
     if ((is_container_quota_file(basename(path)) && strcmp(path, system.paths[SCHEDULER_QUOTA]) != 0) ||
         str_starts_with(path, "/proc/"))

@@ -324,9 +324,9 @@ static void visit_all(struct search *search, const struct search_dirs *dirs)
     }
     for (size_t i = 0; i < dirs->count; i++)
         visit_place(search, dirs->directories[i], LEVELS_DOWN);
-    if (*ctx.config.environment.dir)
-        visit_place(search, ctx.config.environment.dir, 0);
-    if (config_file_ledger(&ctx.config, path))
+    if (*ctx->config.environment.dir)
+        visit_place(search, ctx->config.environment.dir, 0);
+    if (config_file_ledger(&ctx->config, path))
         visit_file(search, path);
     if (own_ledger(path))
         visit_file(search, path);

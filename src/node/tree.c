@@ -57,7 +57,7 @@ static const struct found_quota *parent_on_host(const struct scan *scan, const s
     const struct found_quota *stored = at_path(scan, child->parent);
     bool is_believed =
         stored && stored != quota && !stored->container.key && admits(&stored->snapshot, child->owner);
-    config_system_quotas(&ctx.config, child->owner, &system);
+    config_system_quotas(&ctx->config, child->owner, &system);
     str_copy(path, sizeof path, child->path);
     for (const char *link = is_believed ? child->parent : ""; hierarchy_parent(&system, path, link, path);
          link = "")

@@ -59,7 +59,7 @@ static bool collect(struct device *devices, const struct nvml_gpu_list *inventor
     static struct hierarchy chain;
     struct quota_list levels = {0};
     char path[LEDGER_PATH];
-    bool good = !own_ledger(path) || hierarchy_open(&chain, &ctx.config, error);
+    bool good = !own_ledger(path) || hierarchy_open(&chain, &ctx->config, error);
     for (int level = 0; good && level < chain.depth; level++)
         good = quotas_add(&levels, chain.levels[level].path, 0, error);
     for (size_t i = 0; good && i < inventory->count; i++) {

@@ -49,7 +49,7 @@ static const struct option_group doctor_options = {
 /* Hidden, so that top and metrics pass it by. */
 static bool make_scratch_in(struct scratch *scratch, const char *directory)
 {
-    if (!link_can_lie_in(directory, &scratch->error))
+    if (!preload_link_check_directory(directory, &scratch->error))
         return false;
     if (!str_format(scratch->path, sizeof scratch->path - 32, "%s/.doctor-XXXXXX", directory))
         fail(&scratch->error, "the quota directory's path is too long; set GPUQUOTA_DIR to a shorter one");
@@ -65,9 +65,9 @@ static bool make_scratch_in(struct scratch *scratch, const char *directory)
 /* Outside a quota it goes where `run` would put one, as that is under test. Inside, anywhere will do. */
 static void make_scratch(struct scratch *scratch)
 {
-    const struct settings *settings = &ctx.config.environment;
+    const struct settings *settings = &ctx->config.environment;
     char directory[LEDGER_PATH];
-    if (!ctx.is_preloaded) {
+    if (!ctx->is_preloaded) {
         quota_directory(settings, directory);
         if (quota_make_directory(settings, &scratch->error))
             make_scratch_in(scratch, directory);
@@ -172,7 +172,7 @@ static void print_json(const struct doctor *doctor)
     struct json json = {.out = stdout};
     json_begin(&json, NULL, '{');
     json_bool(&json, "ok", doctor->failures == 0);
-    json_bool(&json, "in_quota", ctx.is_preloaded);
+    json_bool(&json, "in_quota", ctx->is_preloaded);
     json_begin(&json, "checks", '[');
     for (const struct check_result *result = doctor->results; result < doctor->results + doctor->usage;
          result++) {
@@ -213,8 +213,8 @@ static int doctor_main(const struct command *command, int argc, char **argv)
     else if (doctor.failures)
         printf("A limit cannot be relied on here.\n");
     else
-        printf(ctx.is_preloaded ? "This process's quota is in working order.\n"
-                                : "This process is in no quota; one made by gpuquota run would hold.\n");
+        printf(ctx->is_preloaded ? "This process's quota is in working order.\n"
+                                 : "This process is in no quota; one made by gpuquota run would hold.\n");
     return doctor.failures ? EXIT_TROUBLE : 0;
 }
 

@@ -11,12 +11,12 @@ static int prepare_main(const struct command *command, int argc, char **argv)
     if (!operands || !(operands[0] || usage_error(command, "no name was given")) || !config_is_valid())
         return EXIT_USAGE;
 
-    ctx.is_preloaded = false;
-    ctx.config.linked_ledger[0] = ctx.config.environment.ledger[0] = '\0';
+    struct cli_context outside = {.config = ctx->config};
+    outside.config.linked_ledger[0] = outside.config.environment.ledger[0] = '\0';
     struct ledger ledger;
-    struct link link;
+    struct preload_link link;
     struct error error;
-    if (!enter_quota(&ledger, &link, operands[0], &settings, &error)) {
+    if (!enter_quota(&outside, &ledger, &link, operands[0], &settings, &error)) {
         log_msg("%s", error.text);
         return EXIT_TROUBLE;
     }

@@ -21,9 +21,9 @@ struct run {
     const char *name; /* NULL if none was given */
     char **command;
     struct ledger ledger;
-    struct link link;
-    struct epilogue epilogue;
-    struct lookout lookout;
+    struct preload_link link;
+    struct exit_report report;
+    struct unmetered_scan scan;
 };
 
 enum {
@@ -38,11 +38,11 @@ static bool apply_option(int key, const char *value, void *target)
     if (key == KEY_NAME)
         run->name = value;
     else if (key == KEY_PROFILE)
-        run->epilogue.profile.path = value;
+        run->report.profile.path = value;
     else if (value)
-        run->epilogue.report.path = value;
+        run->report.json.path = value;
     else
-        run->epilogue.prints_report = true;
+        run->report.prints_report = true;
     return true;
 }
 
@@ -72,8 +72,8 @@ static bool parse_arguments(const struct command *command, int argc, char **argv
 static void watch(void *context)
 {
     struct run *run = context;
-    link_keep(&run->link, &run->settings);
-    lookout_look(&run->lookout);
+    preload_link_repair(&run->link, &run->settings);
+    unmetered_scan_run(&run->scan);
 }
 
 static void note_end(struct run *run, int wait_status)
@@ -85,7 +85,7 @@ static void note_end(struct run *run, int wait_status)
 static void warn_if_idle(const struct run *run, int wait_status)
 {
     int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
-    if (limits_have_any(&run->settings.limits) && !ledger_gpu_count(&run->ledger) && !run->lookout.warnings &&
+    if (limits_have_any(&run->settings.limits) && !ledger_gpu_count(&run->ledger) && !run->scan.warnings &&
         (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) && !ledger_has_uncounted(&run->ledger) &&
         !child_has_survivors())
         log_msg("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
@@ -113,9 +113,9 @@ static int run_main(const struct command *command, int argc, char **argv)
 
     struct error error;
     pid_t child = -1;
-    if (epilogue_open(&run.epilogue, &error) &&
-        enter_quota(&run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
-        epilogue_prepare(&run.epilogue, &run.ledger, &error)) {
+    if (exit_report_open(&run.report, &error) &&
+        enter_quota(ctx, &run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
+        exit_report_prepare(&run.report, &run.ledger, &error)) {
         warn_if_unlimitable(run.command[0]);
         ledger_note_run_start(&run.ledger, run.command);
         child = child_start(run.command, &error);
@@ -124,12 +124,12 @@ static int run_main(const struct command *command, int argc, char **argv)
         log_msg("%s", error.text);
         return EXIT_NOT_RUN;
     }
-    if (run.epilogue.profile.file)
-        recorder_start(&run.epilogue.recorder);
-    bool has_driver = lookout_start(&run.lookout, run.link.library);
+    if (run.report.profile.file)
+        recorder_start(&run.report.recorder);
+    bool has_driver = unmetered_scan_init(&run.scan, run.link.library);
     int wait_status = child_wait(child, has_driver ? watch : NULL, &run);
     note_end(&run, wait_status);
-    bool is_written = epilogue_write(&run.epilogue, &run.ledger, wait_status);
+    bool is_written = exit_report_write(&run.report, &run.ledger, wait_status);
     if (has_driver && ledger_guard(&run.ledger) && ledger_is_intact(&run.ledger))
         warn_if_idle(&run, wait_status);
     tidy(&run);

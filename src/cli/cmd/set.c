@@ -52,7 +52,7 @@ static bool is_same_file(const char *one, const char *other)
 static bool may_change(const char *path, struct error *error)
 {
     char own[LEDGER_PATH];
-    if (geteuid() != 0 && config_file_ledger(&ctx.config, own) && is_same_file(own, path))
+    if (geteuid() != 0 && config_file_ledger(&ctx->config, own) && is_same_file(own, path))
         return fail(error, "the quota %s comes from the config file; only root may change its limits",
                     quota_name(path).text);
     struct quota_list lineage = {0};

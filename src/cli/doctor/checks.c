@@ -32,7 +32,7 @@ bool report_check(const char *check, enum check_status status, const char *forma
 
 static bool is_quota_configured(void)
 {
-    const struct effective_config *config = &ctx.config;
+    const struct effective_config *config = &ctx->config;
     char path[LEDGER_PATH];
     return limits_have_any(&config->environment.limits) || *config->linked_ledger ||
            *config->environment.ledger || *config->hami.settings.ledger || config_file_ledger(config, path);
@@ -40,7 +40,7 @@ static bool is_quota_configured(void)
 
 static bool check_settings(void)
 {
-    const struct effective_config *config = &ctx.config;
+    const struct effective_config *config = &ctx->config;
     if (!config->file_is_valid || !config->environment_is_valid)
         return report_check("settings", CHECK_FAILED, "%s",
                             config->file_is_valid ? config->environment_error.text : config->file_error.text);
@@ -112,7 +112,7 @@ static bool check_library(char path[PATH_MAX])
     struct error error;
     const char *preload = environment_get("LD_PRELOAD");
     report_check("library", CHECK_STARTED, "the library");
-    if (ctx.is_preloaded)
+    if (ctx->is_preloaded)
         return find_loaded_library(path)
                    ? report_check("library", CHECK_OK, "%s is preloaded", path)
                    : report_check("library", CHECK_FAILED, "it is loaded, but its file is gone");

@@ -122,7 +122,7 @@ static void find_levels(struct selftest *self)
 {
     static struct hierarchy hierarchy;
     struct error ignored;
-    if (!ctx.is_preloaded || !hierarchy_open(&hierarchy, &ctx.config, &ignored))
+    if (!ctx->is_preloaded || !hierarchy_open(&hierarchy, &ctx->config, &ignored))
         return;
     for (int level = 0; level < hierarchy.depth; level++)
         str_copy(self->levels[self->level_count++], LEDGER_PATH, hierarchy.levels[level].path);
@@ -321,7 +321,7 @@ void selftest_run(const char *library, const char *folder)
     static struct selftest self;
     struct error error;
     report_check(CHECK, CHECK_STARTED, "CUDA");
-    if (ctx.is_preloaded) {
+    if (ctx->is_preloaded) {
         if (!cuda_child_start(&self.child, &error)) {
             report_check(CHECK, CHECK_FAILED, "%s", error.text);
             return;
@@ -335,7 +335,7 @@ void selftest_run(const char *library, const char *folder)
         report_check("ledger", CHECK_FAILED, "%s", error.text);
         return;
     }
-    if (!ctx.is_preloaded)
+    if (!ctx->is_preloaded)
         report_check("ledger", CHECK_OK, "a temporary quota was made in %.*s",
                      (int)(strrchr(folder, '/') - folder), folder);
     for_each_gpu(&self, check_enforcement);

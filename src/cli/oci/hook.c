@@ -99,7 +99,7 @@ static void remove_old_dirs(void)
     struct dirent **ended = NULL;
     int count = scandir(QUOTAS, &ended, has_ended, newest_first);
     for (int i = 0; i < count; i++) {
-        if (i >= KEPT_MOST || time(NULL) - ended_at(ended[i]->d_name) / SECOND >= KEPT_HOURS * 3600)
+        if (i >= KEPT_MAX || time(NULL) - ended_at(ended[i]->d_name) / SECOND >= KEPT_HOURS * 3600)
             remove_dir(path_in(QUOTAS, ended[i]->d_name).text);
         free(ended[i]);
     }

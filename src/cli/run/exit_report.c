@@ -20,25 +20,24 @@ static bool open_output(struct output *output, const char *flag, struct error *e
            fail(error, "%s: cannot write %s: %s", flag, output->path, strerror(errno));
 }
 
-bool epilogue_open(struct epilogue *epilogue, struct error *error)
+bool exit_report_open(struct exit_report *report, struct error *error)
 {
-    struct output *report = &epilogue->report, *profile = &epilogue->profile;
+    struct output *json = &report->json, *profile = &report->profile;
     struct stat status;
-    if (!open_output(report, "--report", error) || !open_output(profile, "--profile", error))
+    if (!open_output(json, "--report", error) || !open_output(profile, "--profile", error))
         return false;
-    if (report->file && profile->file && fstat(fileno(report->file), &status) == 0 &&
-        S_ISREG(status.st_mode) &&
-        file_identity(fileno(report->file)) == file_identity(fileno(profile->file)))
-        return fail(error, "--report and --profile both name %s; give each a file of its own", report->path);
+    if (json->file && profile->file && fstat(fileno(json->file), &status) == 0 && S_ISREG(status.st_mode) &&
+        file_identity(fileno(json->file)) == file_identity(fileno(profile->file)))
+        return fail(error, "--report and --profile both name %s; give each a file of its own", json->path);
     return true;
 }
 
-bool epilogue_prepare(struct epilogue *epilogue, struct ledger *ledger, struct error *error)
+bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error)
 {
-    epilogue->started_at = clock_ns(CLOCK_REALTIME);
-    if (epilogue->prints_report || epilogue->report.file)
+    report->started_at = clock_ns(CLOCK_REALTIME);
+    if (report->prints_report || report->json.file)
         ledger_change_limits(ledger, &(struct limits){.options[OPTION_TIMING] = OPTION_ON}, LIMITS_UPDATE);
-    return !epilogue->profile.file || recorder_open(&epilogue->recorder, ledger, error);
+    return !report->profile.file || recorder_open(&report->recorder, ledger, error);
 }
 
 static bool close_output(struct output *output)
@@ -50,14 +49,14 @@ static bool close_output(struct output *output)
     return !failed;
 }
 
-static bool write_profile(struct epilogue *epilogue, const struct quota_snapshot *quota)
+static bool write_profile(struct exit_report *report, const struct quota_snapshot *quota)
 {
     struct timeline timeline;
     struct error error;
-    const char *ending = strrchr(epilogue->profile.path, '.');
+    const char *ending = strrchr(report->profile.path, '.');
     bool is_page = ending && strcasecmp(ending, ".html") == 0;
-    bool done = timeline_build(&timeline, &epilogue->recorder, quota, &error) &&
-                ((is_page ? timeline_write_html : timeline_write_trace)(epilogue->profile.file, &timeline) ||
+    bool done = timeline_build(&timeline, &report->recorder, quota, &error) &&
+                ((is_page ? timeline_write_html : timeline_write_trace)(report->profile.file, &timeline) ||
                  fail(&error, "no memory to write the profile"));
     if (!done)
         log_msg("%s", error.text);
@@ -65,43 +64,43 @@ static bool write_profile(struct epilogue *epilogue, const struct quota_snapshot
         log_msg("warning: the profile stops after %.1f s: it holds %d changes at most",
                 (double)timeline.length / SECOND, PROFILE_ENTRIES_MAX);
     timeline_free(&timeline);
-    return close_output(&epilogue->profile) && done;
+    return close_output(&report->profile) && done;
 }
 
-static void explain_failure(const struct quota_list *lineage, int64_t since)
+static void explain_failure(const struct quota_list *quotas, int64_t since)
 {
     struct diagnosis diagnosis;
-    if (diagnose(&diagnosis, lineage, (struct run_result){RUN_FAILED, since}))
+    if (diagnose(&diagnosis, quotas, (struct run_result){RUN_FAILED, since}))
         advise_briefly(&diagnosis);
     diagnosis_free(&diagnosis);
 }
 
-bool epilogue_write(struct epilogue *epilogue, const struct ledger *ledger, int wait_status)
+bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status)
 {
-    double seconds = (double)(clock_ns(CLOCK_REALTIME) - epilogue->started_at) / SECOND;
-    bool is_wanted = epilogue->prints_report || epilogue->report.file || epilogue->profile.file, done = true;
+    double seconds = (double)(clock_ns(CLOCK_REALTIME) - report->started_at) / SECOND;
+    bool is_wanted = report->prints_report || report->json.file || report->profile.file, done = true;
     if (!is_wanted && wait_status == 0)
         return true;
-    if (epilogue->profile.file)
-        recorder_stop(&epilogue->recorder);
-    struct quota_list lineage;
+    if (report->profile.file)
+        recorder_stop(&report->recorder);
+    struct quota_list quotas;
     struct error error;
-    if (!ancestors_read(&lineage, ledger->path, &error)) {
+    if (!ancestors_read(&quotas, ledger->path, &error)) {
         if (is_wanted)
             log_msg("%s", error.text);
-        quotas_free(&lineage);
+        quotas_free(&quotas);
         return !is_wanted;
     }
-    if (epilogue->prints_report)
-        report_as_text(stderr, &lineage, seconds);
-    if (epilogue->report.file) {
-        report_as_json(epilogue->report.file, &lineage, seconds);
-        done = close_output(&epilogue->report);
+    if (report->prints_report)
+        report_as_text(stderr, &quotas, seconds);
+    if (report->json.file) {
+        report_as_json(report->json.file, &quotas, seconds);
+        done = close_output(&report->json);
     }
-    if (epilogue->profile.file)
-        done &= write_profile(epilogue, lineage.items);
+    if (report->profile.file)
+        done &= write_profile(report, quotas.items);
     if (wait_status != 0)
-        explain_failure(&lineage, epilogue->started_at);
-    quotas_free(&lineage);
+        explain_failure(&quotas, report->started_at);
+    quotas_free(&quotas);
     return done;
 }

@@ -1,4 +1,4 @@
-/* What `run` says and writes once the command has ended. */
+/* What `run` prints and writes once the command has ended. */
 #pragma once
 #include <stdio.h>
 
@@ -9,18 +9,18 @@ struct output {
     FILE *file;
 };
 
-struct epilogue {
+struct exit_report {
     bool prints_report;
-    struct output report, profile;
+    struct output json, profile;
     struct recorder recorder;
     int64_t started_at; /* nanoseconds since 1970 */
 };
 
 /* Opens the files before the command starts, so that a bad path costs no run. */
-bool epilogue_open(struct epilogue *epilogue, struct error *error);
+bool exit_report_open(struct exit_report *report, struct error *error);
 
 /* Turns on in the ledger what the outputs need. */
-bool epilogue_prepare(struct epilogue *epilogue, struct ledger *ledger, struct error *error);
+bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error);
 
 /* False if a file could not be written; it has said so. */
-bool epilogue_write(struct epilogue *epilogue, const struct ledger *ledger, int wait_status);
+bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status);

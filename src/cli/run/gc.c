@@ -15,8 +15,8 @@
 #include "util/file.h"
 
 enum {
-    LARGEST_ENVIRONMENT = 1 << 20,
-    DRAFT_SECONDS = 600
+    ENVIRONMENT_MAX = 1 << 20,
+    TMP_SECONDS = 600
 };
 
 struct ended {
@@ -73,10 +73,10 @@ static int newest_first(const void *left, const void *right)
 static void mark_named(struct ended *items, size_t count)
 {
     DIR *proc = opendir("/proc");
-    char *text = malloc(LARGEST_ENVIRONMENT), path[300];
+    char *text = malloc(ENVIRONMENT_MAX), path[300];
     for (struct dirent *entry; proc && text && (entry = readdir(proc));) {
         str_format(path, sizeof path, "/proc/%s/environ", entry->d_name);
-        ssize_t length = entry->d_name[0] <= '9' ? file_read(path, text, LARGEST_ENVIRONMENT) : 0;
+        ssize_t length = entry->d_name[0] <= '9' ? file_read(path, text, ENVIRONMENT_MAX) : 0;
         for (size_t i = 0; length > 0 && i < count; i++)
             items[i].is_named_by_a_process |=
                 memmem(text, length, items[i].path, strlen(items[i].path)) != NULL;
@@ -86,12 +86,12 @@ static void mark_named(struct ended *items, size_t count)
         closedir(proc);
 }
 
-static void remove_stale_draft(const char *path, void *context)
+static void remove_stale_tmp(const char *path, void *context)
 {
     (void)context;
     struct stat status;
     if (strstr(path, LEDGER_SUFFIX ".") && lstat(path, &status) == 0 && status.st_uid == geteuid() &&
-        time(NULL) - status.st_mtime > DRAFT_SECONDS)
+        time(NULL) - status.st_mtime > TMP_SECONDS)
         ledger_remove_tmp(path);
 }
 
@@ -100,13 +100,13 @@ void remove_old_quotas(const struct settings *settings)
     char directory[LEDGER_PATH];
     struct ended_list list = {0};
     quota_directory(settings, directory);
-    visit_files(directory, TMP_SUFFIX, remove_stale_draft, NULL);
+    visit_files(directory, TMP_SUFFIX, remove_stale_tmp, NULL);
     visit_files(directory, LEDGER_SUFFIX LINK_SUFFIX, note_if_ended, &list);
     if (list.count == 0)
         return;
     qsort(list.items, list.count, sizeof *list.items, newest_first);
     size_t kept = 0;
-    while (kept < list.count && kept < KEPT_MOST &&
+    while (kept < list.count && kept < KEPT_MAX &&
            time(NULL) - list.items[kept].at.tv_sec < KEPT_HOURS * 3600)
         kept++;
     if (kept < list.count)

@@ -4,7 +4,7 @@
 
 enum {
     KEPT_HOURS = 24,
-    KEPT_MOST = 16
+    KEPT_MAX = 16
 };
 
 /* These do nothing if some process has the ledger open. */

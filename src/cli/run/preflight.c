@@ -16,18 +16,18 @@
 #define LIBRARY "libgpuquota.so"
 
 enum {
-    MOST_INTERPRETERS = 4
+    INTERPRETERS_MAX = 4
 };
 
 bool find_library(char path[PATH_MAX], struct error *error)
 {
-    static const char *const places[] = {".", "../lib/gpuquota", "../lib"};
+    static const char *const directories[] = {".", "../lib/gpuquota", "../lib"};
     char directory[PATH_MAX], candidate[PATH_MAX];
     if (!realpath("/proc/self/exe", directory))
         return fail(error, "cannot find " LIBRARY " without /proc/self/exe: %s", strerror(errno));
     *strrchr(directory, '/') = '\0';
-    for (size_t i = 0; i < COUNT_OF(places); i++)
-        if (str_format(candidate, sizeof candidate, "%s/%s/" LIBRARY, directory, places[i]) &&
+    for (size_t i = 0; i < COUNT_OF(directories); i++)
+        if (str_format(candidate, sizeof candidate, "%s/%s/" LIBRARY, directory, directories[i]) &&
             realpath(candidate, path))
             return true;
     return fail(error,
@@ -42,8 +42,8 @@ static bool read_segment(int fd, const Elf64_Ehdr *header, unsigned number, Elf6
                sizeof *segment;
 }
 
-/* The dynamic linker would map the missing part, and die of touching it. */
-static bool is_cut_short(const char *path)
+/* The dynamic linker would map the missing part, and die of SIGBUS on touching it. */
+static bool is_truncated(const char *path)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
@@ -63,7 +63,7 @@ static bool is_cut_short(const char *path)
 bool library_loads(const char *path, struct error *error)
 {
     const char *cause = "it is damaged (cut short)";
-    if (!is_cut_short(path)) {
+    if (!is_truncated(path)) {
         void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         cause = !library                               ? dlerror()
                 : !dlsym(library, "cuMemAllocManaged") ? "it is not gpuquota's library"
@@ -97,8 +97,8 @@ static bool has_interpreter(int fd, const Elf64_Ehdr *header)
     return false;
 }
 
-/* The obstacle, or NULL. For a script, the path becomes its interpreter's. */
-static const char *examine(char path[PATH_MAX], bool *is_script)
+/* Why the program cannot load the library, or NULL. For a script, the path becomes its interpreter's. */
+static const char *find_obstacle(char path[PATH_MAX], bool *is_script)
 {
     union {
         Elf64_Ehdr header;
@@ -132,9 +132,9 @@ void warn_if_unlimitable(const char *command)
 {
     char path[PATH_MAX];
     bool is_script = find_on_path(command, path);
-    for (int depth = 0; is_script && depth < MOST_INTERPRETERS; depth++) {
+    for (int depth = 0; is_script && depth < INTERPRETERS_MAX; depth++) {
         is_script = false;
-        const char *obstacle = examine(path, &is_script);
+        const char *obstacle = find_obstacle(path, &is_script);
         if (obstacle)
             log_msg("warning: %s %s and cannot be limited", path, obstacle);
     }

@@ -5,10 +5,10 @@
 
 #include "util/error.h"
 
-/* Beside this program, or in the lib folder of its installation. */
+/* Beside this program, or in the lib directory of its installation. */
 bool find_library(char path[PATH_MAX], struct error *error);
 
-/* Loads it out of the way of this process's own calls. */
+/* Loads it with RTLD_LOCAL, so that it intercepts no call of this process. */
 bool library_loads(const char *path, struct error *error);
 
 /* Warns if the dynamic linker will not preload anything into this command. */

@@ -9,7 +9,7 @@
 #include "ledger/ledger.h"
 #include "quota/paths.h"
 
-bool link_can_lie_in(const char *directory, struct error *error)
+bool preload_link_check_directory(const char *directory, struct error *error)
 {
     return !strpbrk(directory, " :$") ||
            fail(error,
@@ -17,22 +17,22 @@ bool link_can_lie_in(const char *directory, struct error *error)
                 directory);
 }
 
-bool link_place(const struct link *link, struct error *error)
+bool preload_link_create(const struct preload_link *link, struct error *error)
 {
-    char draft[LEDGER_PATH + 32];
-    str_format(draft, sizeof draft, "%s.%d" TMP_SUFFIX, link->path, (int)getpid());
-    unlink(draft);
-    return (symlink(link->library, draft) == 0 && rename(draft, link->path) == 0) ||
+    char temporary[LEDGER_PATH + 32];
+    str_format(temporary, sizeof temporary, "%s.%d" TMP_SUFFIX, link->path, (int)getpid());
+    unlink(temporary);
+    return (symlink(link->library, temporary) == 0 && rename(temporary, link->path) == 0) ||
            fail(error, "cannot create the link %s: %s", link->path, strerror(errno));
 }
 
-void link_keep(struct link *link, const struct settings *settings)
+void preload_link_repair(struct preload_link *link, const struct settings *settings)
 {
     struct stat status;
     struct error error;
     if (lstat(link->path, &status) == 0 || errno != ENOENT)
         return;
-    bool is_back = quota_make_directory(settings, &error) && link_place(link, &error);
+    bool is_back = quota_make_directory(settings, &error) && preload_link_create(link, &error);
     if (link->has_warned)
         return;
     link->has_warned = true;

@@ -1,6 +1,5 @@
 #include "cli/run/unmetered_scan.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,14 +7,15 @@
 #include <unistd.h>
 
 #include "nvidia/rm_ioctl.h"
+#include "util/array.h"
 #include "util/file.h"
 #include "util/hash.h"
 
 enum {
-    EAGER_CALLS = 30, /* after these, only every so many calls look */
-    CALLS_PER_LOOK = 5,
-    MOST_WARNINGS = 4,
-    MOST_DESCRIPTORS = 1024, /* of one process */
+    EAGER_CALLS = 30, /* after these, only one call in CALLS_PER_SCAN scans */
+    CALLS_PER_SCAN = 5,
+    WARNINGS_MAX = 4,
+    DESCRIPTORS_MAX = 1024, /* of one process */
 };
 
 static bool read_link(const char *path, char target[LEDGER_PATH])
@@ -25,100 +25,105 @@ static bool read_link(const char *path, char target[LEDGER_PATH])
     return length > 0;
 }
 
-bool lookout_start(struct lookout *lookout, const char *library)
+bool unmetered_scan_init(struct unmetered_scan *scan, const char *library)
 {
     char path[32];
     int fd = open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     str_format(path, sizeof path, "/proc/self/fd/%d", fd);
-    read_link(path, lookout->device);
+    read_link(path, scan->device);
     close(fd);
-    lookout->library = strrchr(library, '/');
+    scan->library = strrchr(library, '/');
     return true;
 }
 
-static struct task_state *list_tasks(size_t *count)
+struct task_list {
+    size_t count;
+    struct task_state *items;
+};
+
+static bool add_task(int32_t pid, void *context)
 {
-    struct task_state *tasks = NULL, task;
-    DIR *proc = opendir("/proc");
-    *count = 0;
-    for (struct dirent *entry; proc && (entry = readdir(proc));) {
-        bool is_process = entry->d_name[0] >= '1' && entry->d_name[0] <= '9';
-        struct task_state *more = is_process && read_task_state(entry->d_name, &task)
-                                      ? realloc(tasks, (*count + 1) * sizeof task)
-                                      : NULL;
-        if (more) {
-            tasks = more;
-            tasks[(*count)++] = task;
-        }
-    }
-    if (proc)
-        closedir(proc);
-    return tasks;
+    struct task_list *list = context;
+    struct task_state task, *added;
+    char name[16];
+    str_format(name, sizeof name, "%d", pid);
+    if (read_task_state(name, &task) && (added = ARRAY_PUSH(list->items, list->count)))
+        *added = task;
+    return true;
 }
 
-static bool has_device_open(const struct lookout *lookout, int32_t pid)
+struct device_search {
+    const char *device;
+    char directory[32];
+    int seen;
+    bool is_found;
+};
+
+static bool check_descriptor(int32_t fd, void *context)
 {
-    char path[320], target[LEDGER_PATH];
-    str_format(path, sizeof path, "/proc/%d/fd", pid);
-    DIR *listing = opendir(path);
-    if (!listing)
-        return false;
-    bool found = false;
-    struct dirent *entry;
-    for (int seen = 0; !found && seen < MOST_DESCRIPTORS && (entry = readdir(listing)); seen++) {
-        str_format(path, sizeof path, "/proc/%d/fd/%s", pid, entry->d_name);
-        found = read_link(path, target) && strcmp(target, lookout->device) == 0;
-    }
-    closedir(listing);
-    return found;
+    struct device_search *search = context;
+    char path[64], target[LEDGER_PATH];
+    str_format(path, sizeof path, "%s/%d", search->directory, fd);
+    search->is_found = read_link(path, target) && strcmp(target, search->device) == 0;
+    return !search->is_found && ++search->seen < DESCRIPTORS_MAX;
 }
 
-/* A process that is ending has no mappings, and is given the benefit of the doubt. */
-static bool lacks_library(const struct lookout *lookout, int32_t pid)
+static bool has_device_open(const struct unmetered_scan *scan, int32_t pid)
+{
+    struct device_search search = {.device = scan->device};
+    str_format(search.directory, sizeof search.directory, "/proc/%d/fd", pid);
+    proc_walk(search.directory, check_descriptor, &search);
+    return search.is_found;
+}
+
+/* An exiting process has no mappings at all, not even a stack, and gets no warning. */
+static bool lacks_library(const struct unmetered_scan *scan, int32_t pid)
 {
     char path[64], *line = NULL;
-    size_t room = 0;
+    size_t capacity = 0;
     str_format(path, sizeof path, "/proc/%d/maps", pid);
     FILE *maps = fopen(path, "re");
-    bool has_library = false, is_whole = false;
-    while (maps && !has_library && getline(&line, &room, maps) > 0) {
-        has_library = strstr(line, lookout->library) != NULL;
-        is_whole |= strstr(line, "[stack]") != NULL;
+    bool has_library = false, has_stack = false;
+    while (maps && !has_library && getline(&line, &capacity, maps) > 0) {
+        has_library = strstr(line, scan->library) != NULL;
+        has_stack |= strstr(line, "[stack]") != NULL;
     }
     free(line);
     if (maps)
         fclose(maps);
-    return is_whole && !has_library;
+    return has_stack && !has_library;
 }
 
-static void judge(struct lookout *lookout, const struct task_state *task)
+static void check_process(struct unmetered_scan *scan, const struct task_state *task)
 {
     uint64_t key = hash_bytes(&(uint64_t[]){task->pid, task->start_ticks}, 2 * sizeof(uint64_t));
-    uint64_t *judged = &lookout->judged[task->pid % LOOKOUT_REMEMBERS];
-    if (*judged == key || lookout->warnings >= MOST_WARNINGS || !has_device_open(lookout, task->pid))
+    uint64_t *checked = &scan->checked[task->pid % CHECKED_MAX];
+    if (*checked == key || scan->warnings >= WARNINGS_MAX || !has_device_open(scan, task->pid))
         return;
-    *judged = key;
+    *checked = key;
     char path[64], name[64] = "";
     str_format(path, sizeof path, "/proc/%d/comm", task->pid);
-    if (!lacks_library(lookout, task->pid) || file_read(path, name, sizeof name) <= 0)
+    if (!lacks_library(scan, task->pid) || file_read(path, name, sizeof name) <= 0)
         return;
-    lookout->warnings++;
+    scan->warnings++;
     log_msg(
         "warning: PID %d (%s) uses a GPU unmetered: the library is not loaded in it, so the quota neither "
         "counts nor limits it. It is static, or was started without LD_PRELOAD",
         task->pid, str_trim(name));
 }
 
-void lookout_look(struct lookout *lookout)
+void unmetered_scan_run(struct unmetered_scan *scan)
 {
     char self[LEDGER_PATH];
-    if ((++lookout->calls > EAGER_CALLS && lookout->calls % CALLS_PER_LOOK) || !read_link("/proc/self", self))
+    if ((++scan->calls > EAGER_CALLS && scan->calls % CALLS_PER_SCAN) || !read_link("/proc/self", self))
         return;
-    size_t count, found = 0;
-    struct task_state *tasks = list_tasks(&count);
-    /* Descendants gather at the front, where each gets its turn as a parent. */
+    struct task_list list = {0};
+    proc_walk("/proc", add_task, &list);
+    struct task_state *tasks = list.items;
+    size_t count = list.count, found = 0;
+    /* A breadth-first search, with the descendants found so far at the front of the list. */
     int32_t parent = (int32_t)strtol(self, NULL, 10);
     for (size_t next = 0;; parent = tasks[next++].pid) {
         for (size_t i = found; i < count; i++) {
@@ -127,7 +132,7 @@ void lookout_look(struct lookout *lookout)
                 continue;
             tasks[i] = tasks[found];
             tasks[found++] = task;
-            judge(lookout, &task);
+            check_process(scan, &task);
         }
         if (next == found)
             break;

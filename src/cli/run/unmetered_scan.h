@@ -4,18 +4,18 @@
 #include "ledger/ledger.h"
 
 enum {
-    LOOKOUT_REMEMBERS = 1024
+    CHECKED_MAX = 1024
 };
 
-struct lookout {
+struct unmetered_scan {
     char device[LEDGER_PATH]; /* the control device, as /proc names it */
     const char *library;      /* the last part of its path */
     unsigned calls, warnings;
-    uint64_t judged[LOOKOUT_REMEMBERS]; /* by PID, so that nobody's mappings are read twice */
+    uint64_t checked[CHECKED_MAX]; /* by PID, so that each process's mappings are read once */
 };
 
 /* Takes the library's absolute path. False if this machine has no NVIDIA driver. */
-bool lookout_start(struct lookout *lookout, const char *library);
+bool unmetered_scan_init(struct unmetered_scan *scan, const char *library);
 
 /* To be called about once a second. */
-void lookout_look(struct lookout *lookout);
+void unmetered_scan_run(struct unmetered_scan *scan);
