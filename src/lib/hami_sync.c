@@ -1,5 +1,5 @@
-#include "lib/hami_sync.h"
-
+/* Under HAMi, Volcano or KAI: copies the ledger's figures into their cache file, and follows what their
+ * monitor writes there. No limit depends on that file. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -8,7 +8,7 @@
 #include "config/parse.h"
 #include "hami/region_update.h"
 #include "lib/compute/compute.h"
-#include "lib/memory/observers.h"
+#include "lib/memory/memory.h"
 #include "util/clock.h"
 
 enum {
@@ -16,13 +16,14 @@ enum {
 };
 
 static struct cache *_Atomic cache; /* set last */
+static struct hierarchy *hierarchy;
 static const struct ledger *ledger;
-static atomic_bool has_share; /* as of the last sweep, since every launch asks */
+static atomic_bool has_share; /* as of the last reap, since every launch asks */
 
-/* These three need the session lock. */
+/* These three need the runtime lock. */
 static struct holdings *scratch;
-static int driver_fd; /* if the program has closed it, the sweep goes by the ledger's own locks */
-static int64_t swept_at;
+static int driver_fd; /* if the program has closed it, reaping goes by the ledger's own locks */
+static int64_t reaped_at;
 
 static bool any_gpu_has_a_share(void)
 {
@@ -34,7 +35,7 @@ static bool any_gpu_has_a_share(void)
     return false;
 }
 
-static void sweep_and_reflect(void)
+static void reap_and_update(void)
 {
     has_share = any_gpu_has_a_share();
     for (int number = 0; number < ledger_gpu_count(ledger); number++) {
@@ -43,29 +44,29 @@ static void sweep_and_reflect(void)
                               ? gpu_register(&id)
                               : NULL;
         if (gpu)
-            gpu_reap(gpu, driver_fd, REAP_IF_CHEAP);
+            gpu_reap(hierarchy, gpu, driver_fd, REAP_IF_CHEAP);
     }
-    swept_at = clock_ns(CLOCK_MONOTONIC_COARSE);
+    reaped_at = clock_ns(CLOCK_MONOTONIC_COARSE);
     reflect(cache, ledger, scratch);
 }
 
-static bool sweep_is_due(void)
+static bool reap_is_due(void)
 {
-    return clock_ns(CLOCK_MONOTONIC_COARSE) - swept_at > SECOND / 2;
+    return clock_ns(CLOCK_MONOTONIC_COARSE) - reaped_at > SECOND / 2;
 }
 
-static void on_change(const struct allocation *block, bool is_charge)
+static void on_change(const struct account *account, bool is_charge)
 {
-    if (is_charge && account_is_ours(block->account))
-        driver_fd = block->account->fd;
-    if (is_charge && sweep_is_due())
-        sweep_and_reflect();
+    if (is_charge && client_is_ours(account->client))
+        driver_fd = account->client->fd;
+    if (is_charge && reap_is_due())
+        reap_and_update();
     else
         reflect(cache, ledger, scratch);
 }
 
-/* The next of this process's seats from here on, or LEDGER_SLOTS. It has one for each driver client. */
-static uint32_t next_own_member(uint32_t slot_index, const struct process_id *self)
+/* The next of this process's slots from here on, or LEDGER_SLOTS. It has one for each driver client. */
+static uint32_t next_own_slot(uint32_t slot_index, const struct process_id *self)
 {
     for (; slot_index < ledger_slot_count(ledger); slot_index++) {
         struct slot_info info;
@@ -79,14 +80,14 @@ static uint32_t next_own_member(uint32_t slot_index, const struct process_id *se
 static void report(const struct gpu_id *gpu, unsigned percent)
 {
     if (runtime_trylock()) {
-        if (sweep_is_due())
-            sweep_and_reflect();
+        if (reap_is_due())
+            reap_and_update();
         runtime_unlock();
     }
     if ((uint32_t)gpu->index >= CACHE_GPUS)
         return;
     struct process_id self = process_self();
-    for (uint32_t slot_index = 0; (slot_index = next_own_member(slot_index, &self)) < LEDGER_SLOTS;
+    for (uint32_t slot_index = 0; (slot_index = next_own_slot(slot_index, &self)) < LEDGER_SLOTS;
          slot_index++) {
         struct cache_slot *slot = slot_of(cache, slot_index);
         if (slot->memory[gpu->index].total) {
@@ -99,24 +100,24 @@ static void report(const struct gpu_id *gpu, unsigned percent)
 static bool is_capping(void)
 {
     return atomic_load_explicit(&cache->utilization_switch, memory_order_relaxed) != 0 ||
-           session.hami.policy != CORE_POLICY_MONITOR;
+           runtime_hami_env()->policy != CORE_POLICY_MONITOR;
 }
 
 /* As with HAMi-core, a container without a share neither waits for others nor makes them wait. */
-static bool takes_its_turn(struct cache *shared)
+static bool monitor_allows_launch(struct cache *shared)
 {
     if (!has_share)
         return true;
     int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
     if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
         atomic_compare_exchange_strong(&shared->recent_kernel, &recent, RECENTLY_LAUNCHED);
-    return recent >= 0 || session.hami.policy == CORE_POLICY_DISABLE || !is_capping();
+    return recent >= 0 || runtime_hami_env()->policy == CORE_POLICY_DISABLE || !is_capping();
 }
 
 static bool may_launch(void)
 {
     struct cache *shared = cache;
-    if (!takes_its_turn(shared))
+    if (!monitor_allows_launch(shared))
         return false;
     int64_t now = time(NULL);
     if (atomic_load_explicit(&shared->last_kernel_time, memory_order_relaxed) != now)
@@ -144,23 +145,23 @@ static struct cache *open_cache(void)
     mode_t mode = stat(ledger->path, &status) == 0 ? status.st_mode & 0666 : 0600;
     scratch = malloc(sizeof *scratch);
     struct cache *opened =
-        scratch ? cache_open(session.hami.cache, mode, session.hami.priority, &error) : NULL;
+        scratch ? cache_open(runtime_hami_env()->cache, mode, runtime_hami_env()->priority, &error) : NULL;
     if (!opened)
         log_msg("warning: %s. The limits hold, but the scheduler's monitor will not see this container",
                 error.text);
-    else if (session.hierarchy.hami_was_idle && session.hami.gives_limits)
-        opened->priority = session.hami.priority;
+    else if (hierarchy->hami_was_idle && runtime_hami_env()->gives_limits)
+        opened->priority = runtime_hami_env()->priority;
     return opened;
 }
 
-void mirror_start(int fd)
+static void start(int fd)
 {
     static const struct monitor_ops monitor = {is_capping, may_launch, report};
-    static atomic_bool has_started;
-    if (!session.hierarchy.hami || has_started || atomic_exchange(&has_started, true))
+    hierarchy = runtime_hierarchy();
+    ledger = hierarchy->hami;
+    if (!ledger)
         return;
-    ledger = session.hierarchy.hami;
-    if (session.hami.log_level >= INFORMATIVE_LOG_LEVEL)
+    if (runtime_hami_env()->log_level >= INFORMATIVE_LOG_LEVEL)
         announce();
     struct cache *opened = open_cache();
     if (!opened)
@@ -169,26 +170,28 @@ void mirror_start(int fd)
     cache = opened;
     driver_fd = fd;
     reflect_at_start(opened, ledger);
-    sweep_and_reflect();
-    observers_add(on_change);
+    reap_and_update();
+    memory_listener = on_change;
     runtime_unlock();
     /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
     if (has_share || ledger_option(ledger, OPTION_TIMING) != OPTION_OFF)
         compute_set_monitor(&monitor);
 }
 
+const struct module hami_module = {.start = start};
+
 /* The lock is only tried: exit may have been called from a signal handler that interrupted its holder. */
-__attribute__((destructor)) static void say_farewell(void)
+__attribute__((destructor)) static void mark_exited(void)
 {
     if (!cache)
         return;
     int saved_errno = errno;
     struct process_id self = process_self();
-    for (uint32_t slot_index = 0; (slot_index = next_own_member(slot_index, &self)) < LEDGER_SLOTS;
+    for (uint32_t slot_index = 0; (slot_index = next_own_slot(slot_index, &self)) < LEDGER_SLOTS;
          slot_index++)
         reflect_farewell(cache, ledger, slot_index);
     if (runtime_trylock()) {
-        sweep_and_reflect();
+        reap_and_update();
         runtime_unlock();
     }
     errno = saved_errno;

@@ -17,5 +17,6 @@ foreach(source ${sources})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 target_link_options(test_request PRIVATE LINKER:--wrap=driver_release)
-target_link_options(test_identity PRIVATE LINKER:--wrap=rm_gpu_identity,--wrap=rm_gpu_memory,--wrap=rm_nvml_index)
+target_link_options(test_gpu_lookup PRIVATE
+  LINKER:--wrap=runtime_hierarchy,--wrap=rm_gpu_identity,--wrap=rm_gpu_memory,--wrap=rm_nvml_index)
 target_compile_definitions(test_ledger_file PRIVATE FORMAT_1_FIXTURE="${CMAKE_CURRENT_SOURCE_DIR}/format_1.hex")

@@ -9,7 +9,7 @@
  *   budget.c    GPU time -> the ledgers, by way of the controller in pace.c
  *   ticker.c    the thread that probes and collects */
 #pragma once
-#include "lib/runtime/state.h"
+#include "lib/runtime/runtime.h"
 #include "nvidia/cuda.h"
 
 /* A scheduler's monitor that has a say in the pacing. */
@@ -54,4 +54,4 @@ void compute_before_wait(CUstream stream);
 void compute_pause(CUcontext context);
 void compute_resume(CUcontext context, bool is_gone);
 
-void compute_after_fork(void);
+extern const struct module compute_module;

@@ -10,7 +10,6 @@
 
 #include "config/env.h"
 #include "lib/compute/throttle.h"
-#include "lib/compute/worker.h"
 #include "util/clock.h"
 #include "util/math.h"
 
@@ -320,12 +319,4 @@ void compute_before_wait(CUstream stream)
         note_pause(ss, clock_ns(CLOCK_MONOTONIC));
         batch_flush(ss);
     }
-}
-
-void compute_after_fork(void)
-{
-    stream_states_after_fork();
-    event_timers_after_fork();
-    tokens_after_fork();
-    worker_after_fork();
 }

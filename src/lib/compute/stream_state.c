@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "lib/compute/worker.h"
 #include "util/clock.h"
 
 _Thread_local struct thread_streams *thread_streams __attribute__((tls_model("initial-exec")));

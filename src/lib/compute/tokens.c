@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "ledger/rate_limit.h"
-#include "lib/runtime/handles.h"
 
 #define WATCH_PERIOD (200 * MILLISECOND)
 #define NEIGHBOUR_MEMORY (800 * MILLISECOND)
@@ -26,27 +25,29 @@ bool compute_is_on(void)
 {
     if (compute_enabled_flag != &undecided)
         return compute_may_be_on();
-    if (!session.is_open)
+    const struct hierarchy *hierarchy = runtime_hierarchy();
+    if (!hierarchy)
         return false;
     bool is_on = compute_monitor != NULL;
-    if (!is_on && session.hierarchy.depth == 1)
-        compute_enabled_flag = ledger_timing_flag(&session.hierarchy.levels[0]);
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        is_on |= *ledger_timing_flag(&session.hierarchy.levels[level]) != 0;
+    if (!is_on && hierarchy->depth == 1)
+        compute_enabled_flag = ledger_timing_flag(&hierarchy->levels[0]);
+    for (int level = 0; level < hierarchy->depth; level++)
+        is_on |= *ledger_timing_flag(&hierarchy->levels[level]) != 0;
     return is_on;
 }
 
-static struct tokens *find_or_add(const struct account *account, const struct gpu *gpu)
+static struct tokens *find_or_add(const struct account *account)
 {
     struct tokens *tokens = all_tokens;
-    while (tokens && !gpu_id_equal(&tokens->id, &gpu->id))
+    while (tokens && tokens->account->gpu != account->gpu)
         tokens = tokens->next;
     if (tokens || !(tokens = calloc(1, sizeof *tokens)))
         return tokens;
-    tokens->id = gpu->id;
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        tokens->paces[level] =
-            pace_of(&session.hierarchy.levels[level], gpu->numbers[level], account->slots[level].slot_index);
+    tokens->account = account;
+    for (int i = 0; i < account->depth; i++) {
+        const struct level *level = &account->levels[i];
+        tokens->paces[i] = pace_of(level->ledger, level->gpu, level->slot->slot_index);
+    }
     tokens->next = all_tokens;
     all_tokens = tokens;
     return tokens;
@@ -54,31 +55,27 @@ static struct tokens *find_or_add(const struct account *account, const struct gp
 
 struct tokens *tokens_for(const uint8_t uuid[16])
 {
-    static bool has_warned;
-    struct gpu *gpu;
-    struct error error;
+    static atomic_bool has_warned;
+    struct error error = {"out of memory"};
+    const struct account *account = runtime_account_for_gpu(uuid, &error);
     runtime_lock();
-    fail(&error, "the library did not see it being opened");
-    struct account *account = objects_find_user(uuid, &gpu);
-    struct tokens *tokens =
-        account && account_prepare(account, gpu, account->fd, &error) ? find_or_add(account, gpu) : NULL;
-    if (!tokens && !has_warned)
+    struct tokens *tokens = account ? find_or_add(account) : NULL;
+    runtime_unlock();
+    if (!tokens && !atomic_exchange(&has_warned, true))
         log_msg("warning: time on %s is neither measured nor limited: %s", uuid_text(uuid, 8).text,
                 error.text);
-    has_warned |= !tokens;
-    runtime_unlock();
     return tokens;
 }
 
 static uint32_t share_at(const struct tokens *tokens, int level)
 {
-    uint32_t share = ledger_compute_share(&session.hierarchy.levels[level], &tokens->id);
+    uint32_t share = ledger_compute_share(tokens->account->levels[level].ledger, &tokens->account->gpu->id);
     return share < SHARE_WHOLE ? share : 0;
 }
 
 bool tokens_have_share(const struct tokens *tokens)
 {
-    for (int level = 0; level < session.hierarchy.depth; level++)
+    for (int level = 0; level < tokens->account->depth; level++)
         if (share_at(tokens, level))
             return true;
     return false;
@@ -90,10 +87,10 @@ static struct pace pace_at(const struct tokens *tokens, int level, int64_t now)
     struct pace pace = tokens->paces[level];
     pace.share = share_at(tokens, level);
     const struct monitor_ops *monitor = compute_monitor;
-    bool bursts = ledger_option(&session.hierarchy.levels[level], OPTION_COMPUTE_POLICY) == POLICY_BURST;
+    bool bursts = ledger_option(tokens->account->levels[level].ledger, OPTION_COMPUTE_POLICY) == POLICY_BURST;
     /* The overseer speaks for the scheduler's quota, not for any inside it or around it. */
     if ((bursts && pace_capped_until(pace) < now) ||
-        (monitor && &session.hierarchy.levels[level] == session.hierarchy.hami && !monitor->is_capping()))
+        (monitor && tokens->account->levels[level].is_hami && !monitor->is_capping()))
         pace.share = 0;
     return pace;
 }
@@ -101,7 +98,7 @@ static struct pace pace_at(const struct tokens *tokens, int level, int64_t now)
 struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost)
 {
     int64_t length = 0, start = now;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
+    for (int level = 0; level < tokens->account->depth; level++) {
         struct pace pace = pace_at(tokens, level, now);
         int64_t wanted = pace.share ? pace_turn_length(pace, now, cost, tokens->contended_until > now) : 0;
         /* The innermost share sets the turn, unless one further out goes round in longer ones. */
@@ -111,7 +108,7 @@ struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost)
     /* Those who book behind a long turn sleep through it, even if it is handed back. */
     if (length > PACE_CONTENDED_TURN && atomic_exchange(&tokens->returned_quantum, false))
         length = cost > PACE_CONTENDED_TURN ? cost : PACE_CONTENDED_TURN;
-    for (int level = 0; length && level < session.hierarchy.depth; level++) {
+    for (int level = 0; length && level < tokens->account->depth; level++) {
         struct pace pace = pace_at(tokens, level, now);
         int64_t booked = pace.share ? pace_book(pace, now, length) : now;
         start = booked > start ? booked : start;
@@ -123,7 +120,7 @@ struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost)
 static uint64_t shares_in_force(const struct tokens *tokens, int64_t now)
 {
     uint64_t shares = 0;
-    for (int level = 0; level < session.hierarchy.depth; level++)
+    for (int level = 0; level < tokens->account->depth; level++)
         shares = shares * (SHARE_WHOLE + 1) + pace_at(tokens, level, now).share;
     return shares;
 }
@@ -136,7 +133,7 @@ void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum)
         sleep_ns(quantum.start - now < WATCH_PERIOD ? quantum.start - now : WATCH_PERIOD);
         now = clock_ns(CLOCK_MONOTONIC);
     }
-    for (int level = 0; now > began && level < session.hierarchy.depth; level++)
+    for (int level = 0; now > began && level < tokens->account->depth; level++)
         pace_add_wait(tokens->paces[level], now - began);
     tokens->last_launch = now;
     tokens->balance += quantum.spare;
@@ -150,7 +147,7 @@ void tokens_correct(struct tokens *tokens, int64_t gpu_ns)
     if (gpu_ns > PACE_PERIOD)
         gpu_ns -= atomic_exchange(&tokens->balance, 0);
     tokens->unpublished += gpu_ns;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
+    for (int level = 0; level < tokens->account->depth; level++) {
         struct pace pace = pace_at(tokens, level, now);
         if (pace.share)
             pace_correct(pace, now, gpu_ns);
@@ -172,7 +169,7 @@ static void publish(struct tokens *tokens)
         return;
     tokens->unpublished -= used;
     tokens->published += used;
-    for (int level = 0; level < session.hierarchy.depth; level++)
+    for (int level = 0; level < tokens->account->depth; level++)
         pace_add_gpu_time(tokens->paces[level], used);
 }
 
@@ -184,7 +181,7 @@ static void watch_for_neighbours(struct tokens *tokens, int64_t now)
     int64_t absent = (now - tokens->watch.start) / tokens->watch.ticks * absences;
     if (is_contended)
         tokens->contended_until = now + NEIGHBOUR_MEMORY;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
+    for (int level = 0; level < tokens->account->depth; level++) {
         uint64_t all = pace_gpu_time(tokens->paces[level]);
         double others =
             (double)(all - tokens->watch.all[level]) - (double)(tokens->published - tokens->watch.own);
@@ -203,7 +200,7 @@ static void report(struct tokens *tokens, int64_t now)
     int64_t percent =
         100 * (tokens->published - tokens->published_when_reported) / (now - tokens->reported_at);
     if (monitor)
-        monitor->report(&tokens->id, percent < 100 ? (unsigned)percent : 100);
+        monitor->report(&tokens->account->gpu->id, percent < 100 ? (unsigned)percent : 100);
     tokens->published_when_reported = tokens->published;
     tokens->reported_at = now;
 }

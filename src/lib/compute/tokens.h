@@ -5,7 +5,7 @@
 
 struct tokens {
     struct tokens *next; /* never freed */
-    struct gpu_id id;
+    const struct account *account;
     struct pace paces[LEVELS_MAX];
 
     _Atomic int64_t balance;     /* booked, and not yet spent on launches */

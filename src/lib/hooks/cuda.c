@@ -10,7 +10,6 @@
 #include "lib/compute/compute.h"
 #include "lib/hooks/cuda_hooks.def"
 #include "lib/hooks/hooks.h"
-#include "lib/memory/managed.h"
 #include "lib/memory/memory.h"
 #include "util/str.h"
 
@@ -125,17 +124,17 @@ static CUresult replace_function(CUresult result, void **function)
 /* libcuda keeps the total that it saw at start-up, but a limit can change. */
 static CUresult show_queried_total(CUresult result, size_t *total)
 {
-    if (result == CUDA_SUCCESS && total && call_context.total)
-        *total = call_context.total;
+    if (result == CUDA_SUCCESS && total && memory_queried_total)
+        *total = memory_queried_total;
     return result;
 }
 
 static CUresult show_device_total(CUresult result, size_t *total, CUdevice device)
 {
     uint8_t uuid[16];
-    call_context.total = result == CUDA_SUCCESS && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS
-                             ? memory_total(uuid)
-                             : 0;
+    memory_queried_total = result == CUDA_SUCCESS && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS
+                               ? memory_total(uuid)
+                               : 0;
     return show_queried_total(result, total);
 }
 
@@ -229,7 +228,7 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
     })
 
 #define WAITING(call, stream) (compute_before_wait(stream), call)
-#define QUERYING(call, show, ...) (call_context.total = 0, show(call, __VA_ARGS__))
+#define QUERYING(call, show, ...) (memory_queried_total = 0, show(call, __VA_ARGS__))
 #define REPLACING(call, function) replace_function(call, function)
 #define MANAGED(call, function, ...) function(real, __VA_ARGS__)
 #define DELEGATE(call, function, ...) function(real, __VA_ARGS__)

@@ -3,8 +3,9 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "lib/runtime/runtime.h"
+
 #define EXPORT __attribute__((visibility("default")))
-#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 /* Set when another copy is the active one: every hook then just passes the call on. */
 extern atomic_bool is_bypassed;
@@ -48,3 +49,4 @@ void setuid_hooks_init(void);
 
 /* For the library's constructor too. */
 void dlsym_hooks_init(void);
+void ioctl_hook_init(void);

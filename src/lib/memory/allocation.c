@@ -1,151 +1,180 @@
+/* Charges, refuses and refunds one allocation, at every level of the hierarchy. */
 #include "lib/memory/allocation.h"
 
 #include <stdlib.h>
 
-#include "ledger/ledger.h"
-#include "lib/memory/observers.h"
-#include "lib/memory/oom.h"
-#include "lib/memory/sharing.h"
 #include "util/clock.h"
 
-#define LONGEST_WAIT (40 * MILLISECOND) /* CUDA asks twice before it gives up */
+#define EXIT_WAIT_MAX (40 * MILLISECOND) /* CUDA asks twice before it gives up */
 
-struct allocation *allocation_new(struct account *account, struct gpu *gpu, enum kind kind)
+THREAD_LOCAL struct call_context call_context;
+void (*memory_listener)(const struct account *account, bool is_charge);
+
+enum admission admit_uncounted(const char *reason)
 {
-    struct allocation *block = malloc(sizeof *block);
-    if (block) {
-        *block = (struct allocation){.references = 1, .account = account, .gpu = gpu, .kind = kind};
-        account->references++;
+    runtime_lock();
+    bool refuses = runtime_cannot_count(reason);
+    runtime_unlock();
+    return refuses ? REFUSED : UNCOUNTED;
+}
+
+struct allocation *allocation_new(struct client *client, struct gpu *gpu, int fd, enum kind kind,
+                                  struct error *error)
+{
+    struct account *account = client_account(client, gpu, fd, error);
+    struct allocation *allocation = account ? malloc(sizeof *allocation) : NULL;
+    if (allocation) {
+        *allocation = (struct allocation){.references = 1, .account = account, .kind = kind};
+        client->references++;
+    } else if (account) {
+        fail(error, "no memory for the table of allocations");
     }
-    return block;
+    return allocation;
 }
 
-static void settle_levels(const struct allocation *block, int depth, uint64_t promised, uint64_t taken)
+/* Dead processes are reaped before a request is refused, and before their memory could count towards a new
+ * peak. If an exiting process holds what is lacking, that is worth a short wait. */
+static enum charge_result charge_level(const struct allocation *allocation, const struct level *level, int fd,
+                                       uint64_t bytes, uint64_t limit)
 {
-    for (int level = 0; level < depth; level++)
-        ledger_commit(&session.hierarchy.levels[level], block->gpu->numbers[level],
-                      &block->account->slots[level], promised, block->kind, taken);
-}
+    const struct account *account = allocation->account;
+    struct hierarchy *hierarchy = account->client->hierarchy;
+    bool only_warns = ledger_option(level->ledger, OPTION_MODE) == MODE_WARN;
+    struct totals totals;
+    runtime_lock();
+    enum charge_result result =
+        ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, limit, &totals);
+    if (result == CHARGE_GRANTED && totals.used + totals.pending + bytes > totals.peak &&
+        !ledger_has_one_holder(level->ledger, level->gpu))
+        gpu_reap(hierarchy, account->gpu, fd, REAP_IF_CHEAP);
 
-/* Sweeps and asks again. If an exiting process holds what is lacking, that is worth a short wait, for which
- * this unlocks. */
-static enum charge_result promise_again(const struct allocation *block, int level, int fd, uint64_t bytes,
-                                        uint64_t limit, struct totals *totals)
-{
-    struct ledger *ledger = &session.hierarchy.levels[level];
-    const struct ledger_slot *slot = &block->account->slots[level];
-    int gpu = block->gpu->numbers[level];
-    bool may_wait = bytes <= limit && ledger_option(ledger, OPTION_MODE) != MODE_WARN;
-    for (int64_t deadline = clock_ns(CLOCK_MONOTONIC) + LONGEST_WAIT;;) {
-        uint64_t leaving = may_wait ? ledger_exiting_bytes(ledger, gpu, slot) : 0;
-        gpu_reap(block->gpu, fd, REAP_NOW);
-        enum charge_result verdict = ledger_try_charge(ledger, gpu, slot, bytes, limit, totals);
-        if (verdict != CHARGE_REFUSED || !leaving ||
-            totals->used + totals->pending + bytes > limit + leaving ||
+    for (int64_t deadline = 0; result == CHARGE_REFUSED;) {
+        deadline = deadline ? deadline : clock_ns(CLOCK_MONOTONIC) + EXIT_WAIT_MAX;
+        uint64_t exiting =
+            bytes <= limit && !only_warns ? ledger_exiting_bytes(level->ledger, level->gpu, level->slot) : 0;
+        gpu_reap(hierarchy, account->gpu, fd, REAP_NOW);
+        result = ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, limit, &totals);
+        if (result != CHARGE_REFUSED || !exiting || totals.used + totals.pending + bytes > limit + exiting ||
             clock_ns(CLOCK_MONOTONIC) + MILLISECOND > deadline)
-            return verdict;
+            break;
         runtime_unlock();
         sleep_ns(MILLISECOND);
         runtime_lock();
     }
-}
 
-/* The dead are swept before anyone is refused, and before their memory could count towards a new peak. */
-static enum charge_result promise_level(const struct allocation *block, int level, int fd, uint64_t bytes,
-                                        uint64_t limit)
-{
-    struct ledger *ledger = &session.hierarchy.levels[level];
-    const struct ledger_slot *slot = &block->account->slots[level];
-    int gpu = block->gpu->numbers[level];
-    struct totals totals;
-    enum charge_result verdict = ledger_try_charge(ledger, gpu, slot, bytes, limit, &totals);
-    if (verdict == CHARGE_REFUSED) {
-        verdict = promise_again(block, level, fd, bytes, limit, &totals);
-    } else if (totals.used + totals.pending + bytes > totals.peak && !ledger_has_one_holder(ledger, gpu)) {
-        gpu_reap(block->gpu, fd, REAP_IF_CHEAP);
+    if (result == CHARGE_REFUSED) {
+        oom_quota_full(allocation, level, only_warns, bytes, limit, totals.used + totals.pending);
+        if (only_warns)
+            result = ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, NO_LIMIT, &totals);
     }
-    if (verdict != CHARGE_REFUSED)
-        return verdict;
-    bool only_warns = ledger_option(ledger, OPTION_MODE) == MODE_WARN;
-    report_refusal(block, level, only_warns, bytes, limit, totals.used + totals.pending);
-    return only_warns ? ledger_try_charge(ledger, gpu, slot, bytes, NO_LIMIT, &totals) : verdict;
+    runtime_unlock();
+    return result;
 }
 
-static enum admission promise_more(struct allocation *block, int fd, uint64_t bytes)
+/* Locked. At the innermost levels, ends a pending charge and counts what was taken. */
+static void commit_levels(const struct allocation *allocation, int depth, uint64_t pending, uint64_t taken)
 {
-    uint64_t level_limits[LEVELS_MAX];
-    gpu_limits(block->gpu, level_limits);
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        enum charge_result verdict = promise_level(block, level, fd, bytes, level_limits[level]);
-        if (verdict == CHARGE_GRANTED)
+    const struct level *levels = allocation->account->levels;
+    for (int i = 0; i < depth; i++)
+        ledger_commit(levels[i].ledger, levels[i].gpu, levels[i].slot, pending, allocation->kind, taken);
+}
+
+enum admission allocation_charge(struct allocation *allocation, int fd, uint64_t bytes)
+{
+    const struct account *account = allocation->account;
+    if (bytes <= allocation->pending)
+        return ADMITTED;
+    uint64_t more = bytes - allocation->pending, limits[LEVELS_MAX];
+    gpu_limits(account->client->hierarchy, account->gpu, limits);
+    for (int i = 0; i < account->depth; i++) {
+        enum charge_result result = charge_level(allocation, &account->levels[i], fd, more, limits[i]);
+        if (result == CHARGE_GRANTED)
             continue;
-        settle_levels(block, level, bytes, 0);
-        if (verdict == CHARGE_REFUSED)
+        runtime_lock();
+        commit_levels(allocation, i, more, 0);
+        runtime_unlock();
+        if (result == CHARGE_REFUSED)
             return REFUSED;
         struct error error;
         fail(&error, "the counts in the ledger %s are damaged; stop its jobs and remove it",
-             session.hierarchy.levels[level].path);
+             account->levels[i].ledger->path);
         return admit_uncounted(error.text);
     }
-    block->promised += bytes;
+    allocation->pending = bytes;
     return ADMITTED;
 }
 
-enum admission allocation_charge(struct allocation **block, struct account *account, struct gpu *gpu, int fd,
-                                 enum kind kind, uint64_t bytes)
+void allocation_announce(const struct allocation *allocation, const struct caller_name *caller)
 {
-    struct error error;
-    if (!account_prepare(account, gpu, fd, &error))
-        return admit_uncounted(error.text);
-    *block = allocation_new(account, gpu, kind);
-    if (!*block)
-        return admit_uncounted("no memory for the table of allocations");
-    enum admission admission = promise_more(*block, fd, bytes);
-    if (admission != ADMITTED)
-        allocation_release(*block, fd);
-    return admission;
+    profile_log(allocation, caller);
+    if (memory_listener)
+        memory_listener(allocation->account, caller != NULL);
 }
 
-bool allocation_commit(struct allocation *block, int fd, uint64_t bytes)
+void allocation_commit(struct allocation *allocation, uint64_t bytes)
 {
-    if (bytes > block->promised && promise_more(block, fd, bytes - block->promised) == REFUSED)
-        return false;
-    settle_levels(block, session.hierarchy.depth, block->promised, bytes);
-    block->promised = 0;
-    block->bytes = bytes;
-    observers_tell(block, true);
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        if (block->account->last_failures[level])
-            ledger_note_grant(&session.hierarchy.levels[level], block->account->last_failures[level], bytes);
-    return true;
+    struct caller_name caller;
+    profile_find_caller(allocation->account->client->hierarchy, &caller);
+    runtime_lock();
+    commit_levels(allocation, allocation->account->depth, allocation->pending, bytes);
+    allocation->pending = 0;
+    allocation->bytes = bytes;
+    allocation_announce(allocation, &caller);
+    FOR_EACH_LEVEL (level, allocation->account)
+        if (level->last_failure)
+            ledger_note_grant(level->ledger, level->last_failure, bytes);
+    runtime_unlock();
+    frameworks_note(allocation);
 }
 
-static void refund(const struct allocation *block, int fd)
+static void refund(const struct allocation *allocation, int fd)
 {
-    struct account *writer = account_writer(block->account, block->gpu, fd);
+    const struct account *account = allocation->account;
+    const struct ledger_slot *writer = client_writer_slots(account->client, fd);
     if (!writer)
         return;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        if (block->shared_levels >> level & 1)
-            sharing_let_go(block, level, writer, fd);
+    struct ctl_file ctl = allocation->shared_levels ? ctl_file_of(fd) : (struct ctl_file){0};
+    struct shared_mem_claim claim = claim_of(allocation);
+    for (int i = 0; i < account->depth; i++) {
+        const struct level *level = &account->levels[i];
+        if (allocation->shared_levels >> i & 1)
+            shared_mem_release(level->ledger, level->gpu, &writer[i], level->slot, &ctl, &claim);
         else
-            ledger_refund(&session.hierarchy.levels[level], block->gpu->numbers[level], &writer->slots[level],
-                          &block->account->slots[level], block->kind, block->bytes);
+            ledger_refund(level->ledger, level->gpu, &writer[i], level->slot, allocation->kind,
+                          allocation->bytes);
     }
-    observers_tell(block, false);
-    account_release(writer, fd);
+    allocation_announce(allocation, NULL);
 }
 
-void allocation_release(struct allocation *block, int fd)
+void allocation_release(struct allocation *allocation, int fd)
 {
-    if (--block->references > 0)
+    if (--allocation->references > 0)
         return;
-    if (block->promised)
-        settle_levels(block, session.hierarchy.depth, block->promised, 0);
-    if (block->bytes)
-        refund(block, fd);
-    if (block->tag)
-        sharing_forget(block);
-    account_release(block->account, fd);
-    free(block);
+    if (allocation->pending)
+        commit_levels(allocation, allocation->account->depth, allocation->pending, 0);
+    if (allocation->bytes)
+        refund(allocation, fd);
+    if (allocation->tag)
+        sharing_forget(allocation);
+    client_release(allocation->account->client, fd);
+    free(allocation);
+}
+
+static void release_handle(void *allocation, int fd)
+{
+    allocation_release(allocation, fd);
+}
+
+void allocation_attach(struct allocation *allocation, struct rm_client rm, struct handle *parent,
+                       uint32_t number)
+{
+    if (!parent)
+        return;
+    /* Without memory for the handle, the allocation stays charged, which is the safe side. */
+    allocation->references++;
+    struct handle *handle = handle_add(rm, parent, number, OBJECT_MEMORY);
+    if (handle) {
+        handle->data = allocation;
+        handle->release = release_handle;
+    }
 }

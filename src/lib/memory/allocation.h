@@ -1,42 +1,92 @@
-/* A block is one piece of charged memory, from the promise until the last handle to it goes. */
+/* What the memory module's files share. "Locked" means what it does in lib/runtime/runtime.h. */
 #pragma once
-#include "lib/runtime/client.h"
+#include "lib/memory/memory.h"
 
+/* One piece of GPU memory, from before the driver is asked for it until the last handle to it is freed. */
 struct allocation {
     unsigned references;
     struct account *account;
-    struct gpu *gpu;
     enum kind kind;
-    uint64_t promised, bytes;
+    uint64_t pending, bytes; /* charged before the driver's answer, and after it */
 
-    /* Only for memory that others can reach; see lib/memory/sharing.h. */
+    /* Only for memory that other clients can reach; see sharing.c. */
     uint32_t tag, proposed_tag;
-    uint32_t shared_levels; /* bits; at the other levels it is charged to the account */
+    uint32_t shared_levels; /* a bit for each; at the other levels it is charged to the client's slot */
     bool is_imported;
 };
 
 enum admission {
     ADMITTED,
     REFUSED,
-    UNCOUNTED, /* it cannot be counted, and the quota's terms let it pass */
+    UNCOUNTED, /* it cannot be counted, and the settings let it pass */
 };
 
-/* Reserves the bytes at every level, innermost first. A refusal is recorded and reported.
- * This and the next may unlock while they wait for an exiting process. */
-enum admission allocation_charge(struct allocation **block, struct account *account, struct gpu *gpu, int fd,
-                                 enum kind kind, uint64_t bytes);
-
-/* Turns the promise into a charge. False if the driver took more than was promised and that does not fit. */
-bool allocation_commit(struct allocation *block, int fd, uint64_t bytes);
-
-/* One that is not charged yet, for an import. */
-struct allocation *allocation_new(struct account *account, struct gpu *gpu, enum kind kind);
-
-/* The last reference refunds it, or takes back its promise. */
-void allocation_release(struct allocation *block, int fd);
-
-/* What runtime_cannot_count decides, as an admission. */
-static inline enum admission admit_uncounted(const char *reason)
+static inline struct shared_mem_claim claim_of(const struct allocation *allocation)
 {
-    return runtime_cannot_count(reason) ? REFUSED : UNCOUNTED;
+    return (struct shared_mem_claim){allocation->tag, allocation->bytes,
+                                     allocation->is_imported ? -1 : (int)allocation->kind};
 }
+
+/* The file name of the library that asked for memory, or "" if no profile is being recorded. */
+struct caller_name {
+    char text[77];
+};
+
+/* ---- allocation.c */
+
+/* Locked. NULL if it cannot be counted. */
+struct allocation *allocation_new(struct client *client, struct gpu *gpu, int fd, enum kind kind,
+                                  struct error *error);
+
+/* Raises the pending charge to this size at every level. A refusal is recorded and reported. */
+enum admission allocation_charge(struct allocation *allocation, int fd, uint64_t bytes);
+
+/* Turns the pending charge into use, once the driver has granted this size. */
+void allocation_commit(struct allocation *allocation, uint64_t bytes);
+
+/* Locked. Tells the profile and the listener of a charge. */
+void allocation_announce(const struct allocation *allocation, const struct caller_name *caller);
+
+/* Locked. Makes a new handle hold a reference, unless its parent has been freed, and it with the parent. */
+void allocation_attach(struct allocation *allocation, struct rm_client rm, struct handle *parent,
+                       uint32_t number);
+
+/* Locked. The last reference refunds it, or takes back its pending charge. */
+void allocation_release(struct allocation *allocation, int fd);
+
+/* Reports that memory cannot be counted, and says what the settings make of that. */
+enum admission admit_uncounted(const char *reason);
+
+/* ---- oom.c; locked */
+
+/* The quota at this level is full. Prints at most one line a minute. */
+void oom_quota_full(const struct allocation *allocation, const struct level *full, bool only_warns,
+                    uint64_t requested, uint64_t limit, uint64_t used);
+
+/* The quota had room, but the driver had none. The program reports that itself. */
+void oom_driver_failed(const struct allocation *allocation, enum failure_cause cause, uint64_t card_free);
+
+void oom_after_fork(void);
+
+/* ---- sharing.c */
+
+request_handler sharing_on_duplicate, sharing_on_share, sharing_on_export, sharing_on_import;
+
+/* Locked. For the last release of an allocation that has a tag. */
+void sharing_forget(const struct allocation *allocation);
+
+/* ---- query.c */
+
+request_handler query_on_memory, query_on_processes;
+
+/* ---- profile.c */
+
+void profile_find_caller(const struct hierarchy *hierarchy, struct caller_name *caller);
+
+/* Locked. Without a caller, the change is a refund. */
+void profile_log(const struct allocation *allocation, const struct caller_name *caller);
+
+/* ---- frameworks.c */
+
+/* After a charge. */
+void frameworks_note(const struct allocation *allocation);

@@ -1,91 +1,100 @@
-#include "lib/memory/managed.h"
-
-#include <errno.h>
-#include <pthread.h>
+/* Managed memory. No request to the kernel driver gives its size, so it is counted at the CUDA calls. It is
+ * charged in full, because any part of it may move to the GPU at any time. */
 #include <stdlib.h>
 
-#include "lib/memory/memory.h"
-#include "lib/runtime/handles.h"
+#include "lib/memory/allocation.h"
 #include "util/math.h"
 
 struct range {
     struct hashtable_node node; /* its address */
-    uint64_t ticket;
+    uint64_t ticket;            /* tells it from a later range at the same address */
     CUcontext context;
-    struct allocation *block;
+    struct allocation *allocation;
 };
 
-static struct hashtable ranges;
 _Atomic size_t managed_range_count;
+
+static struct hashtable ranges;
 static uint64_t last_ticket;
 
-/* These calls come by way of CUDA, and not through the ioctl hook, which takes the same care. A thread that
- * was cancelled at one of our open or read calls would leave the lock held. */
-static _Thread_local int caller_errno __attribute__((tls_model("initial-exec")));
-static _Thread_local int caller_cancel_state __attribute__((tls_model("initial-exec")));
-
-static void enter(void)
+static struct caller_state enter_and_lock(void)
 {
-    caller_errno = errno;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &caller_cancel_state);
+    struct caller_state caller = runtime_enter();
     runtime_lock();
-    guard_ledgers();
+    return caller;
 }
 
-static void leave(void)
+static void unlock_and_leave(struct caller_state caller)
 {
     runtime_unlock();
-    pthread_setcancelstate(caller_cancel_state, NULL);
-    errno = caller_errno;
+    runtime_leave(caller);
+}
+
+static int fd_of(const struct allocation *allocation)
+{
+    return allocation->account->client->fd;
 }
 
 static void drop_range(struct range *range)
 {
     hashtable_remove(&ranges, &range->node);
     managed_range_count = ranges.count;
-    allocation_release(range->block, range->block->account->fd);
+    allocation_release(range->allocation, fd_of(range->allocation));
     free(range);
 }
 
-static void add_range(CUdeviceptr address, CUcontext context, struct allocation *block)
+/* Without memory for the range, the allocation stays charged, which is the safe side. */
+static void add_range(CUdeviceptr address, CUcontext context, struct allocation *allocation)
 {
     struct range *range = hashtable_find(&ranges, address);
+    allocation->references++;
     if (range)
         drop_range(range);
     if (!(range = malloc(sizeof *range)))
         return;
-    *range = (struct range){.ticket = ++last_ticket, .context = context, .block = block};
+    *range = (struct range){.ticket = ++last_ticket, .context = context, .allocation = allocation};
     hashtable_insert(&ranges, &range->node, address);
     managed_range_count = ranges.count;
 }
 
-/* An inner quota cannot excuse itself from an outer one's limit. */
-static bool is_ignored(const struct gpu *gpu)
+/* An inner quota cannot exempt itself from an outer one's limit. */
+static bool is_ignored(struct hierarchy *hierarchy, const struct gpu *gpu)
 {
-    uint64_t level_limits[LEVELS_MAX];
-    gpu_limits(gpu, level_limits);
+    uint64_t limits[LEVELS_MAX];
+    gpu_limits(hierarchy, gpu, limits);
     bool ignored = false;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        if (ledger_option(&session.hierarchy.levels[level], OPTION_MANAGED) == MANAGED_IGNORE)
+    for (int level = 0; level < hierarchy->depth; level++) {
+        if (ledger_option(&hierarchy->levels[level], OPTION_MANAGED) == MANAGED_IGNORE)
             ignored = true;
-        else if (level_limits[level] != NO_LIMIT)
+        else if (limits[level] != NO_LIMIT)
             return false;
     }
     return ignored;
 }
 
-static enum admission promise(struct allocation **block, const uint8_t uuid[16], size_t bytes)
+/* The caller releases the allocation, if it gets one. */
+static enum admission charge(struct allocation **allocation, const uint8_t uuid[16], size_t bytes)
 {
-    if (!runtime_start())
-        return admit_uncounted(session.trouble.text);
+    struct error error;
+    struct hierarchy *hierarchy = runtime_start(-1, &error);
+    if (!hierarchy)
+        return admit_uncounted(error.text);
     struct gpu *gpu;
-    struct account *account = objects_find_user(uuid, &gpu);
-    if (!account)
-        return admit_uncounted(
-            "managed memory was requested on a GPU that the library did not see being opened");
-    if (is_ignored(gpu))
-        return UNCOUNTED;
-    return allocation_charge(block, account, gpu, account->fd, KIND_MANAGED, round_up(bytes, LEDGER_PAGE));
+    runtime_lock();
+    struct client *client = client_using_gpu(uuid, &gpu);
+    bool ignored = client && is_ignored(hierarchy, gpu);
+    if (!client)
+        fail(&error, "managed memory was requested on a GPU that the library did not see being opened");
+    else if (!ignored)
+        *allocation = allocation_new(client, gpu, client->fd, KIND_MANAGED, &error);
+    runtime_unlock();
+    if (!*allocation)
+        return ignored ? UNCOUNTED : admit_uncounted(error.text);
+    call_context.bytes = bytes;
+    enum admission admission =
+        allocation_charge(*allocation, fd_of(*allocation), round_up(bytes, LEDGER_PAGE));
+    call_context.bytes = 0;
+    return admission;
 }
 
 CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned), CUdeviceptr *address,
@@ -97,42 +106,38 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
     if (!is_valid || !cuda_current_gpu(&context, uuid))
         return allocate(address, bytes, flags); /* for the driver's own error */
 
-    struct allocation *block = NULL;
-    call_context.bytes = bytes;
-    enter();
-    enum admission admission = promise(&block, uuid, bytes);
-    leave();
-    call_context.bytes = 0;
-    if (admission == REFUSED)
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    CUresult result = allocate(address, bytes, flags);
-    if (admission == ADMITTED) {
-        enter();
-        if (result == CUDA_SUCCESS && allocation_commit(block, block->account->fd, block->promised))
-            add_range(*address, context, block);
-        else
-            allocation_release(block, block->account->fd);
-        leave();
-    }
+    struct allocation *allocation = NULL;
+    struct caller_state caller = runtime_enter();
+    enum admission admission = charge(&allocation, uuid, bytes);
+    CUresult result = admission == REFUSED ? CUDA_ERROR_OUT_OF_MEMORY : allocate(address, bytes, flags);
+    bool is_charged = admission == ADMITTED && result == CUDA_SUCCESS;
+    if (is_charged)
+        allocation_commit(allocation, allocation->pending);
+    runtime_lock();
+    if (is_charged)
+        add_range(*address, context, allocation);
+    if (allocation)
+        allocation_release(allocation, fd_of(allocation));
+    unlock_and_leave(caller);
     return result;
 }
 
 uint64_t managed_before_free(CUdeviceptr address)
 {
-    enter();
+    struct caller_state caller = enter_and_lock();
     const struct range *range = hashtable_find(&ranges, address);
     uint64_t ticket = range ? range->ticket : 0;
-    leave();
+    unlock_and_leave(caller);
     return ticket;
 }
 
 void managed_after_free(CUdeviceptr address, uint64_t ticket)
 {
-    enter();
+    struct caller_state caller = enter_and_lock();
     struct range *range = hashtable_find(&ranges, address);
     if (range && range->ticket == ticket)
         drop_range(range);
-    leave();
+    unlock_and_leave(caller);
 }
 
 static void drop_if_in_context(void *range, void *context)
@@ -145,7 +150,7 @@ void managed_context_is_gone(CUcontext context)
 {
     if (!managed_range_count)
         return;
-    enter();
+    struct caller_state caller = enter_and_lock();
     hashtable_visit(&ranges, drop_if_in_context, context);
-    leave();
+    unlock_and_leave(caller);
 }

@@ -1,26 +1,63 @@
-/* The memory quota: follows a process's handles, charges and refunds them, and answers its questions.
- * This is all that the preload needs. These functions take the session lock themselves. */
+/* The memory quota: charges and refunds allocations, and rewrites the driver's answers about memory.
+ *
+ *   allocate.c    the handler of an allocation request, and the module's table
+ *   allocation.c  charging, refusing and refunding one allocation
+ *   oom.c         the record and the message of a failed request
+ *   sharing.c     exports, imports and duplicates
+ *   managed.c     managed memory, which is counted at the CUDA calls
+ *   query.c       totals, free memory and process lists
+ *   profile.c     the log for `run --profile`
+ *   frameworks.c  what a process has loaded, for the advice in reports
+ *
+ * These functions take the runtime lock themselves. */
 #pragma once
-#include "nvidia/rm_decode.h"
+#include "lib/runtime/runtime.h"
+#include "nvidia/cuda.h"
 
-/* Carries out a decoded request, through the driver or in its place. */
-void runtime_dispatch(struct request *request);
+extern const struct module memory_module;
 
-/* A memory query like this thread's last one, when nothing has changed since, gets the same answer without a
- * lock. In between the two, the caller passes it to the driver and notes the result. */
-bool memory_can_repeat_answer(const struct request *request);
-void memory_repeat_answer(const struct request *request);
-
-void memory_after_fork(void);
-
-/* What the CUDA call that this thread is in has told us, and what it should be told. */
+/* What the CUDA call that this thread is in says about the requests that it makes. */
 struct call_context {
     bool is_data;   /* memory taken now is the program's, not the context's */
     uint64_t bytes; /* as the program asked for it; 0 if unknown */
-    uint64_t total; /* set by a memory query: the total that it showed */
 };
+extern THREAD_LOCAL struct call_context call_context;
 
-extern _Thread_local struct call_context call_context __attribute__((tls_model("initial-exec")));
+/* If set, it is called, locked, after each charge and refund. */
+extern void (*memory_listener)(const struct account *account, bool is_charge);
+
+/* ---- Queries */
+
+/* A memory query like this thread's last one gets the same answer, without a lock, if nothing has changed.
+ * Between the two calls, the caller passes the query to the driver and stores the result in it. */
+bool memory_can_repeat_answer(const struct request *request);
+void memory_repeat_answer(const struct request *request);
+
+/* The total in the answer to this thread's last memory query. */
+extern THREAD_LOCAL uint64_t memory_queried_total;
 
 /* The total that a GPU in use shows now, or 0 if it is not known. */
 uint64_t memory_total(const uint8_t uuid[16]);
+
+/* ---- Managed memory */
+
+CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned), CUdeviceptr *address,
+                          size_t bytes, unsigned flags);
+
+extern _Atomic size_t managed_range_count;
+
+static inline bool managed_is_in_use(void)
+{
+    return atomic_load_explicit(&managed_range_count, memory_order_relaxed) > 0;
+}
+
+/* Around a call that frees a pointer. The ticket is 0 for any pointer that is not managed. */
+uint64_t managed_before_free(CUdeviceptr address);
+void managed_after_free(CUdeviceptr address, uint64_t ticket);
+
+void managed_context_is_gone(CUcontext context);
+
+/* ---- Profiles */
+
+/* For the library's constructor, with the ledger of each `run` above this process. */
+void profile_prepare(const char *ledger, void *unused);

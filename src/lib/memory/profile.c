@@ -1,5 +1,4 @@
-#include "lib/memory/profile.h"
-
+/* Writes the log of ledger/profile_format.h, with the library that asked for each allocation. */
 #include <execinfo.h>
 #include <fcntl.h>
 #include <link.h>
@@ -8,28 +7,26 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ledger/ledger.h"
-#include "lib/memory/frameworks.h"
-#include "lib/memory/observers.h"
+#include "ledger/profile_format.h"
+#include "lib/memory/allocation.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 
 #pragma weak backtrace /* musl has none */
 
 enum {
-    DEEPEST_FRAME = 64
+    FRAMES_MAX = 64
 };
 
 static bool can_unwind;
 
 struct search {
-    void *frames[DEEPEST_FRAME];
+    void *frames[FRAMES_MAX];
     int nearest; /* the innermost frame found so far that is not the driver's or ours */
-    char *name;
-    size_t room;
+    struct caller_name *caller;
 };
 
-static bool object_holds(const struct dl_phdr_info *object, uintptr_t address)
+static bool object_contains(const struct dl_phdr_info *object, uintptr_t address)
 {
     for (const ElfW(Phdr) *part = object->dlpi_phdr; part < object->dlpi_phdr + object->dlpi_phnum; part++)
         if (part->p_type == PT_LOAD && address - object->dlpi_addr - part->p_vaddr < part->p_memsz)
@@ -37,7 +34,8 @@ static bool object_holds(const struct dl_phdr_info *object, uintptr_t address)
     return false;
 }
 
-static bool only_passes_calls_on(const struct dl_phdr_info *object, const char *name)
+/* Libraries that only pass a request on are never named as its source. */
+static bool is_wrapper(const struct dl_phdr_info *object, const char *name)
 {
     static const char *const prefixes[] = {"libcuda.so", "libcudart", "libnvidia-", "libGLX_nvidia",
                                            "libvulkan.", "libc.so",   "libc-",      "libpthread",
@@ -45,7 +43,7 @@ static bool only_passes_calls_on(const struct dl_phdr_info *object, const char *
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (str_starts_with(name, prefixes[i]))
             return true;
-    return object_holds(object, (uintptr_t)&can_unwind) || str_ends_with(name, LEDGER_SUFFIX LINK_SUFFIX);
+    return object_contains(object, (uintptr_t)&can_unwind) || str_ends_with(name, LEDGER_SUFFIX LINK_SUFFIX);
 }
 
 static int search_object(struct dl_phdr_info *object, size_t size, void *context)
@@ -55,26 +53,39 @@ static int search_object(struct dl_phdr_info *object, size_t size, void *context
     const char *path = object->dlpi_name ? object->dlpi_name : "", *slash = strrchr(path, '/');
     const char *name = slash ? slash + 1 : path;
     for (int i = 0; i < search->nearest; i++)
-        if (object_holds(object, (uintptr_t)search->frames[i] - 1) && !only_passes_calls_on(object, name)) {
+        if (object_contains(object, (uintptr_t)search->frames[i] - 1) && !is_wrapper(object, name)) {
             search->nearest = i;
-            str_copy(search->name, search->room, *name ? name : "the program");
+            str_copy(search->caller->text, sizeof search->caller->text, *name ? name : "the program");
         }
     return 0;
 }
 
-/* Not dladdr: that takes the lock which dlopen holds while a constructor waits for the session's. */
-static void name_the_caller(char *name, size_t room)
+static bool is_profiled(const struct ledger *ledger)
 {
-    struct search search = {.name = name, .room = room};
-    search.nearest = can_unwind ? backtrace(search.frames, DEEPEST_FRAME) : 0;
+    return ledger_option(ledger, OPTION_PROFILE) == OPTION_ON;
+}
+
+/* Not with dladdr, whose lock dlopen holds while a constructor waits for one of libcuda's. */
+__attribute__((noinline)) static void unwind(struct caller_name *caller)
+{
+    struct search search = {.caller = caller};
+    search.nearest = can_unwind ? backtrace(search.frames, FRAMES_MAX) : 0;
     dl_iterate_phdr(search_object, &search);
+}
+
+void profile_find_caller(const struct hierarchy *hierarchy, struct caller_name *caller)
+{
+    *caller = (struct caller_name){0};
+    for (int level = 0; level < hierarchy->depth && !*caller->text; level++)
+        if (is_profiled(&hierarchy->levels[level]))
+            unwind(caller);
 }
 
 enum {
     LOG_PATH = LEDGER_PATH + sizeof PROFILE_SUFFIX
 };
 
-/* Every process comes by at start-up, and few would otherwise page in printf. */
+/* Without printf: every process runs this at start-up, and few would otherwise page it in. */
 static void name_log(char path[LOG_PATH], const char *ledger)
 {
     memcpy(mempcpy(path, ledger, strnlen(ledger, LEDGER_PATH)), PROFILE_SUFFIX, sizeof PROFILE_SUFFIX);
@@ -90,18 +101,19 @@ static void append(const struct ledger *ledger, const struct profile_entry *entr
         return;
     struct stat status;
     struct rlimit file_size;
-    const size_t most = PROFILE_ENTRIES_MAX * sizeof *entry;
-    bool has_room = fstat(fd, &status) == 0 && (size_t)status.st_size < most &&
-                    getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur > 2 * most;
+    const size_t size_max = PROFILE_ENTRIES_MAX * sizeof *entry;
+    bool has_room = fstat(fd, &status) == 0 && (size_t)status.st_size < size_max &&
+                    getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur > 2 * size_max;
     static bool has_warned;
     if ((!has_room || write(fd, entry, sizeof *entry) != sizeof *entry) && !has_warned) {
         has_warned = true;
-        log_msg("warning: the profile misses changes from here on: %s takes no more", path);
+        runtime_log("warning: the profile misses changes from here on: %s takes no more", path);
     }
     close(fd);
 }
 
-static void introduce(struct ledger *ledger, const struct ledger_slot *slot, struct profile_entry entry)
+static void log_process_once(struct ledger *ledger, const struct ledger_slot *slot,
+                             struct profile_entry entry)
 {
     if (ledger_slot_add_flags(ledger, slot, SLOT_IS_IN_PROFILE) & SLOT_IS_IN_PROFILE)
         return;
@@ -114,38 +126,38 @@ static void introduce(struct ledger *ledger, const struct ledger_slot *slot, str
     append(ledger, &entry);
 }
 
-__attribute__((noinline)) static void log_change(const struct allocation *block, bool is_charge, int level)
+__attribute__((noinline)) static void log_change(const struct allocation *allocation,
+                                                 const struct level *level, const struct caller_name *caller)
 {
-    struct ledger *ledger = &session.hierarchy.levels[level];
     struct profile_entry entry = {
         .at = clock_ns(CLOCK_MONOTONIC),
-        .generation = block->account->slots[level].generation,
-        .slot_index = block->account->slots[level].slot_index,
-        .block = (uintptr_t)block,
-        .bytes = block->bytes,
-        .tag = block->tag,
-        .gpu = block->gpu->numbers[level],
-        .kind = block->kind,
+        .generation = level->slot->generation,
+        .slot_index = level->slot->slot_index,
+        .block = (uintptr_t)allocation,
+        .bytes = allocation->bytes,
+        .tag = allocation->tag,
+        .gpu = level->gpu,
+        .kind = allocation->kind,
         .type = ENTRY_REFUND,
     };
-    if (is_charge) {
-        introduce(ledger, &block->account->slots[level], entry);
-        entry.type = block->is_imported ? ENTRY_IMPORT : ENTRY_CHARGE;
-        entry.exporter = shared_mem_exporter(ledger, entry.gpu, block->tag);
-        name_the_caller(entry.text, sizeof entry.text);
+    if (caller) {
+        log_process_once(level->ledger, level->slot, entry);
+        entry.type = allocation->is_imported ? ENTRY_IMPORT : ENTRY_CHARGE;
+        entry.exporter = shared_mem_exporter(level->ledger, level->gpu, allocation->tag);
+        str_copy(entry.text, sizeof entry.text, caller->text);
     }
-    append(ledger, &entry);
+    append(level->ledger, &entry);
 }
 
-static void observe(const struct allocation *block, bool is_charge)
+void profile_log(const struct allocation *allocation, const struct caller_name *caller)
 {
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        if (ledger_option(&session.hierarchy.levels[level], OPTION_PROFILE) == OPTION_ON)
-            log_change(block, is_charge, level);
+    FOR_EACH_LEVEL (level, allocation->account)
+        if (is_profiled(level->ledger))
+            log_change(allocation, level, caller);
 }
 
-/* The first backtrace loads the unwinder with dlopen. That is safe here, and never under the session's lock
- * or libcuda's. */
+/* The first backtrace loads the unwinder with dlopen. That is safe here, but not later, when libcuda
+ * holds its own locks. */
 void profile_prepare(const char *ledger, void *unused)
 {
     (void)unused;
@@ -153,9 +165,4 @@ void profile_prepare(const char *ledger, void *unused)
     void *frame;
     name_log(path, ledger);
     can_unwind = can_unwind || (backtrace && access(path, F_OK) == 0 && backtrace(&frame, 1) > 0);
-}
-
-void profile_start(void)
-{
-    observers_add(observe);
 }

@@ -1,16 +1,15 @@
-#include "lib/memory/query.h"
-
+/* The view from inside: total and free memory are the quota's, and its processes are the only ones.
+ * A quota that only measures changes no answer. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "ledger/snapshot.h"
-#include "lib/memory/memory.h"
-#include "lib/runtime/handles.h"
+#include "lib/memory/allocation.h"
 #include "nvidia/rm_rewrite.h"
 #include "util/clock.h"
 #include "util/math.h"
 
-/* The last answer to a thread, and what it rested on. */
+/* The last answer to a thread's memory query, and what it rested on. */
 struct answer {
     uint32_t client, object;
     unsigned handles_epoch;
@@ -20,70 +19,92 @@ struct answer {
     struct ledger_watch watches[LEVELS_MAX];
 };
 
-static _Thread_local struct answer last_answer __attribute__((tls_model("initial-exec")));
+static THREAD_LOCAL struct answer last_answer;
+THREAD_LOCAL uint64_t memory_queried_total;
 
-/* CUDA programs ask in their inner loops, so theirs is the one query that does not always sweep. Returns for
- * how long the next need not. */
-static int64_t sweep_for_query(const struct request *request, struct gpu *gpu)
+/* A question about a partitioned GPU as a whole covers its instances. */
+static bool entry_is_covered(const struct ledger *ledger, int entry, const struct gpu_id *asked,
+                             struct gpu_id *id)
 {
-    const struct handle *client = handle_find(request->client, request->client);
-    bool is_lazy = client && client->account && client->account->is_seated, is_alone = true;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        const struct ledger *ledger = &session.hierarchy.levels[level];
-        is_lazy &= gpu->numbers[level] >= 0 && !ledger_shared_mem_count(ledger, gpu->numbers[level]);
-        is_alone &= is_lazy && ledger_has_one_holder(ledger, gpu->numbers[level]);
+    return ledger_gpu_is_counted(ledger, entry) && ledger_gpu_id(ledger, entry, id) &&
+           memcmp(id->uuid, asked->uuid, sizeof id->uuid) == 0 &&
+           (!asked->instance || asked->instance == id->instance);
+}
+
+static uint64_t free_in_quota(const struct ledger *ledger, const struct gpu_id *asked, uint64_t limit)
+{
+    for (int entry = 0; entry < ledger_gpu_count(ledger); entry++) {
+        struct gpu_id id;
+        struct totals totals;
+        if (entry_is_covered(ledger, entry, asked, &id))
+            limit = ledger_totals(ledger, entry, &totals)
+                        ? saturating_sub(limit, totals.used + totals.pending)
+                        : 0;
+    }
+    return limit;
+}
+
+/* CUDA programs ask in their inner loops, so theirs is the one query that does not always reap. Returns until
+ * when the next need not. */
+static int64_t reap_for_query(struct hierarchy *hierarchy, const struct request *request, struct gpu *gpu)
+{
+    const struct handle *handle = handle_find(request->client, request->client);
+    bool is_lazy = handle && handle->client && handle->client->hierarchy, is_alone = true;
+    for (int level = 0; level < hierarchy->depth; level++) {
+        const struct ledger *ledger = &hierarchy->levels[level];
+        int entry = ledger_find_gpu(ledger, &gpu->id);
+        is_lazy &= entry >= 0 && !ledger_shared_mem_count(ledger, entry);
+        is_alone &= is_lazy && ledger_has_one_holder(ledger, entry);
     }
     if (is_alone)
         return INT64_MAX;
-    gpu_reap(gpu, request->fd, is_lazy ? REAP_IF_DUE : REAP_IF_CHEAP);
-    return is_lazy ? gpu_next_sweep(gpu) : 0;
+    gpu_reap(hierarchy, gpu, request->fd, is_lazy ? REAP_IF_DUE : REAP_IF_CHEAP);
+    return is_lazy ? gpu_next_reap(gpu) : 0;
 }
 
 static void give_answer(const struct request *request, const struct answer *answer)
 {
-    call_context.total = answer->total;
+    memory_queried_total = answer->total;
     if (answer->free_bytes != NO_LIMIT)
         rm_rewrite_memory(request, answer->total, answer->free_bytes);
 }
 
-/* A partitioned GPU holds nothing itself: its use is that of its instances, as its list of processes is. */
-static uint64_t use_of_instances(const struct ledger *ledger, const struct gpu_id *whole)
+/* NULL if the driver's answer stands. */
+static struct gpu *forward_query(struct request *request, struct hierarchy **hierarchy)
 {
-    uint64_t used = 0;
-    for (int number = 0; !whole->instance && number < ledger_gpu_count(ledger); number++) {
-        struct gpu_id id;
-        struct totals totals;
-        if (ledger_gpu_id(ledger, number, &id) && id.instance &&
-            memcmp(id.uuid, whole->uuid, sizeof whole->uuid) == 0 && ledger_totals(ledger, number, &totals))
-            used += totals.used;
-    }
-    return used;
+    *hierarchy = runtime_hierarchy();
+    return request_forward(request) == REQUEST_DONE && *hierarchy
+               ? gpu_of_handle(rm_client_of(request), request->object)
+               : NULL;
 }
 
-static void show_memory(const struct request *request, struct gpu *gpu)
+void query_on_memory(struct request *request)
 {
+    struct hierarchy *hierarchy;
+    unsigned epoch = handles_epoch;
+    struct gpu *gpu = forward_query(request, &hierarchy);
+    if (!gpu)
+        return;
     struct answer answer = {.client = request->client,
                             .object = request->object,
-                            .handles_epoch = handles_epoch,
-                            .depth = session.hierarchy.depth,
+                            .handles_epoch = epoch,
+                            .depth = hierarchy->depth,
                             .free_bytes = NO_LIMIT};
-    /* Noted first, so that a change from here on makes the answer stale. */
-    for (int level = 0; level < answer.depth; level++)
-        answer.watches[level] = ledger_watch_start(&session.hierarchy.levels[level], gpu->numbers[level]);
-    answer.good_until = sweep_for_query(request, gpu);
-    uint64_t level_limits[LEVELS_MAX];
-    answer.total = min_u64(gpu_limits(gpu, level_limits), gpu->id.size);
-    for (int level = 0; level < answer.depth; level++) {
-        struct totals totals = {0};
-        if (level_limits[level] == NO_LIMIT)
-            continue;
-        uint64_t limit = min_u64(level_limits[level], gpu->id.size);
-        bool sound = gpu->numbers[level] < 0 ||
-                     ledger_totals(&session.hierarchy.levels[level], gpu->numbers[level], &totals);
-        uint64_t used =
-            totals.used + totals.pending + use_of_instances(&session.hierarchy.levels[level], &gpu->id);
-        answer.free_bytes = min_u64(answer.free_bytes, sound ? saturating_sub(limit, used) : 0);
-    }
+    /* First, so that any change from here on makes the answer stale. */
+    for (int level = 0; level < hierarchy->depth; level++)
+        answer.watches[level] = ledger_watch_start(&hierarchy->levels[level],
+                                                   ledger_find_gpu(&hierarchy->levels[level], &gpu->id));
+    runtime_lock();
+    answer.good_until = reap_for_query(hierarchy, request, gpu);
+    runtime_unlock();
+
+    uint64_t limits[LEVELS_MAX];
+    answer.total = min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size);
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (limits[level] != NO_LIMIT)
+            answer.free_bytes =
+                min_u64(answer.free_bytes, free_in_quota(&hierarchy->levels[level], &gpu->id,
+                                                         min_u64(limits[level], gpu->id.size)));
     last_answer = answer;
     give_answer(request, &answer);
 }
@@ -106,47 +127,52 @@ void memory_repeat_answer(const struct request *request)
         give_answer(request, &last_answer);
 }
 
-/* The innermost quota that limits this GPU, or -1. One inside it that only measures hides nobody. */
-static int limiting_level(const struct gpu *gpu)
+uint64_t memory_total(const uint8_t uuid[16])
 {
-    uint64_t level_limits[LEVELS_MAX];
-    gpu_limits(gpu, level_limits);
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        if (level_limits[level] != NO_LIMIT ||
-            ledger_compute_share(&session.hierarchy.levels[level], &gpu->id))
-            return level;
-    return -1;
-}
-
-static struct process_snapshot *list_processes(const struct ledger *ledger, const struct gpu_id *asked,
-                                               int fd, size_t *count)
-{
-    int numbers[LEDGER_GPUS];
-    size_t gpu_count = 0;
-    for (int number = 0; number < ledger_gpu_count(ledger); number++) {
-        /* A question about a partitioned GPU as a whole covers its instances. */
-        struct gpu_id id;
-        if (!ledger_gpu_is_counted(ledger, number) || !ledger_gpu_id(ledger, number, &id) ||
-            memcmp(id.uuid, asked->uuid, sizeof asked->uuid) != 0 ||
-            (asked->instance && asked->instance != id.instance))
-            continue;
-        struct gpu *gpu = gpu_register(&id);
-        if (gpu)
-            gpu_reap(gpu, fd, REAP_NOW);
-        numbers[gpu_count++] = number;
-    }
-    return ledger_list_processes(ledger, numbers, gpu_count, NULL, count);
-}
-
-static void show_processes(const struct request *request, const struct gpu *gpu)
-{
-    int level = limiting_level(gpu);
-    if (level < 0)
-        return;
-    size_t count, visible = 0;
-    struct process_snapshot *all =
-        list_processes(&session.hierarchy.levels[level], &gpu->id, request->fd, &count);
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    struct gpu *gpu;
+    uint64_t limits[LEVELS_MAX];
+    if (!hierarchy)
+        return 0;
+    runtime_lock();
+    bool is_in_use = client_using_gpu(uuid, &gpu) != NULL;
     runtime_unlock();
+    return is_in_use ? min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size) : 0;
+}
+
+/* The innermost quota that limits this GPU, or NULL. One inside it that only measures hides nobody. */
+static const struct ledger *limiting_ledger(struct hierarchy *hierarchy, const struct gpu *gpu)
+{
+    uint64_t limits[LEVELS_MAX];
+    gpu_limits(hierarchy, gpu, limits);
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (limits[level] != NO_LIMIT || ledger_compute_share(&hierarchy->levels[level], &gpu->id))
+            return &hierarchy->levels[level];
+    return NULL;
+}
+
+void query_on_processes(struct request *request)
+{
+    struct hierarchy *hierarchy;
+    struct gpu *gpu = forward_query(request, &hierarchy);
+    const struct ledger *ledger = gpu ? limiting_ledger(hierarchy, gpu) : NULL;
+    if (!ledger)
+        return;
+    int entries[LEDGER_GPUS];
+    size_t entry_count = 0, count, visible = 0;
+    runtime_lock();
+    for (int entry = 0; entry < ledger_gpu_count(ledger); entry++) {
+        struct gpu_id id;
+        if (!entry_is_covered(ledger, entry, &gpu->id, &id))
+            continue;
+        entries[entry_count++] = entry;
+        struct gpu *covered = gpu_register(&id);
+        if (covered)
+            gpu_reap(hierarchy, covered, request->fd, REAP_NOW);
+    }
+    runtime_unlock();
+
+    struct process_snapshot *all = ledger_list_processes(ledger, entries, entry_count, NULL, &count);
     processes_find_pids(all, count);
     struct listed_process *listed = calloc(count + 1, sizeof *listed);
     for (size_t i = 0; listed && i < count; i++)
@@ -158,30 +184,4 @@ static void show_processes(const struct request *request, const struct gpu *gpu)
     rm_rewrite_processes(request, listed, visible);
     free(listed);
     free(all);
-    runtime_lock();
-}
-
-void query_dispatch(struct request *request)
-{
-    if (request_forward(request) != REQUEST_DONE || !session.is_open)
-        return;
-    runtime_lock();
-    guard_ledgers();
-    struct gpu *gpu = object_gpu(asker_of(request), request->object);
-    if (gpu && request->kind == REQUEST_MEMORY_INFO)
-        show_memory(request, gpu);
-    else if (gpu)
-        show_processes(request, gpu);
-    runtime_unlock();
-}
-
-uint64_t memory_total(const uint8_t uuid[16])
-{
-    struct gpu *gpu;
-    uint64_t level_limits[LEVELS_MAX], total = 0;
-    runtime_lock();
-    if (objects_find_user(uuid, &gpu))
-        total = min_u64(gpu_limits(gpu, level_limits), gpu->id.size);
-    runtime_unlock();
-    return total;
 }

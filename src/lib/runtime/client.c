@@ -1,235 +1,214 @@
-#include "lib/runtime/client.h"
-
+/* The driver's clients in this process, and their slots in the ledgers. */
 #include <stdlib.h>
-#include <sys/mman.h>
+#include <string.h>
 
-#include "ledger/ledger.h"
-#include "util/clock.h"
+#include "config/env.h"
+#include "lib/runtime/private.h"
 #include "util/filelock.h"
-#include "util/math.h"
 
-#ifndef MADV_WIPEONFORK /* Linux 4.14 */
-#define MADV_WIPEONFORK 18
-#endif
+static struct client *clients;
 
-#define CHEAP_SWEEP (50 * MICROSECOND)
-#define GUARD_REST (10 * MILLISECOND)
-
-enum {
-    REST_PER_SWEEP = 400 /* sweeps that can wait take a quarter of a percent of the time at most */
-};
-
-static struct gpu *gpus;
-static struct account *accounts;
-static unsigned fork_count;
-/* In a page that the kernel wipes in a child, since a raw clone or _Fork runs no handlers. */
-static bool *fork_is_counted;
-
-static bool fail_for_damage(const struct ledger *ledger, struct error *error)
+bool client_is_ours(const struct client *client)
 {
-    return fail(error, "the ledger %s was cut short or overwritten while in use; stop its jobs and remove it",
-                ledger->path);
+    return client->fork_count == fork_count;
 }
 
-void guard_ledgers(void)
+struct client *client_new(int fd)
 {
-    static int64_t guarded_at;
-    int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE);
-    if (now - guarded_at < GUARD_REST)
-        return;
-    guarded_at = now;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        struct error error;
-        struct ledger *ledger = &session.hierarchy.levels[level];
-        if (!ledger_guard(ledger) && !fail_for_damage(ledger, &error))
-            runtime_cannot_count(error.text);
-    }
-}
-
-static void watch_for_raw_forks(void)
-{
-    void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (page == MAP_FAILED)
-        return;
-    madvise(page, 1, MADV_WIPEONFORK);
-    fork_is_counted = page;
-}
-
-static unsigned count_forks(void)
-{
-    if (fork_is_counted && !*fork_is_counted) {
-        *fork_is_counted = true;
-        fork_count++;
-    }
-    return fork_count;
-}
-
-struct gpu *gpu_register(const struct gpu_id *id)
-{
-    struct gpu *gpu = gpus;
-    while (gpu && !gpu_id_equal(&gpu->id, id))
-        gpu = gpu->next;
-    if (gpu || !(gpu = calloc(1, sizeof *gpu)))
-        return gpu;
-    gpu->id = *id;
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        gpu->numbers[level] = ledger_add_gpu(&session.hierarchy.levels[level], id);
-    gpu->next = gpus;
-    return gpus = gpu;
-}
-
-uint64_t gpu_limits(const struct gpu *gpu, uint64_t level_limits[LEVELS_MAX])
-{
-    uint64_t tightest = hierarchy_limits(&session.hierarchy, &gpu->id, level_limits), ceiling = gpu->id.size;
-    /* Noted for readers, who see one level at a time. */
-    for (int level = session.hierarchy.depth - 1; level >= 0; level--) {
-        if (gpu->numbers[level] >= 0)
-            ledger_note_parent_limit(&session.hierarchy.levels[level], gpu->numbers[level], ceiling);
-        ceiling = min_u64(ceiling, level_limits[level]);
-    }
-    return tightest;
-}
-
-bool account_is_ours(const struct account *account)
-{
-    return account->fork_count == count_forks();
-}
-
-static struct account *any_seated_account(void)
-{
-    struct account *account = accounts;
-    while (account && !(account->is_seated && account_is_ours(account)))
-        account = account->next;
-    return account;
-}
-
-int64_t gpu_next_sweep(const struct gpu *gpu)
-{
-    return gpu->swept_at + gpu->sweep_cost * REST_PER_SWEEP;
-}
-
-void gpu_reap(struct gpu *gpu, int fd, enum urgency urgency)
-{
-    int64_t start = clock_ns(CLOCK_MONOTONIC);
-    bool is_due = start > gpu_next_sweep(gpu);
-    if (urgency != REAP_NOW && !is_due && (urgency == REAP_IF_DUE || gpu->sweep_cost > CHEAP_SWEEP))
-        return;
-    /* Costed in CPU time, so that a sweep which was preempted does not put off the next ones. */
-    int64_t cpu_start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
-    struct ctl_file ctl = ctl_file_of(fd);
-    const struct account *writer = any_seated_account();
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        if (gpu->numbers[level] >= 0 &&
-            (urgency == REAP_NOW ||
-             ledger_reap_is_due(&session.hierarchy.levels[level], gpu->numbers[level])))
-            ledger_reap(&session.hierarchy.levels[level], gpu->numbers[level],
-                        writer ? &writer->slots[level] : NULL, &ctl);
-    int64_t cost = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_start;
-    /* One dear sweep, such as the one that found the dead, does not make the quota a large one. */
-    gpu->sweep_cost = (int64_t)min_u64(cost, 4 * gpu->sweep_cost + 2 * MICROSECOND);
-    gpu->swept_at = start;
-}
-
-struct account *account_open(int fd)
-{
-    struct account *account = malloc(sizeof *account);
-    if (!account)
+    struct client *client = malloc(sizeof *client);
+    if (!client)
         return NULL;
-    if (!fork_is_counted)
-        watch_for_raw_forks();
     struct ctl_file ctl = ctl_file_of(fd);
-    *account = (struct account){.next = accounts,
-                                .references = 1,
-                                .fork_count = count_forks(),
-                                .fd = fd,
-                                .liveness_lock = liveness_lock_take(&ctl),
-                                .node = ctl.node};
-    return accounts = account;
+    *client = (struct client){.next = clients,
+                              .references = 1,
+                              .fork_count = fork_count,
+                              .fd = fd,
+                              .liveness_lock = liveness_lock_take(&ctl),
+                              .node = ctl.node};
+    return clients = client;
 }
 
-static void leave_seats(struct account *account)
+static void leave_slots(struct client *client)
 {
-    for (int level = 0; level < session.hierarchy.depth; level++)
-        ledger_leave(&account->slots[level]);
+    for (int level = 0; level < LEVELS_MAX; level++)
+        ledger_leave(&client->slots[level]);
 }
 
-void account_release(struct account *account, int fd)
+void client_release(struct client *client, int fd)
 {
-    if (--account->references > 0)
+    if (--client->references > 0)
         return;
-    if (account_is_ours(account))
-        liveness_lock_drop(fd, account->liveness_lock);
-    leave_seats(account);
-    struct account **link = &accounts;
-    while (*link != account)
+    if (client_is_ours(client))
+        liveness_lock_drop(fd, client->liveness_lock);
+    if (client->is_retained && client_is_ours(client))
+        return;
+    leave_slots(client);
+    for (struct account *account; (account = client->accounts); free(account))
+        client->accounts = account->next;
+    struct client **link = &clients;
+    while (*link != client)
         link = &(*link)->next;
-    *link = account->next;
-    free(account);
+    *link = client->next;
+    free(client);
 }
 
-bool account_is_orphaned(const struct account *account, const struct ctl_file *ctl)
+struct client *client_find(struct rm_client rm)
 {
-    return account->liveness_lock && account->node == ctl->node &&
-           !file_range_is_locked(ctl->fd, account->liveness_lock, 1);
+    struct handle *handle = handle_find(rm.client, rm.client);
+    if (!handle || handle->type != OBJECT_CLIENT)
+        return NULL;
+    if (handle->client && client_is_ours(handle->client))
+        return handle->client;
+    if (handle->client)
+        client_release(handle->client, rm.fd);
+    return handle->client = client_new(rm.fd);
 }
 
-static bool take_seats(struct account *account, int fd, struct error *error)
+void clients_drop_closed(int fd)
 {
-    struct slot_params params;
     struct ctl_file ctl = ctl_file_of(fd);
-    session_describe_process(&params);
-    params.liveness_lock = account->liveness_lock;
-    params.node = account->node;
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        struct ledger *ledger = &session.hierarchy.levels[level];
-        if (!ledger_join(ledger, &params, &ctl, &account->slots[level], error) ||
-            (account->liveness_lock && !ledger_claim_path(ledger, &ctl, error))) {
-            leave_seats(account);
-            return false;
+    for (struct handle *handle = handle_first_client(), *next; handle; handle = next) {
+        const struct client *client = handle->client;
+        next = handle->next;
+        if (client && client->liveness_lock && client->node == ctl.node &&
+            !file_range_is_locked(fd, client->liveness_lock, 1))
+            handle_drop(handle, fd);
+    }
+}
+
+/* A client that has memory is better than one that has none, and a CUDA client than a graphics client. */
+static bool is_better(const struct client *client, const struct client *other)
+{
+    return !other || (client->hierarchy && (!other->hierarchy || other->engines & ENGINE_GRAPHICS));
+}
+
+struct client *client_using_gpu(const uint8_t uuid[16], struct gpu **gpu)
+{
+    struct client *best = NULL;
+    for (const struct handle *top = handle_first_client(); top; top = top->next)
+        for (const struct handle *child = top->first_child; top->client && child; child = child->next) {
+            struct gpu *used = child->type == OBJECT_DEVICE ? child->device.gpu : NULL;
+            if (used && memcmp(used->id.uuid, uuid, sizeof used->id.uuid) == 0 &&
+                is_better(top->client, best)) {
+                best = top->client;
+                *gpu = used;
+            }
         }
-    }
-    account->is_seated = true;
-    account_add_engine(account, 0);
-    return true;
+    return best && client_is_ours(best) ? best : NULL;
 }
 
-bool account_prepare(struct account *account, const struct gpu *gpu, int fd, struct error *error)
+void client_add_engine(struct client *client, uint32_t engine)
 {
-    for (int level = 0; level < session.hierarchy.depth; level++) {
-        struct ledger *ledger = &session.hierarchy.levels[level];
-        if (!ledger_is_intact(ledger))
-            return fail_for_damage(ledger, error);
-        if (gpu->numbers[level] < 0)
-            return fail(error, "the ledger %s has no room for more than %d GPUs", ledger->path, LEDGER_GPUS);
-        if (!ledger_prepare_rows(ledger, gpu->numbers[level], error))
-            return false;
-    }
-    return account->is_seated || take_seats(account, fd, error);
+    client->engines |= engine;
+    for (int level = 0; client->hierarchy && level < client->hierarchy->depth; level++)
+        ledger_slot_set_engines(&client->hierarchy->levels[level], &client->slots[level], client->engines);
 }
 
-void account_add_engine(struct account *account, uint32_t engine)
+const struct ledger_slot *process_slots(const struct hierarchy *hierarchy)
 {
-    account->engines |= engine;
-    for (int level = 0; account->is_seated && level < session.hierarchy.depth; level++)
-        ledger_slot_set_engines(&session.hierarchy.levels[level], &account->slots[level], account->engines);
-}
-
-struct account *account_writer(struct account *holder, const struct gpu *gpu, int fd)
-{
-    struct account *writer = account_is_ours(holder) ? holder : any_seated_account();
-    if (writer) {
-        writer->references++;
-        return writer;
-    }
-    struct error ignored;
-    writer = account_open(fd);
-    if (!writer || account_prepare(writer, gpu, fd, &ignored))
-        return writer;
-    account_release(writer, fd);
+    for (const struct client *client = clients; client; client = client->next)
+        if (client->is_retained && client->hierarchy == hierarchy && client_is_ours(client))
+            return client->slots;
     return NULL;
 }
 
-void accounts_after_fork(void)
+/* The first slots that a process takes stay with it, since a slot of its own would halve the number of
+ * processes that a ledger holds. */
+static bool take_slots(struct client *client, struct hierarchy *hierarchy, int fd, struct error *error)
 {
-    fork_count++;
+    struct ctl_file ctl = ctl_file_of(fd);
+    struct slot_params params = {.liveness_lock = client->liveness_lock,
+                                 .node = client->node,
+                                 .process = process_self(),
+                                 .rank = environment_rank(),
+                                 .local_rank = environment_local_rank()};
+    process_command(0, params.command, sizeof params.command);
+    for (int level = 0; level < hierarchy->depth; level++) {
+        struct ledger *ledger = &hierarchy->levels[level];
+        if (!ledger_join(ledger, &params, &ctl, &client->slots[level], error) ||
+            (client->liveness_lock && !ledger_claim_path(ledger, &ctl, error))) {
+            leave_slots(client);
+            return false;
+        }
+    }
+    client->is_retained = !process_slots(hierarchy);
+    client->hierarchy = hierarchy;
+    client_add_engine(client, 0);
+    return true;
+}
+
+const struct ledger_slot *client_writer_slots(const struct client *client, int fd)
+{
+    if (client_is_ours(client))
+        return client->slots;
+    struct client *writer = process_slots(client->hierarchy) ? NULL : client_new(fd);
+    if (writer) {
+        struct error ignored;
+        take_slots(writer, client->hierarchy, fd, &ignored);
+        client_release(writer, fd);
+    }
+    return process_slots(client->hierarchy);
+}
+
+static struct account *add_account(struct client *client, struct hierarchy *hierarchy, struct gpu *gpu,
+                                   int fd, struct error *error)
+{
+    struct account fresh = {
+        .next = client->accounts, .client = client, .gpu = gpu, .depth = hierarchy->depth};
+    for (int level = 0; level < hierarchy->depth; level++) {
+        struct ledger *ledger = &hierarchy->levels[level];
+        int index = ledger_add_gpu(ledger, &gpu->id);
+        if (index < 0) {
+            fail(error, "the ledger %s has no room for more than %d GPUs", ledger->path, LEDGER_GPUS);
+            return NULL;
+        }
+        if (!ledger_prepare_rows(ledger, index, error))
+            return NULL;
+        fresh.levels[level] = (struct level){.ledger = ledger,
+                                             .gpu = index,
+                                             .slot = &client->slots[level],
+                                             .is_hami = ledger == hierarchy->hami};
+    }
+    if (!client->hierarchy && !take_slots(client, hierarchy, fd, error))
+        return NULL;
+    struct account *account = malloc(sizeof *account);
+    if (!account) {
+        fail(error, "no memory for the table of clients");
+        return NULL;
+    }
+    *account = fresh;
+    return client->accounts = account;
+}
+
+struct account *client_account(struct client *client, struct gpu *gpu, int fd, struct error *error)
+{
+    struct hierarchy *hierarchy = client->hierarchy ? client->hierarchy : runtime_hierarchy();
+    if (!hierarchy) {
+        fail(error, "the quota's ledger is not open");
+        return NULL;
+    }
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (!ledger_is_intact(&hierarchy->levels[level]) &&
+            !fail_for_damage(&hierarchy->levels[level], error))
+            return NULL;
+    struct account *account = client->accounts;
+    while (account && account->gpu != gpu)
+        account = account->next;
+    return account ? account : add_account(client, hierarchy, gpu, fd, error);
+}
+
+struct account *runtime_account_for_gpu(const uint8_t uuid[16], struct error *error)
+{
+    struct gpu *gpu;
+    struct caller_state caller = runtime_enter();
+    runtime_lock();
+    struct client *client = client_using_gpu(uuid, &gpu);
+    struct account *account = client ? client_account(client, gpu, client->fd, error) : NULL;
+    if (account)
+        client->is_retained = true;
+    else if (!client)
+        fail(error, "the library did not see it being opened");
+    runtime_unlock();
+    runtime_leave(caller);
+    return account;
 }

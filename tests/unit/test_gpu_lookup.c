@@ -2,13 +2,13 @@
 #include <pthread.h>
 
 #include "ledger/format.h"
-#include "lib/runtime/gpu_lookup.h"
+#include "lib/runtime/private.h"
 #include "scene.h"
 #include "util/clock.h"
 
 enum {
     INSTANCE = 3,
-    CROWD = 20
+    THREADS = 20
 };
 
 /* What the driver says, whatever the instance. */
@@ -46,10 +46,19 @@ int32_t __wrap_rm_nvml_index(int fd, uint32_t driver_id)
     return fd + (int32_t)driver_id;
 }
 
+const struct module *const modules[] = {NULL};
+static struct hierarchy hierarchy = {.depth = 1};
+
+struct hierarchy *__wrap_runtime_hierarchy(void);
+struct hierarchy *__wrap_runtime_hierarchy(void)
+{
+    return &hierarchy;
+}
+
 static int set_up(void **state)
 {
     int result = scene_set_up(state);
-    session.hierarchy.levels[0] = scene.ledger;
+    hierarchy.levels[0] = scene.ledger;
     driver.name = 7;
     driver.size = 16 * GIB;
     driver.delay = 0;
@@ -59,17 +68,25 @@ static int set_up(void **state)
 
 static struct device make_device(uint32_t instance)
 {
-    return (struct device){.instance = instance, .inquiries_before = identity_inquiries(instance)};
+    return (struct device){.instance = instance,
+                           .lookup_ledger = &scene.ledger,
+                           .lookup_sequence = ledger_lookup_sequence(&scene.ledger, instance)};
 }
 
 static struct gpu_id identify(struct device device, int container)
 {
-    struct inquiry inquiry;
-    struct gpu gpu = {0};
-    bool is_known = identity_find(&inquiry, (struct rm_client){container, 0}, 0, &device, &gpu.id);
-    gpu.numbers[0] = is_known ? ledger_add_gpu(&scene.ledger, &gpu.id) : -1;
-    identity_end_inquiry(&inquiry, is_known ? &gpu : NULL);
-    return gpu.id;
+    struct gpu_id id;
+    gpu_identify((struct rm_client){container, 0}, 0, &device, &id);
+    return id;
+}
+
+static struct ledger_lookup begin_lookup(struct device device)
+{
+    struct ledger_lookup lookup;
+    uint32_t value;
+    assert_int_equal(ledger_lookup_wait(&scene.ledger, INSTANCE, device.lookup_sequence, &lookup, &value),
+                     -1);
+    return lookup;
 }
 
 TEST(an_answer_serves_earlier_devices_each_with_its_own_index)
@@ -95,16 +112,14 @@ TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again)
     }
 }
 
-TEST(an_inquiry_that_was_under_way_does_not_serve_a_new_device)
+TEST(a_lookup_that_was_under_way_does_not_serve_a_new_device)
 {
-    struct inquiry inquiry;
-    struct gpu gpu = {0};
-    struct device first = make_device(INSTANCE);
-    assert_true(identity_find(&inquiry, (struct rm_client){0}, 0, &first, &gpu.id));
+    struct gpu_id id = {.uuid = {7}, .size = driver.size};
+    struct ledger_lookup lookup = begin_lookup(make_device(INSTANCE));
     driver.name = 8;
     struct device second = make_device(INSTANCE);
-    gpu.numbers[0] = ledger_add_gpu(&scene.ledger, &gpu.id);
-    identity_end_inquiry(&inquiry, &gpu);
+    ledger_add_gpu(&scene.ledger, &id);
+    ledger_lookup_finish(&scene.ledger, &lookup, &id, 7);
     assert_int_equal(identify(second, 0).uuid[0], 8);
 }
 
@@ -129,18 +144,16 @@ TEST(a_size_that_the_ledger_remembers_wrongly_is_not_passed_on)
     assert_int_equal(identify(second, 0).size, 15 * GIB);
 }
 
-TEST(an_inquiry_that_fails_or_never_ends_is_made_again)
+TEST(a_lookup_that_fails_or_never_ends_is_made_again)
 {
-    struct inquiry abandoned;
-    struct gpu_id id;
     struct device device = make_device(INSTANCE);
     driver.name = 0;
     assert_int_equal(identify(device, 0).size, 0);
-    assert_int_equal(identity_inquiries(INSTANCE) % 2, 0);
+    assert_int_equal(ledger_lookup_sequence(&scene.ledger, INSTANCE) % 2, 0);
     driver.name = 7;
-    identity_find(&abandoned, (struct rm_client){0}, 0, &device, &id);
+    begin_lookup(device);
     assert_int_equal(identify(device, 0).uuid[0], 7);
-    assert_int_equal(identity_inquiries(INSTANCE) % 2, 0);
+    assert_int_equal(ledger_lookup_sequence(&scene.ledger, INSTANCE) % 2, 0);
 }
 
 static void *identify_in_thread(void *device)
@@ -148,9 +161,9 @@ static void *identify_in_thread(void *device)
     return identify(*(struct device *)device, 0).uuid[0] == 7 ? device : NULL;
 }
 
-TEST(a_crowd_waits_out_a_slow_driver)
+TEST(many_threads_wait_out_a_slow_driver)
 {
-    pthread_t threads[CROWD];
+    pthread_t threads[THREADS];
     struct device device = make_device(INSTANCE);
     ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {7}, .size = driver.size});
     driver.delay = 100 * MILLISECOND;
@@ -161,21 +174,21 @@ TEST(a_crowd_waits_out_a_slow_driver)
         pthread_join(*thread, &result);
         assert_non_null(result);
     }
-    assert_in_range(driver.questions, 1, CROWD / 2); /* one for each 40 ms */
+    assert_in_range(driver.questions, 1, THREADS / 2); /* one for each 40 ms */
 }
 
-#define IDENTITY_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, scene_tear_down)
+#define LOOKUP_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, scene_tear_down)
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        IDENTITY_TEST(an_answer_serves_earlier_devices_each_with_its_own_index),
-        IDENTITY_TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again),
-        IDENTITY_TEST(an_inquiry_that_was_under_way_does_not_serve_a_new_device),
-        IDENTITY_TEST(an_answer_serves_no_other_instance_and_no_partition),
-        IDENTITY_TEST(a_size_that_the_ledger_remembers_wrongly_is_not_passed_on),
-        IDENTITY_TEST(an_inquiry_that_fails_or_never_ends_is_made_again),
-        IDENTITY_TEST(a_crowd_waits_out_a_slow_driver),
+        LOOKUP_TEST(an_answer_serves_earlier_devices_each_with_its_own_index),
+        LOOKUP_TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again),
+        LOOKUP_TEST(a_lookup_that_was_under_way_does_not_serve_a_new_device),
+        LOOKUP_TEST(an_answer_serves_no_other_instance_and_no_partition),
+        LOOKUP_TEST(a_size_that_the_ledger_remembers_wrongly_is_not_passed_on),
+        LOOKUP_TEST(a_lookup_that_fails_or_never_ends_is_made_again),
+        LOOKUP_TEST(many_threads_wait_out_a_slow_driver),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,69 @@
+/* What the compute module does on the worker thread. */
+#include "lib/compute/stream_state.h"
+#include "util/clock.h"
+
+/* Each tick costs some 50 µs of a core, so ticks are only as frequent as they need to be. */
+#define TICK_EVERY_SLICE (3 * MILLISECOND)
+#define TICK_CONTENDED (6 * MILLISECOND)
+#define TICK_BUSY (14 * MILLISECOND)
+#define TICK_IDLE (25 * MILLISECOND)
+
+/* Returns how soon the meter wants the next visit. */
+static int64_t visit(struct event_timer *timer, int64_t now)
+{
+    if (!timer->context || !timer->tokens)
+        return TICK_IDLE;
+    if ((timer->queued_batches || timer->probe_count) &&
+        cuda()->cuCtxSetCurrent(timer->context) == CUDA_SUCCESS) {
+        event_timer_poll(timer);
+        /* A probe from an idle context would only cost the neighbours a switch. */
+        if (timer->running)
+            event_timer_probe(timer, now);
+        cuda()->cuCtxSetCurrent(NULL);
+    }
+    if (!timer->running && now - timer->tokens->last_launch > SECOND)
+        return TICK_IDLE;
+    if (timer->tokens->contended_until <= now)
+        return TICK_BUSY;
+    /* Long kernels put probes off, and then every slice must be caught beginning. */
+    return timer->contention.kernels_are_long ? TICK_EVERY_SLICE : TICK_CONTENDED;
+}
+
+static int64_t tick(int64_t now)
+{
+    static THREAD_LOCAL bool is_relaxed;
+    if (!is_relaxed)
+        cuda()->cuThreadExchangeStreamCaptureMode(&(int){CU_STREAM_CAPTURE_MODE_RELAXED});
+    is_relaxed = true;
+    int64_t pause = TICK_IDLE;
+    for (struct event_timer *timer = event_timer_list(); timer; timer = timer->next) {
+        int64_t wanted = TICK_BUSY;
+        if (event_timer_trylock(timer)) {
+            wanted = visit(timer, now);
+            event_timer_unlock(timer);
+        }
+        pause = wanted < pause ? wanted : pause;
+    }
+    tokens_tick(now);
+    return pause;
+}
+
+static void last_tick(int64_t now)
+{
+    for (struct event_timer *timer = event_timer_list(); timer; timer = timer->next)
+        if (event_timer_trylock(timer)) {
+            if (timer->context && timer->tokens)
+                event_timer_poll_inline(timer);
+            event_timer_unlock(timer);
+        }
+    tokens_tick(now);
+}
+
+static void after_fork(void)
+{
+    stream_states_after_fork();
+    event_timers_after_fork();
+    tokens_after_fork();
+}
+
+const struct module compute_module = {.after_fork = after_fork, .tick = tick, .last_tick = last_tick};

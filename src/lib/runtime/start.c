@@ -1,0 +1,164 @@
+/* Start-up: the first request to the driver reads the settings and opens the ledgers.
+ *
+ * Reading the settings can enter the dynamic loader, so no thread may wait for another to do it. Threads that
+ * start together each do all the work, as processes do. The first to finish publishes its result. */
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "config/env.h"
+#include "lib/runtime/private.h"
+#include "nvidia/rm_ioctl.h"
+#include "util/bypass.h"
+#include "util/clock.h"
+
+#define TRUNCATION_CHECK_PERIOD (10 * MILLISECOND)
+
+/* The outcome of one attempt to open the ledgers. On the heap: it is too large for a host's small stacks. */
+struct membership {
+    struct hierarchy hierarchy;
+    struct hami_env hami;
+    bool is_open, fails_open;
+    struct error error;
+};
+
+static struct membership *_Atomic current;
+
+struct hierarchy *runtime_hierarchy(void)
+{
+    struct membership *membership = current;
+    return membership && membership->is_open ? &membership->hierarchy : NULL;
+}
+
+const struct hami_env *runtime_hami_env(void)
+{
+    return &current->hami;
+}
+
+bool fail_for_damage(const struct ledger *ledger, struct error *error)
+{
+    return fail(error, "the ledger %s was cut short or overwritten while in use; stop its jobs and remove it",
+                ledger->path);
+}
+
+/* The limits in a ledger that has been overwritten mean nothing, so the settings decide then. */
+static bool must_refuse(void)
+{
+    const struct hierarchy *hierarchy = runtime_hierarchy();
+    bool is_intact = hierarchy != NULL;
+    for (int level = 0; is_intact && level < hierarchy->depth; level++)
+        is_intact = ledger_is_intact(&hierarchy->levels[level]);
+    return is_intact ? hierarchy_is_strict(hierarchy) : !current || !current->fails_open;
+}
+
+bool runtime_cannot_count(const char *reason)
+{
+    static int64_t quiet_until;
+    static unsigned quiet_fork_count;
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    bool refuses = must_refuse();
+    for (int level = 0; hierarchy && level < hierarchy->depth; level++)
+        ledger_note_uncounted(&hierarchy->levels[level]);
+
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    if (now < quiet_until && quiet_fork_count == fork_count)
+        return refuses;
+    quiet_until = refuses ? now + 60 * SECOND : INT64_MAX;
+    quiet_fork_count = fork_count;
+    const char *stop = str_ends_with(reason, "?") ? "" : ".";
+    if (refuses)
+        runtime_log("%s%s GPU memory is refused until this is fixed (GPUQUOTA_ON_ERROR=allow lets it through "
+                    "unlimited)",
+                    reason, stop);
+    else
+        runtime_log("warning: %s%s GPU memory goes uncounted and unlimited", reason, stop);
+    return refuses;
+}
+
+/* NULL without memory. */
+static struct membership *open_membership(void)
+{
+    struct effective_config *config = malloc(sizeof *config);
+    struct membership *membership = config ? malloc(sizeof *membership) : NULL;
+    if (membership) {
+        config_read(config);
+        if (!*config->linked_ledger) /* otherwise `run` has warned */
+            environment_warn_of_unknown();
+        membership->hami = config->hami;
+        membership->fails_open = config_fails_open(config);
+        membership->is_open = hierarchy_open(&membership->hierarchy, config, &membership->error);
+    }
+    free(config);
+    return membership;
+}
+
+static void start(int fd)
+{
+    struct membership *opened = open_membership();
+    runtime_lock();
+    bool is_first = opened && !current;
+    if (is_first) {
+        current = opened;
+        if (!opened->is_open)
+            runtime_cannot_count(opened->error.text);
+    }
+    runtime_unlock();
+
+    if (opened && !is_first) {
+        hierarchy_close(&opened->hierarchy);
+        free(opened);
+    } else if (opened && opened->is_open) {
+        FOR_EACH_MODULE (module)
+            if ((*module)->start)
+                (*module)->start(fd);
+    }
+}
+
+struct hierarchy *runtime_start(int fd, struct error *error)
+{
+    if (!current)
+        start(fd);
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    if (!hierarchy)
+        fail(error, "%s", current ? current->error.text : "no memory to read the settings");
+    return hierarchy;
+}
+
+/* Touching a ledger that has been cut short raises SIGBUS, so this looks for one now and then. */
+static void check_for_truncation(struct hierarchy *hierarchy)
+{
+    static _Atomic int64_t checked_at;
+    int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE);
+    if (now - checked_at < TRUNCATION_CHECK_PERIOD)
+        return;
+    runtime_lock();
+    for (int level = 0; level < hierarchy->depth; level++) {
+        struct error error;
+        if (!ledger_guard(&hierarchy->levels[level]) && !fail_for_damage(&hierarchy->levels[level], &error))
+            runtime_cannot_count(error.text);
+    }
+    checked_at = now;
+    runtime_unlock();
+}
+
+struct caller_state runtime_enter(void)
+{
+    static atomic_bool is_active_copy;
+    struct caller_state caller = {.error_number = errno};
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &caller.cancel_state);
+    if (!is_active_copy) {
+        next_ioctl(-1, BYPASS_REQUEST, NULL);
+        lock_init();
+        is_active_copy = true;
+    }
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    if (hierarchy)
+        check_for_truncation(hierarchy);
+    return caller;
+}
+
+void runtime_leave(struct caller_state caller)
+{
+    pthread_setcancelstate(caller.cancel_state, NULL);
+    errno = caller.error_number;
+}
