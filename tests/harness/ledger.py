@@ -1,13 +1,24 @@
 """Finds, copies and damages ledger files."""
 
+import collections
 import contextlib
+import functools
+import json
 import os
 import subprocess
 import threading
 from pathlib import Path
 
-PARENT_AT, GPUS_AT, GPU_SIZE, MEMBERS_AT, MEMBER_SIZE, PID_IN_MEMBER = 1744, 8192, 256, 16384, 192, 40
-ROWS_AT, LEDGER_SIZE = 294912, 13139968
+from .paths import PROGRAMS
+from .process import output, run
+
+Field = collections.namedtuple("Field", "offset size")
+
+
+@functools.cache
+def field(name):
+    """Where a field lies in a ledger. tests/system/programs/ledger_layout.c lists the names."""
+    return Field(*json.loads(output(run(PROGRAMS / "ledger_layout")))[name])
 
 
 def ledger_path(name="q"):
@@ -20,16 +31,32 @@ def patch(path, offset, data):
         file.write(data)
 
 
+def set_field(path, name, data):
+    assert len(data) <= field(name).size
+    patch(path, field(name).offset, data)
+
+
+def scramble(path, chance, times):
+    """Overwrites random words among those that a quota with one process and one refusal uses."""
+    start, gpu = field("header.layout").size, field("gpus[0]")
+    regions = [(start, field("header.reserved").offset - start), (gpu.offset, 2 * gpu.size),
+               field("slots[0]"), (field("failures[1]").offset, 256), field("rows[0][0]")]
+    for _ in range(times):
+        offset, size = chance.choice(regions)
+        damage = chance.choice([b"\xff" * 8, chance.randbytes(4)])
+        patch(path, offset + chance.randrange(size // 4) * 4, damage)
+
+
 @contextlib.contextmanager
 def shrinking(ledger):
     """Keeps cutting the ledger short and restoring it."""
-    start, is_over = ledger.read_bytes()[:ROWS_AT + 4096], threading.Event()
+    start, is_over = ledger.read_bytes()[:field("rows[0][0]").offset + 4096], threading.Event()
 
     def churn():
         while not is_over.wait(0.0002):
             os.truncate(ledger, 9000)
             patch(ledger, 0, start)
-            os.truncate(ledger, LEDGER_SIZE)
+            os.truncate(ledger, field("file").size)
 
     thread = threading.Thread(target=churn)
     thread.start()

@@ -8,12 +8,9 @@ import random
 import pytest
 from harness import CONTEXT_BYTES, MIB
 from harness.host import SIMULATED, TOTAL
-from harness.ledger import (GPUS_AT, GPU_SIZE, MEMBERS_AT, PARENT_AT, ROWS_AT, copy_ledger, ledger_path,
-                            patch, shrinking)
+from harness.ledger import copy_ledger, ledger_path, scramble, set_field, shrinking
 from harness.machine import hold
 from harness.stress import IS_FULL, SEED
-
-FAILURE_AT = 225280 + 16512
 
 
 @pytest.fixture
@@ -61,20 +58,16 @@ def test_files_that_are_no_ledgers(machine, honest):
 @pytest.mark.parametrize("parent", ["liar", "fifo", "missing"])
 def test_a_parent_that_leads_nowhere(machine, honest, parent):
     os.mkfifo(ledger_path("fifo"))
-    patch(copy_ledger(honest, ledger_path("liar")), PARENT_AT, bytes(ledger_path(parent)))
+    set_field(copy_ledger(honest, ledger_path("liar")), "header.parent", bytes(ledger_path(parent)))
     assert is_read(machine, ledger_path("liar"))
 
 
 def test_wild_counts(machine, honest):
     dice = random.Random(SEED)
-    regions = [(72, 2800), (GPUS_AT, GPU_SIZE), (MEMBERS_AT, 192), (FAILURE_AT, 256), (ROWS_AT, 128)]
     readable = 0
     for _ in range(400 if IS_FULL else 40):
         ledger = copy_ledger(honest, ledger_path("wild"))
-        for _ in range(6):
-            start, size = dice.choice(regions)
-            patch(ledger, start + dice.randrange(size // 4) * 4,
-                  dice.choice([b"\xff" * 8, dice.randbytes(4)]))
+        scramble(ledger, dice, 6)
         readable += is_read(machine, ledger)
     assert readable
     assert_the_honest_one_is_told_truly(machine)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from harness import GIB, MIB, rm
-from harness.ledger import LEDGER_SIZE, ledger_path, patch
+from harness.ledger import field, ledger_path, patch, set_field
 from harness.machine import python
 from harness.needs import require_success
 from harness.paths import CLI
@@ -15,7 +15,6 @@ from harness.process import TIMEOUT, run, wait_until
 from harness.stress import under_quota
 
 TAKE = "rm.status_of(rm.Client().allocate, {})".format
-VERSION_AT, HEAD_AT = 8, 8192 + 64
 PRIVATE_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
@@ -69,9 +68,10 @@ DAMAGE = {
     "empty": (lambda path: os.truncate(path, 0), "not a gpuquota ledger"),
     "short": (lambda path: os.truncate(path, 20000), "cut short"),
     "garbage": (lambda path: patch(path, 0, b"\xa5" * 400_000), "not a gpuquota ledger"),
-    "zeros": (lambda path: (os.truncate(path, 0), os.truncate(path, LEDGER_SIZE)), "not a gpuquota ledger"),
-    "version": (lambda path: patch(path, VERSION_AT, struct.pack("I", 7)), "has format 7"),
-    "counts": (lambda path: patch(path, HEAD_AT, b"\xff" * 8), "are damaged"),
+    "zeros": (lambda path: (os.truncate(path, 0), os.truncate(path, field("file").size)),
+              "not a gpuquota ledger"),
+    "version": (lambda path: set_field(path, "header.layout.version", struct.pack("I", 7)), "has format 7"),
+    "counts": (lambda path: set_field(path, "gpus[0].head", b"\xff" * 8), "are damaged"),
     "fifo": (lambda path: (path.unlink(), os.mkfifo(path)), "not a regular file"),
     "link": (lambda path: (path.unlink(), path.symlink_to("/dev/null")), "symbolic link"),
 }

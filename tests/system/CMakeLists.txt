@@ -50,3 +50,6 @@ target_compile_options(interposer PRIVATE -O2)
 add_library(plugin_with_constructor SHARED programs/take_memory.c)
 target_compile_definitions(plugin_with_constructor PRIVATE STARTS_EARLY)
 target_link_libraries(plugin_with_constructor PRIVATE gpusim-cuda)
+
+add_executable(ledger_layout programs/ledger_layout.c)
+target_include_directories(ledger_layout PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -7,8 +7,7 @@ import struct
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
 from harness.host import ALICE, BOB, STAGED_CLI, STAGED_LIBRARY, USERS, PrivateHost
-from harness.ledger import (GPUS_AT, GPU_SIZE, MEMBERS_AT, PARENT_AT, PID_IN_MEMBER, ROWS_AT, copy_ledger,
-                            ledger_path, patch, shrinking)
+from harness.ledger import copy_ledger, field, ledger_path, patch, scramble, set_field, shrinking
 from harness.machine import hold, preloading
 from harness.monitoring import POD_UID, check_with_promtool, of_quota, samples, value
 from harness.paths import CLI
@@ -111,8 +110,9 @@ def test_a_forged_pid_or_name_hides_nobody(host, forger, victim, place):
     settings = dict(GPUQUOTA_LEDGER=place, GPUQUOTA_MEMORY="1G")
     forging = hold(host.worker(*preloading(STAGED_LIBRARY), user=forger, env=settings), 2)
     unmetered = hold(host.worker(user=victim), 2)
-    patch(ledger, MEMBERS_AT + PID_IN_MEMBER, struct.pack("iI", unmetered, USERS.get(victim, 0)))
-    patch(ledger, PARENT_AT, f"/dev/shm/gpuquota-{BOB}/honest.ledger".encode())
+    set_field(ledger, "slots[0].process.pid", struct.pack("i", unmetered))
+    set_field(ledger, "slots[0].process.uid", struct.pack("I", USERS.get(victim, 0)))
+    set_field(ledger, "header.parent", f"/dev/shm/gpuquota-{BOB}/honest.ledger".encode())
     top = host.json("top")
     [forged] = [quota for quota in top["quotas"] if quota["ledger"] == place]
     assert (forged["owner_uid"], forged["parent_ledger"]) == (USERS.get(forger, 0), None)
@@ -144,7 +144,8 @@ def test_files_that_are_no_ledgers_are_counted_and_passed_over(machine, tenant):
     os.truncate(tenant / "huge.ledger", 1 << 40)
     os.truncate(copy_ledger(ledger_path(), tenant / "short.ledger"), 20000)
     twice = copy_ledger(ledger_path(), tenant / "twice.ledger")
-    patch(twice, GPUS_AT + 5 * GPU_SIZE, twice.read_bytes()[GPUS_AT:GPUS_AT + 44])
+    gpu, identity_end = field("gpus[0]"), sum(field("gpus[0].has_id"))
+    patch(twice, gpu.offset + 5 * gpu.size, twice.read_bytes()[gpu.offset:identity_end])
     (tenant / "elsewhere").symlink_to(ledger_path().parent)
     report = survives(machine, tenant)
     assert value(report, "gpuquota_unreadable_ledgers") == before + 8
@@ -153,14 +154,10 @@ def test_files_that_are_no_ledgers_are_counted_and_passed_over(machine, tenant):
 
 def test_wild_counts_and_names(machine, tenant):
     chance = random.Random(1)
-    regions = [(72, 2800), (GPUS_AT, 2 * GPU_SIZE), (MEMBERS_AT, 192), (ROWS_AT, 128)]
     for number in range(60):
         # Names that differ only in bytes that cannot be shown must not make one series.
         ledger = copy_ledger(ledger_path(), tenant / os.fsdecode(b"wild%c.ledger" % (128 + number)))
-        for _ in range(8):
-            start, size = chance.choice(regions)
-            damage = chance.choice([b"\xff" * 8, chance.randbytes(4)])
-            patch(ledger, start + chance.randrange(size // 4) * 4, damage)
+        scramble(ledger, chance, 8)
     assert len(samples(survives(machine, tenant), "gpuquota_active", pod=POD_UID)) > 20
 
 
@@ -198,6 +195,6 @@ def test_nested_limits_count_once_and_a_cycle_ends(new_machine):
     parents = {quota["name"]: quota["parent_ledger"] for quota in top["quotas"]}
     assert (parents["inner"], parents["outer"]) == (str(ledger_path("outer")), None)
     assert top["gpus"][6]["committed_bytes"] == 6 * GIB
-    patch(ledger_path("outer"), PARENT_AT, os.fsencode(ledger_path("inner")))
+    set_field(ledger_path("outer"), "header.parent", os.fsencode(ledger_path("inner")))
     assert machine.json("top")["gpus"][6]["committed_bytes"] in (4 * GIB, 6 * GIB)
     assert machine.cli("top").stdout.count("3 GiB") == 1
