@@ -47,7 +47,7 @@ def percentile(values: Sequence[float], percent: float) -> float:
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
-def judge_shares(shares: Sequence[Optional[int]], percents: Sequence[float], points: float) -> Result:
+def check_shares(shares: Sequence[Optional[int]], percents: Sequence[float], points: float) -> Result:
     pairs = list(zip(shares, percents))
     return Result(all(abs(got - share) <= points for share, got in pairs if share),
                   ", ".join(f"{got:.1f}% for {share or 'unlimited'}" for share, got in pairs),
@@ -59,7 +59,7 @@ def solo(load: str, share: int, bench: Bench) -> Result:
     if load == "100ms":  # long enough for several kernels
         window = max(window + 1, 4 * LOADS[load].kernel_seconds * 100 / share)
     with bench.tenants(bench.quota(share)) as [tenant]:
-        return judge_shares([share], bench.percents([Order(tenant, load)], window), SOLO_POINTS)
+        return check_shares([share], bench.percents([Order(tenant, load)], window), SOLO_POINTS)
 
 
 def lasting(load: str, share: int, bench: Bench) -> Result:
@@ -73,14 +73,14 @@ def lasting(load: str, share: int, bench: Bench) -> Result:
 
 def training(load: str, share: int, bench: Bench) -> Result:
     order = Order(bench.torch_tenant("training", share), load)
-    return judge_shares([share], bench.percents([order], 2), SOLO_POINTS)
+    return check_shares([share], bench.percents([order], 2), SOLO_POINTS)
 
 
 def side_by_side(members: Sequence[Member], bench: Bench) -> Result:
     shares = [share for share, _ in members]
     with bench.tenants(*(bench.quota(share) if share else None for share in shares)) as tenants:
         orders = [Order(tenant, load) for tenant, (_, load) in zip(tenants, members)]
-        return judge_shares(shares, bench.percents(orders, 3 if bench.quick else 20), TENANT_POINTS)
+        return check_shares(shares, bench.percents(orders, 3 if bench.quick else 20), TENANT_POINTS)
 
 
 def two_workers(bench: Bench) -> Result:

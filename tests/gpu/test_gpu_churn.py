@@ -68,7 +68,7 @@ class Tenant:
     def held(self, reading):
         return sum(reading.get(pid, 0) for pid in dict(self.recent))
 
-    def judge(self, first, second):
+    def check(self, first, second):
         """A reading need not be of one instant, and could show memory in both a dying job and its heir.
         Greedy jobs only grow until they die, so the lesser of two readings was all held in between."""
         lesser = {pid: min(used, second.get(pid, 0)) for pid, used in first.items()}
@@ -95,7 +95,7 @@ def test_three_tenants_churn_pytorch_jobs(machine):
             readings = machine.card.processes(), machine.card.processes()
             samples += 1
             for tenant in tenants:
-                tenant.judge(*readings)
+                tenant.check(*readings)
 
     left = [settled(lambda: (tenant.quota.used(), tenant.held(machine.card.processes())),
                     lambda counts: counts == (0, 0)) for tenant in tenants]

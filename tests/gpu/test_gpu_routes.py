@@ -20,7 +20,7 @@ TORCH_ALLOCATORS = {"native": "backend:native", "expandable": "expandable_segmen
 
 
 def walk_route(quota, workload, route, expected_error, least_growth=GIB // 2):
-    """Asks for 1 GiB, twice the quota, then a little. Judges at the end, so that a failure shows it all."""
+    """Asks for 1 GiB, twice the quota, then a little. Checks at the end, so that a failure shows it all."""
     counts = {"start": quota.counts()}
     errors = {}
     for step, size in ("1 GiB", GIB), ("twice the quota", 2 * QUOTA), ("a smaller request", 256 * MIB):

@@ -14,33 +14,33 @@ enum {
     CALLS_PER_ROUND = 100
 };
 
-struct scene {
+struct fixture {
     void *context, *stream, *kernel;
 };
 
-static struct scene common;
+static struct fixture common;
 static uint64_t seed, rounds;
 static _Atomic uint64_t launches, allocations;
 
-static struct scene make_scene(int device)
+static struct fixture make_scene(int device)
 {
-    struct scene scene;
+    struct fixture fixture;
     void *module;
-    MUST(cuCtxCreate_v2(&scene.context, 0, device));
+    MUST(cuCtxCreate_v2(&fixture.context, 0, device));
     MUST(cuModuleLoadData(&module, "spin"));
-    MUST(cuModuleGetFunction(&scene.kernel, module, "spin"));
-    MUST(cuStreamCreate(&scene.stream, 1));
-    return scene;
+    MUST(cuModuleGetFunction(&fixture.kernel, module, "spin"));
+    MUST(cuStreamCreate(&fixture.stream, 1));
+    return fixture;
 }
 
-static void make_a_call(const struct scene *scene, void *own_stream, uint64_t *dice)
+static void make_a_call(const struct fixture *fixture, void *own_stream, uint64_t *dice)
 {
     uint64_t address, nanoseconds = 1000 << roll(dice, 8);
     size_t free_bytes, total, size = 1 + roll(dice, 32 << 20);
     uint32_t kind = roll(dice, 16);
-    void *stream = (void *[]){scene->stream, own_stream, NULL}[roll(dice, 3)];
+    void *stream = (void *[]){fixture->stream, own_stream, NULL}[roll(dice, 3)];
     if (kind < 9) {
-        MUST(cuLaunchKernel(scene->kernel, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&nanoseconds}, NULL));
+        MUST(cuLaunchKernel(fixture->kernel, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&nanoseconds}, NULL));
         launches++;
     } else if (kind < 13) {
         MUST(kind == 9 ? cuMemAllocManaged(&address, size, 1) : cuMemAlloc_v2(&address, size));
@@ -60,13 +60,13 @@ static void *run(void *number)
     uint64_t dice = new_dice(seed, (uintptr_t)number);
     bool has_its_own = (uintptr_t)number >= THREADS / 2;
     for (uint64_t round = 0; round < rounds; round++) {
-        struct scene scene = has_its_own ? make_scene((int)roll(&dice, 2)) : common;
+        struct fixture fixture = has_its_own ? make_scene((int)roll(&dice, 2)) : common;
         void *stream;
-        MUST(cuCtxSetCurrent(scene.context));
+        MUST(cuCtxSetCurrent(fixture.context));
         MUST(cuStreamCreate(&stream, 1));
         for (int i = 0; i < CALLS_PER_ROUND; i++)
-            make_a_call(&scene, stream, &dice);
-        MUST(has_its_own ? cuCtxDestroy_v2(scene.context) : cuStreamDestroy_v2(stream));
+            make_a_call(&fixture, stream, &dice);
+        MUST(has_its_own ? cuCtxDestroy_v2(fixture.context) : cuStreamDestroy_v2(stream));
     }
     return NULL;
 }

@@ -1,4 +1,4 @@
-"""Every way of taking and giving back video memory, judged by the simulated driver's own figures."""
+"""Every way of taking and giving back video memory, checked against the simulated driver."""
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, KIB, MIB, cuda, rm
