@@ -28,8 +28,8 @@ static uint64_t key_of(const struct gpu_id *id)
 
 int ledger_gpu_count(const struct ledger *ledger)
 {
-    int count = 0;
-    while (count < LEDGER_GPUS && gpu_entry(ledger, count)->key)
+    int count = 0, capacity = ledger_is_extended(ledger) ? LEDGER_GPUS : BASE_GPUS;
+    while (count < capacity && gpu_entry(ledger, count)->key)
         count++;
     return count;
 }
@@ -43,10 +43,22 @@ int ledger_find_gpu(const struct ledger *ledger, const struct gpu_id *id)
     return -1;
 }
 
+static bool extend(struct ledger *ledger)
+{
+    struct ledger_file *file = ledger->file;
+    if (!ledger_allocate(ledger, (char *)(file + 1) - 1, 1) ||
+        !ledger_allocate(ledger, file->extension.gpus, sizeof file->extension.gpus))
+        return false;
+    file->header.extension = EXTENSION_MAGIC;
+    return true;
+}
+
 int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id)
 {
     uint64_t key = key_of(id);
     for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
+        if (gpu == BASE_GPUS && !ledger_is_extended(ledger) && !extend(ledger))
+            return -1;
         struct ledger_gpu *entry = gpu_entry(ledger, gpu);
         uint64_t seen = 0;
         if (!atomic_compare_exchange_strong(&entry->key, &seen, key) && seen != key)
@@ -58,6 +70,7 @@ int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id)
         }
         return gpu;
     }
+    errno = EOVERFLOW;
     return -1;
 }
 
@@ -73,14 +86,10 @@ static bool prepare(struct ledger *ledger, _Atomic uint32_t *done, void *section
 {
     if (*done)
         return true;
-    int fd = ledger_reopen(ledger);
-    if (fd >= 0 && ledger_allocate(fd, ledger->offset + ((char *)section - (char *)ledger->file), size))
-        *done = 1;
-    else
-        fail(error, "cannot extend the ledger %s: %s", ledger->path, ledger_errno_text());
-    if (fd >= 0)
-        close(fd);
-    return *done;
+    if (!ledger_allocate(ledger, section, size))
+        return fail(error, "cannot extend the ledger %s: %s", ledger->path, ledger_errno_text());
+    *done = 1;
+    return true;
 }
 
 bool ledger_prepare_rows(struct ledger *ledger, int gpu, struct error *error)
@@ -121,12 +130,18 @@ uint64_t ledger_gpu_version(const struct ledger *ledger, int gpu)
 
 struct ledger_watch ledger_watch_start(const struct ledger *ledger, int gpu)
 {
-    const struct ledger_gpu *entry = gpu_entry(ledger, gpu >= 0 ? gpu : 0);
-    struct ledger_watch watch = {{&entry->limit_changes, &entry->head}, {entry->limit_changes, entry->head}};
-    if (gpu < 0) {
-        int count = ledger_gpu_count(ledger);
-        watch.words[1] = count < LEDGER_GPUS ? &gpu_entry(ledger, count)->key : watch.words[0];
-        watch.values[1] = count < LEDGER_GPUS ? 0 : watch.values[0];
+    /* Every release counts a change of limits in the first entry, but not every one in the extension. */
+    const _Atomic uint64_t *changes =
+        &gpu_entry(ledger, gpu >= 0 && gpu < BASE_GPUS ? gpu : 0)->limit_changes;
+    struct ledger_watch watch = {{changes, changes}, {*changes, *changes}};
+    int count = gpu < 0 ? ledger_gpu_count(ledger) : 0;
+    if (gpu >= 0) {
+        watch.words[1] = &gpu_entry(ledger, gpu)->head;
+        watch.values[1] = *watch.words[1];
+    } else if (count < LEDGER_GPUS) {
+        bool must_extend = count == BASE_GPUS && !ledger_is_extended(ledger);
+        watch.words[1] = must_extend ? &ledger->file->header.extension : &gpu_entry(ledger, count)->key;
+        watch.values[1] = 0;
     }
     return watch;
 }

@@ -1,33 +1,43 @@
 /* What the files of this folder share beyond the format. */
 #pragma once
-#include <fcntl.h>
-
 #include "ledger/format.h"
+#include "util/file.h"
 
 /* With O_APPEND, a stray write by the program to our descriptor cannot land on the header. */
-#define LEDGER_OPEN_FLAGS (O_RDWR | O_APPEND | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY)
+#define LEDGER_OPEN_FLAGS (O_RDWR | O_APPEND | O_UNTRUSTED)
 
 static inline uint64_t ledger_pages(uint64_t bytes)
 {
     return bytes / LEDGER_PAGE + (bytes % LEDGER_PAGE != 0);
 }
 
+static inline off_t section_offset(const struct ledger *ledger, const void *section)
+{
+    return ledger->offset + ((const char *)section - (const char *)ledger->file);
+}
+
 /* file.c */
 extern const struct ledger_layout ledger_layout;
 bool ledger_check(int fd, struct ledger_location location, struct error *error);
 struct ledger_file *ledger_map(int fd, off_t offset);
-bool ledger_allocate(int fd, off_t offset, size_t size);
+bool ledger_allocate(const struct ledger *ledger, const void *section, size_t size);
 int ledger_reopen(const struct ledger *ledger); /* -1 if the path no longer leads to the same file */
 const char *ledger_errno_text(void);            /* after ledger_reopen, or a call on its descriptor */
 
-/* lifecycle.c */
+/* lifecycle.c. This one fails with EEXIST if another process was first. */
 bool ledger_create(struct ledger_location location, const struct ledger_params *params);
+
+/* Adds a ledger to a host file that has none, in place, because other programs may have the file mapped. */
 bool ledger_embed(int fd, struct ledger_location location, const struct ledger_params *params,
                   struct error *error);
+
+/* For the holder of a presence lock. False if the path leads to another file by now, or is about to. */
 bool ledger_advance_generation(const struct ledger *ledger);
 
 /* slot.c */
 bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index);
+
+/* Refunds all that a slot holds on a GPU, unless its generation has changed. */
 void ledger_clear_slot(struct ledger *ledger, int gpu, uint32_t writer, uint32_t slot_index,
                        uint64_t generation);
 

@@ -16,7 +16,7 @@
 #define TMP_SUFFIX ".draft"        /* of a ledger that is being created or removed */
 
 enum {
-    LEDGER_GPUS = 32,
+    LEDGER_GPUS = 128,
     LEDGER_SLOTS = 1088,
     LEDGER_SHARED_MEM_MAX = 4096, /* for each GPU */
     LEDGER_FAILURES = 4,
@@ -25,7 +25,8 @@ enum {
     LEDGER_PATH = 1024,
     LEDGER_COMMAND = 96,
     LEDGER_RUN_COMMAND = 232,
-    LEDGER_FILE_SIZE = 13139968,
+    LEDGER_FILE_SIZE = 13139968,     /* with up to 32 GPUs */
+    LEDGER_EXTENDED_SIZE = 51699712, /* with more */
 };
 
 /* The values of the next four enums are stored in ledgers. */
@@ -77,7 +78,7 @@ struct ledger {
     off_t offset;
     bool is_copy;     /* a reader's private copy */
     bool is_detached; /* by ledger_guard */
-    int kept_fd;      /* see file_keep_locks */
+    int kept_fd;      /* see file_keep_locks; for a copy, the reader's descriptor */
     char path[LEDGER_PATH];
 };
 
@@ -139,7 +140,9 @@ const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger);
 
 int ledger_gpu_count(const struct ledger *ledger);
 int ledger_find_gpu(const struct ledger *ledger, const struct gpu_id *id); /* -1 if it has no entry */
-int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id);        /* -1 if there is no room */
+
+/* Finds the entry or adds it. On failure it returns -1, and errno is EOVERFLOW if the table is full. */
+int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id);
 
 /* False while the entry is still being added. */
 bool ledger_gpu_id(const struct ledger *ledger, int gpu, struct gpu_id *id);

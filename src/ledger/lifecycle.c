@@ -1,54 +1,59 @@
-#include "ledger/internal.h"
-
+/* Creates, replaces and removes a ledger's file, without any process waiting for another.
+ *
+ * A new file is written under a temporary name, and linked to its real one when it is complete.
+ *
+ * To retire (replace or remove) a ledger, a process reads the header's generation, checks that nobody holds
+ * the presence lock, prepares a temporary file or directory, and swaps a token that names it into the
+ * generation. An opener takes the presence lock and then advances the generation. So of the two, one fails.
+ * If the retiring process then stops or dies, the next opener completes a replacement or cancels a removal.
+ * Every step is a rename from or into the temporary name, which fails once that is gone.
+ *
+ * A lock would be simpler, but a process that is stopped while holding it would block the quota's name. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "ledger/internal.h"
 #include "util/clock.h"
-#include "util/file.h"
 #include "util/filelock.h"
 #include "util/hash.h"
 
-#define TENURE_REPLACED (UINT64_C(1) << 63)
-#define TENURE_REMOVED (UINT64_C(1) << 62)
-#define TENURE_NUMBER (TENURE_REMOVED - 1)
+#define TOKEN_REPLACE (UINT64_C(1) << 63)
+#define TOKEN_REMOVE (UINT64_C(1) << 62)
+#define GENERATION_MASK (TOKEN_REMOVE - 1)
 
-struct draft_path {
+#define TRASH "/removed" /* a removal moves each file to this name in its temporary directory */
+
+struct long_path {
     char text[LEDGER_PATH + 48];
 };
 
-static struct draft_path draft_path(const char *path, uint64_t token, const char *inside)
+static struct long_path tmp_path(const char *path, uint64_t token, const char *inside)
 {
-    struct draft_path draft;
-    str_format(draft.text, sizeof draft.text, "%s.%016" PRIx64 TMP_SUFFIX "%s", path, token, inside);
-    return draft;
+    struct long_path tmp;
+    str_format(tmp.text, sizeof tmp.text, "%s.%016" PRIx64 TMP_SUFFIX "%s", path, token, inside);
+    return tmp;
 }
 
-/* Processes that do this at once, in a file that is already there, write the same. The magic comes last. */
-static bool write_ledger(int fd, off_t start, const struct ledger_params *plan, enum limits_change change,
+/* Several processes may embed a ledger at once. They write the same, and the magic comes last. */
+static bool write_ledger(int fd, off_t offset, const struct ledger_params *params, enum limits_change change,
                          uint64_t id)
 {
     const struct ledger_layout *layout = &ledger_layout;
-    struct rlimit file_size;
-    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < start + layout->file_size) {
-        errno = EFBIG; /* trying would raise SIGXFSZ */
+    if (!file_allocate(fd, offset + LEDGER_FILE_SIZE - 1, 1) ||
+        !file_allocate(fd, offset, layout->rows_offset))
         return false;
-    }
-    if (ftruncate(fd, start + (off_t)layout->file_size) != 0 ||
-        !ledger_allocate(fd, start, layout->rows_offset))
-        return false;
-    struct ledger fresh = {.file = ledger_map(fd, start)};
+    struct ledger fresh = {.file = ledger_map(fd, offset)};
     if (!fresh.file)
         return false;
     struct ledger_header *header = &fresh.file->header;
     __sync_bool_compare_and_swap(&header->id, 0, id);
     header->created_at = clock_ns(CLOCK_REALTIME);
-    str_copy(header->parent, sizeof header->parent, plan->parent);
-    ledger_change_limits(&fresh, plan->limits, change);
+    str_copy(header->parent, sizeof header->parent, params->parent);
+    ledger_change_limits(&fresh, params->limits, change);
     memcpy((char *)header + sizeof layout->magic, (const char *)layout + sizeof layout->magic,
            sizeof *layout - sizeof layout->magic);
     uint64_t magic;
@@ -58,59 +63,52 @@ static bool write_ledger(int fd, off_t start, const struct ledger_params *plan, 
     return true;
 }
 
-bool ledger_embed(int fd, struct ledger_location location, const struct ledger_params *plan,
+bool ledger_embed(int fd, struct ledger_location location, const struct ledger_params *params,
                   struct error *error)
 {
-    off_t start = location.offset;
+    off_t offset = location.offset;
     struct stat status;
     int32_t host_magic = 0;
     uint64_t own_magic = 0;
-    bool has_room = start && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
-                    (status.st_size <= start || status.st_size == start + (off_t)ledger_layout.file_size) &&
+    bool has_room = offset && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
+                    (status.st_size <= offset || status.st_size == offset + LEDGER_FILE_SIZE) &&
                     pread(fd, &host_magic, sizeof host_magic, 0) >= 0 &&
                     (!host_magic || host_magic == location.host_magic) &&
-                    pread(fd, &own_magic, sizeof own_magic, start) >= 0 && !own_magic;
-    return !has_room || write_ledger(fd, start, plan, LIMITS_FILL, random_u64()) ||
+                    pread(fd, &own_magic, sizeof own_magic, offset) >= 0 && !own_magic;
+    return !has_room || write_ledger(fd, offset, params, LIMITS_FILL, random_u64()) ||
            fail(error, "cannot add the ledger to %s: %s", location.path, errno_text(errno));
 }
 
-static bool write_draft(const char *draft, struct ledger_location location, const struct ledger_params *plan,
-                        uint64_t id)
+static bool write_tmp(const char *tmp, off_t offset, const struct ledger_params *params, uint64_t id)
 {
-    int fd = open(draft, LEDGER_OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
-    if (fd < 0)
-        return false;
-    bool written = fchmod(fd, plan->mode) == 0 && write_ledger(fd, location.offset, plan, LIMITS_REPLACE, id);
-    int saved_errno = errno;
-    close(fd);
-    errno = saved_errno;
-    return written;
+    int fd = file_open(tmp, LEDGER_OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
+    bool done =
+        fd >= 0 && fchmod(fd, params->mode) == 0 && write_ledger(fd, offset, params, LIMITS_REPLACE, id);
+    file_close(fd);
+    return done;
 }
 
-bool ledger_create(struct ledger_location location, const struct ledger_params *plan)
+bool ledger_create(struct ledger_location location, const struct ledger_params *params)
 {
-    const char *path = location.path;
-    struct draft_path draft = draft_path(path, random_u64(), "");
-    bool published = write_draft(draft.text, location, plan, random_u64()) && link(draft.text, path) == 0;
+    struct long_path tmp = tmp_path(location.path, random_u64(), "");
+    bool done =
+        write_tmp(tmp.text, location.offset, params, random_u64()) && link(tmp.text, location.path) == 0;
     int saved_errno = errno;
-    unlink(draft.text);
+    unlink(tmp.text);
     errno = saved_errno;
-    return published;
+    return done;
 }
 
-/* A removal's draft is a directory, into which each file is moved under this one name. */
-#define REMOVED "/removed"
-
-bool ledger_remove_tmp(const char *draft)
+bool ledger_remove_tmp(const char *path)
 {
-    struct draft_path inside;
-    str_format(inside.text, sizeof inside.text, "%s" REMOVED, draft);
-    while (rmdir(draft) != 0) {
+    struct long_path trash;
+    str_format(trash.text, sizeof trash.text, "%s" TRASH, path);
+    while (rmdir(path) != 0) {
         bool is_directory = errno == ENOTEMPTY || errno == EEXIST;
         if (!is_directory)
-            return (errno == ENOTDIR && unlink(draft) == 0) || errno == ENOENT;
-        if (unlink(inside.text) != 0)
-            return rmdir(draft) == 0 || errno == ENOENT;
+            return (errno == ENOTDIR && unlink(path) == 0) || errno == ENOENT;
+        if (unlink(trash.text) != 0)
+            return rmdir(path) == 0 || errno == ENOENT;
     }
     return true;
 }
@@ -120,44 +118,46 @@ static bool has_its_path(const struct ledger *ledger)
     return path_identity(ledger->path) == ledger->identity;
 }
 
-/* Brings a retirement to an end. If its draft is gone and the file still has its name, the file lives on. */
-static void conclude(const struct ledger *ledger, uint64_t tenure)
+/* If the temporary name is gone and the ledger still has its path, the ledger stays in service. */
+static void finish_retirement(const struct ledger *ledger, uint64_t token)
 {
-    struct draft_path draft = draft_path(ledger->path, tenure, "");
-    bool is_over = tenure & TENURE_REMOVED ? ledger_remove_tmp(draft.text)
-                                           : rename(draft.text, ledger->path) == 0 || errno == ENOENT;
+    struct long_path tmp = tmp_path(ledger->path, token, "");
+    bool is_over = token & TOKEN_REMOVE ? ledger_remove_tmp(tmp.text)
+                                        : rename(tmp.text, ledger->path) == 0 || errno == ENOENT;
     if (is_over && has_its_path(ledger))
-        atomic_compare_exchange_strong(&ledger->file->header.tenure, &tenure, random_u64() & TENURE_NUMBER);
+        atomic_compare_exchange_strong(&ledger->file->header.generation, &token,
+                                       random_u64() & GENERATION_MASK);
 }
 
 bool ledger_advance_generation(const struct ledger *ledger)
 {
-    _Atomic uint64_t *tenure = &ledger->file->header.tenure;
-    uint64_t seen = *tenure;
-    if (seen > TENURE_NUMBER) {
-        conclude(ledger, seen);
-        seen = *tenure;
+    _Atomic uint64_t *generation = &ledger->file->header.generation;
+    uint64_t seen = *generation;
+    if (seen > GENERATION_MASK) {
+        finish_retirement(ledger, seen);
+        seen = *generation;
     }
-    while (seen <= TENURE_NUMBER)
-        if (atomic_compare_exchange_weak(tenure, &seen, (seen + 1) & TENURE_NUMBER))
+    while (seen <= GENERATION_MASK)
+        if (atomic_compare_exchange_weak(generation, &seen, (seen + 1) & GENERATION_MASK))
             return has_its_path(ledger);
     return false;
 }
 
-/* Maps a ledger of this user's that nobody has open, without becoming present in it. */
-static bool open_idle(struct ledger *ledger, struct ledger_location location, uint64_t *tenure)
+/* Maps a ledger of this user's that nobody has open, without taking the presence lock. */
+static bool open_idle(struct ledger *ledger, struct ledger_location location, uint64_t *generation)
 {
-    const char *path = location.path;
     struct error ignored;
     struct stat status;
     *ledger = (struct ledger){0};
-    int fd = str_copy(ledger->path, sizeof ledger->path, path) ? open(path, LEDGER_OPEN_FLAGS) : -1;
+    int fd = str_copy(ledger->path, sizeof ledger->path, location.path)
+                 ? file_open(location.path, LEDGER_OPEN_FLAGS, 0)
+                 : -1;
     if (fd < 0)
         return false;
     ledger->identity = file_identity(fd);
     if (ledger_check(fd, location, &ignored) && fstat(fd, &status) == 0 && status.st_uid == geteuid())
         ledger->file = ledger_map(fd, location.offset);
-    *tenure = ledger->file ? ledger->file->header.tenure : 0;
+    *generation = ledger->file ? ledger->file->header.generation : 0;
     bool is_idle = ledger->file && !file_range_is_locked(fd, LOCK_PRESENCE, 1) && has_its_path(ledger);
     close(fd);
     if (!is_idle)
@@ -165,52 +165,50 @@ static bool open_idle(struct ledger *ledger, struct ledger_location location, ui
     return is_idle;
 }
 
-static bool open_to_retire(struct ledger *ledger, struct ledger_location location, uint64_t *tenure)
+static bool open_to_retire(struct ledger *ledger, struct ledger_location location, uint64_t *generation)
 {
-    for (int attempt = 0; attempt < 2 && open_idle(ledger, location, tenure); attempt++) {
-        if (*tenure <= TENURE_NUMBER)
+    for (int attempt = 0; attempt < 2 && open_idle(ledger, location, generation); attempt++) {
+        if (*generation <= GENERATION_MASK)
             return true;
-        conclude(ledger, *tenure);
+        finish_retirement(ledger, *generation);
         ledger_close(ledger);
     }
     return false;
 }
 
-bool ledger_replace(struct ledger_location location, const struct ledger_params *plan)
+bool ledger_replace(struct ledger_location location, const struct ledger_params *params)
 {
-    const char *path = location.path;
     struct ledger old;
-    uint64_t tenure, token = TENURE_REPLACED | (random_u64() & TENURE_NUMBER);
-    if (!open_to_retire(&old, location, &tenure))
+    uint64_t generation, token = TOKEN_REPLACE | (random_u64() & GENERATION_MASK);
+    if (!open_to_retire(&old, location, &generation))
         return false;
-    struct draft_path draft = draft_path(path, token, "");
-    uint64_t id = random_u64() / LEDGER_LINEAGES * LEDGER_LINEAGES + old.file->header.id % LEDGER_LINEAGES;
-    if (write_draft(draft.text, location, plan, id) &&
-        atomic_compare_exchange_strong(&old.file->header.tenure, &tenure, token))
-        conclude(&old, token);
-    if (unlink(draft.text) == 0 && old.file->header.tenure == token) /* the rename failed */
-        conclude(&old, token);
-    bool replaced = old.file->header.tenure == token;
+    struct ledger_header *header = &old.file->header;
+    struct long_path tmp = tmp_path(old.path, token, "");
+    uint64_t id = random_u64() / STABLE_IDS * STABLE_IDS + header->id % STABLE_IDS;
+    if (write_tmp(tmp.text, location.offset, params, id) &&
+        atomic_compare_exchange_strong(&header->generation, &generation, token))
+        finish_retirement(&old, token);
+    if (unlink(tmp.text) == 0 && header->generation == token) /* the rename failed */
+        finish_retirement(&old, token);
+    bool replaced = header->generation == token;
     ledger_close(&old);
     return replaced;
 }
 
 bool ledger_remove(struct ledger_location location, const char *const *suffixes, size_t suffix_count)
 {
-    const char *path = location.path;
     struct ledger old;
-    uint64_t tenure, token = TENURE_REMOVED | (random_u64() & TENURE_NUMBER);
-    if (!open_to_retire(&old, location, &tenure))
+    uint64_t generation, token = TOKEN_REMOVE | (random_u64() & GENERATION_MASK);
+    if (!open_to_retire(&old, location, &generation))
         return false;
-    struct draft_path draft = draft_path(path, token, ""), grave = draft_path(path, token, REMOVED),
-                      companion;
-    bool is_ours = mkdir(draft.text, 0700) == 0 &&
-                   atomic_compare_exchange_strong(&old.file->header.tenure, &tenure, token);
+    struct long_path tmp = tmp_path(old.path, token, ""), trash = tmp_path(old.path, token, TRASH), companion;
+    bool is_ours = mkdir(tmp.text, 0700) == 0 &&
+                   atomic_compare_exchange_strong(&old.file->header.generation, &generation, token);
     for (size_t i = 0; is_ours && i < suffix_count; i++)
-        if (str_format(companion.text, sizeof companion.text, "%s%s", path, suffixes[i]))
-            rename(companion.text, grave.text);
-    bool removed = is_ours && rename(path, grave.text) == 0;
-    conclude(&old, token);
+        if (str_format(companion.text, sizeof companion.text, "%s%s", old.path, suffixes[i]))
+            rename(companion.text, trash.text);
+    bool removed = is_ours && rename(old.path, trash.text) == 0;
+    finish_retirement(&old, token);
     ledger_close(&old);
     return removed;
 }

@@ -32,38 +32,39 @@ static uint32_t gpu_limit_count(const struct ledger_header *header)
     return min_u64(header->gpu_limit_count, GPU_LIMITS_MAX);
 }
 
-static uint64_t rule_key(const struct gpu_limit *rule)
+static uint64_t gpu_limit_key(const struct gpu_limit *entry)
 {
-    return hash_bytes(&rule->gpu, sizeof rule->gpu);
+    return hash_bytes(&entry->gpu, sizeof entry->gpu);
 }
 
-static struct ledger_gpu_limit *claim_rule(struct ledger_header *header, const struct gpu_limit *wanted)
+static struct ledger_gpu_limit *claim_gpu_limit(struct ledger_header *header, const struct gpu_limit *wanted)
 {
     for (uint32_t i = 0; i < GPU_LIMITS_MAX; i++) {
-        struct ledger_gpu_limit *rule = &header->gpu_limits[i];
+        struct ledger_gpu_limit *entry = &header->gpu_limits[i];
         uint64_t seen = 0;
-        if (atomic_compare_exchange_strong(&rule->key, &seen, rule_key(wanted)) || seen == rule_key(wanted)) {
-            if (!rule->amount)
-                rule->gpu = wanted->gpu;
+        if (atomic_compare_exchange_strong(&entry->key, &seen, gpu_limit_key(wanted)) ||
+            seen == gpu_limit_key(wanted)) {
+            if (!entry->amount)
+                entry->gpu = wanted->gpu;
             atomic_raise(&header->gpu_limit_count, i + 1);
-            return rule;
+            return entry;
         }
     }
     return NULL;
 }
 
-static void end_other_rules(struct ledger_header *header, const struct limits *limits)
+static void clear_other_gpu_limits(struct ledger_header *header, const struct limits *limits)
 {
     for (uint32_t i = 0; i < gpu_limit_count(header); i++) {
         bool kept = false;
         for (uint32_t j = 0; j < limits->gpu_limit_count; j++)
-            kept |= header->gpu_limits[i].key == rule_key(&limits->gpu_limits[j]);
+            kept |= header->gpu_limits[i].key == gpu_limit_key(&limits->gpu_limits[j]);
         if (!kept)
             header->gpu_limits[i].amount = 0;
     }
 }
 
-static bool takes(enum limits_change change, uint64_t current, uint64_t given)
+static bool overrides(enum limits_change change, uint64_t current, uint64_t given)
 {
     return change == LIMITS_REPLACE || (given && (change == LIMITS_UPDATE || !current));
 }
@@ -72,18 +73,18 @@ static bool change_memory(struct ledger_header *header, const struct limits *lim
                           enum limits_change change)
 {
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++) {
-        struct ledger_gpu_limit *rule = claim_rule(header, &limits->gpu_limits[i]);
-        if (!rule)
+        struct ledger_gpu_limit *entry = claim_gpu_limit(header, &limits->gpu_limits[i]);
+        if (!entry)
             return false;
-        if (takes(change, rule->amount, limits->gpu_limits[i].amount))
-            rule->amount = limits->gpu_limits[i].amount;
+        if (overrides(change, entry->amount, limits->gpu_limits[i].amount))
+            entry->amount = limits->gpu_limits[i].amount;
     }
-    if (takes(change, header->memory, limits->memory))
+    if (overrides(change, header->memory, limits->memory))
         header->memory = limits->memory;
     if (change == LIMITS_REPLACE || (change == LIMITS_UPDATE && limits->memory))
-        end_other_rules(header, limits);
+        clear_other_gpu_limits(header, limits);
     if (limits_have_memory(limits))
-        header->memory_is_settled = 1;
+        header->memory_was_set = 1;
     return true;
 }
 
@@ -91,13 +92,13 @@ static void change_compute(struct ledger_header *header, const struct limits *li
                            enum limits_change change)
 {
     for (int i = 0; i < INDEXED_SHARES_MAX && (change != LIMITS_FILL || !header->compute); i++) {
-        if (takes(change, header->compute_by_index[i], limits->compute_by_index[i]) ||
+        if (overrides(change, header->compute_by_index[i], limits->compute_by_index[i]) ||
             (change == LIMITS_UPDATE && limits->compute))
             header->compute_by_index[i] = limits->compute_by_index[i];
         if (limits->compute_by_index[i])
             header->is_timed = 1;
     }
-    if (takes(change, header->compute, limits->compute))
+    if (overrides(change, header->compute, limits->compute))
         header->compute = limits->compute;
     if (limits->compute || limits->options[OPTION_TIMING] == OPTION_ON)
         header->is_timed = 1;
@@ -124,12 +125,12 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
     if (change == LIMITS_FORCE)
         change = LIMITS_REPLACE;
 
-    bool may_change_memory = change != LIMITS_FILL || !header->memory_is_settled;
+    bool may_change_memory = change != LIMITS_FILL || !header->memory_was_set;
     if (change != LIMITS_FILL || (may_change_memory && !header->compute && limits_have_any(limits))) {
         for (int i = 0; i < OPTIONS_MAX; i++)
-            if (takes(change, header->options[i], limits->options[i]))
+            if (overrides(change, header->options[i], limits->options[i]))
                 header->options[i] = limits->options[i];
-        if (takes(change, header->headroom, limits->headroom))
+        if (overrides(change, header->headroom, limits->headroom))
             header->headroom = limits->headroom;
     }
     uint32_t old_share = header->compute;
@@ -138,7 +139,7 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
     for (int gpu = 0; gpu == 0 || gpu < ledger_gpu_count(ledger); gpu++) {
         gpu_entry(ledger, gpu)->limit_changes++;
         if (header->compute > old_share)
-            gpu_entry(ledger, gpu)->paid_until = 0; /* the debt was priced at the old share */
+            gpu_entry(ledger, gpu)->paid_until = 0; /* it was computed with the old share */
     }
     if (has_room && change == LIMITS_REPLACE)
         header->replaced_by = hash;
@@ -162,17 +163,17 @@ void ledger_read_limits(const struct ledger *ledger, struct limits *limits)
     }
 }
 
-/* The most exact rule wins: the longest UUID, then an index, then the amount for every GPU. */
+/* The most specific limit wins: the longest UUID, then an index, then the amount for every GPU. */
 static uint64_t amount_for(const struct ledger_header *header, const struct gpu_id *gpu)
 {
     uint64_t amount = header->memory;
     int64_t best_digits = -1;
     for (uint32_t i = 0; i < gpu_limit_count(header); i++) {
-        const struct ledger_gpu_limit *rule = &header->gpu_limits[i];
-        uint64_t ruled = rule->amount;
-        if (ruled && rule->gpu.digits > best_digits && gpu_selector_matches(&rule->gpu, gpu)) {
-            amount = ruled;
-            best_digits = rule->gpu.digits;
+        const struct ledger_gpu_limit *entry = &header->gpu_limits[i];
+        uint64_t own_amount = entry->amount;
+        if (own_amount && entry->gpu.digits > best_digits && gpu_selector_matches(&entry->gpu, gpu)) {
+            amount = own_amount;
+            best_digits = entry->gpu.digits;
         }
     }
     return amount;

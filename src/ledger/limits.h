@@ -27,7 +27,7 @@ struct gpu_selector {
     int32_t index;
 };
 
-/* Stored in ledgers, as are the values below: add to the ends. */
+/* Stored in ledgers, as are the values below: add new ones at the end. */
 enum quota_option {
     OPTION_ON_ERROR,
     OPTION_MANAGED,
@@ -64,7 +64,7 @@ struct gpu_limit {
 };
 
 struct limits {
-    uint64_t memory; /* the amount for every GPU that has no rule */
+    uint64_t memory; /* the amount for every GPU that has no limit of its own */
     uint64_t headroom;
     uint32_t compute;
     uint16_t compute_by_index[INDEXED_SHARES_MAX]; /* exceptions to it, by NVML index */
@@ -75,9 +75,9 @@ struct limits {
 
 enum limits_change {
     LIMITS_FILL,    /* only what was never set, and nothing that could lift a limit already there */
-    LIMITS_REPLACE, /* all of it, unless these very terms were the last to replace it */
+    LIMITS_REPLACE, /* all of it, unless the last replacement gave the same limits */
     LIMITS_FORCE,   /* all of it, undoing any update since */
-    LIMITS_UPDATE,  /* what is given; an amount for every GPU also ends the rules for single ones */
+    LIMITS_UPDATE,  /* what is given; an amount for every GPU also clears those for single ones */
 };
 
 struct ledger;
@@ -86,7 +86,7 @@ bool limits_have_memory(const struct limits *limits);
 bool limits_have_any(const struct limits *limits);
 bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_id *gpu);
 
-/* False if the ledger has no room for another rule. */
+/* False if the ledger has no room for another limit for a single GPU. */
 bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, enum limits_change change);
 void ledger_read_limits(const struct ledger *ledger, struct limits *limits);
 
@@ -95,5 +95,5 @@ uint32_t ledger_option(const struct ledger *ledger, enum quota_option option);
 /* The compute share on this GPU; 0 if there is none. */
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu);
 
-/* The limit in bytes on this GPU, headroom included, or NO_LIMIT. Fractions are of the ceiling. */
+/* The limit in bytes on this GPU, headroom included, or NO_LIMIT. A fraction is of the parent's limit. */
 uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit);

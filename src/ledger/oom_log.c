@@ -1,8 +1,8 @@
-#include "ledger/internal.h"
-
+/* A ring of the last few failed requests. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "ledger/internal.h"
 #include "util/clock.h"
 
 static void add_holder(const struct ledger *ledger, struct ledger_failure *failure, uint32_t *count, int gpu,
@@ -27,8 +27,8 @@ static uint32_t add_holders(const struct ledger *ledger, struct ledger_failure *
 {
     struct holdings *holdings = malloc(sizeof *holdings);
     uint32_t count = 0;
-    for (int step = 0; holdings && step < LEDGER_GPUS; step++) {
-        int gpu = (int)(facts->gpu + step) % LEDGER_GPUS;
+    for (int step = 0, gpu_count = ledger_gpu_count(ledger); holdings && step < gpu_count; step++) {
+        int gpu = (int)(facts->gpu + step) % gpu_count;
         if (!gpu_entry(ledger, gpu)->has_rows)
             continue;
         ledger_holdings(ledger, gpu, holdings);

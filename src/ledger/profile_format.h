@@ -1,5 +1,5 @@
 /* With OPTION_PROFILE on, every charge and refund is appended to a log beside the ledger. `run --profile`
- * makes the log and reads it; the library that writes it is the one that this same `run` preloads. */
+ * creates and reads the log, and the library that it preloads writes it. */
 #pragma once
 #include <assert.h>
 #include <stdint.h>
@@ -11,7 +11,7 @@ enum {
 };
 
 enum entry_type {
-    ENTRY_PROCESS = 1, /* comes before the member's other entries; the text is its command */
+    ENTRY_PROCESS = 1, /* comes before the slot's other entries; the text is its command */
     ENTRY_CHARGE,      /* the text is the file name of the library that called the driver */
     ENTRY_IMPORT,
     ENTRY_REFUND,
@@ -20,12 +20,12 @@ enum entry_type {
 struct profile_entry {
     int64_t at; /* on the monotonic clock */
     uint64_t generation;
-    uint64_t block; /* names it within the member, until it is refunded */
+    uint64_t block; /* identifies the allocation within the slot, until it is refunded */
     uint64_t bytes;
     uint32_t tag;
     int32_t pid, rank;
     uint16_t slot_index;
-    uint16_t exporter; /* of an import: the member that holds it first, or LEDGER_SLOTS */
+    uint16_t exporter; /* of an import: the slot of its first holder, or LEDGER_SLOTS */
     uint8_t type, gpu, kind;
     char text[77];
 };

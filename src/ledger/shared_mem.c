@@ -1,5 +1,4 @@
-#include "ledger/internal.h"
-
+/* Memory that has several holders and is charged once. */
 #include <fcntl.h>
 
 #include "ledger/txn.h"
@@ -7,8 +6,8 @@
 #include "util/math.h"
 
 enum {
-    WAY_BITS = 12,
-    WAYS = 1 << WAY_BITS,
+    LOCK_INDEX_BITS = 12,
+    LOCKS_PER_TAG = 1 << LOCK_INDEX_BITS,
     LEDGER_ID_BITS = 17
 };
 
@@ -22,18 +21,21 @@ static uint64_t next_state(uint32_t tag, uint64_t state)
     return (uint64_t)tag << 32 | (uint32_t)(state + 1);
 }
 
-/* The ledger's id is part of it, so that another quota's hold on the memory does not keep ours charged. */
-static uint64_t first_anchor(const struct ledger *ledger, uint32_t tag)
+/* The ledger's id is part of the offset, so that a holder in another quota does not keep the memory charged
+ * in this one. A tag has a lock for each slot, followed by one for each position in an exported descriptor.
+ */
+static uint64_t first_lock(const struct ledger *ledger, uint32_t tag)
 {
     uint64_t ledger_bits = ledger->file->header.id % (1 << LEDGER_ID_BITS);
-    return UINT64_C(1) << 62 | (ledger_bits << 32 | tag) << WAY_BITS;
+    return UINT64_C(1) << 62 | (ledger_bits << 32 | tag) << LOCK_INDEX_BITS;
 }
 
-static void shared_mem_lock(const struct ledger *ledger, int fd, uint32_t tag, uint32_t way, bool held)
+static void shared_mem_lock(const struct ledger *ledger, int fd, uint32_t tag, uint32_t lock_index, bool held)
 {
-    /* Ways beyond the range share its last lock, which then stays until the descriptor is closed. */
-    if (held || way < WAYS - 1)
-        file_lock_byte(fd, held ? F_RDLCK : F_UNLCK, first_anchor(ledger, tag) + min_u64(way, WAYS - 1));
+    /* Indexes beyond the range share its last lock, which then stays until the descriptor is closed. */
+    if (held || lock_index < LOCKS_PER_TAG - 1)
+        file_lock_byte(fd, held ? F_RDLCK : F_UNLCK,
+                       first_lock(ledger, tag) + min_u64(lock_index, LOCKS_PER_TAG - 1));
 }
 
 void shared_mem_lock_export(const struct ledger *ledger, int fd, uint32_t position, uint32_t tag, bool held)
@@ -49,7 +51,7 @@ uint32_t ledger_shared_mem_count(const struct ledger *ledger, int gpu)
 
 bool shared_mem_is_locked(const struct ledger *ledger, const struct ctl_file *ctl, uint64_t state)
 {
-    return file_range_is_locked(ctl->fd, first_anchor(ledger, tag_of(state)), WAYS);
+    return file_range_is_locked(ctl->fd, first_lock(ledger, tag_of(state)), LOCKS_PER_TAG);
 }
 
 static uint32_t holder_of(const struct ledger_slot *slot)
@@ -68,7 +70,7 @@ uint32_t shared_mem_holder_slot(const struct ledger *ledger, uint32_t holder)
 uint32_t shared_mem_first_holder(const struct ledger *ledger, const struct shared_mem *entry)
 {
     uint32_t slot_index = LEDGER_SLOTS;
-    for (int i = 0; i < LEDGER_SHARE_HOLDERS && slot_index == LEDGER_SLOTS; i++)
+    for (int i = 0; i < SHARED_MEM_HOLDERS && slot_index == LEDGER_SLOTS; i++)
         slot_index = shared_mem_holder_slot(ledger, entry->holders[i]);
     return slot_index;
 }
@@ -84,7 +86,7 @@ uint32_t shared_mem_exporter(const struct ledger *ledger, int gpu, uint32_t tag)
 
 static void swap_holder(struct shared_mem *entry, uint32_t from, uint32_t to)
 {
-    for (int i = 0; i < LEDGER_SHARE_HOLDERS; i++) {
+    for (int i = 0; i < SHARED_MEM_HOLDERS; i++) {
         uint32_t seen = from;
         if (atomic_compare_exchange_strong(&entry->holders[i], &seen, to))
             return;
@@ -95,19 +97,19 @@ static void swap_holder(struct shared_mem *entry, uint32_t from, uint32_t to)
 static int find_charged(const struct ledger *ledger, int gpu, uint32_t tag)
 {
     uint32_t count = ledger_shared_mem_count(ledger, gpu);
-    for (uint32_t share = 0; share < count; share++) {
-        const struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
+    for (uint32_t index = 0; index < count; index++) {
+        const struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[index];
         if (tag_of(entry->state) == tag && (uint32_t)entry->cell)
-            return (int)share;
+            return (int)index;
     }
     return -1;
 }
 
 int shared_mem_find_gpu(const struct ledger *ledger, uint32_t tag)
 {
-    struct count count;
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++)
-        if (ledger_shared_mem_count(ledger, gpu) && count_begin(&count, ledger, gpu) &&
+    struct txn txn;
+    for (int gpu = 0, gpu_count = ledger_gpu_count(ledger); gpu < gpu_count; gpu++)
+        if (ledger_shared_mem_count(ledger, gpu) && txn_begin(&txn, ledger, gpu) &&
             find_charged(ledger, gpu, tag) >= 0)
             return gpu;
     return -1;
@@ -115,22 +117,22 @@ int shared_mem_find_gpu(const struct ledger *ledger, uint32_t tag)
 
 static int claim_entry(struct ledger *ledger, int gpu, uint32_t tag, uint64_t node)
 {
-    for (uint32_t share = 0; share < LEDGER_SHARED_MEM_MAX; share++) {
-        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
+    for (uint32_t index = 0; index < LEDGER_SHARED_MEM_MAX; index++) {
+        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[index];
         uint64_t seen = entry->state;
         if (tag_of(seen))
             continue;
-        atomic_raise(&gpu_entry(ledger, gpu)->shared_mem_count, share + 1);
+        atomic_raise(&gpu_entry(ledger, gpu)->shared_mem_count, index + 1);
         if (atomic_compare_exchange_strong(&entry->state, &seen, next_state(tag, seen))) {
             entry->node = node;
-            return (int)share;
+            return (int)index;
         }
     }
     return -1;
 }
 
-/* A new generation voids the verdict of any sweep that saw the share without this holder. */
-static bool renew(struct shared_mem *entry, uint32_t tag)
+/* The new generation stops any reaper that saw the entry without this holder. */
+static bool advance_generation(struct shared_mem *entry, uint32_t tag)
 {
     uint64_t seen = entry->state;
     do {
@@ -140,24 +142,24 @@ static bool renew(struct shared_mem *entry, uint32_t tag)
     return true;
 }
 
-/* Commits even if the share is charged already, which defeats a sweep that is about to commit. */
-static bool charge_entry(struct ledger *ledger, int gpu, const struct ledger_slot *slot, uint32_t share,
+/* Commits even if the entry is charged already, which makes a concurrent reaper start again. */
+static bool charge_entry(struct ledger *ledger, int gpu, const struct ledger_slot *slot, uint32_t index,
                          const struct shared_mem_claim *claim)
 {
-    struct count count;
+    struct txn txn;
     do {
-        if (!count_begin(&count, ledger, gpu))
-            return true; /* the next promise reports the damage */
+        if (!txn_begin(&txn, ledger, gpu))
+            return true; /* the next charge reports the damage */
         int charged = find_charged(ledger, gpu, claim->tag);
-        if (charged >= 0 && charged != (int)share)
+        if (charged >= 0 && charged != (int)index)
             return false;
         if (claim->from_kind >= 0) {
             uint16_t own = slot_cell(slot->slot_index, claim->from_kind);
-            count_set(&count, own, saturating_sub(count_get(&count, own), ledger_pages(claim->bytes)));
+            txn_set(&txn, own, saturating_sub(txn_get(&txn, own), ledger_pages(claim->bytes)));
         }
         if (charged < 0)
-            count_set(&count, share_cell(share), ledger_pages(claim->bytes));
-    } while (!count_commit(&count, slot->slot_index));
+            txn_set(&txn, shared_mem_cell(index), ledger_pages(claim->bytes));
+    } while (!txn_commit(&txn, slot->slot_index));
     return true;
 }
 
@@ -166,14 +168,14 @@ bool shared_mem_hold(struct ledger *ledger, int gpu, const struct ledger_slot *s
 {
     shared_mem_lock(ledger, ctl->fd, claim->tag, slot->slot_index, true);
     for (;;) {
-        int share = find_charged(ledger, gpu, claim->tag);
-        if (share < 0)
-            share = claim_entry(ledger, gpu, claim->tag, ctl->node);
-        if (share < 0)
+        int index = find_charged(ledger, gpu, claim->tag);
+        if (index < 0)
+            index = claim_entry(ledger, gpu, claim->tag, ctl->node);
+        if (index < 0)
             break;
-        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
+        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[index];
         swap_holder(entry, 0, holder_of(slot));
-        if (renew(entry, claim->tag) && charge_entry(ledger, gpu, slot, share, claim)) {
+        if (advance_generation(entry, claim->tag) && charge_entry(ledger, gpu, slot, index, claim)) {
             if (claim->from_kind >= 0)
                 gpu_rows(ledger, gpu)[slot->slot_index].exported += ledger_pages(claim->bytes);
             return true;
@@ -184,17 +186,17 @@ bool shared_mem_hold(struct ledger *ledger, int gpu, const struct ledger_slot *s
     return false;
 }
 
-void shared_mem_refund(struct ledger *ledger, int gpu, uint32_t writer, uint32_t share, uint64_t state)
+void shared_mem_refund(struct ledger *ledger, int gpu, uint32_t writer, uint32_t index, uint64_t state)
 {
-    struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
-    struct count count;
+    struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[index];
+    struct txn txn;
     do {
-        if (!count_begin(&count, ledger, gpu) || entry->state != state)
+        if (!txn_begin(&txn, ledger, gpu) || entry->state != state)
             return;
-        count_set(&count, share_cell(share), 0);
-    } while (!count_commit(&count, writer));
-    /* The cell must read 0 before the entry is anyone else's. */
-    if (count_begin(&count, ledger, gpu))
+        txn_set(&txn, shared_mem_cell(index), 0);
+    } while (!txn_commit(&txn, writer));
+    /* The cell must read 0 before the entry can be reused. */
+    if (txn_begin(&txn, ledger, gpu))
         atomic_compare_exchange_strong(&entry->state, &state, next_state(0, state));
 }
 
@@ -208,14 +210,14 @@ void shared_mem_release(struct ledger *ledger, int gpu, const struct ledger_slot
         row->exported = saturating_sub(row->exported, ledger_pages(claim->bytes));
     shared_mem_lock(ledger, ctl->fd, tag, holder->slot_index, false);
     uint32_t count = ledger_shared_mem_count(ledger, gpu);
-    for (uint32_t share = 0; share < count; share++) {
-        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[share];
+    for (uint32_t index = 0; index < count; index++) {
+        struct shared_mem *entry = &gpu_shared_mem(ledger, gpu)[index];
         uint64_t state = entry->state;
         if (tag_of(state) != tag)
             continue;
         swap_holder(entry, holder_of(holder), 0);
         if (shared_mem_first_holder(ledger, entry) == LEDGER_SLOTS && entry->node == ctl->node &&
             !shared_mem_is_locked(ledger, ctl, state))
-            shared_mem_refund(ledger, gpu, writer->slot_index, share, state);
+            shared_mem_refund(ledger, gpu, writer->slot_index, index, state);
     }
 }

@@ -1,5 +1,4 @@
-#include "ledger/internal.h"
-
+/* Taking and leaving slots, and testing them for life. */
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -13,8 +12,10 @@
 #include "util/hash.h"
 #include "util/math.h"
 
-#define MEMBER_ANCHORS (UINT64_C(1) << 61) /* the range from here to twice this; shares have the next */
-#define PATH_CLAIMS (UINT64_C(1) << 60)    /* the range below theirs */
+/* Ranges of lock offsets on the control file, each from its value to twice that. Shared memory has the next.
+ */
+#define PATH_CLAIMS (UINT64_C(1) << 60)
+#define LIVENESS_LOCKS (UINT64_C(1) << 61)
 
 enum {
     NOT_OPENED = -2
@@ -27,7 +28,7 @@ struct ctl_file ctl_file_of(int fd)
 
 uint64_t liveness_lock_take(const struct ctl_file *ctl)
 {
-    uint64_t liveness_lock = MEMBER_ANCHORS + random_u64() % MEMBER_ANCHORS;
+    uint64_t liveness_lock = LIVENESS_LOCKS + random_u64() % LIVENESS_LOCKS;
     return ctl->node && file_lock_byte(ctl->fd, F_RDLCK, liveness_lock) ? liveness_lock : 0;
 }
 
@@ -41,9 +42,8 @@ bool ledger_claim_path(const struct ledger *ledger, const struct ctl_file *ctl, 
 {
     uint64_t name[] = {path_identity("/proc/self/ns/mnt"), path_identity("/"),
                        hash_bytes(ledger->path, strlen(ledger->path))};
-    uint64_t first =
-        PATH_CLAIMS + hash_bytes(name, sizeof name) % PATH_CLAIMS / LEDGER_LINEAGES * LEDGER_LINEAGES;
-    uint64_t own = ledger->file->header.id % LEDGER_LINEAGES, above = LEDGER_LINEAGES - 1 - own;
+    uint64_t first = PATH_CLAIMS + hash_bytes(name, sizeof name) % PATH_CLAIMS / STABLE_IDS * STABLE_IDS;
+    uint64_t own = ledger->file->header.id % STABLE_IDS, above = STABLE_IDS - 1 - own;
     if (!name[0] || !ctl->node)
         return true;
     /* A lock that is there is found at once, but each that is not costs a walk past all the crowd's. */
@@ -57,17 +57,18 @@ bool ledger_claim_path(const struct ledger *ledger, const struct ctl_file *ctl, 
     return true;
 }
 
-static bool witness_sees(const struct ctl_file *ctl, const struct slot_record *slot_index)
+static bool can_see_liveness_lock(const struct ctl_file *ctl, const struct slot_record *record)
 {
-    return ctl->node && slot_index->liveness_lock && slot_index->node == ctl->node;
+    return ctl->node && record->liveness_lock && record->node == ctl->node;
 }
 
 struct liveness_check liveness_check_start(const struct ledger *ledger, const struct ctl_file *ctl)
 {
-    return (struct liveness_check){.ledger = ledger, .ctl = ctl, .fd = NOT_OPENED};
+    return (struct liveness_check){
+        .ledger = ledger, .ctl = ctl, .fd = ledger->is_copy ? ledger->kept_fd : NOT_OPENED};
 }
 
-static bool seat_is_locked(struct liveness_check *check, uint32_t slot_index)
+static bool slot_is_locked(struct liveness_check *check, uint32_t slot_index)
 {
     if (check->fd == NOT_OPENED)
         check->fd = ledger_reopen(check->ledger);
@@ -76,18 +77,18 @@ static bool seat_is_locked(struct liveness_check *check, uint32_t slot_index)
 
 bool slot_is_alive(struct liveness_check *check, uint32_t slot_index)
 {
-    const struct slot_record *entry = &check->ledger->file->slots[slot_index];
-    bool locked = witness_sees(check->ctl, entry)
-                      ? file_range_is_locked(check->ctl->fd, entry->liveness_lock, 1)
-                      : seat_is_locked(check, slot_index);
+    const struct slot_record *record = &check->ledger->file->slots[slot_index];
+    bool locked = can_see_liveness_lock(check->ctl, record)
+                      ? file_range_is_locked(check->ctl->fd, record->liveness_lock, 1)
+                      : slot_is_locked(check, slot_index);
     /* The kernel drops a dying process's locks first; the driver then needs a while to free its memory. */
-    return locked || process_is_exiting(&entry->process);
+    return locked || process_is_exiting(&record->process);
 }
 
 void liveness_check_end(struct liveness_check *check)
 {
-    if (check->fd >= 0)
-        close(check->fd);
+    if (!check->ledger->is_copy)
+        file_close(check->fd);
 }
 
 bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index)
@@ -101,33 +102,33 @@ bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index
 void ledger_clear_slot(struct ledger *ledger, int gpu, uint32_t writer, uint32_t slot_index,
                        uint64_t generation)
 {
-    struct count count;
-    while (count_begin(&count, ledger, gpu) && ledger->file->slots[slot_index].generation == generation) {
-        for (int kind = 0; kind < KIND_COUNT && count.changes < 2; kind++)
-            if (count_get(&count, slot_cell(slot_index, kind)))
-                count_set(&count, slot_cell(slot_index, kind), 0);
-        if (count.changes == 0)
+    struct txn txn;
+    while (txn_begin(&txn, ledger, gpu) && ledger->file->slots[slot_index].generation == generation) {
+        for (int kind = 0; kind < KIND_COUNT && txn.changes < 2; kind++)
+            if (txn_get(&txn, slot_cell(slot_index, kind)))
+                txn_set(&txn, slot_cell(slot_index, kind), 0);
+        if (txn.changes == 0)
             return;
-        count_commit(&count, writer);
+        txn_commit(&txn, writer);
     }
 }
 
 /* A process can exec or die while its memory lives on through a descriptor that it handed over. */
-static bool is_still_anchored(const struct slot_record *entry, const struct ctl_file *ctl)
+static bool still_holds_memory(const struct slot_record *record, const struct ctl_file *ctl)
 {
-    return (witness_sees(ctl, entry) && file_range_is_locked(ctl->fd, entry->liveness_lock, 1)) ||
-           (entry->liveness_lock && process_is_exiting(&entry->process));
+    return (can_see_liveness_lock(ctl, record) && file_range_is_locked(ctl->fd, record->liveness_lock, 1)) ||
+           (record->liveness_lock && process_is_exiting(&record->process));
 }
 
-/* Seats are taken in turn, so that an ended process's figures stay for as long as possible. */
-static bool lock_a_seat(struct ledger *ledger, int fd, const struct ctl_file *ctl, uint32_t *slot_index)
+/* Slots are taken round-robin, so that an ended process's figures stay for as long as possible. */
+static bool lock_free_slot(struct ledger *ledger, int fd, const struct ctl_file *ctl, uint32_t *slot_index)
 {
     uint32_t first = atomic_fetch_add(&ledger->file->header.next_slot, 1);
     for (uint32_t step = 0; step < LEDGER_SLOTS; step++) {
         *slot_index = (first % LEDGER_SLOTS + step) % LEDGER_SLOTS;
         if (!file_lock_byte(fd, F_WRLCK, LOCK_FIRST_SLOT + *slot_index))
             continue;
-        if (!is_still_anchored(&ledger->file->slots[*slot_index], ctl)) {
+        if (!still_holds_memory(&ledger->file->slots[*slot_index], ctl)) {
             atomic_fetch_add(&ledger->file->header.next_slot, step);
             return true;
         }
@@ -136,16 +137,17 @@ static bool lock_a_seat(struct ledger *ledger, int fd, const struct ctl_file *ct
     return false;
 }
 
-static void take_over(struct ledger *ledger, const struct slot_params *params, struct ledger_slot *slot)
+static void init_slot(struct ledger *ledger, const struct slot_params *params, struct ledger_slot *slot)
 {
-    struct slot_record *entry = &ledger->file->slots[slot->slot_index];
+    struct slot_record *record = &ledger->file->slots[slot->slot_index];
     atomic_raise(&ledger->file->header.slot_count, slot->slot_index + 1);
-    /* The anchor first: whoever sees the new generation must not judge it by the old anchor. */
-    entry->liveness_lock = params->liveness_lock;
-    entry->node = params->node;
-    slot->generation = atomic_fetch_add(&entry->generation, 1) + 1;
+    /* The generation comes last, so that nobody tests the new owner by the old liveness lock. */
+    record->liveness_lock = params->liveness_lock;
+    record->node = params->node;
+    record->extension_generation = record->generation + 1;
+    slot->generation = atomic_fetch_add(&record->generation, 1) + 1;
 
-    for (int gpu = 0; gpu < LEDGER_GPUS; gpu++) {
+    for (int gpu = 0, gpu_count = ledger_gpu_count(ledger); gpu < gpu_count; gpu++) {
         if (!gpu_entry(ledger, gpu)->has_rows)
             continue;
         ledger_clear_slot(ledger, gpu, slot->slot_index, slot->slot_index, slot->generation);
@@ -153,12 +155,12 @@ static void take_over(struct ledger *ledger, const struct slot_params *params, s
         row->exported = row->peak = row->refusals = 0;
         row->gpu_ns = row->wait_ns = 0;
     }
-    entry->process = params->process;
-    entry->rank = params->rank;
-    entry->local_rank = params->local_rank;
-    entry->joined_at = clock_ns(CLOCK_REALTIME);
-    entry->flags = entry->engines = 0;
-    memcpy(entry->command, params->command, sizeof entry->command);
+    record->process = params->process;
+    record->rank = params->rank;
+    record->local_rank = params->local_rank;
+    record->joined_at = clock_ns(CLOCK_REALTIME);
+    record->flags = record->engines = 0;
+    memcpy(record->command, params->command, sizeof record->command);
 }
 
 bool ledger_join(struct ledger *ledger, const struct slot_params *params, const struct ctl_file *ctl,
@@ -168,14 +170,14 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
     int fd = ledger_reopen(ledger);
     if (fd < 0)
         return fail(error, "cannot join the ledger %s: %s", ledger->path, ledger_errno_text());
-    if (lock_a_seat(ledger, fd, ctl, &slot->slot_index)) {
+    if (lock_free_slot(ledger, fd, ctl, &slot->slot_index)) {
         void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
         if (pin != MAP_FAILED)
             slot->pin = pin;
         else
             fail(error, "cannot map the ledger %s: %s", ledger->path, errno_text(errno));
     } else {
-        fail(error, "all %d seats of the ledger %s are taken; a quota serves no more processes at once",
+        fail(error, "all %d slots of the ledger %s are taken; a quota serves no more processes at once",
              LEDGER_SLOTS, ledger->path);
     }
     if (!slot->pin) {
@@ -183,7 +185,7 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
         return false;
     }
     slot->kept_fd = file_keep_locks(fd, slot->pin);
-    take_over(ledger, params, slot);
+    init_slot(ledger, params, slot);
     return true;
 }
 

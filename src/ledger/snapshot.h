@@ -49,7 +49,8 @@ struct ledger_failure {
 struct quota_snapshot {
     char path[LEDGER_PATH], parent[LEDGER_PATH];
     uint32_t owner;
-    bool active; /* some process has the ledger open */
+    bool active;        /* some process has the ledger open */
+    bool has_uncounted; /* see ledger_note_uncounted */
     int64_t created_at;
     int64_t run_started_at, run_ended_at; /* 0 if no `run` has */
     int wait_status;
@@ -68,6 +69,10 @@ enum {
 
 bool snapshot_read(struct quota_snapshot *snapshot, struct ledger_location location,
                    const struct ctl_file *ctl, unsigned flags, struct error *error);
+
+/* From a descriptor, even of a deleted file. The location's path is only copied, and used in errors. */
+bool snapshot_read_fd(struct quota_snapshot *snapshot, int fd, struct ledger_location location,
+                      const struct ctl_file *ctl, unsigned flags, struct error *error);
 void snapshot_free(struct quota_snapshot *snapshot);
 
 /* The GPU with this entry number, or NULL. */

@@ -1,22 +1,23 @@
-/* The counting protocol, private to the ledger; tests/model/ledger.pml is its model.
+/* Lock-free updates of a GPU's totals and cells. Private to this folder; tests/model/ledger.pml is the model.
  *
- * A GPU's head names the record of the newest change. To make a change: finish that record by copying it into
- * its cells, write a record of one's own, and swap the head. A writer that dies or stops has either swapped
- * the head, and then the next one finishes its work, or it has changed nothing.
+ * The GPU's head points to the record of the newest transaction. A writer applies that record to its cells,
+ * prepares a record of its own, and publishes it with one compare-and-swap of the head. A writer that dies or
+ * stops has either published, and then the next writer applies its record, or it has changed nothing.
  *
- *     struct count count;
+ *     struct txn txn;
  *     do {
- *         if (!count_begin(&count, ledger, gpu)) ...damaged...
- *         count_set(&count, cell, count_get(&count, cell) + pages);
- *     } while (!count_commit(&count, writer));
+ *         if (!txn_begin(&txn, ledger, gpu)) ...damaged...
+ *         txn_set(&txn, cell, txn_get(&txn, cell) + pages);
+ *     } while (!txn_commit(&txn, writer));
  *
- * Whatever is read between the two calls was true at the commit, if the commit succeeds. */
+ * If the commit succeeds, every cell that was read since txn_begin still had that value. */
 #pragma once
 #include "ledger/internal.h"
 
-struct count {
-    struct ledger_file *file;
-    int gpu;
+struct txn {
+    struct ledger_gpu *entry;
+    struct ledger_row *rows;
+    struct shared_mem *shared_mem;
     uint64_t head;
     uint64_t used, pending, peak; /* pages */
     unsigned changes;
@@ -29,15 +30,15 @@ static inline uint16_t slot_cell(uint32_t slot_index, int kind)
     return slot_index * KIND_COUNT + kind;
 }
 
-static inline uint16_t share_cell(uint32_t share)
+static inline uint16_t shared_mem_cell(uint32_t index)
 {
-    return LEDGER_SLOTS * KIND_COUNT + share;
+    return LEDGER_SLOTS * KIND_COUNT + index;
 }
 
-/* False if the head or its record makes no sense. */
-bool count_begin(struct count *count, const struct ledger *ledger, int gpu);
-uint32_t count_get(const struct count *count, uint16_t cell);
+/* False if the head or its record is damaged. */
+bool txn_begin(struct txn *txn, const struct ledger *ledger, int gpu);
+uint32_t txn_get(const struct txn *txn, uint16_t cell);
 
-/* At most two different cells in one change. */
-void count_set(struct count *count, uint16_t cell, uint64_t pages);
-bool count_commit(struct count *count, uint32_t writer);
+/* At most two different cells in one transaction. */
+void txn_set(struct txn *txn, uint16_t cell, uint64_t pages);
+bool txn_commit(struct txn *txn, uint32_t writer);

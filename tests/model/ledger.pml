@@ -1,7 +1,7 @@
-/* The ledger's counting protocol (src/ledger/txn.c, member.c and sweep.c) for one GPU.
+/* The ledger's counting protocol (src/ledger/txn.c, slot.c and reap.c) for one GPU.
  *
- * Two processes each take a seat, ask for one page, and give it back. The first can die after any step;
- * a successor then reuses its seat. A refused process sweeps and asks again. Every shared read or write is
+ * Two processes each take a slot, ask for one page, and give it back. The first can die after any step;
+ * a successor then reuses its slot. A refused process reaps and asks again. Every shared read or write is
  * a step of its own, so a stopped process is just one that is not scheduled, and no step ever waits.
  *
  * Each -DBREAK_* removes one safeguard; the tests require that the checker then finds a fault. */
@@ -9,25 +9,25 @@
 #ifndef LIMIT
 #define LIMIT 1
 #endif
-#define SEATS 2
+#define SLOTS 2
 
 typedef Record { byte total; byte cell; byte version; byte pages };
 
 byte head_sequence, head_writer, head_buffer;
-Record records[SEATS * 2];
-byte cell_version[SEATS], cell_pages[SEATS];
-byte generation[SEATS];
-bool locked[SEATS];
+Record records[SLOTS * 2];
+byte cell_version[SLOTS], cell_pages[SLOTS];
+byte generation[SLOTS];
+bool locked[SLOTS];
 
-/* Ghosts: what the protocol must agree with. */
-byte owed[SEATS];   /* each seat's pages, changed at the instant of a commit */
-byte really[SEATS]; /* what the driver holds for each seat */
+/* Ghost variables: what the protocol must agree with. */
+byte owed[SLOTS];   /* each slot's pages, changed at the instant of a commit */
+byte really[SLOTS]; /* what the driver holds for each slot */
 
-#define NAMED records[head_writer * 2 + head_buffer]
+#define NEWEST records[head_writer * 2 + head_buffer]
 
-/* Every step of a mortal process may be its last. */
+/* A process that may die can do so at any step. */
 #define STEP(body) \
-    if :: d_step { body } :: mortal -> goto died fi
+    if :: d_step { body } :: may_die -> goto died fi
 
 inline begin() {
     do
@@ -57,24 +57,24 @@ inline begin() {
 
 inline commit(target, amount) {
 #ifdef BREAK_BUFFERS
-    from = seat * 2;
+    from = slot * 2;
 #else
-    from = (from == seat * 2 -> seat * 2 + 1 : seat * 2);
+    from = (from == slot * 2 -> slot * 2 + 1 : slot * 2);
 #endif
     STEP(records[from].total = total - pages + amount; records[from].cell = target);
     STEP(records[from].version = version + 1; records[from].pages = amount);
     STEP(done = (sequence == head_sequence);
          if
-         :: done -> head_sequence++; head_writer = seat; head_buffer = from % 2; owed[target] = amount
+         :: done -> head_sequence++; head_writer = slot; head_buffer = from % 2; owed[target] = amount
          :: else
          fi;
-         assert(NAMED.total == owed[0] + owed[1]);
-         assert(NAMED.total <= LIMIT);
+         assert(NEWEST.total == owed[0] + owed[1]);
+         assert(NEWEST.total <= LIMIT);
          assert(really[0] <= owed[0] && really[1] <= owed[1]);
          sequence = 0; from = 0; total = 0; version = 0; pages = 0)
 }
 
-/* Empties a seat's cell, unless the seat has changed hands since it was seen dead. */
+/* Empties a slot's cell, unless the slot has changed hands since it was seen dead. */
 inline refund(victim) {
     done = false;
     do
@@ -90,14 +90,14 @@ inline refund(victim) {
     assert(owed[victim] == 0 || generation[victim] != expected)
 }
 
-proctype member(byte seat; bool mortal)
+proctype worker(byte slot; bool may_die)
 {
     byte sequence, from, total, cell, version, pages, seen, expected;
-    bool done, swept, granted;
+    bool done, reaped, granted;
 
-    atomic { !locked[seat] -> locked[seat] = true };
-    STEP(generation[seat]++; expected = generation[seat]);
-    if :: expected > 1 -> refund(seat) :: else fi;
+    atomic { !locked[slot] -> locked[slot] = true };
+    STEP(generation[slot]++; expected = generation[slot]);
+    if :: expected > 1 -> refund(slot) :: else fi;
 
     do
     :: granted -> break
@@ -105,34 +105,34 @@ proctype member(byte seat; bool mortal)
        begin();
        if
        :: total + 1 <= LIMIT ->
-          STEP(version = cell_version[seat]; pages = cell_pages[seat]);
-          commit(seat, pages + 1);
+          STEP(version = cell_version[slot]; pages = cell_pages[slot]);
+          commit(slot, pages + 1);
           granted = done
-       :: total + 1 > LIMIT && !swept ->
-          swept = true;
-          STEP(expected = generation[1 - seat]);
-          if :: !locked[1 - seat] -> refund(1 - seat) :: else fi
+       :: total + 1 > LIMIT && !reaped ->
+          reaped = true;
+          STEP(expected = generation[1 - slot]);
+          if :: !locked[1 - slot] -> refund(1 - slot) :: else fi
        :: else ->
           /* The total was true and none of it is ours, so of two requests that fit alone one wins. */
-          assert(owed[seat] == 0);
+          assert(owed[slot] == 0);
           break
        fi
     od;
 
     if
     :: granted ->
-       STEP(really[seat] = 1; assert(really[0] + really[1] <= LIMIT && owed[seat] == 1));
-       STEP(really[seat] = 0; expected = generation[seat]);
-       refund(seat)
+       STEP(really[slot] = 1; assert(really[0] + really[1] <= LIMIT && owed[slot] == 1));
+       STEP(really[slot] = 0; expected = generation[slot]);
+       refund(slot)
     :: else
     fi;
 died:
-    atomic { really[seat] = 0; locked[seat] = false }
+    atomic { really[slot] = 0; locked[slot] = false }
 }
 
 init
 {
-    atomic { run member(0, true); run member(1, false); run member(0, false) };
+    atomic { run worker(0, true); run worker(1, false); run worker(0, false) };
     _nr_pr == 1;
-    assert(owed[1] == 0 && NAMED.total == owed[0])
+    assert(owed[1] == 0 && NEWEST.total == owed[0])
 }

@@ -182,7 +182,7 @@ os.kill(joined[500][0], signal.SIGKILL); os.waitpid(joined[500][0], 0)
 print(newcomer()[1])
 """), timeout=3 * TIMEOUT)
     assert done.stdout == f"{{0}} {rm.NO_MEMORY}\n0\n", done.stderr
-    assert_one_line(done.stderr.splitlines(), "all 1088 seats")
+    assert_one_line(done.stderr.splitlines(), "all 1088 slots")
 
 
 def test_more_shares_than_the_table_holds(machine):

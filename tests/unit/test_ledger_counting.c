@@ -2,10 +2,11 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ledger/ledger.h"
+#include "ledger/format.h"
 #include "scene.h"
 #include "util/clock.h"
 #include "util/hash.h"
@@ -53,7 +54,7 @@ TEST(seats_run_out_with_a_message_and_are_reused_clean)
         assert_true(holder_take(&(struct holder){.slot = *slot}, MIB, NO_LIMIT));
     }
     assert_false(ledger_join(&scene.ledger, &params, &scene.ctl, &last.slot, &scene.error));
-    assert_contains(scene.error.text, "all 1088 seats");
+    assert_contains(scene.error.text, "all 1088 slots");
     ledger_leave(&slots[500]);
     last = holder_join();
     assert_true(last.slot.slot_index == slots[500].slot_index && holder_take(&last, 2 * MIB, NO_LIMIT));
@@ -72,6 +73,50 @@ TEST(gpus_are_keyed_by_uuid_and_instance)
     for (int gpu = 2; gpu <= LEDGER_GPUS; gpu++)
         assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {gpu}}),
                          gpu < LEDGER_GPUS ? gpu : -1);
+}
+
+TEST(gpus_in_the_extension_are_counted_reaped_and_read_like_the_others)
+{
+    struct holder live = holder_join(), dead = holder_join();
+    struct stat status;
+    for (int gpu = 1; gpu < LEDGER_GPUS; gpu++) {
+        assert_int_equal(stat(scene.path, &status), 0);
+        assert_int_equal(status.st_size, gpu <= BASE_GPUS ? LEDGER_FILE_SIZE : LEDGER_EXTENDED_SIZE);
+        struct ledger_watch watch = ledger_watch_start(&scene.ledger, -1);
+        assert_false(ledger_watch_has_changed(&watch));
+        assert_int_equal(ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {gpu}, .index = gpu}), gpu);
+        assert_true(ledger_watch_has_changed(&watch) &&
+                    ledger_prepare_rows(&scene.ledger, gpu, &scene.error));
+        ledger_commit(&scene.ledger, gpu, &live.slot, 0, KIND_DATA, gpu * MIB);
+        ledger_commit(&scene.ledger, gpu, &dead.slot, 0, KIND_DATA, MIB);
+    }
+    holder_leave(&dead);
+    const struct gpu_snapshot *gpus = scene_look();
+    assert_int_equal(scene.view.gpu_count, LEDGER_GPUS);
+    for (int gpu = 1; gpu < LEDGER_GPUS; gpu++)
+        assert_true(gpus[gpu].used == gpu * MIB && gpus[gpu].peak == (gpu + 1) * MIB);
+
+    scene.ledger.file->slots[live.slot.slot_index].generation++; /* as release 0.1 takes a slot */
+    assert_int_equal(scene_look()[BASE_GPUS].used, 0);
+
+    assert_true(ledger_guard(&scene.ledger));
+    assert_int_equal(truncate(scene.path, LEDGER_FILE_SIZE), 0);
+    assert_false(ledger_guard(&scene.ledger));
+    holder_leave(&live);
+}
+
+TEST(a_watch_sees_charges_and_new_limits)
+{
+    struct holder holder = holder_join();
+    struct ledger_watch counted = ledger_watch_start(&scene.ledger, 0),
+                        absent = ledger_watch_start(&scene.ledger, -1);
+    assert_false(ledger_watch_has_changed(&counted));
+    assert_true(holder_take(&holder, MIB, NO_LIMIT));
+    assert_true(ledger_watch_has_changed(&counted) && !ledger_watch_has_changed(&absent));
+    counted = ledger_watch_start(&scene.ledger, 0);
+    assert_true(ledger_change_limits(&scene.ledger, &(struct limits){.memory = MIB}, LIMITS_UPDATE));
+    assert_true(ledger_watch_has_changed(&counted) && ledger_watch_has_changed(&absent));
+    holder_leave(&holder);
 }
 
 static bool hold(const struct holder *holder, uint32_t tag, int from_kind)
@@ -179,6 +224,8 @@ int main(void)
         SCENE_TEST(a_member_lives_by_its_anchor_or_else_by_its_seat),
         SCENE_TEST(seats_run_out_with_a_message_and_are_reused_clean),
         SCENE_TEST(gpus_are_keyed_by_uuid_and_instance),
+        SCENE_TEST(gpus_in_the_extension_are_counted_reaped_and_read_like_the_others),
+        SCENE_TEST(a_watch_sees_charges_and_new_limits),
         SCENE_TEST(a_share_is_charged_once_while_any_anchor_remains),
         SCENE_TEST(a_reader_with_another_device_node_does_not_end_a_share),
         SCENE_TEST(stops_and_kills_at_any_instruction_delay_nobody_and_leave_no_drift),

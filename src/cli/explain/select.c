@@ -85,7 +85,7 @@ static void look_at(const char *path, void *context)
     /* Outside a cache, a ledger may have any name, but has one size. */
     bool may_be_one = S_ISREG(status.st_mode) && !str_ends_with(path, TMP_SUFFIX) &&
                       (str_ends_with(path, LEDGER_SUFFIX) || is_named_as_a_cache(path) ||
-                       status.st_size == LEDGER_FILE_SIZE);
+                       status.st_size == LEDGER_FILE_SIZE || status.st_size == LEDGER_EXTENDED_SIZE);
     if (may_be_one && !quotas_add(&walk->list, path, SNAPSHOT_FAILURES, &trouble))
         *walk->error = trouble;
 }
