@@ -14,6 +14,7 @@
 
 #include "lib/hooks/exec_env.h"
 #include "lib/hooks/hooks.h"
+#include "util/error.h"
 
 #ifndef SYS_execveat /* older than the kernel in glibc 2.17 */
 #ifdef __x86_64__
@@ -53,7 +54,10 @@ void exec_hooks_init(void)
 static size_t size_needed(char *const *environment)
 {
     exec_hooks_init();
-    return is_bypassed ? 0 : exec_env_size(environment);
+    if (is_bypassed)
+        return 0;
+    exec_env_check_preload();
+    return exec_env_size(environment);
 }
 
 /* An exec that succeeds after vfork leaves the mapping in the parent; only huge environments pay that. */
@@ -181,7 +185,7 @@ static bool is_in_environ(const char *entry)
 
 /* system and popen take environ, which other threads may be reading. So the shell restores its own
  * environment, and executes itself again to load the library. Returns NULL if out of memory. */
-static char *wrap_command(const char *command, size_t size)
+static char *write_command(const char *command, size_t size, bool executes_again)
 {
     char *text = NULL;
     size_t length;
@@ -194,12 +198,33 @@ static char *wrap_command(const char *command, size_t size)
                 put_quoted(out, *entry);
                 fputs("; ", out);
             }
-        fputs("exec /bin/sh -c ", out);
-        put_quoted(out, command);
-        fputs(" sh", out);
+        if (executes_again) {
+            fputs("exec /bin/sh -c ", out);
+            put_quoted(out, command);
+            fputs(" sh", out);
+        } else {
+            fputs(command, out);
+        }
         fclose(out);
     }
     free(buffer);
+    return text;
+}
+
+/* Quoting can make a command longer than an argument may be. It then runs in the first shell, which lacks the
+ * library but passes it on. */
+static char *wrap_command(const char *command, size_t size)
+{
+    size_t argument_max = 32 * (size_t)getpagesize(); /* the kernel's MAX_ARG_STRLEN */
+    char *text = write_command(command, size, true);
+    if (!text || strlen(text) < argument_max)
+        return text;
+    free(text);
+    text = write_command(command, size, false);
+    if (text && strlen(text) >= argument_max && strlen(command) < argument_max)
+        log_msg("a shell command of %zu bytes cannot start, because it leaves no room to restore the quota's "
+                "variables",
+                strlen(command));
     return text;
 }
 

@@ -1,7 +1,11 @@
 #include "lib/hooks/exec_env.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "config/env.h"
 #include "hami/env.h"
@@ -17,10 +21,27 @@ struct item {
     size_t length;
 };
 
-static const char *inherited; /* the preload list, if it has a quota's link */
-static struct item innermost;
+static const char *inherited;    /* the preload list, if the quota depends on it */
+static struct item innermost;    /* the first of the quotas' links */
+static struct item own_preload;  /* this library, where there is no link */
+static const char *link_target;  /* of the innermost link */
 static struct item next_preload; /* the preload that our ioctl calls, if any */
 static bool has_hami_quota;
+
+/* The path of the ledger that a link belongs to. */
+static bool ledger_of(struct item link, char path[LEDGER_PATH])
+{
+    size_t length = link.length - strlen(LINK_SUFFIX);
+    if (length < LEDGER_PATH)
+        *(char *)mempcpy(path, link.name, length) = '\0';
+    return length < LEDGER_PATH;
+}
+
+static char *path_of(struct item item, char path[PATH_MAX])
+{
+    *(char *)mempcpy(path, item.name, item.length < PATH_MAX ? item.length : 0) = '\0';
+    return path;
+}
 
 static struct item first_item(const char *list)
 {
@@ -73,16 +94,70 @@ static struct item item_for(const void *function)
     return item;
 }
 
+static bool defines_own_quota(const char *entry)
+{
+    return str_starts_with(entry, "GPUQUOTA_MEMORY=") || str_starts_with(entry, "GPUQUOTA_COMPUTE=") ||
+           str_starts_with(entry, "GPUQUOTA_LEDGER=");
+}
+
+static void remember_link_target(void)
+{
+    char link[PATH_MAX], target[PATH_MAX];
+    ssize_t length = readlink(path_of(innermost, link), target, sizeof target - 1);
+    if (length > 0) {
+        target[length] = '\0';
+        link_target = str_keep(target);
+    }
+}
+
 void exec_env_init(const void *next_ioctl)
 {
-    for (char *const *entry = environment_remembered(); *entry; entry++)
+    bool has_own_quota = false;
+    for (char *const *entry = environment_remembered(); *entry; entry++) {
         has_hami_quota |= hami_variable_names_a_quota(*entry);
+        has_own_quota |= defines_own_quota(*entry);
+    }
     const char *list = environment_get("LD_PRELOAD");
-    if (!list || !link_from(first_item(list)).length || !(inherited = str_keep(list)))
+    if (!list || !(has_hami_quota || has_own_quota || link_from(first_item(list)).length) ||
+        !(inherited = str_keep(list)))
         return;
     innermost = link_from(first_item(inherited));
-    if (next_item(first_item(inherited)).length) /* dladdr is slow: it reads all of libc's symbols */
+    if (innermost.length)
+        remember_link_target();
+    else if (!(own_preload = item_for((const void *)exec_env_init)).length)
+        inherited = NULL; /* /etc/ld.so.preload loads the library into every program */
+    if (inherited &&
+        next_item(first_item(inherited)).length) /* dladdr is slow: it reads all of libc's symbols */
         next_preload = item_for(next_ioctl);
+}
+
+/* Recreates a deleted link, if its quota still exists and is this user's. */
+static void restore_link(const char *link)
+{
+    char ledger[LEDGER_PATH];
+    struct stat status;
+    if (link_target && ledger_of(innermost, ledger) && lstat(ledger, &status) == 0 &&
+        status.st_uid == geteuid())
+        (void)!symlink(link_target, link);
+}
+
+void exec_env_check_preload(void)
+{
+    static struct log_limit once;
+    struct item preload = innermost.length ? innermost : own_preload;
+    if (!preload.length || !memchr(preload.name, '/', preload.length))
+        return;
+    char path[PATH_MAX];
+    int saved_errno = errno;
+    if (access(path_of(preload, path), R_OK) != 0) {
+        restore_link(path);
+        if (access(path, R_OK) != 0)
+            log_once(
+                &once,
+                "warning: programs started from here are outside the quota, because %s cannot be loaded: %s",
+                path, errno_text(errno));
+    }
+    errno = saved_errno;
 }
 
 /* If the variable is set twice, the dynamic linker takes the last value. */
@@ -99,6 +174,8 @@ static const char *preload_list_of(char *const *environment)
 static bool keeps_the_quota(const char *list)
 {
     struct item first = link_from(first_item(list));
+    if (!innermost.length)
+        return first.length || is_listed(own_preload, list);
     return is_same(first, innermost) || (is_listed(innermost, list) && !is_listed(first, inherited));
 }
 
@@ -112,12 +189,27 @@ static bool lacks_preload(const char *list)
     return inherited && (!keeps_the_quota(list) || lacks_next_preload(list));
 }
 
-static bool lacks_hami_variables(char *const *environment)
+static bool has_variable_of(const char *entry, char *const *environment)
 {
-    for (; has_hami_quota && environment && *environment; environment++)
-        if (hami_variable_names_a_quota(*environment))
-            return false;
-    return has_hami_quota;
+    size_t length = strcspn(entry, "=") + 1;
+    while (environment && *environment && strncmp(*environment, entry, length) != 0)
+        environment++;
+    return environment && *environment;
+}
+
+/* Under `run` the link defines the quota, and so GPUQUOTA_ limits and paths are not needed. */
+static bool is_missing(const char *entry, char *const *environment)
+{
+    bool is_needed = own_preload.length || (has_hami_quota && !defines_own_quota(entry));
+    return is_needed && !has_variable_of(entry, environment);
+}
+
+static bool lacks_variables(char *const *environment)
+{
+    for (char *const *entry = environment_remembered(); *entry; entry++)
+        if (is_missing(*entry, environment))
+            return true;
+    return false;
 }
 
 static size_t count_of(char *const *entries)
@@ -138,7 +230,7 @@ size_t exec_env_size(char *const *environment)
     if (!inherited && !has_hami_quota)
         return 0;
     const char *list = preload_list_of(environment);
-    if (!lacks_preload(list) && !lacks_hami_variables(environment))
+    if (!lacks_preload(list) && !lacks_variables(environment))
         return 0;
     size_t text =
         sizeof VARIABLE + strlen(list) + 1 + (inherited ? strlen(inherited) + next_preload.length + 2 : 0);
@@ -156,6 +248,8 @@ static char *write_preload(char *entry, const char *list)
 {
     char *end = stpcpy(entry, VARIABLE);
     bool restores_links = !keeps_the_quota(list);
+    if (restores_links && own_preload.length)
+        end = append(end, own_preload);
     for (struct item link = innermost; restores_links && link.length; link = link_from(next_item(link)))
         end = append(end, link);
     for (struct item item = first_item(list); item.length; item = next_item(item))
@@ -165,21 +259,6 @@ static char *write_preload(char *entry, const char *list)
         end = append(end, next_preload);
     end[-1] = '\0';
     return entry;
-}
-
-static bool has_variable_of(const char *entry, char *const *environment)
-{
-    size_t length = strcspn(entry, "=") + 1;
-    while (environment && *environment && strncmp(*environment, entry, length) != 0)
-        environment++;
-    return environment && *environment;
-}
-
-/* A pod's mode and headroom belong with its limits; a GPUQUOTA_ limit or path defines a separate quota. */
-static bool belongs_to_hami_quota(const char *entry)
-{
-    return !str_starts_with(entry, "GPUQUOTA_MEMORY=") && !str_starts_with(entry, "GPUQUOTA_COMPUTE=") &&
-           !str_starts_with(entry, "GPUQUOTA_LEDGER=");
 }
 
 char **exec_env_restore(char *const *environment, void *buffer)
@@ -192,10 +271,9 @@ char **exec_env_restore(char *const *environment, void *buffer)
             *end++ = *entry;
     if (sets_preload)
         *end++ = write_preload((char *)(restored + max_entries(environment)), list);
-    if (lacks_hami_variables(environment))
-        for (char *const *entry = environment_remembered(); *entry; entry++)
-            if (belongs_to_hami_quota(*entry) && !has_variable_of(*entry, environment))
-                *end++ = *entry;
+    for (char *const *entry = environment_remembered(); *entry; entry++)
+        if (is_missing(*entry, environment))
+            *end++ = *entry;
     *end = NULL;
     return restored;
 }
@@ -203,11 +281,7 @@ char **exec_env_restore(char *const *environment, void *buffer)
 void exec_env_visit_ledgers(void (*visit)(const char *path, void *context), void *context)
 {
     char path[LEDGER_PATH];
-    for (struct item link = innermost; link.length; link = link_from(next_item(link))) {
-        size_t length = link.length - strlen(LINK_SUFFIX);
-        if (length >= sizeof path)
-            continue;
-        *(char *)mempcpy(path, link.name, length) = '\0';
-        visit(path, context);
-    }
+    for (struct item link = innermost; link.length; link = link_from(next_item(link)))
+        if (ledger_of(link, path))
+            visit(path, context);
 }

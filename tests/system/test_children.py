@@ -1,0 +1,76 @@
+"""A child is never silently outside its parent's quota."""
+
+import os
+import shutil
+
+import pytest
+from harness.ledger import ledger_path
+from harness.machine import preloading, python
+from harness.needs import needs_namespaces
+from harness.paths import CLI, LIBRARY
+from harness.process import output
+
+TOTAL = python("cuda.start(); print(cuda.memory_info()[1] >> 20)")
+QUOTA = [CLI, "run", "--name", "q", "--memory", "2G", "--"]
+WARNING = "programs started from here are outside the quota"
+
+
+def limits(kind, folder):
+    return {"hami": {"CUDA_DEVICE_MEMORY_LIMIT": "2048m", "CUDA_DEVICE_MEMORY_SHARED_CACHE": folder / "a.cache"},
+            "own": {"GPUQUOTA_MEMORY": "2G", "GPUQUOTA_LEDGER": folder / "a.ledger"}}[kind]
+
+
+@pytest.mark.parametrize("kind", ["hami", "own"])
+def test_a_child_with_a_preload_of_its_own_keeps_the_library(machine, tmp_path, kind):
+    command = [*preloading(LIBRARY), "env", "LD_PRELOAD=librt.so.1"]
+    assert output(machine.run(*command, *TOTAL, env=limits(kind, tmp_path))) == "2048\n"
+    listed = output(machine.run(*command, "printenv", "LD_PRELOAD", env=limits(kind, tmp_path)))
+    assert listed.startswith(f"{LIBRARY}:librt.so.1:")
+
+
+@pytest.mark.parametrize("kind", ["hami", "own"])
+def test_each_missing_variable_is_restored(machine, tmp_path, kind):
+    variables = limits(kind, tmp_path)
+    for name, value in variables.items():
+        shown = machine.run(*preloading(LIBRARY), "env", "-u", name, "printenv", name, env=variables)
+        assert output(shown) == f"{value}\n"
+
+
+@pytest.mark.parametrize("size", [1000, 60_000, 125_000])
+@pytest.mark.parametrize("call", ["libc.system(command)", "libc.pclose(ctypes.c_void_p(libc.popen(command, b'w')))"],
+                         ids=["system", "popen"])
+def test_a_long_shell_command_full_of_quotes(machine, call, size):
+    result = machine.run(*QUOTA, *python(f"""
+import ctypes
+libc = ctypes.CDLL(None); libc.popen.restype = ctypes.c_void_p
+command = b": " + b"'' " * ({size} // 3) + b"; /usr/bin/printenv LD_PRELOAD; exit 3"
+os.environ.clear()
+print({call} >> 8)"""))
+    listed, status = output(result).split()
+    assert listed.startswith(f"{ledger_path('q')}.so") and status == "3"
+
+
+def test_a_shell_command_with_no_room_for_the_variables_says_so(machine):
+    longest = 32 * os.sysconf("SC_PAGESIZE") - 1
+    result = machine.run(*QUOTA, *python(f"os.environ.clear(); print(os.system(':' + ' ' * {longest - 1}) >> 8)"))
+    assert output(result) == "127\n" and "leaves no room" in result.stderr
+
+
+def test_a_deleted_link_is_recreated_for_the_next_child(machine):
+    code = f"import sys; os.unlink('{ledger_path('q')}.so'); os.execv(sys.argv[1], sys.argv[1:])"
+    result = machine.run(*QUOTA, *python(code), *TOTAL)
+    assert output(result) == "2048\n" and WARNING not in result.stderr
+
+
+def test_a_deleted_library_is_reported_once(machine, tmp_path):
+    copy = shutil.copy(LIBRARY, tmp_path)
+    code = python(f"import subprocess; os.unlink({copy!r}); subprocess.run('true'); os.system('true')")
+    result = machine.run(*preloading(copy), *code, env={"GPUQUOTA_MEMORY": "2G"})
+    assert result.stderr.count(f"{WARNING}, because {copy} cannot be loaded: No such file") == 1
+
+
+@needs_namespaces
+def test_a_sandbox_that_hides_the_quota_is_reported(machine):
+    sandbox = 'mount -t tmpfs none "$GPUQUOTA_DIR" && exec true'
+    result = machine.run(*QUOTA, "unshare", "--user", "--map-root-user", "--mount", "sh", "-c", sandbox)
+    assert result.returncode == 0 and WARNING in result.stderr
