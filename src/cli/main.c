@@ -1,7 +1,9 @@
 /* The gpuquota command: finds the subcommand. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 
@@ -25,24 +27,47 @@ static void print_help(FILE *out)
                  "gpuquota SUBCOMMAND --help lists its options; gpuquota --version prints the version.\n");
 }
 
+/* A slip of the fingers, as opposed to another word: "stop" does not mean top. */
+static bool is_typo_of(const char *word, const char *name)
+{
+    size_t length = strlen(word);
+    bool has_same_letters =
+        length == strlen(name) && strspn(word, name) == length && strspn(name, word) == length;
+    return *word == *name && (has_same_letters || (length >= 3 && str_starts_with(name, word)) ||
+                              str_distance(word, name) <= (length >= 6 ? 2U : 1U));
+}
+
 static int run_subcommand(int argc, char **argv)
 {
-    const struct command *nearest = commands[0];
-    for (const struct command *const *command = commands; *command; command++)
-        if (str_distance(argv[0], (*command)->name) < str_distance(argv[0], nearest->name))
-            nearest = *command;
-    if (strcmp(argv[0], nearest->name) != 0) {
-        log_msg("\"%s\" is not a subcommand; did you mean %s? See gpuquota --help", argv[0],
-                argv[0][0] == '-' ? "to put a subcommand such as run first" : nearest->name);
-        return EXIT_USAGE;
+    const char *hint = argv[0][0] == '-' ? "to put a subcommand such as run first" : NULL;
+    for (const struct command *const *command = commands; *command; command++) {
+        if (strcmp(argv[0], (*command)->name) == 0) {
+            cli_init();
+            return (*command)->main(*command, argc, argv);
+        }
+        if (!hint && !(*command)->is_unlisted && is_typo_of(argv[0], (*command)->name))
+            hint = (*command)->name;
     }
-    cli_init();
-    return nearest->main(nearest, argc, argv);
+    if (hint)
+        log_msg("\"%s\" is not a subcommand; did you mean %s? See gpuquota --help", argv[0], hint);
+    else
+        log_msg("\"%s\" is not a subcommand; gpuquota --help lists them", argv[0]);
+    return EXIT_USAGE;
+}
+
+/* Otherwise a file that we open would take a closed stream's number, and receive that stream's text. The
+ * placeholder fails every read and write, and a command that we start finds the descriptor closed. */
+static void occupy_closed_streams(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/", O_PATH | O_CLOEXEC);
 }
 
 int main(int argc, char **argv)
 {
     int status = 0;
+    occupy_closed_streams();
     if (argc < 2) {
         print_help(stderr);
         return EXIT_USAGE;

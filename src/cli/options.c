@@ -99,6 +99,19 @@ struct parser {
     bool has_reported;
 };
 
+/* An unset shell variable leaves an option without its value, or with an empty one. The last word is the
+ * value itself unless that was joined on with "=". */
+static bool apply_value(const struct child_input *input, const struct argp_option *option, const char *value,
+                        const char *last_word)
+{
+    const struct command *command = input->parser->command;
+    if (value == last_word && (str_starts_with(value, "--") || strcmp(value, "-h") == 0))
+        return usage_error(command, "--%s needs a value, but %.100s follows it", option->name, value);
+    return input->group->apply(option->key, value, input->target) &&
+           (!value || *value ||
+            usage_error(command, "--%s needs a value, but got an empty one", option->name));
+}
+
 static error_t parse_group(int key, char *value, struct argp_state *state)
 {
     const struct child_input *input = state->input;
@@ -111,7 +124,7 @@ static error_t parse_group(int key, char *value, struct argp_state *state)
     if (option->flags & OPTION_ARG_NEXT_WORD && !value && next && *next != '-')
         value = state->argv[state->next++];
     input->parser->next_word = state->next;
-    input->parser->has_reported = !input->group->apply(key, value, input->target);
+    input->parser->has_reported = !apply_value(input, option, value, state->argv[state->next - 1]);
     return input->parser->has_reported ? EINVAL : 0;
 }
 

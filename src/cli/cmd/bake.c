@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "cli/cli.h"
+#include "cli/output/file.h"
 #include "cli/output/json.h"
 #include "config/embedded_defaults.h"
 
@@ -48,21 +48,8 @@ static bool read_library(const char *path, struct library *library, struct error
 /* Replaces the file by rename, so that programs which have the old one loaded are not disturbed. */
 static bool write_library(const struct library *library, struct error *error)
 {
-    char tmp[PATH_MAX + 8];
-    size_t size = (size_t)library->status.st_size;
-    str_format(tmp, sizeof tmp, "%s.XXXXXX", library->path);
-    int fd = mkstemp(tmp);
-    errno = fd < 0 ? errno : ENOSPC; /* a short write sets none */
-    bool is_written = fd >= 0 && write(fd, library->bytes, size) == (ssize_t)size &&
-                      fchmod(fd, library->status.st_mode & 0777) == 0 && fsync(fd) == 0 &&
-                      rename(tmp, library->path) == 0;
-    if (!is_written)
-        fail(error, "cannot write %s: %s", library->path, strerror(errno));
-    if (fd >= 0 && !is_written)
-        unlink(tmp);
-    if (fd >= 0)
-        close(fd);
-    return is_written;
+    return replace_file(library->path, library->bytes, (size_t)library->status.st_size) ||
+           fail(error, "cannot write %s: %s", library->path, strerror(errno));
 }
 
 static bool compose(char *const *words, char text[DEFAULTS_TEXT_MAX], struct error *error)

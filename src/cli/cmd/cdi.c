@@ -1,16 +1,18 @@
 /* gpuquota cdi: a Container Device Interface spec whose "devices" are limits. */
 #include <errno.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/oci/hook.h"
+#include "cli/output/file.h"
 #include "cli/output/json.h"
 #include "cli/run/preflight.h"
 #include "config/parse.h"
+#include "util/file.h"
 #include "util/math.h"
 
 #define KIND "gpuquota.local/limit"
@@ -175,39 +177,37 @@ static void print_spec(FILE *out, const struct spec *spec)
     json_end(&json, '}');
 }
 
-/* Engines watch the folder, so the file gets its name only when whole. */
-static bool save_spec(const char *path, const struct spec *spec, struct error *error)
+static bool is_our_spec(const char *start)
 {
-    char tmp[PATH_MAX];
-    if (!str_ends_with(path, ".json"))
-        return fail(error, "engines would not read %.200s; give a name that ends in .json", path);
-    if (!str_format(tmp, sizeof tmp, "%s.%d.draft", path, (int)getpid()))
-        return fail(error, "the path given to --output is too long");
-    umask(022);
-    char *slash = strrchr(tmp, '/');
-    if (slash) { /* few machines come with /etc/cdi */
-        *slash = '\0';
-        mkdir(tmp, 0755);
-        *slash = '/';
-    }
-    FILE *out = fopen(tmp, "wxe");
-    if (!out)
-        return fail(error, "cannot write %s: %s", path, strerror(errno));
-    print_spec(out, spec);
-    bool is_complete = !ferror(out);
-    if (fclose(out) == 0 && is_complete && rename(tmp, path) == 0)
-        return true;
-    fail(error, "cannot write %s: %s", path, strerror(errno));
-    unlink(tmp);
-    return false;
+    return strstr(start, "\"" KIND "\"") != NULL;
 }
 
-static bool write_spec(const char *output, struct spec *spec, struct error *error)
+static bool save_spec(const char *path, const struct spec *spec, struct error *error)
 {
-    if (!find_files(spec, error) || (output && !save_spec(output, spec, error)))
+    char text[PATH_MAX];
+    if (!str_ends_with(path, ".json"))
+        return fail(error, "engines would not read %.200s; give a name that ends in .json", path);
+    if (file_read(path, text, sizeof text) > 0 && strstr(text, "\"cdiVersion\"") && !is_our_spec(text))
+        return fail(error, "%s will not be replaced, because it is the CDI spec of other devices", path);
+    umask(022);
+    if (str_copy(text, sizeof text, path))
+        mkdir(dirname(text), 0755); /* few machines come with /etc/cdi */
+    struct output_file output = {.path = path, .is_ours = is_our_spec};
+    if (!output_prepare(&output, NULL, error) || !output_begin(&output, error))
         return false;
-    if (!output)
+    print_spec(output.stream, spec);
+    return output_commit(&output, error);
+}
+
+static bool write_spec(const char *const *outputs, struct spec *spec, struct error *error)
+{
+    if (!find_files(spec, error))
+        return false;
+    if (!*outputs)
         print_spec(stdout, spec);
+    for (; *outputs; outputs++)
+        if (!save_spec(*outputs, spec, error))
+            return false;
 #if __GLIBC_MINOR__ > 17
     log_msg(
         "warning: this build is for glibc 2.%d, and an image with an older one may not start; the build that "
@@ -234,7 +234,8 @@ enum {
 
 struct cdi_arguments {
     struct spec spec;
-    const char *output, *on_create;
+    size_t output_count;
+    const char *outputs[OUTPUTS_MAX + 1], *on_create;
     bool on_stop;
 };
 
@@ -242,8 +243,12 @@ static bool apply_option(int key, const char *value, void *target)
 {
     struct cdi_arguments *arguments = target;
     struct error error;
+    if (key == KEY_OUTPUT && arguments->output_count == OUTPUTS_MAX) {
+        log_msg("--output can name %d files", OUTPUTS_MAX);
+        return false;
+    }
     if (key == KEY_OUTPUT)
-        arguments->output = value;
+        arguments->outputs[arguments->output_count++] = value;
     else if (key == KEY_ON_CREATE)
         arguments->on_create = value;
     else if (key == KEY_ON_STOP)
@@ -280,7 +285,7 @@ static int cdi_main(const struct command *command, int argc, char **argv)
         return conclude(oci_hook_create(arguments.on_create, &error), &error, EXIT_TROUBLE);
     if (arguments.on_stop)
         return conclude(oci_hook_stop(&error), &error, EXIT_TROUBLE);
-    return conclude(write_spec(arguments.output, &arguments.spec, &error), &error, EXIT_TROUBLE);
+    return conclude(write_spec(arguments.outputs, &arguments.spec, &error), &error, EXIT_TROUBLE);
 }
 
 const struct command cdi_command = {

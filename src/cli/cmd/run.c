@@ -35,15 +35,14 @@ enum {
 static bool apply_option(int key, const char *value, void *target)
 {
     struct run *run = target;
-    if (key == KEY_NAME)
-        run->name = value;
-    else if (key == KEY_PROFILE)
-        run->report.profile.path = value;
-    else if (value)
-        run->report.json.path = value;
-    else
-        run->report.prints_report = true;
-    return true;
+    if (key != KEY_NAME)
+        return exit_report_add(&run->report, value, key == KEY_PROFILE);
+    run->name = value;
+    if (*value == '/')
+        log_msg("--name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
+    else if (!*value)
+        log_msg("--name is empty; a quota's name must have 1 to %d bytes", QUOTA_NAME_MAX);
+    return *value && *value != '/';
 }
 
 static const struct option_group run_options = {
@@ -52,7 +51,8 @@ static const struct option_group run_options = {
         {"report", KEY_REPORT, "FILE", OPTION_ARG_OPTIONAL,
          .doc = "at the end, print peaks, refusals and GPU time, or write them to FILE as JSON"},
         {"profile", KEY_PROFILE, "FILE",
-         .doc = "record memory over time by library: a Perfetto trace, or a web page if FILE ends in .html"},
+         .doc = "record memory over time by library: a Perfetto trace, or a web page if FILE ends in .html; "
+                "may be repeated"},
         {0},
     },
     apply_option};
@@ -61,11 +61,6 @@ static bool parse_arguments(const struct command *command, int argc, char **argv
 {
     if (!(run->command = parse_options(command, argc, argv, run)))
         return false;
-    if (run->name && *run->name == '/') {
-        log_msg(
-            "a quota's name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
-        return false;
-    }
     return *run->command || usage_error(command, "no command was given");
 }
 
@@ -113,7 +108,7 @@ static int run_main(const struct command *command, int argc, char **argv)
 
     struct error error;
     pid_t child = -1;
-    if (exit_report_open(&run.report, &error) &&
+    if (exit_report_check(&run.report, run.command, &error) &&
         enter_quota(ctx, &run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
         exit_report_prepare(&run.report, &run.ledger, &error)) {
         warn_if_unlimitable(run.command[0]);
@@ -124,7 +119,7 @@ static int run_main(const struct command *command, int argc, char **argv)
         log_msg("%s", error.text);
         return EXIT_NOT_RUN;
     }
-    if (run.report.profile.file)
+    if (run.report.has_profile)
         recorder_start(&run.report.recorder);
     bool has_driver = unmetered_scan_init(&run.scan, run.link.library);
     int wait_status = child_wait(child, has_driver ? watch : NULL, &run);

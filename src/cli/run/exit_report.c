@@ -1,70 +1,98 @@
 #include "cli/run/exit_report.h"
 
-#include <errno.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
 
 #include "cli/explain/explain.h"
-#include "cli/profile/profile.h"
 #include "cli/run/report.h"
 #include "ledger/profile_format.h"
 #include "util/clock.h"
-#include "util/file.h"
 
-static bool open_output(struct output *output, const char *flag, struct error *error)
+static bool is_report_or_profile(const char *start)
 {
-    if (output->path && !*output->path)
-        return fail(error, "%s= needs the name of a file", flag);
-    return !output->path || (output->file = fopen(output->path, "we")) ||
-           fail(error, "%s: cannot write %s: %s", flag, output->path, strerror(errno));
+    return (str_starts_with(start, "{\n  \"name\": ") && strstr(start, "\n  \"ledger\": ")) ||
+           str_starts_with(start, "{\n  \"traceEvents\": ") ||
+           (str_starts_with(start, "<!DOCTYPE html>") && strstr(start, "<title>GPU memory profile<"));
 }
 
-bool exit_report_open(struct exit_report *report, struct error *error)
+static const char *option_of(const struct run_output *output)
 {
-    struct output *json = &report->json, *profile = &report->profile;
-    struct stat status;
-    if (!open_output(json, "--report", error) || !open_output(profile, "--profile", error))
+    return output->is_profile ? "--profile" : "--report";
+}
+
+bool exit_report_add(struct exit_report *report, const char *path, bool is_profile)
+{
+    if (path && report->output_count == OUTPUTS_MAX) {
+        log_msg("--report and --profile can name %d files together", OUTPUTS_MAX);
         return false;
-    if (json->file && profile->file && fstat(fileno(json->file), &status) == 0 && S_ISREG(status.st_mode) &&
-        file_identity(fileno(json->file)) == file_identity(fileno(profile->file)))
-        return fail(error, "--report and --profile both name %s; give each a file of its own", json->path);
+    }
+    if (path)
+        report->outputs[report->output_count++] =
+            (struct run_output){{.path = path, .is_ours = is_report_or_profile}, is_profile};
+    report->prints_report |= !path;
+    report->has_report |= !is_profile;
+    report->has_profile |= is_profile;
+    return true;
+}
+
+bool exit_report_check(struct exit_report *report, char *const *command, struct error *error)
+{
+    for (struct run_output *output = report->outputs; output < report->outputs + report->output_count;
+         output++) {
+        if (!output_prepare(&output->file, command, error))
+            return fail(error, "%s: %s", option_of(output), error->text);
+        for (const struct run_output *earlier = report->outputs; earlier < output; earlier++)
+            if (earlier->is_profile != output->is_profile && output_is_same(&earlier->file, &output->file))
+                return fail(error, "--report and --profile both name %s; give each a file of its own",
+                            earlier->file.path);
+    }
     return true;
 }
 
 bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error)
 {
     report->started_at = clock_ns(CLOCK_REALTIME);
-    if (report->prints_report || report->json.file)
+    if (report->has_report)
         ledger_change_limits(ledger, &(struct limits){.options[OPTION_TIMING] = OPTION_ON}, LIMITS_UPDATE);
-    return !report->profile.file || recorder_open(&report->recorder, ledger, error);
+    return !report->has_profile || recorder_open(&report->recorder, ledger, error);
 }
 
-static bool close_output(struct output *output)
+static bool write_output(struct run_output *output, const struct quota_list *quotas,
+                         struct timeline *timeline, double seconds, struct error *error)
 {
-    bool failed = ferror(output->file);
-    failed |= fclose(output->file) != 0;
-    if (failed)
-        log_msg("cannot write %s: %s", output->path, strerror(errno));
-    return !failed;
+    struct output_file *file = &output->file;
+    if (!output_begin(file, error))
+        return false;
+    if (!output->is_profile) {
+        report_as_json(file->stream, quotas, seconds);
+    } else if (!(path_is_html(file->path) ? timeline_write_html : timeline_write_trace)(file->stream,
+                                                                                        timeline)) {
+        output_abandon(file);
+        return fail(error, "no memory to write %s", file->path);
+    }
+    return output_commit(file, error);
 }
 
-static bool write_profile(struct exit_report *report, const struct quota_snapshot *quota)
+static bool write_outputs(struct exit_report *report, const struct quota_list *quotas, double seconds)
 {
-    struct timeline timeline;
+    struct timeline timeline = {0};
     struct error error;
-    const char *ending = strrchr(report->profile.path, '.');
-    bool is_page = ending && strcasecmp(ending, ".html") == 0;
-    bool done = timeline_build(&timeline, &report->recorder, quota, &error) &&
-                ((is_page ? timeline_write_html : timeline_write_trace)(report->profile.file, &timeline) ||
-                 fail(&error, "no memory to write the profile"));
-    if (!done)
+    bool has_timeline =
+        !report->has_profile || timeline_build(&timeline, &report->recorder, quotas->items, &error);
+    bool is_written = has_timeline;
+    if (!has_timeline)
         log_msg("%s", error.text);
     else if (timeline.is_truncated)
         log_msg("warning: the profile stops after %.1f s: it holds %d changes at most",
                 (double)timeline.length / SECOND, PROFILE_ENTRIES_MAX);
+    for (struct run_output *output = report->outputs; output < report->outputs + report->output_count;
+         output++)
+        if ((has_timeline || !output->is_profile) &&
+            !write_output(output, quotas, &timeline, seconds, &error)) {
+            log_msg("%s", error.text);
+            is_written = false;
+        }
     timeline_free(&timeline);
-    return close_output(&report->profile) && done;
+    return is_written;
 }
 
 static void explain_failure(const struct quota_list *quotas, int64_t since)
@@ -78,10 +106,10 @@ static void explain_failure(const struct quota_list *quotas, int64_t since)
 bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status)
 {
     double seconds = (double)(clock_ns(CLOCK_REALTIME) - report->started_at) / SECOND;
-    bool is_wanted = report->prints_report || report->json.file || report->profile.file, done = true;
+    bool is_wanted = report->has_report || report->has_profile;
     if (!is_wanted && wait_status == 0)
         return true;
-    if (report->profile.file)
+    if (report->has_profile)
         recorder_stop(&report->recorder);
     struct quota_list quotas;
     struct error error;
@@ -93,14 +121,9 @@ bool exit_report_write(struct exit_report *report, const struct ledger *ledger, 
     }
     if (report->prints_report)
         report_as_text(stderr, &quotas, seconds);
-    if (report->json.file) {
-        report_as_json(report->json.file, &quotas, seconds);
-        done = close_output(&report->json);
-    }
-    if (report->profile.file)
-        done &= write_profile(report, quotas.items);
+    bool is_written = write_outputs(report, &quotas, seconds);
     if (wait_status != 0)
         explain_failure(&quotas, report->started_at);
     quotas_free(&quotas);
-    return done;
+    return is_written;
 }

@@ -1,26 +1,27 @@
 /* What `run` prints and writes once the command has ended. */
 #pragma once
-#include <stdio.h>
-
+#include "cli/output/file.h"
 #include "cli/profile/profile.h"
 
-struct output {
-    const char *path; /* NULL if it was not asked for */
-    FILE *file;
-};
-
 struct exit_report {
-    bool prints_report;
-    struct output json, profile;
+    bool prints_report, has_report, has_profile;
+    size_t output_count;
+    struct run_output {
+        struct output_file file;
+        bool is_profile;
+    } outputs[OUTPUTS_MAX];
     struct recorder recorder;
     int64_t started_at; /* nanoseconds since 1970 */
 };
 
-/* Opens the files before the command starts, so that a bad path costs no run. */
-bool exit_report_open(struct exit_report *report, struct error *error);
+/* For --report and --profile. A report without a path goes to stderr. Prints a message on failure. */
+bool exit_report_add(struct exit_report *report, const char *path, bool is_profile);
+
+/* Checks the files before the command starts, so that a bad path costs no run. */
+bool exit_report_check(struct exit_report *report, char *const *command, struct error *error);
 
 /* Turns on in the ledger what the outputs need. */
 bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error);
 
-/* False if a file could not be written; it has said so. */
+/* Returns false, after a message, if a file could not be written. */
 bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status);
