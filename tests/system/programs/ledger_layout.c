@@ -22,6 +22,6 @@ int main(void)
     FIELD(slots[0].process.uid);
     FIELD(failures[1]);
     FIELD(rows[0][0]);
-    printf("\"file\": [0, %zu]}\n", sizeof(struct ledger_file));
+    printf("\"file\": [0, %d]}\n", LEDGER_FILE_SIZE);
     return 0;
 }
