@@ -50,8 +50,8 @@ test-slurm: tests
 	@scripts/need slurm
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_slurm.py $(PYTEST_FLAGS)
 
-test-portable:
-	@scripts/need build test portable
+test-portable: tests
+	@scripts/need portable
 	@scripts/portable x86_64 test
 	@scripts/portable aarch64 test
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_portable.py $(PYTEST_FLAGS)

@@ -47,7 +47,7 @@ def run_job(machine, build, *flags, name="q", before=(), env=None):
 
 def preload(machine, build, library=None, **variables):
     runtime = [SANITIZER_RUNTIME] if SANITIZER_RUNTIME and build == NEW else []
-    worker = machine.worker(*preloading(*runtime, library or build / "libgpuquota.so"), env=variables)
+    worker = machine.worker(*preloading(library or build / "libgpuquota.so", *runtime), env=variables)
     worker("None")
     return worker
 
