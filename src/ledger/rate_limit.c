@@ -2,36 +2,36 @@
 
 #include "ledger/format.h"
 
-struct pace pace_of(const struct ledger *ledger, int gpu, uint32_t slot_index)
+struct rate_limit rate_limit_of(const struct ledger *ledger, int gpu, uint32_t slot_index)
 {
-    return (struct pace){gpu_entry(ledger, gpu), 0, slot_index, &gpu_rows(ledger, gpu)[slot_index]};
+    return (struct rate_limit){gpu_entry(ledger, gpu), 0, slot_index, &gpu_rows(ledger, gpu)[slot_index]};
 }
 
-void pace_add_wait(struct pace pace, int64_t wait_ns)
+void rate_limit_add_wait(struct rate_limit limit, int64_t wait_ns)
 {
-    pace.gpu->wait_ns += wait_ns;
-    pace.row->wait_ns += wait_ns;
+    limit.gpu->wait_ns += wait_ns;
+    limit.row->wait_ns += wait_ns;
 }
 
-void pace_add_gpu_time(struct pace pace, int64_t gpu_ns)
+void rate_limit_add_gpu_time(struct rate_limit limit, int64_t gpu_ns)
 {
-    pace.gpu->gpu_ns += gpu_ns;
-    pace.row->gpu_ns += gpu_ns;
+    limit.gpu->gpu_ns += gpu_ns;
+    limit.row->gpu_ns += gpu_ns;
 }
 
-uint64_t pace_gpu_time(struct pace pace)
+uint64_t rate_limit_gpu_time(struct rate_limit limit)
 {
-    return pace.gpu->gpu_ns;
+    return limit.gpu->gpu_ns;
 }
 
-int64_t pace_capped_until(struct pace pace)
+int64_t rate_limit_capped_until(struct rate_limit limit)
 {
-    return pace.gpu->capped_until;
+    return limit.gpu->capped_until;
 }
 
-void pace_cap_until(struct pace pace, int64_t until)
+void rate_limit_cap_until(struct rate_limit limit, int64_t until)
 {
-    pace.gpu->capped_until = until;
+    limit.gpu->capped_until = until;
 }
 
 static int64_t clamp(int64_t value, int64_t lowest, int64_t highest)
@@ -39,45 +39,45 @@ static int64_t clamp(int64_t value, int64_t lowest, int64_t highest)
     return value < lowest ? lowest : value > highest ? highest : value;
 }
 
-static int64_t price(struct pace pace, int64_t gpu_ns)
+static int64_t price(struct rate_limit limit, int64_t gpu_ns)
 {
-    return clamp(gpu_ns, -PACE_LONGEST_WAIT, PACE_LONGEST_WAIT) * SHARE_WHOLE / pace.share;
+    return clamp(gpu_ns, -RATE_WAIT_MAX, RATE_WAIT_MAX) * SHARE_WHOLE / limit.share;
 }
 
-int64_t pace_turn_length(struct pace pace, int64_t now, int64_t cost, bool is_contended)
+int64_t rate_limit_quantum(struct rate_limit limit, int64_t now, int64_t cost, bool is_contended)
 {
-    struct ledger_gpu *gpu = pace.gpu;
-    int64_t turn = is_contended
-                       ? PACE_CONTENDED_TURN
-                       : clamp(PACE_PERIOD * pace.share / SHARE_WHOLE, PACE_SHORTEST_TURN, PACE_PERIOD);
-    /* Turns go round, so they must be equally long: beside one with long kernels, short ones would starve. */
+    struct ledger_gpu *gpu = limit.gpu;
+    int64_t quantum = is_contended ? QUANTUM_CONTENDED
+                                   : clamp(RATE_PERIOD * limit.share / SHARE_WHOLE, QUANTUM_MIN, RATE_PERIOD);
+    /* Processes are served in order, so one with short kernels would starve unless it books as much as the
+     * one with the longest. */
     int64_t longest = gpu->longest_until > now ? clamp(gpu->longest_turn, 0, SECOND) : 0;
-    if (cost > turn && (cost >= longest || gpu->longest_slot == pace.slot_index)) {
+    if (cost > quantum && (cost >= longest || gpu->longest_slot == limit.slot_index)) {
         gpu->longest_turn = cost;
-        gpu->longest_slot = pace.slot_index;
-        gpu->longest_until = clamp(gpu->paid_until, now, now + PACE_LONGEST_WAIT) + 2 * price(pace, cost);
-    } else if (gpu->longest_slot != pace.slot_index && longest > turn) {
-        turn = longest;
+        gpu->longest_slot = limit.slot_index;
+        gpu->longest_until = clamp(gpu->paid_until, now, now + RATE_WAIT_MAX) + 2 * price(limit, cost);
+    } else if (gpu->longest_slot != limit.slot_index && longest > quantum) {
+        quantum = longest;
     }
-    return cost > turn ? cost : turn;
+    return cost > quantum ? cost : quantum;
 }
 
-int64_t pace_book(struct pace pace, int64_t now, int64_t gpu_ns)
+int64_t rate_limit_book(struct rate_limit limit, int64_t now, int64_t gpu_ns)
 {
-    int64_t seen = pace.gpu->paid_until, start;
+    int64_t seen = limit.gpu->paid_until, start;
     do
-        start = clamp(seen, now - PACE_CREDIT, now + PACE_LONGEST_WAIT);
-    while (!atomic_compare_exchange_weak(&pace.gpu->paid_until, &seen, start + price(pace, gpu_ns)));
+        start = clamp(seen, now - RATE_CREDIT_MAX, now + RATE_WAIT_MAX);
+    while (!atomic_compare_exchange_weak(&limit.gpu->paid_until, &seen, start + price(limit, gpu_ns)));
     return start;
 }
 
-void pace_correct(struct pace pace, int64_t now, int64_t gpu_ns)
+void rate_limit_correct(struct rate_limit limit, int64_t now, int64_t gpu_ns)
 {
     /* The work began that much earlier, and has earned its share of the time since. */
-    int64_t earliest = now - PACE_CREDIT - clamp(gpu_ns, 0, PACE_LONGEST_WAIT);
-    int64_t seen = pace.gpu->paid_until, paid;
+    int64_t earliest = now - RATE_CREDIT_MAX - clamp(gpu_ns, 0, RATE_WAIT_MAX);
+    int64_t seen = limit.gpu->paid_until, paid;
     do
-        paid = clamp(seen, earliest, now + PACE_LONGEST_WAIT) + price(pace, gpu_ns);
-    while (!atomic_compare_exchange_weak(&pace.gpu->paid_until, &seen,
-                                         clamp(paid, earliest, now + PACE_LONGEST_WAIT)));
+        paid = clamp(seen, earliest, now + RATE_WAIT_MAX) + price(limit, gpu_ns);
+    while (!atomic_compare_exchange_weak(&limit.gpu->paid_until, &seen,
+                                         clamp(paid, earliest, now + RATE_WAIT_MAX)));
 }

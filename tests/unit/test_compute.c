@@ -1,4 +1,4 @@
-/* The controller and the measurement, on a clock of the test's own. */
+/* The arithmetic of pacing, part by part. test_pacing.c tests the parts together. */
 #include <stdlib.h>
 
 #include "ledger/format.h"
@@ -13,7 +13,7 @@ struct worker {
     int64_t cost, ready, used, longest_pause;
 };
 
-/* Workers that always have more to launch take their turns for a while. */
+/* Runs workers that always have more to launch. */
 static void work(uint32_t share, struct worker *workers, size_t count, int64_t duration)
 {
     struct ledger_gpu gpu = {0};
@@ -25,9 +25,9 @@ static void work(uint32_t share, struct worker *workers, size_t count, int64_t d
             next = workers[i].ready < next->ready ? &workers[i] : next;
         if (next->ready >= START + duration)
             return;
-        struct pace pace = {&gpu, share, (uint32_t)(next - workers), NULL};
-        int64_t quantum = pace_turn_length(pace, next->ready, next->cost, false);
-        int64_t pause = pace_book(pace, next->ready, quantum) - next->ready;
+        struct rate_limit limit = {&gpu, share, (uint32_t)(next - workers), NULL};
+        int64_t quantum = rate_limit_quantum(limit, next->ready, next->cost, false);
+        int64_t pause = rate_limit_book(limit, next->ready, quantum) - next->ready;
         next->longest_pause = pause > next->longest_pause ? pause : next->longest_pause;
         next->ready += (pause > 0 ? pause : 0) + quantum;
         next->used += quantum;
@@ -65,30 +65,30 @@ TEST(short_kernels_do_not_starve_beside_long_ones_of_the_same_quota)
 TEST(idle_time_earns_the_stated_credit_and_no_more)
 {
     struct ledger_gpu gpu = {0};
-    struct pace pace = {&gpu, 2500, 0, NULL};
+    struct rate_limit limit = {&gpu, 2500, 0, NULL};
     int64_t free_of_charge = 0;
-    while (pace_book(pace, START, MILLISECOND) < START)
+    while (rate_limit_book(limit, START, MILLISECOND) < START)
         free_of_charge += MILLISECOND;
-    assert_int_equal(free_of_charge, PACE_CREDIT / 4);
+    assert_int_equal(free_of_charge, RATE_CREDIT_MAX / 4);
 }
 
 TEST(a_light_service_never_waits)
 {
     struct ledger_gpu gpu = {0};
-    struct pace pace = {&gpu, 2500, 0, NULL};
+    struct rate_limit limit = {&gpu, 2500, 0, NULL};
     for (int64_t now = START; now < START + 10 * SECOND; now += 50 * MILLISECOND)
         for (int launch = 0; launch < 10; launch++)
-            assert_true(pace_book(pace, now, MILLISECOND) <= now);
+            assert_true(rate_limit_book(limit, now, MILLISECOND) <= now);
 }
 
-TEST(a_wrong_guess_is_paid_for_or_handed_back)
+TEST(a_wrong_estimate_is_charged_or_refunded)
 {
     struct ledger_gpu gpu = {.paid_until = START};
-    struct pace pace = {&gpu, 2500, 0, NULL};
-    pace_book(pace, START, MILLISECOND);
-    pace_correct(pace, START + SECOND, SECOND - MILLISECOND);
+    struct rate_limit limit = {&gpu, 2500, 0, NULL};
+    rate_limit_book(limit, START, MILLISECOND);
+    rate_limit_correct(limit, START + SECOND, SECOND - MILLISECOND);
     assert_int_equal(gpu.paid_until, START + 4 * SECOND);
-    pace_correct(pace, START + SECOND, -SECOND / 2);
+    rate_limit_correct(limit, START + SECOND, -SECOND / 2);
     assert_int_equal(gpu.paid_until, START + 2 * SECOND);
 }
 
@@ -97,10 +97,10 @@ TEST(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound)
     static const int64_t damage[] = {INT64_MAX, INT64_MIN, START};
     FOR_EACH (value, damage) {
         struct ledger_gpu gpu = {.paid_until = *value, .longest_turn = *value, .longest_until = *value};
-        struct pace pace = {&gpu, 100, 1, NULL};
-        pace_correct(pace, START, 3600 * SECOND);
-        assert_in_range(pace_turn_length(pace, START, MICROSECOND, false), MICROSECOND, SECOND);
-        assert_int_equal(pace_book(pace, START, MILLISECOND), START + PACE_LONGEST_WAIT);
+        struct rate_limit limit = {&gpu, 100, 1, NULL};
+        rate_limit_correct(limit, START, 3600 * SECOND);
+        assert_in_range(rate_limit_quantum(limit, START, MICROSECOND, false), MICROSECOND, SECOND);
+        assert_int_equal(rate_limit_book(limit, START, MILLISECOND), START + RATE_WAIT_MAX);
     }
 }
 
@@ -123,7 +123,7 @@ TEST(parallel_streams_count_once)
 }
 
 /* The context has 2 ms of each cycle. Its clock is far from the host's, and 50 ppm fast. */
-static double fraction_seen(int64_t cycle, unsigned launches_per_span, bool puts_probes_off)
+static double fraction_seen(int64_t cycle, unsigned launches_per_span, bool defers_probes)
 {
     struct contention contention = {0};
     unsigned seed = 1;
@@ -134,7 +134,7 @@ static double fraction_seen(int64_t cycle, unsigned launches_per_span, bool puts
     };
     for (int spans = 0; spans < SPANS;) {
         now += 1250 * MICROSECOND + rand_r(&seed) % (2500 * MICROSECOND);
-        bool is_prompt = now % cycle < 2 * MILLISECOND && !(puts_probes_off && spans % 2);
+        bool is_prompt = now % cycle < 2 * MILLISECOND && !(defers_probes && spans % 2);
         int64_t stamp = (is_prompt ? now : now - now % cycle + cycle) + 10 * MICROSECOND,
                 host = START + now - now / 20000;
         contention_add_probe(&contention, host - 5 * MICROSECOND, host, stamp);
@@ -182,7 +182,7 @@ static void measure(struct estimate *cost, int64_t ns, bool is_noisy)
     estimates_update(&(struct launch){cost, cost->ns}, 1, ns, is_noisy);
 }
 
-TEST(a_guess_follows_the_measurements)
+TEST(an_estimate_follows_the_measurements)
 {
     static struct estimate_table estimates;
     struct estimate *cost = estimate_find(&estimates, &estimates, 1);
@@ -198,7 +198,7 @@ TEST(a_guess_follows_the_measurements)
     assert_int_equal(estimate_find(&estimates, &estimates, 2)->state, ESTIMATE_NEW);
 }
 
-TEST(one_hiccup_does_not_make_a_tiny_kernel_dear)
+TEST(one_slow_launch_does_not_make_a_tiny_kernel_expensive)
 {
     static struct estimate_table estimates;
     struct estimate *cost = estimate_find(&estimates, &estimates, 1);
@@ -211,7 +211,7 @@ TEST(one_hiccup_does_not_make_a_tiny_kernel_dear)
     assert_in_range(cost->ns, 140 * MICROSECOND, 150 * MICROSECOND);
 }
 
-TEST(a_flood_of_new_kernels_does_not_push_out_a_dear_one)
+TEST(a_flood_of_new_kernels_does_not_evict_an_expensive_one)
 {
     static struct estimate_table estimates;
     measure(estimate_find(&estimates, &estimates, 0), SECOND, false);
@@ -228,15 +228,15 @@ int main(void)
         cmocka_unit_test(short_kernels_do_not_starve_beside_long_ones_of_the_same_quota),
         cmocka_unit_test(idle_time_earns_the_stated_credit_and_no_more),
         cmocka_unit_test(a_light_service_never_waits),
-        cmocka_unit_test(a_wrong_guess_is_paid_for_or_handed_back),
+        cmocka_unit_test(a_wrong_estimate_is_charged_or_refunded),
         cmocka_unit_test(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound),
         cmocka_unit_test(parallel_streams_count_once),
         cmocka_unit_test(probes_find_the_part_of_a_span_that_was_ours),
         cmocka_unit_test(clocks_that_drift_during_a_rest_are_no_neighbour),
         cmocka_unit_test(clocks_that_drift_between_rare_probes_are_no_neighbour),
-        cmocka_unit_test(a_guess_follows_the_measurements),
-        cmocka_unit_test(one_hiccup_does_not_make_a_tiny_kernel_dear),
-        cmocka_unit_test(a_flood_of_new_kernels_does_not_push_out_a_dear_one),
+        cmocka_unit_test(an_estimate_follows_the_measurements),
+        cmocka_unit_test(one_slow_launch_does_not_make_a_tiny_kernel_expensive),
+        cmocka_unit_test(a_flood_of_new_kernels_does_not_evict_an_expensive_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,25 +3,24 @@
 #include "util/clock.h"
 #include "util/math.h"
 
-#define PROMPT (70 * MICROSECOND)
+#define PROMPT (70 * MICROSECOND)         /* a probe that is stamped sooner found the context on the GPU */
 #define DRIVER_SLICE (1800 * MICROSECOND) /* of useful work, on an H100 with the driver's default */
-
-#define MEMORY (500 * MILLISECOND) /* of a neighbour that may have left */
+#define IDLE_DECAY (500 * MILLISECOND)    /* an idle period of this length halves the counts */
 
 enum {
-    DRIFT_DIVISOR = 5000, /* the two clocks drift apart: an H200's by 8 ppm, and we allow for 200 */
-    PROBES_PER_RUN = 64,  /* either may also be set, so their distance is found afresh */
-    PROBES_REMEMBERED = 64,
+    DRIFT_DIVISOR = 5000,   /* the two clocks drift apart: an H200's by 8 ppm, and we allow for 200 */
+    OFFSET_WINDOW = 64,     /* in probes; either clock may be set, so the offset is measured repeatedly */
+    PROBE_DECAY = 64,       /* this many new probes halve the counts */
     PROMPT_WHEN_ALONE = 12, /* in a row; beside one busy neighbour, that happens once in 10,000 */
 };
 
-static int64_t clock_distance(struct contention *contention, int64_t now, int64_t delay)
+static int64_t clock_offset(struct contention *contention, int64_t now, int64_t delay)
 {
     int64_t *lowest = contention->lowest_delays, drift = (now - contention->last_probed) / DRIFT_DIVISOR;
     lowest[0] += drift;
     lowest[1] += drift;
     contention->last_probed = now;
-    if (contention->probe_count % PROBES_PER_RUN == 0) {
+    if (contention->probe_count % OFFSET_WINDOW == 0) {
         lowest[1] = contention->probe_count ? lowest[0] : delay;
         lowest[0] = delay;
     }
@@ -29,7 +28,7 @@ static int64_t clock_distance(struct contention *contention, int64_t now, int64_
     return min_i64(lowest[0], lowest[1]);
 }
 
-static enum presence judge_late_probe(struct contention *contention, int64_t sent, int64_t stamp)
+static enum presence classify_late_probe(struct contention *contention, int64_t sent, int64_t stamp)
 {
     int64_t *starts = contention->slice_starts;
     int64_t latest_before = starts[0] <= sent ? starts[0] : starts[1];
@@ -47,8 +46,8 @@ static bool was_present(const struct contention *contention, enum presence prese
 
 bool contention_add_probe(struct contention *contention, int64_t before, int64_t after, int64_t stamp)
 {
-    int64_t sent = after + clock_distance(contention, before, stamp - before);
-    enum presence presence = stamp - sent < PROMPT ? PRESENT : judge_late_probe(contention, sent, stamp);
+    int64_t sent = after + clock_offset(contention, before, stamp - before);
+    enum presence presence = stamp - sent < PROMPT ? PRESENT : classify_late_probe(contention, sent, stamp);
     unsigned place = contention->probe_count++ % CONTENTION_PROBES;
     contention->prompt_in_a_row = presence == PRESENT ? contention->prompt_in_a_row + 1 : 0;
     contention->probes[place].sent = sent;
@@ -68,9 +67,9 @@ static void count_probes(struct contention *contention, struct span span)
             present += was_present(contention, contention->probes[place].presence);
         }
     }
-    /* A job with a small share sends few probes, so what it has seen also fades with time. */
+    /* A job with a small share sends few probes, so the counts also decay with time. */
     double idle = (double)max_i64(span.start - contention->counted_until, 0);
-    double kept = PROBES_REMEMBERED / (PROBES_REMEMBERED + seen) * MEMORY / (MEMORY + idle);
+    double kept = PROBE_DECAY / (PROBE_DECAY + seen) * IDLE_DECAY / (IDLE_DECAY + idle);
     contention->counted_until = max_i64(contention->counted_until, span.end);
     contention->seen = contention->seen * kept + seen;
     contention->present = contention->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
@@ -78,7 +77,7 @@ static void count_probes(struct contention *contention, struct span span)
                               : contention->present * kept + present;
 }
 
-static void forget_oldest(struct contention *contention)
+static void drop_oldest_span(struct contention *contention)
 {
     struct span *oldest = contention->spans;
     for (unsigned i = 1; i < contention->span_count; i++)
@@ -91,8 +90,8 @@ int64_t contention_add_span(struct contention *contention, struct span span, uns
 {
     if (span.end <= span.start)
         return 0;
-    int64_t fresh = span.end - span.start;
-    contention->kernels_are_long = fresh / launches > 3 * DRIVER_SLICE;
+    int64_t uncovered = span.end - span.start;
+    contention->kernels_are_long = uncovered / launches > 3 * DRIVER_SLICE;
     count_probes(contention, span);
 
     struct span merged = span;
@@ -101,20 +100,20 @@ int64_t contention_add_span(struct contention *contention, struct span span, uns
         int64_t overlap = min_i64(known->end, span.end) - max_i64(known->start, span.start);
         if (overlap < 0)
             continue;
-        fresh -= overlap;
+        uncovered -= overlap;
         merged = (struct span){min_i64(merged.start, known->start), max_i64(merged.end, known->end)};
         *known = contention->spans[--contention->span_count];
     }
     if (contention->span_count == CONTENTION_SPANS)
-        forget_oldest(contention);
+        drop_oldest_span(contention);
     contention->spans[contention->span_count++] = merged;
-    return fresh;
+    return uncovered;
 }
 
 double contention_own_fraction(const struct contention *contention)
 {
-    /* One imagined prompt probe makes it 1 before anything is known. */
+    /* Adding one prompt probe makes the fraction 1 when there are no probes yet. */
     double fraction = (contention->present + 1) / (contention->seen + 1);
-    /* A few late probes need no neighbour, and doubt must not favour the job. */
+    /* A few probes are late even without a neighbour, and the job must not be undercharged for them. */
     return fraction > 0.9 ? 1 : fraction < 0.125 ? 0.125 : fraction;
 }

@@ -1,9 +1,9 @@
-/* Turns the spans between a context's events into the GPU time that was really its own. It makes no calls.
+/* Finds how much of the time between a context's events was its own GPU time. This is pure arithmetic.
  *
- * Spans of parallel streams overlap, and count once. A span also holds the time slices of neighbours. To find
- * those, an event is now and then recorded on an idle stream: such a probe gets its timestamp at once while
- * the context is on the GPU, and otherwise only with the context's next slice. The share of prompt probes
- * within the spans is the share of the spans that was ours. A zeroed struct is a fresh one. */
+ * Spans on parallel streams overlap, and count once. A span also includes the time slices of other contexts.
+ * To find those, a probe event is regularly recorded on an idle stream. It is stamped promptly if the context
+ * is on the GPU, and otherwise in the context's next slice. The fraction of prompt probes within the spans is
+ * the fraction of the spans that was ours. A zeroed struct is a valid initial state. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
@@ -21,8 +21,8 @@ struct span {
 enum presence {
     ABSENT,
     PRESENT,
-    /* Late, but sent early in a slice of ours. While a kernel outlasts its slices, the GPU puts off some
-     * probes until the next one. */
+    /* Late, but sent early in one of our slices. While a kernel outlasts its slices, the GPU defers some
+     * probes to the next slice. */
     PRESENT_IF_KERNEL_IS_LONG,
 };
 
@@ -35,11 +35,11 @@ struct contention {
         enum presence presence;
     } probes[CONTENTION_PROBES];
     uint64_t probe_count;
-    int64_t lowest_delays[2]; /* GPU clock minus host clock, over this run of probes and the one before */
+    int64_t lowest_delays[2]; /* GPU clock minus host clock, in this window of probes and the last */
     int64_t last_probed;      /* on the host's clock */
     int64_t slice_starts[2];  /* the newest first */
 
-    double seen, present; /* fading counts of the probes within spans */
+    double seen, present; /* exponentially decaying counts of the probes within spans */
     int64_t counted_until;
     uint64_t prompt_in_a_row;
     bool kernels_are_long;

@@ -1,6 +1,6 @@
-/* What each kernel is expected to cost, so that a launch can be paid for before it is queued. Measurement
- * corrects the payment afterwards: a poor guess makes the pace uneven, not wrong. Threads share the table
- * without a lock, since a lost update is only such a guess. */
+/* The expected duration of each kernel, so that a launch can be paid for before it is queued. Timing corrects
+ * the payment afterwards, so a poor estimate makes pacing uneven but does not change the share. Threads use
+ * the table without a lock, because a lost update only makes an estimate poorer. */
 #pragma once
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -8,12 +8,12 @@
 
 #include "util/clock.h"
 
-#define ESTIMATE_TOLERANCE (200 * MICROSECOND) /* a smaller error may be a hiccup of the host's */
+#define ESTIMATE_TOLERANCE (200 * MICROSECOND) /* a smaller error may be a delay on the host */
 
 enum estimate_state {
     ESTIMATE_NEW,
-    ESTIMATE_PENDING,
-    ESTIMATE_MEASURED_ONCE, /* a first launch also loads the code, so the second is measured alone as well */
+    ESTIMATE_PENDING,       /* its first launch has not been timed yet */
+    ESTIMATE_MEASURED_ONCE, /* a first launch also loads the code, so the second is timed alone too */
     ESTIMATE_KNOWN,
     ESTIMATE_EXEMPT, /* it waits for other GPUs, and is neither paced nor charged */
 };
@@ -22,7 +22,7 @@ struct estimate {
     _Atomic uint64_t key;
     _Atomic int64_t ns;
     _Atomic int state;
-    _Atomic int ends_runs; /* above 0 if the program has paused after it; falls whenever it does not */
+    _Atomic int ends_runs; /* set when a run ends after this kernel, and decremented when one does not */
 };
 
 enum {
@@ -34,14 +34,14 @@ struct estimate_table {
     struct estimate entries[(1 << ESTIMATE_BITS) + ESTIMATE_WAYS];
 };
 
-/* A kernel that is not in the table takes the place of another. */
+/* A kernel that is not in the table evicts the cheapest in its set. */
 struct estimate *estimate_find(struct estimate_table *estimates, const void *code, uint64_t shape);
 
-/* One launch of a measured batch, and what was paid for it. */
+/* One launch of a timed batch, and what was paid for it. */
 struct launch {
     struct estimate *estimate;
     int64_t ns;
 };
 
-/* Spreads a batch's time over its kernels. With is_noisy, it follows only slowly. */
+/* Divides a batch's time among its kernels. A noisy measurement moves the estimates more slowly. */
 void estimates_update(const struct launch *launches, unsigned count, int64_t measured, bool is_noisy);

@@ -1,112 +1,36 @@
-/* What every launch goes through, on the program's own thread.
+/* The path of every launch, on the program's own thread. Start reading at compute_before_launch. All the
+ * sleeping is in throttle.c.
  *
- * A launch is paid for by its expected cost. To learn the truth, runs of launches on a stream are cut into
- * batches with an event at each end. An event goes into a stream only during a call on that stream, since at
- * any other time the stream may be destroyed or capturing. So a batch must be closed before the program stops
- * launching, which is guessed from earlier runs. If the stream runs dry first, what was paid
- * stands. */
+ * A launch is paid for in advance by its estimate, and timing its batch corrects the payment. An event can be
+ * recorded only during the program's own call on that stream, because at any other time the stream may be
+ * destroyed or capturing. So a batch must be closed before its run ends, and that end is predicted from
+ * earlier runs. If the stream goes idle first, the batch is discarded and the estimates stand. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "config/env.h"
-#include "lib/compute/throttle.h"
+#include "lib/compute/stream_state.h"
 #include "util/clock.h"
 #include "util/math.h"
 
-#define BATCH_TIME (2 * MILLISECOND)
-#define HOST_GAP (30 * MICROSECOND)  /* after a longer pause, the stream may have run dry */
-#define LAUNCH_LAG (8 * MICROSECOND) /* so soon after its work is due to end, a stream still seems busy */
+#define HOST_GAP (30 * MICROSECOND) /* after a longer gap between launches, the stream may be idle */
 #define HOST_GAP_MAX (500 * MICROSECOND)
+#define LAUNCH_LAG (8 * MICROSECOND) /* a stream still appears busy for this long after its work */
 #define CHEAP_RUN (200 * MICROSECOND)
 #define EXPENSIVE_RUN (3 * MILLISECOND)
 #define SAMPLE_PERIOD (100 * MILLISECOND)
-#define CALL_TIME_MAX (100 * MICROSECOND) /* in a slower one, the thread may just have been preempted */
+#define BATCH_TIME (2 * MILLISECOND)
+#define CALL_TIME_MAX (100 * MICROSECOND) /* a slower launch call may just have been preempted */
 
 enum {
     LAUNCHES_PER_SAMPLE = 128,
-    SAMPLES_MAX = 32, /* in a period */
-    FALSE_ENDS_FORGIVEN = 2
+    SAMPLES_MAX = 32,          /* in a period */
+    MISPREDICTED_ENDS_MAX = 2, /* after this many, a kernel is no longer expected to end a run */
 };
 
-/* A closed batch is asked about by its own end, since a copy may have been queued behind it. */
-static bool is_still_busy(const struct stream_state *ss)
-{
-    int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    if (cuda()->cuThreadExchangeStreamCaptureMode(&mode) != CUDA_SUCCESS)
-        return false;
-    CUresult status =
-        ss->last_end ? cuda()->cuEventQuery(ss->last_end->handle) : cuda()->cuStreamQuery(ss->stream);
-    cuda()->cuThreadExchangeStreamCaptureMode(&mode);
-    return status == CUDA_ERROR_NOT_READY;
-}
+/* Streams */
 
-static bool feels_its_share(const struct stream_state *ss)
-{
-    return ss->last_launch - ss->last_held_back < SECOND;
-}
-
-/* Two events are dear beside a short run, so those are left to the samples. So are longer ones while the
- * share is not felt, since a small error then changes nothing, and while the pacing thread has enough to
- * read. */
-static bool is_worth_measuring(const struct stream_state *ss, int64_t run_cost)
-{
-    return run_cost >= EXPENSIVE_RUN || (run_cost >= CHEAP_RUN && feels_its_share(ss) &&
-                                         event_timer_can_sample(ss->timer, ss->last_launch));
-}
-
-/* A kernel that is thought cheap may have grown, so in each period some launches in a row are measured one by
- * one. They begin at random, or they would always be the first after the program's pause. */
-static void plan_samples(struct stream_state *ss, int64_t now)
-{
-    uint64_t launches = ss->launches - ss->samples.planned_after;
-    uint64_t count =
-        launches / LAUNCHES_PER_SAMPLE + (uint64_t)(now - ss->samples.planned_at) / SAMPLE_PERIOD;
-    ss->samples.first = ss->launches + (launches ? (uint64_t)rand_r(&thread_streams->seed) % launches : 0);
-    /* The very first is measured, in case the thread or the stream is there for just that one. */
-    ss->samples.count = launches ? min_u64(count, SAMPLES_MAX) : 1;
-    ss->samples.planned_after = ss->launches;
-    ss->samples.planned_at = now;
-}
-
-static bool is_sampled(const struct stream_state *ss)
-{
-    return ss->launches - ss->samples.first < ss->samples.count;
-}
-
-static bool may_have_run_dry(const struct stream_state *ss, int64_t now)
-{
-    return now - ss->last_launch > HOST_GAP || now > ss->busy_until + LAUNCH_LAG;
-}
-
-/* After a long pause, a busy stream proves nothing: another thread may have started it again. */
-static bool run_goes_on(const struct stream_state *ss, int64_t now)
-{
-    if (!ss->batch && !ss->last_end)
-        return now - ss->last_launch <= HOST_GAP;
-    return !may_have_run_dry(ss, now) || (now - ss->last_launch <= HOST_GAP_MAX && is_still_busy(ss));
-}
-
-static void note_pause(struct stream_state *ss, int64_t now)
-{
-    if (run_goes_on(ss, now)) {
-        if (ss->last_end && ss->last_closer->ends_runs > 0)
-            ss->last_closer->ends_runs--;
-        return;
-    }
-    if (ss->batch && ss->batch->paid >= CHEAP_RUN)
-        ss->batch->launches[ss->batch->count - 1].estimate->ends_runs = FALSE_ENDS_FORGIVEN;
-    batch_discard(ss);
-    if (!ss->run_length)
-        return;
-    if (ss->measures_run) /* the ends of other runs go unseen */
-        ss->last_run_length = ss->run_length;
-    ss->measures_run =
-        is_worth_measuring(ss, ss->run_cost + ss->launch.ns) || now < ss->timer->underestimated_until;
-    ss->run_length = 0;
-    ss->run_cost = 0;
-}
-
-/* A capture launches nothing, and no event of ours may get into the graph. */
+/* A captured launch runs nothing, and our events must not get into the graph. */
 static bool is_capturing(CUstream stream)
 {
     int status;
@@ -127,121 +51,45 @@ static CUcontext context_of(CUstream stream)
     return cuda()->cuCtxGetCurrent(&context) == CUDA_SUCCESS ? context : NULL;
 }
 
-/* Whether the open batch is complete with one more launch of this cost. */
-static bool ends_batch(const struct stream_state *ss, int64_t cost)
-{
-    return ss->batch->count + 1 == BATCH_LAUNCHES || ss->batch->paid + cost >= BATCH_TIME ||
-           ss->run_length + 1 == ss->last_run_length ||
-           (ss->launch.estimate->ends_runs > 0 && ss->batch->paid + cost >= CHEAP_RUN &&
-            event_timer_can_sample(ss->timer, ss->last_launch));
-}
-
-/* Most launches fall in the middle of a run, where there is nothing to do but count. Such a launch puts no
- * event in the stream, so it need not ask about capture: the batch's last launch does, and then drops the
- * batch. */
-static bool just_counts(struct stream_state *ss)
-{
-    if (ss->launch.estimate->state != ESTIMATE_KNOWN || is_sampled(ss))
-        return false;
-    if (ss->batch) {
-        int64_t now = clock_ns(CLOCK_MONOTONIC);
-        if (may_have_run_dry(ss, now) || ends_batch(ss, ss->launch.ns))
-            return false;
-        ss->last_launch = now;
-    } else if (ss->last_end || ss->measures_run || is_worth_measuring(ss, ss->run_cost + ss->launch.ns) ||
-               clock_ns(CLOCK_MONOTONIC_COARSE) != ss->last_jiffy) {
-        return false;
-    } else {
-        ss->last_launch += ss->launch.ns; /* the exact clock is dear, and this will do without a batch */
-    }
-    return tokens_try_spend(ss->timer->tokens, ss->launch.ns);
-}
-
-static void begin_batch(struct stream_state *ss)
-{
-    ss->meets_idle_stream = !ss->last_end && !is_still_busy(ss);
-    batch_open(ss);
-    ss->last_launch = clock_ns(CLOCK_MONOTONIC);
-    if (ss->meets_idle_stream)
-        ss->busy_until = ss->last_launch;
-}
-
-static bool prepare_launch(struct stream_state *ss, bool is_held)
-{
-    int64_t now = clock_ns(CLOCK_MONOTONIC);
-    ss->last_jiffy = clock_ns(CLOCK_MONOTONIC_COARSE);
-    int state = ss->launch.estimate->state;
-    if (is_capturing(ss->stream)) {
-        batch_discard(ss);
-        return false;
-    }
-    note_pause(ss, now);
-    ss->last_launch = now;
-    if (state == ESTIMATE_EXEMPT) {
-        batch_flush(ss);
-        return false;
-    }
-    ss->is_alone = state != ESTIMATE_KNOWN;
-    throttle_launch(ss, is_held);
-
-    if (ss->is_alone && ss->batch)
-        batch_close(ss);
-    ss->measures_run |= is_worth_measuring(ss, ss->run_cost + ss->launch.ns);
-    if (now - ss->samples.planned_at >= SAMPLE_PERIOD)
-        plan_samples(ss, now);
-    bool is_measured_now = ss->is_alone || is_sampled(ss);
-    if (!ss->batch && (ss->measures_run || is_measured_now))
-        begin_batch(ss);
-    else if (ss->last_end)
-        batch_discard(ss);
-    /* Settled here, where the stream is known not to be capturing. */
-    ss->is_last = ss->batch && (is_measured_now || ends_batch(ss, ss->launch.ns));
-    return true;
-}
-
-static void estimate_launch(struct stream_state *ss, void *code, uint64_t shape)
-{
-    struct estimate *cost = estimate_find(&ss->timer->estimates, code, shape);
-    ss->code = code;
-    ss->is_kernel = shape != 0;
-    ss->is_alone = ss->is_last = false;
-    ss->launch = (struct launch){cost, cost->ns};
-}
-
-/* A stream of the program's own belongs to one context, so the same stream again means the same lane. */
+/* The state of the thread's previous launch, if that was on the same stream. Only a default stream can belong
+ * to another context by now. */
 static struct stream_state *latest_stream_state(CUstream stream)
 {
     struct stream_state *ss = thread_streams ? thread_streams->latest : NULL;
-    return ss && stream_state_matches(ss, is_default(stream) ? context_of(stream) : ss->timer->context,
-                                      stream)
+    if (!ss)
+        return NULL;
+    return stream_state_matches(ss, is_default(stream) ? context_of(stream) : ss->timer->context, stream)
                ? ss
                : NULL;
 }
 
-struct stream_state *compute_before_launch(void *code, uint64_t shape, CUstream stream)
+/* After a closed batch this queries its end event, because a copy may have been queued behind that. */
+static bool stream_is_busy(const struct stream_state *ss)
 {
-    const struct monitor_ops *monitor = compute_monitor;
-    bool is_held = monitor && !monitor->may_launch();
-    struct stream_state *ss = latest_stream_state(stream);
-    if (ss && !is_held) {
-        estimate_launch(ss, code, shape);
-        if (just_counts(ss))
-            return ss;
-    }
-    CUcontext context = compute_is_on() ? context_of(stream) : NULL;
-    bool was_tried = ss != NULL;
-    ss = context ? stream_state_find(context, stream) : NULL;
-    if (!ss && (!context || is_capturing(stream) || !(ss = stream_state_add(context, stream))))
-        return NULL;
-    estimate_launch(ss, code, shape);
-    if (!was_tried && !is_held && just_counts(ss))
-        return ss;
-    return prepare_launch(ss, is_held) ? ss : NULL;
+    int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (cuda()->cuThreadExchangeStreamCaptureMode(&mode) != CUDA_SUCCESS)
+        return false;
+    CUresult status = batch_state(ss) == BATCH_CLOSED ? cuda()->cuEventQuery(ss->batch.last_end->handle)
+                                                      : cuda()->cuStreamQuery(ss->stream);
+    cuda()->cuThreadExchangeStreamCaptureMode(&mode);
+    return status == CUDA_ERROR_NOT_READY;
 }
 
-/* NCCL's kernels spin until their peers arrive. Charging for that would make paced ranks delay each other
- * ever more. */
-static bool waits_for_peers(void *code)
+/* Cost estimation */
+
+static void estimate_launch(struct stream_state *ss, void *code, uint64_t shape)
+{
+    struct estimate *estimate = estimate_find(&ss->timer->estimates, code, shape);
+    ss->launch.code = code;
+    ss->launch.is_kernel = shape != 0;
+    ss->launch.is_timed_alone = ss->launch.closes_batch = false;
+    ss->launch.estimate = estimate;
+    ss->launch.cost = estimate->ns;
+}
+
+/* NCCL's kernels spin until their peers arrive. If that were charged, paced ranks would delay each other more
+ * at every step. */
+static bool is_nccl_kernel(void *code)
 {
     const char *name = NULL;
     return (cuda()->cuFuncGetName(&name, code) == CUDA_SUCCESS ||
@@ -249,12 +97,124 @@ static bool waits_for_peers(void *code)
            name && strstr(name, "nccl");
 }
 
-static void note_first_launch(struct stream_state *ss)
+static void classify_new_kernel(struct stream_state *ss)
 {
-    bool is_free = ss->is_kernel && waits_for_peers(ss->code);
-    ss->launch.estimate->state = is_free ? ESTIMATE_EXEMPT : ESTIMATE_PENDING;
-    if (is_free)
+    bool is_exempt = ss->launch.is_kernel && is_nccl_kernel(ss->launch.code);
+    ss->launch.estimate->state = is_exempt ? ESTIMATE_EXEMPT : ESTIMATE_PENDING;
+    if (is_exempt)
         batch_discard(ss);
+}
+
+/* Run detection */
+
+static bool was_throttled_recently(const struct stream_state *ss)
+{
+    return ss->last_launch - ss->last_throttled < SECOND;
+}
+
+/* Events cost too much for a cheap run, so it is only sampled. A run of medium cost is timed only while the
+ * job is at its share, when a small error matters, and while the worker thread can keep up. */
+static bool run_is_worth_timing(const struct stream_state *ss)
+{
+    int64_t cost = ss->run.cost + ss->launch.cost;
+    return cost >= EXPENSIVE_RUN || (cost >= CHEAP_RUN && was_throttled_recently(ss) &&
+                                     event_timer_can_sample(ss->timer, ss->last_launch));
+}
+
+static bool stream_may_be_idle(const struct stream_state *ss, int64_t now)
+{
+    return now - ss->last_launch > HOST_GAP || now > ss->batch.busy_until + LAUNCH_LAG;
+}
+
+/* After a long gap a busy stream proves nothing, because another thread may have launched on it. */
+static bool run_continues(const struct stream_state *ss, int64_t now)
+{
+    if (batch_state(ss) == BATCH_NONE)
+        return now - ss->last_launch <= HOST_GAP;
+    return !stream_may_be_idle(ss, now) || (now - ss->last_launch <= HOST_GAP_MAX && stream_is_busy(ss));
+}
+
+/* Remembers the run's length and last kernel, to predict the end of the next. */
+static void end_run(struct stream_state *ss, int64_t now)
+{
+    const struct batch *batch = ss->batch.open;
+    if (batch && batch->paid >= CHEAP_RUN)
+        batch->launches[batch->count - 1].estimate->ends_runs = MISPREDICTED_ENDS_MAX;
+    batch_discard(ss);
+    if (!ss->run.length)
+        return;
+    if (ss->run.is_timed) /* the fast path does not see where an untimed run ends */
+        ss->run.previous_length = ss->run.length;
+    ss->run.is_timed = run_is_worth_timing(ss) || now < ss->timer->underestimated_until;
+    ss->run.length = 0;
+    ss->run.cost = 0;
+}
+
+static void detect_end_of_run(struct stream_state *ss, int64_t now)
+{
+    if (!run_continues(ss, now))
+        end_run(ss, now);
+    else if (batch_state(ss) == BATCH_CLOSED && ss->batch.last_kernel->ends_runs > 0)
+        ss->batch.last_kernel->ends_runs--;
+}
+
+/* Sampling */
+
+/* A kernel with a low estimate may have become slower, so in each period a few consecutive launches are timed
+ * singly. They begin at a random place, or they would always be the first of a run. */
+static void plan_samples(struct stream_state *ss, int64_t now)
+{
+    uint64_t launches = ss->launch_count - ss->samples.planned_after;
+    uint64_t count =
+        launches / LAUNCHES_PER_SAMPLE + (uint64_t)(now - ss->samples.planned_at) / SAMPLE_PERIOD;
+    ss->samples.first =
+        ss->launch_count + (launches ? (uint64_t)rand_r(&thread_streams->seed) % launches : 0);
+    /* The very first launch is timed, in case it is the only one of this thread or stream. */
+    ss->samples.count = launches ? min_u64(count, SAMPLES_MAX) : 1;
+    ss->samples.planned_after = ss->launch_count;
+    ss->samples.planned_at = now;
+}
+
+static bool is_sampled(const struct stream_state *ss)
+{
+    return ss->launch_count - ss->samples.first < ss->samples.count;
+}
+
+/* Batching */
+
+/* Whether this launch fills the open batch, or is predicted to end the run. */
+static bool completes_batch(const struct stream_state *ss)
+{
+    int64_t cost = ss->batch.open->paid + ss->launch.cost;
+    return ss->batch.open->count + 1 == BATCH_LAUNCHES || cost >= BATCH_TIME ||
+           ss->run.length + 1 == ss->run.previous_length ||
+           (ss->launch.estimate->ends_runs > 0 && cost >= CHEAP_RUN &&
+            event_timer_can_sample(ss->timer, ss->last_launch));
+}
+
+static void begin_batch(struct stream_state *ss)
+{
+    ss->launch.found_stream_idle = batch_state(ss) == BATCH_NONE && !stream_is_busy(ss);
+    batch_open(ss);
+    ss->last_launch = clock_ns(CLOCK_MONOTONIC);
+    if (ss->launch.found_stream_idle)
+        ss->batch.busy_until = ss->last_launch;
+}
+
+/* Decides which batch the launch joins, if any, and whether it is the last in it. */
+static void choose_batch(struct stream_state *ss, int64_t now)
+{
+    if (ss->launch.is_timed_alone && batch_state(ss) == BATCH_OPEN)
+        batch_close(ss);
+    ss->run.is_timed |= run_is_worth_timing(ss);
+    if (now - ss->samples.planned_at >= SAMPLE_PERIOD)
+        plan_samples(ss, now);
+    bool must_be_timed = ss->launch.is_timed_alone || is_sampled(ss);
+    if (batch_state(ss) != BATCH_OPEN && (ss->run.is_timed || must_be_timed))
+        begin_batch(ss);
+    else if (batch_state(ss) == BATCH_CLOSED)
+        batch_discard(ss);
+    ss->launch.closes_batch = batch_state(ss) == BATCH_OPEN && (must_be_timed || completes_batch(ss));
 }
 
 static bool launches_block(void)
@@ -267,47 +227,116 @@ static bool launches_block(void)
     return answer == 2;
 }
 
-/* An idle GPU stamps the batch's start at once, and then waits for as long as the first launch call takes. A
- * graph begins before its call returns. */
-static int64_t idle_at_start(const struct stream_state *ss)
+/* An idle GPU stamps the start event at once, and then waits for as long as the first launch call takes. A
+ * graph starts before its call returns. */
+static int64_t idle_time_at_start(const struct stream_state *ss)
 {
     int64_t call = clock_ns(CLOCK_MONOTONIC) - ss->last_launch;
     if (ss->launch.estimate->state == ESTIMATE_NEW && call > HOST_GAP)
-        return call; /* it has loaded the code */
-    if (!ss->meets_idle_stream || !ss->is_kernel || launches_block())
+        return call; /* the call loaded the kernel's code */
+    if (!ss->launch.found_stream_idle || !ss->launch.is_kernel || launches_block())
         return 0;
     return min_i64(call, CALL_TIME_MAX);
+}
+
+static void add_to_batch(struct stream_state *ss)
+{
+    struct batch *batch = ss->batch.open;
+    batch->launches[batch->count++] = (struct launch){ss->launch.estimate, ss->launch.cost};
+    batch->paid += ss->launch.cost;
+    ss->batch.busy_until = max_i64(ss->batch.busy_until, ss->last_launch) + ss->launch.cost;
+    /* An endless run of tiny kernels goes back to being sampled, as if it were a new run. */
+    if (batch->count == BATCH_LAUNCHES && !was_throttled_recently(ss)) {
+        ss->run.is_timed = false;
+        ss->run.cost = 0;
+    }
+    if (ss->launch.closes_batch)
+        batch_close(ss);
+}
+
+/* The launch path */
+
+/* Most launches are in the middle of a run, and only spend tokens. They record no event, so they need not
+ * check for capture: the batch's last launch does, and then discards the batch. */
+static bool try_fast_path(struct stream_state *ss)
+{
+    if (ss->launch.estimate->state != ESTIMATE_KNOWN || is_sampled(ss))
+        return false;
+    if (batch_state(ss) == BATCH_OPEN) {
+        int64_t now = clock_ns(CLOCK_MONOTONIC);
+        if (stream_may_be_idle(ss, now) || completes_batch(ss))
+            return false;
+        ss->last_launch = now;
+    } else if (batch_state(ss) == BATCH_CLOSED || ss->run.is_timed || run_is_worth_timing(ss) ||
+               clock_ns(CLOCK_MONOTONIC_COARSE) != ss->last_coarse_time) {
+        return false;
+    } else {
+        ss->last_launch +=
+            ss->launch.cost; /* close enough outside a batch, and cheaper than the exact clock */
+    }
+    return tokens_try_spend(ss->timer->tokens, ss->launch.cost);
+}
+
+/* Returns false if the launch is not charged. */
+static bool slow_path(struct stream_state *ss, bool is_held_by_monitor)
+{
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    ss->last_coarse_time = clock_ns(CLOCK_MONOTONIC_COARSE);
+    int state = ss->launch.estimate->state;
+    if (is_capturing(ss->stream)) {
+        batch_discard(ss);
+        return false;
+    }
+    detect_end_of_run(ss, now);
+    ss->last_launch = now;
+    if (state == ESTIMATE_EXEMPT) {
+        batch_flush(ss);
+        return false;
+    }
+    ss->launch.is_timed_alone = state != ESTIMATE_KNOWN;
+    throttle_launch(ss, is_held_by_monitor);
+    choose_batch(ss, now);
+    return true;
+}
+
+struct stream_state *compute_before_launch(void *code, uint64_t shape, CUstream stream)
+{
+    const struct monitor_ops *monitor = compute_monitor;
+    bool is_held = monitor && !monitor->may_launch();
+    struct stream_state *ss = latest_stream_state(stream);
+    if (ss && !is_held) {
+        estimate_launch(ss, code, shape);
+        if (try_fast_path(ss))
+            return ss;
+    }
+    CUcontext context = compute_is_on() ? context_of(stream) : NULL;
+    bool has_tried_fast_path = ss != NULL;
+    ss = context ? stream_state_find(context, stream) : NULL;
+    if (!ss && (!context || is_capturing(stream) || !(ss = stream_state_add(context, stream))))
+        return NULL;
+    estimate_launch(ss, code, shape);
+    if (!has_tried_fast_path && !is_held && try_fast_path(ss))
+        return ss;
+    return slow_path(ss, is_held) ? ss : NULL;
 }
 
 void compute_after_launch(struct stream_state *ss, bool was_queued)
 {
     struct tokens *tokens = ss->timer->tokens;
     if (!was_queued) {
-        tokens->balance += ss->launch.ns;
+        tokens->balance += ss->launch.cost;
         return;
     }
-    if (ss->batch && !ss->batch->count)
-        ss->batch->idle = idle_at_start(ss);
-    if (ss->is_alone && ss->launch.estimate->state == ESTIMATE_NEW)
-        note_first_launch(ss);
-    ss->launches++;
-    ss->run_length++;
-    ss->run_cost += ss->launch.ns;
+    if (batch_state(ss) == BATCH_OPEN && !ss->batch.open->count)
+        ss->batch.open->idle = idle_time_at_start(ss);
+    if (ss->launch.is_timed_alone && ss->launch.estimate->state == ESTIMATE_NEW)
+        classify_new_kernel(ss);
+    ss->launch_count++;
+    ss->run.length++;
+    ss->run.cost += ss->launch.cost;
     atomic_store_explicit(&tokens->last_launch, ss->last_launch, memory_order_relaxed);
-
-    struct batch *batch = ss->batch;
-    if (!batch)
-        return;
-    batch->launches[batch->count++] = ss->launch;
-    batch->paid += ss->launch.ns;
-    ss->busy_until = max_i64(ss->busy_until, ss->last_launch) + ss->launch.ns;
-    /* An endless run of tiny kernels is sampled too, as if it began anew. */
-    if (batch->count == BATCH_LAUNCHES && !feels_its_share(ss)) {
-        ss->measures_run = false;
-        ss->run_cost = 0;
-    }
-    if (ss->is_last)
-        batch_close(ss);
+    if (batch_state(ss) == BATCH_OPEN)
+        add_to_batch(ss);
 }
 
 void compute_before_wait(CUstream stream)
@@ -316,7 +345,7 @@ void compute_before_wait(CUstream stream)
     if (ss && is_capturing(stream)) {
         batch_discard(ss);
     } else if (ss) {
-        note_pause(ss, clock_ns(CLOCK_MONOTONIC));
+        detect_end_of_run(ss, clock_ns(CLOCK_MONOTONIC));
         batch_flush(ss);
     }
 }

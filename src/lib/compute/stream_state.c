@@ -4,24 +4,14 @@
 
 #include "util/clock.h"
 
-_Thread_local struct thread_streams *thread_streams __attribute__((tls_model("initial-exec")));
+THREAD_LOCAL struct thread_streams *thread_streams;
 static pthread_key_t thread_streams_key;
 
-void batch_discard(struct stream_state *ss)
-{
-    if (ss->batch)
-        event_release(ss->timer, ss->batch->start);
-    event_release(ss->timer, ss->last_end);
-    free(ss->batch);
-    ss->batch = NULL;
-    ss->last_end = NULL;
-}
-
-static void free_thread_streams(void *ended)
+static void free_thread_streams(void *streams)
 {
     for (int i = 0; i < STREAMS_PER_THREAD; i++)
-        batch_discard(&((struct thread_streams *)ended)->all[i]);
-    free(ended);
+        batch_discard(&((struct thread_streams *)streams)->all[i]);
+    free(streams);
     thread_streams = NULL;
 }
 
@@ -63,25 +53,18 @@ struct stream_state *stream_state_add(CUcontext context, CUstream stream)
     return thread_streams->latest = oldest;
 }
 
-void batch_close(struct stream_state *ss)
+void stream_states_after_fork(void)
 {
-    struct batch *batch = ss->batch;
-    if (!batch || !batch->count || !(batch->end = event_record(ss->timer, ss->stream))) {
-        batch_discard(ss);
-        return;
-    }
-    batch->end->references++;
-    ss->last_end = batch->end;
-    ss->last_closer = batch->launches[batch->count - 1].estimate;
-    ss->batch = NULL;
-    event_timer_submit(ss->timer, batch, ss->last_launch);
+    if (thread_streams)
+        pthread_setspecific(thread_streams_key, NULL);
+    thread_streams = NULL;
 }
 
 void batch_open(struct stream_state *ss)
 {
-    struct event *start = ss->last_end ? ss->last_end : event_record(ss->timer, ss->stream);
-    ss->last_end = NULL;
-    struct batch *batch = ss->batch = start ? malloc(sizeof *batch) : NULL;
+    struct event *start = ss->batch.last_end ? ss->batch.last_end : event_record(ss->timer, ss->stream);
+    ss->batch.last_end = NULL;
+    struct batch *batch = ss->batch.open = start ? malloc(sizeof *batch) : NULL;
     if (!batch) {
         event_release(ss->timer, start);
         return;
@@ -92,15 +75,32 @@ void batch_open(struct stream_state *ss)
     batch->count = 0;
 }
 
+void batch_close(struct stream_state *ss)
+{
+    struct batch *batch = ss->batch.open;
+    if (!batch || !batch->count || !(batch->end = event_record(ss->timer, ss->stream))) {
+        batch_discard(ss);
+        return;
+    }
+    batch->end->references++;
+    ss->batch.last_end = batch->end;
+    ss->batch.last_kernel = batch->launches[batch->count - 1].estimate;
+    ss->batch.open = NULL;
+    event_timer_submit(ss->timer, batch, ss->last_launch);
+}
+
 void batch_flush(struct stream_state *ss)
 {
     batch_close(ss);
     batch_discard(ss);
 }
 
-void stream_states_after_fork(void)
+void batch_discard(struct stream_state *ss)
 {
-    if (thread_streams)
-        pthread_setspecific(thread_streams_key, NULL);
-    thread_streams = NULL;
+    if (ss->batch.open)
+        event_release(ss->timer, ss->batch.open->start);
+    event_release(ss->timer, ss->batch.last_end);
+    free(ss->batch.open);
+    ss->batch.open = NULL;
+    ss->batch.last_end = NULL;
 }

@@ -1,91 +1,105 @@
-#include "lib/compute/throttle.h"
-
+/* Where a launch sleeps: for HAMi's monitor, for the GPU's queue to drain, and for its share. The open batch
+ * is flushed before each sleep, so that the sleep is not timed as GPU work. */
 #include <errno.h>
 
+#include "lib/compute/stream_state.h"
 #include "util/clock.h"
 #include "util/math.h"
 
 #define QUEUED_TIME_MAX (20 * MILLISECOND)
-#define DRAIN_WAIT_MAX (500 * MILLISECOND) /* at the GPU; what we wait for may depend on this very launch */
+#define DRAIN_WAIT_MAX (500 * MILLISECOND) /* the queued work may itself be waiting for this launch */
+#define SHARE_CHECK_PERIOD (200 * MILLISECOND)
 
 enum {
     QUEUED_UNKNOWN_MAX = 16,
     QUEUED_LAUNCHES_MAX = 4 * BATCH_LAUNCHES
 };
 
-/* A guess can be far too low, so only so much may be queued on the strength of guesses. */
-static bool is_too_far_ahead(const struct stream_state *ss)
+static void wait_for_monitor(struct stream_state *ss)
+{
+    batch_flush(ss);
+    while (!compute_monitor->may_launch())
+        sleep_ns(10 * MILLISECOND);
+}
+
+/* An estimate can be far too low, so the work that is queued and not yet timed is limited. */
+static bool queue_is_full(const struct stream_state *ss)
 {
     const struct event_timer *timer = ss->timer;
     return (ss->launch.estimate->state == ESTIMATE_PENDING && timer->queued_batches) ||
-           (ss->is_alone && timer->queued_batches >= QUEUED_UNKNOWN_MAX) ||
+           (ss->launch.is_timed_alone && timer->queued_batches >= QUEUED_UNKNOWN_MAX) ||
            timer->queued_launches >= QUEUED_LAUNCHES_MAX ||
            (timer->queued_batches >= 2 && timer->queued_ns >= QUEUED_TIME_MAX);
 }
 
-/* Only where a batch begins, so that none is cut short for it. */
-static bool must_catch_up(const struct stream_state *ss)
+/* The queue is checked only between batches, so that none is cut short. */
+static bool must_drain_queue(const struct stream_state *ss)
 {
-    return (!ss->batch || ss->is_alone) && is_too_far_ahead(ss);
+    return (batch_state(ss) != BATCH_OPEN || ss->launch.is_timed_alone) && queue_is_full(ss);
 }
 
-static bool is_still_too_far_ahead(const struct stream_state *ss)
+static bool queue_is_full_after_poll(const struct stream_state *ss)
 {
     if (event_timer_trylock(ss->timer)) {
         event_timer_poll_inline(ss->timer);
         event_timer_unlock(ss->timer);
     }
-    return is_too_far_ahead(ss);
+    return queue_is_full(ss);
 }
 
-static void let_the_gpu_catch_up(struct stream_state *ss)
+static void wait_for_queue(struct stream_state *ss)
 {
-    struct estimate *cost = ss->launch.estimate;
+    struct estimate *estimate = ss->launch.estimate;
     int64_t start = clock_ns(CLOCK_MONOTONIC), waited = 0;
-    if (!is_still_too_far_ahead(ss))
+    if (!queue_is_full_after_poll(ss))
         return;
     batch_flush(ss);
     do {
-        int64_t queued = cost->state == ESTIMATE_PENDING ? 0 : ss->timer->queued_ns;
+        int64_t queued = estimate->state == ESTIMATE_PENDING ? 0 : ss->timer->queued_ns;
         int64_t pause = min_i64(queued, QUEUED_TIME_MAX) / 4 + waited / 8 + 20 * MICROSECOND;
         sleep_ns(min_i64(pause, 10 * MILLISECOND));
         waited = clock_ns(CLOCK_MONOTONIC) - start;
-    } while (is_still_too_far_ahead(ss) && waited < DRAIN_WAIT_MAX);
-    /* It has taken at least this long, and is not waited for again. */
-    if (cost->state == ESTIMATE_PENDING) {
-        cost->ns = waited;
-        cost->state = ESTIMATE_MEASURED_ONCE;
+    } while (queue_is_full_after_poll(ss) && waited < DRAIN_WAIT_MAX);
+    /* The kernel's first launch is still running. It takes at least this long, and is not awaited again. */
+    if (estimate->state == ESTIMATE_PENDING) {
+        estimate->ns = waited;
+        estimate->state = ESTIMATE_MEASURED_ONCE;
     }
 }
 
-static void throttle_wait(struct stream_state *ss, bool is_held)
+/* Books the next quantum, and sleeps until it starts or a share changes. */
+static void wait_for_share(struct stream_state *ss)
 {
     struct tokens *tokens = ss->timer->tokens;
+    int64_t booked_at = clock_ns(CLOCK_MONOTONIC), now = booked_at;
+    struct quantum quantum = tokens_book(tokens, now, ss->launch.cost);
+    if (quantum.start > now) {
+        batch_flush(ss);
+        ss->last_throttled = quantum.start;
+    }
+    uint64_t shares = tokens_shares_in_force(tokens, now);
+    while (now < quantum.start && shares && tokens_shares_in_force(tokens, now) == shares) {
+        sleep_ns(min_i64(quantum.start - now, SHARE_CHECK_PERIOD));
+        now = clock_ns(CLOCK_MONOTONIC);
+    }
+    tokens_begin_quantum(tokens, quantum, now, now - booked_at);
+}
+
+void throttle_launch(struct stream_state *ss, bool is_held_by_monitor)
+{
+    struct tokens *tokens = ss->timer->tokens;
+    if (!is_held_by_monitor && !must_drain_queue(ss) && tokens_try_spend(tokens, ss->launch.cost))
+        return;
     int saved_errno = errno, cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    if (is_held)
-        batch_flush(ss);
-    while (is_held && !compute_monitor->may_launch())
-        sleep_ns(10 * MILLISECOND);
-    if (must_catch_up(ss) && tokens_have_share(tokens))
-        let_the_gpu_catch_up(ss);
-    ss->launch.ns = ss->launch.estimate->ns;
-    if (!tokens_try_spend(tokens, ss->launch.ns)) {
-        int64_t now = clock_ns(CLOCK_MONOTONIC);
-        struct quantum quantum = tokens_book(tokens, now, ss->launch.ns);
-        if (quantum.start > now) {
-            batch_flush(ss);
-            ss->last_held_back = quantum.start;
-        }
-        tokens_wait(tokens, now, quantum);
-    }
+    if (is_held_by_monitor)
+        wait_for_monitor(ss);
+    if (must_drain_queue(ss) && tokens_have_share(tokens))
+        wait_for_queue(ss);
+    ss->launch.cost = ss->launch.estimate->ns; /* it may have been measured meanwhile */
+    if (!tokens_try_spend(tokens, ss->launch.cost))
+        wait_for_share(ss);
     ss->last_launch = clock_ns(CLOCK_MONOTONIC);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
-}
-
-void throttle_launch(struct stream_state *ss, bool is_held)
-{
-    if (is_held || must_catch_up(ss) || !tokens_try_spend(ss->timer->tokens, ss->launch.ns))
-        throttle_wait(ss, is_held);
 }

@@ -1,15 +1,15 @@
-/* What the compute module does on the worker thread. */
+/* The compute module's work on the worker thread: polling events and sending probes. */
 #include "lib/compute/stream_state.h"
 #include "util/clock.h"
 
-/* Each tick costs some 50 µs of a core, so ticks are only as frequent as they need to be. */
+/* A tick costs about 50 µs of CPU time, so ticks are only as frequent as they need to be. */
 #define TICK_EVERY_SLICE (3 * MILLISECOND)
 #define TICK_CONTENDED (6 * MILLISECOND)
 #define TICK_BUSY (14 * MILLISECOND)
 #define TICK_IDLE (25 * MILLISECOND)
 
-/* Returns how soon the meter wants the next visit. */
-static int64_t visit(struct event_timer *timer, int64_t now)
+/* Returns the time until the timer should be polled again. */
+static int64_t tick_timer(struct event_timer *timer, int64_t now)
 {
     if (!timer->context || !timer->tokens)
         return TICK_IDLE;
@@ -25,7 +25,7 @@ static int64_t visit(struct event_timer *timer, int64_t now)
         return TICK_IDLE;
     if (timer->tokens->contended_until <= now)
         return TICK_BUSY;
-    /* Long kernels put probes off, and then every slice must be caught beginning. */
+    /* Long kernels defer probes, and then the start of every time slice must be observed. */
     return timer->contention.kernels_are_long ? TICK_EVERY_SLICE : TICK_CONTENDED;
 }
 
@@ -39,7 +39,7 @@ static int64_t tick(int64_t now)
     for (struct event_timer *timer = event_timer_list(); timer; timer = timer->next) {
         int64_t wanted = TICK_BUSY;
         if (event_timer_trylock(timer)) {
-            wanted = visit(timer, now);
+            wanted = tick_timer(timer, now);
             event_timer_unlock(timer);
         }
         pause = wanted < pause ? wanted : pause;

@@ -5,7 +5,7 @@
 #include "ledger/rate_limit.h"
 
 #define WATCH_PERIOD (200 * MILLISECOND)
-#define NEIGHBOUR_MEMORY (800 * MILLISECOND)
+#define CONTENTION_TIMEOUT (800 * MILLISECOND)
 #define IDLE_AFTER (50 * MILLISECOND)
 
 const struct monitor_ops *_Atomic compute_monitor;
@@ -46,7 +46,7 @@ static struct tokens *find_or_add(const struct account *account)
     tokens->account = account;
     for (int i = 0; i < account->depth; i++) {
         const struct level *level = &account->levels[i];
-        tokens->paces[i] = pace_of(level->ledger, level->gpu, level->slot->slot_index);
+        tokens->limits[i] = rate_limit_of(level->ledger, level->gpu, level->slot->slot_index);
     }
     tokens->next = all_tokens;
     all_tokens = tokens;
@@ -81,60 +81,55 @@ bool tokens_have_share(const struct tokens *tokens)
     return false;
 }
 
-/* Its share is 0 if this level holds nothing back just now. */
-static struct pace pace_at(const struct tokens *tokens, int level, int64_t now)
+/* The share is 0 if this level does not limit anything at the moment. */
+static struct rate_limit limit_at(const struct tokens *tokens, int level, int64_t now)
 {
-    struct pace pace = tokens->paces[level];
-    pace.share = share_at(tokens, level);
+    struct rate_limit limit = tokens->limits[level];
+    limit.share = share_at(tokens, level);
     const struct monitor_ops *monitor = compute_monitor;
     bool bursts = ledger_option(tokens->account->levels[level].ledger, OPTION_COMPUTE_POLICY) == POLICY_BURST;
-    /* The overseer speaks for the scheduler's quota, not for any inside it or around it. */
-    if ((bursts && pace_capped_until(pace) < now) ||
+    /* HAMi's monitor can lift only the share of HAMi's own quota. */
+    if ((bursts && rate_limit_capped_until(limit) < now) ||
         (monitor && tokens->account->levels[level].is_hami && !monitor->is_capping()))
-        pace.share = 0;
-    return pace;
+        limit.share = 0;
+    return limit;
 }
 
 struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost)
 {
     int64_t length = 0, start = now;
     for (int level = 0; level < tokens->account->depth; level++) {
-        struct pace pace = pace_at(tokens, level, now);
-        int64_t wanted = pace.share ? pace_turn_length(pace, now, cost, tokens->contended_until > now) : 0;
-        /* The innermost share sets the turn, unless one further out goes round in longer ones. */
-        if (!length || (wanted > length && wanted > PACE_PERIOD))
+        struct rate_limit limit = limit_at(tokens, level, now);
+        int64_t wanted =
+            limit.share ? rate_limit_quantum(limit, now, cost, tokens->contended_until > now) : 0;
+        /* The innermost share sets the length, unless an outer quota's other processes take longer quanta. */
+        if (!length || (wanted > length && wanted > RATE_PERIOD))
             length = wanted;
     }
-    /* Those who book behind a long turn sleep through it, even if it is handed back. */
-    if (length > PACE_CONTENDED_TURN && atomic_exchange(&tokens->returned_quantum, false))
-        length = cost > PACE_CONTENDED_TURN ? cost : PACE_CONTENDED_TURN;
+    /* Other processes sleep through a long quantum even if it is refunded, so after a refund the next is
+     * short. */
+    if (length > QUANTUM_CONTENDED && atomic_exchange(&tokens->was_refunded, false))
+        length = cost > QUANTUM_CONTENDED ? cost : QUANTUM_CONTENDED;
     for (int level = 0; length && level < tokens->account->depth; level++) {
-        struct pace pace = pace_at(tokens, level, now);
-        int64_t booked = pace.share ? pace_book(pace, now, length) : now;
+        struct rate_limit limit = limit_at(tokens, level, now);
+        int64_t booked = limit.share ? rate_limit_book(limit, now, length) : now;
         start = booked > start ? booked : start;
     }
-    return (struct quantum){start, cost, length ? length - cost : PACE_PERIOD};
+    return (struct quantum){start, cost, length ? length - cost : RATE_PERIOD};
 }
 
-/* Changes whenever a share is set or lifted at some level. */
-static uint64_t shares_in_force(const struct tokens *tokens, int64_t now)
+uint64_t tokens_shares_in_force(const struct tokens *tokens, int64_t now)
 {
     uint64_t shares = 0;
     for (int level = 0; level < tokens->account->depth; level++)
-        shares = shares * (SHARE_WHOLE + 1) + pace_at(tokens, level, now).share;
+        shares = shares * (SHARE_WHOLE + 1) + limit_at(tokens, level, now).share;
     return shares;
 }
 
-void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum)
+void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t now, int64_t waited)
 {
-    int64_t began = now;
-    uint64_t shares = shares_in_force(tokens, now);
-    while (now < quantum.start && shares && shares_in_force(tokens, now) == shares) {
-        sleep_ns(quantum.start - now < WATCH_PERIOD ? quantum.start - now : WATCH_PERIOD);
-        now = clock_ns(CLOCK_MONOTONIC);
-    }
-    for (int level = 0; now > began && level < tokens->account->depth; level++)
-        pace_add_wait(tokens->paces[level], now - began);
+    for (int level = 0; waited > 0 && level < tokens->account->depth; level++)
+        rate_limit_add_wait(tokens->limits[level], waited);
     tokens->last_launch = now;
     tokens->balance += quantum.spare;
     tokens->unpublished += quantum.first + quantum.spare;
@@ -143,14 +138,14 @@ void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum)
 void tokens_correct(struct tokens *tokens, int64_t gpu_ns)
 {
     int64_t now = clock_ns(CLOCK_MONOTONIC);
-    /* At guesses this low, what is left of the turn would last far too long. */
-    if (gpu_ns > PACE_PERIOD)
+    /* The estimates were far too low, so the rest of the quantum would pay for too much work. */
+    if (gpu_ns > RATE_PERIOD)
         gpu_ns -= atomic_exchange(&tokens->balance, 0);
     tokens->unpublished += gpu_ns;
     for (int level = 0; level < tokens->account->depth; level++) {
-        struct pace pace = pace_at(tokens, level, now);
-        if (pace.share)
-            pace_correct(pace, now, gpu_ns);
+        struct rate_limit limit = limit_at(tokens, level, now);
+        if (limit.share)
+            rate_limit_correct(limit, now, gpu_ns);
     }
 }
 
@@ -160,7 +155,7 @@ void tokens_note_probe(struct tokens *tokens, bool was_present)
     tokens->absences += !was_present;
 }
 
-/* The counters only ever rise: a guess that was too high is set against later use. */
+/* Adds spent time to the ledgers' counters. They never fall: an overestimate is deducted from later use. */
 static void publish(struct tokens *tokens)
 {
     int64_t used = tokens->unpublished;
@@ -170,23 +165,23 @@ static void publish(struct tokens *tokens)
     tokens->unpublished -= used;
     tokens->published += used;
     for (int level = 0; level < tokens->account->depth; level++)
-        pace_add_gpu_time(tokens->paces[level], used);
+        rate_limit_add_gpu_time(tokens->limits[level], used);
 }
 
-/* Time off the GPU that the quota's other processes do not account for has gone to a neighbour. */
+/* Time off the GPU that the quota's other processes do not account for went to a neighbour. */
 static void watch_for_neighbours(struct tokens *tokens, int64_t now)
 {
     unsigned probes = atomic_exchange(&tokens->probes, 0), absences = atomic_exchange(&tokens->absences, 0);
     bool is_contended = absences >= 2 && absences * 12 > probes;
     int64_t absent = (now - tokens->watch.start) / tokens->watch.ticks * absences;
     if (is_contended)
-        tokens->contended_until = now + NEIGHBOUR_MEMORY;
+        tokens->contended_until = now + CONTENTION_TIMEOUT;
     for (int level = 0; level < tokens->account->depth; level++) {
-        uint64_t all = pace_gpu_time(tokens->paces[level]);
+        uint64_t all = rate_limit_gpu_time(tokens->limits[level]);
         double others =
             (double)(all - tokens->watch.all[level]) - (double)(tokens->published - tokens->watch.own);
         if (is_contended && (double)absent > 1.5 * others)
-            pace_cap_until(tokens->paces[level], now + NEIGHBOUR_MEMORY);
+            rate_limit_cap_until(tokens->limits[level], now + CONTENTION_TIMEOUT);
         tokens->watch.all[level] = all;
     }
     tokens->watch.own = tokens->published;
@@ -209,10 +204,11 @@ void tokens_tick(int64_t now)
 {
     for (struct tokens *tokens = all_tokens; tokens; tokens = tokens->next) {
         publish(tokens);
-        /* A long turn that is not being used goes back to the others. */
-        if (tokens->balance > PACE_CONTENDED_TURN && now - tokens->last_launch > IDLE_AFTER) {
+        /* A long quantum that is not being used is refunded, so that the quota's other processes can have it.
+         */
+        if (tokens->balance > QUANTUM_CONTENDED && now - tokens->last_launch > IDLE_AFTER) {
             tokens_correct(tokens, -atomic_exchange(&tokens->balance, 0));
-            tokens->returned_quantum = true;
+            tokens->was_refunded = true;
         }
         tokens->watch.ticks++;
         if (now - tokens->watch.start >= WATCH_PERIOD)

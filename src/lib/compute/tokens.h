@@ -1,4 +1,5 @@
-/* This process's spending on one GPU, at every level of its chain of quotas. */
+/* A process's cache of GPU time on one GPU. It books a quantum from the rate limiter of each enclosing quota,
+ * and launches then spend that without touching the ledgers. */
 #pragma once
 #include "ledger/rate_limit.h"
 #include "lib/compute/compute.h"
@@ -6,17 +7,17 @@
 struct tokens {
     struct tokens *next; /* never freed */
     const struct account *account;
-    struct pace paces[LEVELS_MAX];
+    struct rate_limit limits[LEVELS_MAX];
 
     _Atomic int64_t balance;     /* booked, and not yet spent on launches */
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
     _Atomic unsigned probes, absences;
-    atomic_bool returned_quantum;
+    atomic_bool was_refunded;
 
-    /* The rest is the pacing thread's. */
-    int64_t published; /* in all */
+    /* Only the worker thread uses the rest. */
+    int64_t published; /* the total so far */
     struct {
         int64_t start, own;
         uint64_t all[LEVELS_MAX];
@@ -25,14 +26,14 @@ struct tokens {
     int64_t reported_at, published_when_reported;
 };
 
-/* NULL, with a warning, if the GPU is not one that the library has seen being opened. */
+/* Returns NULL, with a warning, if the library did not see the GPU being opened. */
 struct tokens *tokens_for(const uint8_t uuid[16]);
 
-/* Whether a share applies at all, as opposed to GPU time just being measured. */
+/* False if GPU time is only measured. */
 bool tokens_have_share(const struct tokens *tokens);
 
-/* No locked instruction: one would wait for the last launch's writes to reach the card. Two threads that pass
- * here within nanoseconds pay for one launch between them. */
+/* This uses no locked instruction, which would wait for the previous launch's writes to reach the GPU. Two
+ * threads that race here may pay for only one launch. */
 static inline bool tokens_try_spend(struct tokens *tokens, int64_t cost)
 {
     int64_t balance = atomic_load_explicit(&tokens->balance, memory_order_relaxed);
@@ -46,17 +47,20 @@ struct quantum {
     int64_t first, spare; /* GPU time for the launch that it was booked for, and beyond */
 };
 
-/* For when the allowance does not cover a launch. Beginning sleeps until the start, unless the
- * share changes. */
+/* For a launch that the balance does not cover. The caller sleeps until the start, and then begins the
+ * quantum. */
 struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost);
-void tokens_wait(struct tokens *tokens, int64_t now, struct quantum quantum);
+void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t now, int64_t waited);
 
-/* Measurement has found this much more GPU time than was spent on it, or less. */
+/* A value that changes whenever a share is set or lifted at some level. 0 if none is in force. */
+uint64_t tokens_shares_in_force(const struct tokens *tokens, int64_t now);
+
+/* Charges GPU time that the estimates missed, or refunds it if negative. */
 void tokens_correct(struct tokens *tokens, int64_t gpu_ns);
 
 void tokens_note_probe(struct tokens *tokens, bool was_present);
 
-/* For the pacing thread. */
+/* Called on the worker thread. */
 void tokens_tick(int64_t now);
 
 void tokens_after_fork(void);

@@ -156,7 +156,7 @@ static CUresult release_primary(CUresult (*real)(CUdevice), CUdevice device)
     if (!context)
         return real(device);
     unsigned retains = primaries[device].retains_done;
-    compute_pause(context);
+    compute_before_destroy(context);
     CUresult result = real(device);
     unsigned flags;
     int is_active = 1;
@@ -164,7 +164,7 @@ static CUresult release_primary(CUresult (*real)(CUdevice), CUdevice device)
         cuda()->cuDevicePrimaryCtxGetState(device, &flags, &is_active) != CUDA_SUCCESS)
         is_active = 0;
     /* Another thread's retain may have recreated the context meanwhile, without our events. */
-    compute_resume(context, !is_active || primaries[device].retains_begun != retains);
+    compute_after_destroy(context, !is_active || primaries[device].retains_begun != retains);
     if (!is_active)
         managed_context_is_gone(context);
     return result;
@@ -174,9 +174,9 @@ static CUresult destroy_context(CUresult (*real)(CUcontext), CUcontext context)
 {
     if (!context)
         return real(context);
-    compute_pause(context);
+    compute_before_destroy(context);
     CUresult result = real(context);
-    compute_resume(context, result == CUDA_SUCCESS);
+    compute_after_destroy(context, result == CUDA_SUCCESS);
     if (result == CUDA_SUCCESS)
         managed_context_is_gone(context);
     return result;
@@ -189,9 +189,9 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
     CUcontext context = NULL;
     if (!green || !convert || convert(&context, green) != CUDA_SUCCESS)
         return real(green);
-    compute_pause(context);
+    compute_before_destroy(context);
     CUresult result = real(green);
-    compute_resume(context, result == CUDA_SUCCESS);
+    compute_after_destroy(context, result == CUDA_SUCCESS);
     return result;
 }
 
