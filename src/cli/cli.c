@@ -9,8 +9,6 @@
 #include "config/env.h"
 #include "util/bypass.h"
 
-static struct cli_context context;
-const struct cli_context *const ctx = &context;
 static uintptr_t page_size;
 
 static void map_zeros(int number, siginfo_t *info, void *unused)
@@ -40,9 +38,9 @@ static void handle_sigbus(void)
 void cli_init(void)
 {
     /* Inside a quota, the CLI still needs the driver's real answers. */
-    context.is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
+    bool is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
     handle_sigbus();
-    config_read(&context.config);
+    context_init(is_preloaded);
     environment_warn_of_unknown();
 }
 
@@ -54,15 +52,4 @@ bool config_is_valid(void)
     else if (!config->environment_is_valid)
         log_msg("%s", config->environment_error.text);
     return config->file_is_valid && config->environment_is_valid;
-}
-
-bool is_in_a_quota(const struct cli_context *process)
-{
-    return process->is_preloaded || *process->config.linked_ledger || *process->config.environment.ledger;
-}
-
-bool own_ledger(char path[LEDGER_PATH])
-{
-    struct error ignored;
-    return is_in_a_quota(ctx) && config_own_ledger(&ctx->config, path, &ignored);
 }

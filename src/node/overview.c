@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "node/proc.h"
-#include "node/tree.h"
 #include "util/math.h"
 
 static struct unmetered_process *with_pid(struct unmetered_process *processes, size_t count, int32_t pid)
@@ -97,7 +96,7 @@ static void mark_metered(struct gpu_state *card, const struct found_quota *quota
 static bool is_inside_a_limit(const struct found_quota *quota, const struct gpu_id *id)
 {
     while ((quota = quota->parent)) {
-        const struct gpu_snapshot *gpu = quota_on_gpu(quota, id);
+        const struct gpu_snapshot *gpu = snapshot_gpu(&quota->snapshot, id);
         if (gpu && gpu->limit != NO_LIMIT && gpu_was_used(gpu))
             return true;
     }

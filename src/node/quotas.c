@@ -1,17 +1,39 @@
 #include "node/quotas.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "hami/read.h"
+#include "node/walk.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
+#include "util/array.h"
 #include "util/math.h"
+
+static struct cli_context this_process;
+const struct cli_context *const ctx = &this_process;
+
+void context_init(bool is_preloaded)
+{
+    this_process.is_preloaded = is_preloaded;
+    config_read(&this_process.config);
+}
+
+bool is_in_a_quota(const struct cli_context *process)
+{
+    return process->is_preloaded || *process->config.linked_ledger || *process->config.environment.ledger;
+}
+
+bool own_ledger(char path[LEDGER_PATH])
+{
+    struct error ignored;
+    return is_in_a_quota(ctx) && config_own_ledger(&ctx->config, path, &ignored);
+}
 
 const struct ctl_file *control_file(void)
 {
@@ -28,9 +50,9 @@ static bool exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
-bool is_container_quota_file(const char *file)
+bool is_container_quota_file(const char *name)
 {
-    return is_named_as_a_cache(file) || strcmp(file, CDI_LEDGER) == 0;
+    return is_named_as_a_cache(name) || strcmp(name, CDI_LEDGER) == 0;
 }
 
 bool quota_sorts_before(const struct quota_snapshot *quota, const struct quota_snapshot *other)
@@ -48,11 +70,11 @@ struct candidates {
     struct error *error;
 };
 
-static void consider(const char *path, void *context)
+static void add_if_container_quota(const struct walk_entry *file, void *context)
 {
     struct candidates *candidates = context;
-    if (is_container_quota_file(strrchr(path, '/') + 1))
-        quotas_add(&candidates->list, path, SNAPSHOT_NO_PIDS, candidates->error);
+    if (is_container_quota_file(file->name))
+        quotas_add(&candidates->list, file->path, SNAPSHOT_NO_PIDS, candidates->error);
 }
 
 static bool find_in_directory(const char *directory, char path[LEDGER_PATH], struct error *error)
@@ -60,7 +82,7 @@ static bool find_in_directory(const char *directory, char path[LEDGER_PATH], str
     struct candidates candidates = {.error = error};
     struct quota_list *list = &candidates.list;
     fail(error, "%s is no container's directory: it shows neither a cache file nor " CDI_LEDGER, directory);
-    visit_files(directory, "", consider, &candidates);
+    walk_ledgers(directory, &(struct walk){add_if_container_quota, .context = &candidates});
     if (list->count == 0) {
         quotas_free(list);
         return false;
@@ -73,19 +95,19 @@ static bool find_in_directory(const char *directory, char path[LEDGER_PATH], str
     return found;
 }
 
-static bool find_by_path(const char *whole, char path[LEDGER_PATH], struct error *error)
+static bool find_by_path(const char *absolute, char path[LEDGER_PATH], struct error *error)
 {
     struct stat status;
-    if (stat(whole, &status) == 0 && S_ISDIR(status.st_mode))
-        return find_in_directory(whole, path, error);
-    return str_copy(path, LEDGER_PATH, whole) || fail(error, "the ledger's path is too long");
+    if (stat(absolute, &status) == 0 && S_ISDIR(status.st_mode))
+        return find_in_directory(absolute, path, error);
+    return str_copy(path, LEDGER_PATH, absolute) || fail(error, "the ledger's path is too long");
 }
 
 static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error *error)
 {
     if (!quota_path(&ctx->config.environment, name, path, error))
         return false;
-    /* These two may live elsewhere. */
+    /* The caller's own quota and the config file's may be outside the quota directory. */
     return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
            (config_file_ledger(&ctx->config, path) && strcmp(quota_name(path).text, name) == 0) ||
            fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
@@ -93,13 +115,14 @@ static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error 
 
 bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
 {
-    char whole[PATH_MAX];
+    char absolute[PATH_MAX];
     if (!name)
         return own_ledger(path) ||
                fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
     if (*name == '/')
         return find_by_path(name, path, error);
-    return find_by_name(name, path, error) || (realpath(name, whole) && find_by_path(whole, path, error));
+    return find_by_name(name, path, error) ||
+           (realpath(name, absolute) && find_by_path(absolute, path, error));
 }
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)
@@ -107,31 +130,12 @@ bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struc
     if (is_named_as_a_cache(path) && access(path, R_OK) == 0 && !cache_holds_ledger(AT_FDCWD, path))
         return fail(error, "%s holds no ledger: nothing has used a GPU under gpuquota with this cache file",
                     path);
-    if (list->count == list->room) {
-        size_t room = 2 * list->room + 1;
-        struct quota_snapshot *items = realloc(list->items, room * sizeof *items);
-        if (!items)
-            return fail(error, "no memory to read %s", path);
-        list->items = items;
-        list->room = room;
-    }
-    bool added = snapshot_read(&list->items[list->count], locate_ledger(path), control_file(), flags, error);
-    list->count += added;
+    struct quota_snapshot *quota = ARRAY_PUSH(list->items, list->count);
+    if (!quota)
+        return fail(error, "no memory to read %s", path);
+    bool added = snapshot_read(quota, locate_ledger(path), control_file(), flags, error);
+    list->count -= !added;
     return added;
-}
-
-void visit_files(const char *directory, const char *suffix, void (*visit)(const char *path, void *context),
-                 void *context)
-{
-    DIR *listing = opendir(directory);
-    if (!listing)
-        return;
-    char path[LEDGER_PATH];
-    for (struct dirent *entry; (entry = readdir(listing));)
-        if (str_ends_with(entry->d_name, suffix) &&
-            str_format(path, sizeof path, "%s/%s", directory, entry->d_name))
-            visit(path, context);
-    closedir(listing);
 }
 
 struct collection {
@@ -139,15 +143,20 @@ struct collection {
     unsigned flags;
 };
 
-static void collect(const char *path, void *context)
+/* A ledger that has just been removed gets no warning. */
+static void add_or_warn(const struct collection *collection, const char *path)
 {
-    struct collection *collection = context;
     struct error error;
-    /* One that was cleaned up meanwhile is no trouble. */
     if (!quotas_add(collection->list, path, collection->flags, &error) && exists(path)) {
         log_msg("warning: %s", error.text);
         collection->list->unreadable++;
     }
+}
+
+static void collect(const struct walk_entry *file, void *collection)
+{
+    if (!is_named_as_a_cache(file->name))
+        add_or_warn(collection, file->path);
 }
 
 void quotas_add_all(struct quota_list *list, unsigned flags)
@@ -155,12 +164,12 @@ void quotas_add_all(struct quota_list *list, unsigned flags)
     struct collection collection = {list, flags};
     char path[LEDGER_PATH];
     quota_directory(&ctx->config.environment, path);
-    visit_files(path, LEDGER_SUFFIX, collect, &collection);
-    bool has_conf = config_file_ledger(&ctx->config, path);
+    walk_ledgers(path, &(struct walk){collect, .context = &collection});
+    bool is_missing = config_file_ledger(&ctx->config, path);
     for (size_t i = 0; i < list->count; i++)
-        has_conf &= strcmp(list->items[i].path, path) != 0;
-    if (has_conf)
-        collect(path, &collection);
+        is_missing &= strcmp(list->items[i].path, path) != 0;
+    if (is_missing)
+        add_or_warn(&collection, path);
     if (list->count)
         qsort(list->items, list->count, sizeof *list->items, compare_quotas);
 }
@@ -197,9 +206,27 @@ bool ancestors_read(struct quota_list *ancestors, const char *path, struct error
 uint64_t ancestors_limit(const struct quota_list *ancestors, size_t first, const struct gpu_id *id)
 {
     uint64_t limit = NO_LIMIT;
-    for (size_t level = first; level < ancestors->count; level++)
-        for (size_t i = 0; i < ancestors->items[level].gpu_count; i++)
-            if (gpu_id_equal(&ancestors->items[level].gpus[i].id, id))
-                limit = min_u64(limit, ancestors->items[level].gpus[i].limit);
+    for (size_t level = first; level < ancestors->count; level++) {
+        const struct gpu_snapshot *gpu = snapshot_gpu(&ancestors->items[level], id);
+        limit = gpu ? min_u64(limit, gpu->limit) : limit;
+    }
     return limit;
+}
+
+const struct gpu_snapshot *snapshot_gpu(const struct quota_snapshot *quota, const struct gpu_id *id)
+{
+    for (size_t i = 0; i < quota->gpu_count; i++)
+        if (gpu_id_equal(&quota->gpus[i].id, id))
+            return &quota->gpus[i];
+    return NULL;
+}
+
+bool gpu_was_used(const struct gpu_snapshot *gpu)
+{
+    return gpu->peak || gpu->refusals || gpu->driver_failures;
+}
+
+double share_on_gpu(const struct gpu_snapshot *gpu)
+{
+    return gpu->compute ? (double)gpu->compute / SHARE_WHOLE : NAN;
 }

@@ -1,41 +1,63 @@
-/* Finds quotas and reads them, for the verbs that report. */
+/* Finds a quota by name or path, or all of the caller's, and reads them as snapshots. */
 #pragma once
-#include "cli/cli.h"
 #include "ledger/snapshot.h"
+#include "quota/hierarchy.h"
 
 #define CDI_LEDGER "container.ledger"
 
-struct quota_list {
-    size_t count, room;
-    struct quota_snapshot *items;
-    size_t unreadable; /* each has been reported */
+/* A process and its settings, which decide where quotas are looked for. */
+struct cli_context {
+    struct effective_config config;
+    bool is_preloaded; /* the library is loaded in it, and is bypassed */
 };
 
-/* Opens the control device once, if there is one. */
+/* This process, once context_init has read its settings. */
+extern const struct cli_context *const ctx;
+void context_init(bool is_preloaded);
+
+bool is_in_a_quota(const struct cli_context *process);
+
+/* The ledger of the quota that this process is in, if it is in one. */
+bool own_ledger(char path[LEDGER_PATH]);
+
+/* Opens the driver's control device once, if there is one. */
 const struct ctl_file *control_file(void);
 
 /* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
-bool is_container_quota_file(const char *file);
+bool is_container_quota_file(const char *name);
+
+/* If the name starts with / or no quota has it, it is taken as the path of a ledger, a cache file or a
+ * container's directory. NULL stands for the caller's own quota. */
+bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error);
+
+/* A zeroed list is empty. Free it with quotas_free, also after a failure. */
+struct quota_list {
+    size_t count;
+    struct quota_snapshot *items;
+    size_t unreadable; /* ledgers that quotas_add_all has warned of */
+};
+
+bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error);
+
+/* Adds the user's quotas and the config file's, and sorts the list. */
+void quotas_add_all(struct quota_list *list, unsigned flags);
+void quotas_free(struct quota_list *list);
 
 /* Active before ended, then newer before older. */
 bool quota_sorts_before(const struct quota_snapshot *quota, const struct quota_snapshot *other);
 
-/* A name that starts with / or is no quota's is the path of a ledger, a cache or a container's directory.
- * Without a name it is the caller's own quota. */
-bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error);
-
-bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error);
-
-/* The user's quotas and the config file's, active ones first, then the newest first. */
-void quotas_add_all(struct quota_list *list, unsigned flags);
-void quotas_free(struct quota_list *list);
-
-/* Calls the visitor with the path of each file in a directory whose name has the suffix. */
-void visit_files(const char *directory, const char *suffix, void (*visit)(const char *path, void *context),
-                 void *context);
-
-/* The quota itself comes first. An enclosing one that cannot be read is left out. Free with quotas_free. */
+/* Reads a quota and then those that enclose it, innermost first. One of those that cannot be read is left
+ * out. */
 bool ancestors_read(struct quota_list *ancestors, const char *path, struct error *error);
 
 /* The tightest limit on a GPU from this level outwards, or NO_LIMIT. */
 uint64_t ancestors_limit(const struct quota_list *ancestors, size_t first, const struct gpu_id *id);
+
+/* NULL if the quota has no entry for the GPU. */
+const struct gpu_snapshot *snapshot_gpu(const struct quota_snapshot *quota, const struct gpu_id *id);
+
+/* Whether the quota has asked the GPU for memory. Merely listing a GPU also gives it an entry. */
+bool gpu_was_used(const struct gpu_snapshot *gpu);
+
+/* The quota's compute share of the GPU, from 0 to 1; NaN if it has none. */
+double share_on_gpu(const struct gpu_snapshot *gpu);

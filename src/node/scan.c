@@ -1,63 +1,59 @@
 #include "node/scan.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "hami/read.h"
-#include "node/pids.h"
-#include "node/quotas.h"
-#include "node/tree.h"
+#include "node/walk.h"
+#include "util/array.h"
 #include "util/clock.h"
 #include "util/file.h"
 #include "util/hash.h"
 #include "util/hashtable.h"
 
-#define DIRECTORY_FLAGS (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
-#define TENANT_CPU_TIME SECOND
+#define BUDGET_CPU_TIME SECOND
 
 enum {
-    TENANT_LEDGERS = 2048,
-    TENANT_PROCESSES = 65536,
-    LEVELS_DOWN = 2,
+    BUDGET_LEDGERS = 2048,
+    BUDGET_PROCESSES = 65536,
+    DEPTH_MAX = 2,
     ENTRIES_PER_CLOCK_READING = 256,
 };
 
-/* A user or a container. Each has an allowance of its own, so that none can crowd out another. */
-struct tenant {
+/* What has been read of one user's or one container's files. Each has a budget of its own, so that none can
+ * keep the scan from reaching another's. */
+struct budget {
     struct hashtable_node node;
     int64_t cpu_time;
     size_t ledgers, processes;
-    bool is_cut_short;
+    bool is_exhausted;
 };
 
-struct search {
-    struct scan *scan;
-    struct hashtable tenants, files;
-    int64_t clock;
-};
-
-struct dir {
-    int fd;
-    char path[LEDGER_PATH];
-    int levels_left;
-    struct tenant *tenant; /* NULL if it is root's, and so may hold anyone's files */
+struct directory {
+    const char *path;
+    struct budget *budget; /* NULL if it is root's, and so may hold anyone's files */
     struct container container;
-    bool is_containers_top;
+    bool is_container_top;
+};
+
+struct scanner {
+    struct scan *scan;
+    struct hashtable budgets, seen_files;
+    struct budget *paying; /* for the CPU time since `clock` */
+    int64_t clock;
+    size_t entries;
+    bool is_quota_root, finds_containers;  /* of the current walk */
+    struct directory stack[DEPTH_MAX + 1]; /* by depth */
 };
 
 static bool resolve_directory(const char *flag, const char *directory, char path[PATH_MAX])
 {
-    int fd = realpath(directory, path) ? open(path, DIRECTORY_FLAGS) : -1;
+    int fd = realpath(directory, path) ? file_open(path, O_RDONLY | O_DIRECTORY, 0) : -1;
     if (fd < 0)
         log_msg("%s %s: %s", flag, directory, strerror(errno));
-    else
-        close(fd);
+    file_close(fd);
     return fd >= 0;
 }
 
@@ -80,267 +76,231 @@ bool search_dirs_set_pod_logs(struct search_dirs *dirs, const char *directory)
     return resolve_directory("--pod-logs", directory, path);
 }
 
-static struct tenant *tenant_for(struct search *search, uint64_t key)
+static struct budget *budget_for(struct scanner *scanner, uint64_t key)
 {
-    struct tenant *tenant = hashtable_find(&search->tenants, key);
-    if (!tenant && (tenant = calloc(1, sizeof *tenant)))
-        hashtable_insert(&search->tenants, &tenant->node, key);
-    return tenant;
+    struct budget *budget = hashtable_find(&scanner->budgets, key);
+    if (!budget && (budget = calloc(1, sizeof *budget)))
+        hashtable_insert(&scanner->budgets, &budget->node, key);
+    return budget;
 }
 
-/* The time since the last call goes to this tenant, or to nobody. */
-static void charge_time(struct search *search, struct tenant *tenant)
+/* From now on, CPU time counts against this budget, which may be NULL. */
+static void switch_budget(struct scanner *scanner, struct budget *budget)
 {
     int64_t now = clock_ns(CLOCK_THREAD_CPUTIME_ID);
-    if (tenant)
-        tenant->cpu_time += now - search->clock;
-    search->clock = now;
+    if (scanner->paying)
+        scanner->paying->cpu_time += now - scanner->clock;
+    scanner->clock = now;
+    scanner->paying = budget;
 }
 
-static bool has_allowance(struct search *search, struct tenant *tenant, const char *path)
+static bool is_within_budget(struct scan *scan, struct budget *budget, const char *path)
 {
-    struct scan *scan = search->scan;
-    if (tenant->cpu_time < TENANT_CPU_TIME && tenant->ledgers < TENANT_LEDGERS &&
-        tenant->processes < TENANT_PROCESSES)
+    if (budget->cpu_time < BUDGET_CPU_TIME && budget->ledgers < BUDGET_LEDGERS &&
+        budget->processes < BUDGET_PROCESSES)
         return true;
     if (!*scan->warning.text)
-        fail(&scan->warning, "%s was not read to its end: one user or container gets %d ledgers and a second",
-             path, TENANT_LEDGERS);
-    scan->truncated_count += !tenant->is_cut_short;
-    tenant->is_cut_short = true;
+        fail(&scan->warning,
+             "%s was not read to its end: the limit for one user or container is %d ledgers or one second",
+             path, BUDGET_LEDGERS);
+    scan->truncated_count += !budget->is_exhausted;
+    budget->is_exhausted = true;
     return false;
 }
 
-/* By folder and name. By inode, a tenant's hard link could take the place of another's ledger. */
-static bool is_new(struct search *search, const struct dir *dir, const char *name)
+/* Goes by directory and name. If it went by inode, a user's hard link could hide another's ledger. */
+static bool is_new(struct scanner *scanner, const struct walk_entry *file)
 {
-    uint64_t parts[] = {file_identity(dir->fd), hash_bytes(name, strlen(name))};
+    uint64_t parts[] = {file_identity(file->dir_fd), hash_bytes(file->name, strlen(file->name))};
     uint64_t key = hash_bytes(parts, sizeof parts);
-    struct hashtable_node *node = hashtable_find(&search->files, key) ? NULL : malloc(sizeof *node);
+    struct hashtable_node *node = hashtable_find(&scanner->seen_files, key) ? NULL : malloc(sizeof *node);
     if (node)
-        hashtable_insert(&search->files, node, key);
+        hashtable_insert(&scanner->seen_files, node, key);
     return node != NULL;
 }
 
-/* The library never lists a GPU twice. */
-static bool check_gpus(const struct quota_snapshot *snapshot, struct error *error)
+static bool has_unique_gpus(const struct quota_snapshot *snapshot, struct error *error)
 {
     for (size_t i = 0; i < snapshot->gpu_count; i++)
-        for (size_t j = 0; j < i; j++)
-            if (gpu_id_equal(&snapshot->gpus[i].id, &snapshot->gpus[j].id))
-                return fail(error, "the ledger %s is damaged: it lists a GPU twice", snapshot->path);
+        if (snapshot_gpu(snapshot, &snapshot->gpus[i].id) != &snapshot->gpus[i])
+            return fail(error, "the ledger %s is damaged: it lists a GPU twice", snapshot->path);
     return true;
 }
 
-static bool keep(struct scan *scan, struct found_quota *quota, struct error *error)
+/* Opens the file through its directory's descriptor, in case the directory was just swapped for a link. */
+static bool read_ledger(struct quota_snapshot *snapshot, const struct walk_entry *file, struct error *error)
 {
-    size_t count = scan->count;
-    if ((count & (count - 1)) == 0) { /* 0 or a power of two: full */
-        struct found_quota **quotas = realloc(scan->quotas, (count ? 2 * count : 1) * sizeof(void *));
-        if (!quotas)
-            return fail(error, "no memory to read %s", quota->snapshot.path);
-        scan->quotas = quotas;
-    }
-    scan->quotas[scan->count++] = quota;
-    return true;
+    if (strlen(file->path) >= LEDGER_PATH)
+        return fail(error, "cannot read the ledger %s: its path is too long", file->name);
+    int fd = openat(file->dir_fd, file->name, O_RDONLY | O_CLOEXEC | O_UNTRUSTED);
+    if (fd < 0)
+        return fail(error, "cannot read the ledger %s: %s", file->path, strerror(errno));
+    bool is_read =
+        snapshot_read_fd(snapshot, fd, locate_ledger(file->path), control_file(), SNAPSHOT_NO_PIDS, error);
+    close(fd);
+    return is_read && has_unique_gpus(snapshot, error);
 }
 
-/* Read from within the open folder, so that swapping the folder for a link leads nowhere. */
-static struct found_quota *read_quota(struct scan *scan, const struct dir *dir, const char *name,
-                                      struct error *error)
+static void free_quota(struct found_quota *quota)
 {
-    struct found_quota *quota = calloc(1, sizeof *quota);
-    if (!quota || fchdir(dir->fd) != 0 || strlen(dir->path) + 1 + strlen(name) >= LEDGER_PATH) {
-        fail(error, "cannot read %s: the path is too long or closed to this user, or memory is short", name);
-    } else if (snapshot_read(&quota->snapshot, locate_ledger(name), control_file(), SNAPSHOT_NO_PIDS,
-                             error)) {
-        if (check_gpus(&quota->snapshot, error) && keep(scan, quota, error))
-            return quota;
+    if (quota)
         snapshot_free(&quota->snapshot);
-    }
     free(quota);
+}
+
+static struct found_quota *add_quota(struct scan *scan, const struct walk_entry *file, struct error *error)
+{
+    struct found_quota *quota = calloc(1, sizeof *quota), **item;
+    fail(error, "no memory to read %s", file->path);
+    if (quota && read_ledger(&quota->snapshot, file, error) && (item = ARRAY_PUSH(scan->quotas, scan->count)))
+        return *item = quota;
+    free_quota(quota);
     return NULL;
 }
 
-static void visit_ledger(struct search *search, const struct dir *dir, const char *name)
+static void visit_ledger(const struct walk_entry *file, void *context)
 {
+    struct scanner *scanner = context;
+    struct scan *scan = scanner->scan;
+    const struct directory *directory = &scanner->stack[file->depth];
     struct stat status;
     struct error error;
-    struct scan *scan = search->scan;
-    if (fstatat(dir->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
-        (is_named_as_a_cache(name) && !cache_holds_ledger(dir->fd, name)))
+    if (fstatat(file->dir_fd, file->name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+        (is_named_as_a_cache(file->name) && !cache_holds_ledger(file->dir_fd, file->name)))
         return;
-    struct tenant *tenant = dir->tenant ? dir->tenant : tenant_for(search, status.st_uid);
-    if (!tenant || !has_allowance(search, tenant, dir->path) || !is_new(search, dir, name))
+    struct budget *budget = directory->budget ? directory->budget : budget_for(scanner, status.st_uid);
+    if (!budget || !is_within_budget(scan, budget, directory->path) || !is_new(scanner, file))
         return;
-    charge_time(search, dir->tenant);
-    tenant->ledgers++;
-    struct found_quota *quota = read_quota(scan, dir, name, &error);
-    charge_time(search, tenant);
+    switch_budget(scanner, budget);
+    budget->ledgers++;
+    struct found_quota *quota = add_quota(scan, file, &error);
+    switch_budget(scanner, directory->budget);
     if (quota) {
-        str_format(quota->snapshot.path, LEDGER_PATH, "%s/%s", dir->path, name);
-        quota->name = quota_name(name);
+        quota->name = quota_name(file->name);
         quota->inode = status.st_ino;
-        quota->container = dir->container;
-        quota->is_container_quota = dir->is_containers_top && is_container_quota_file(name);
-        quota->last_launch = cache_last_launch(dir->fd, name);
+        quota->container = directory->container;
+        quota->is_container_quota = directory->is_container_top && is_container_quota_file(file->name);
+        quota->last_launch = cache_last_launch(file->dir_fd, file->name);
         for (size_t i = 0; i < quota->snapshot.gpu_count; i++)
-            tenant->processes += quota->snapshot.gpus[i].process_count;
-    } else if (!S_ISREG(status.st_mode) || faccessat(dir->fd, name, R_OK, 0) == 0) {
-        /* Another user's private ledger is no trouble, nor is one that was cleaned up meanwhile. */
+            budget->processes += quota->snapshot.gpus[i].process_count;
+    } else if (!S_ISREG(status.st_mode) || faccessat(file->dir_fd, file->name, R_OK, 0) == 0) {
+        /* Another user's private ledger is not an error, nor is one that has just been removed. */
         scan->unreadable++;
         if (!*scan->warning.text)
-            fail(&scan->warning, "in %s: %s", dir->path, error.text);
+            scan->warning = error;
     }
 }
 
-static bool is_a_containers(const struct dir *dir, const char *name)
+static bool is_container_directory(int fd, const char *path, const char *name)
 {
     static const char parent[] = "/containers/";
-    size_t start = (size_t)(name - dir->path), length = strlen(parent);
     struct stat status;
-    return (start >= length && str_starts_with(name - length, parent)) || is_pod_directory(name) ||
-           fstatat(dir->fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
+    return ((size_t)(name - path) >= strlen(parent) && str_starts_with(name - strlen(parent), parent)) ||
+           is_pod_directory(name) || fstatat(fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
-/* The outermost claim stands: what a tenant calls its own subfolders means nothing. */
-static void find_tenant(struct search *search, struct dir *dir, bool may_be_a_containers)
+/* Only the outermost container directory counts, because a container chooses the names below it. */
+static void enter_directory(int fd, const char *path, int depth, void *context)
 {
+    struct scanner *scanner = context;
+    struct directory *directory = &scanner->stack[depth];
     struct stat status;
-    const char *name = strrchr(dir->path, '/') + 1;
-    dir->is_containers_top = may_be_a_containers && !dir->container.key && is_a_containers(dir, name);
-    if (dir->is_containers_top) {
-        container_from_directory(&dir->container, name, file_identity(dir->fd));
-        dir->tenant = tenant_for(search, dir->container.key);
-    } else if (!dir->tenant && fstat(dir->fd, &status) == 0 && status.st_uid != 0) {
-        dir->tenant = tenant_for(search, status.st_uid);
+    const char *name = basename(path);
+    *directory = depth ? directory[-1] : (struct directory){0};
+    directory->path = path;
+    directory->is_container_top =
+        scanner->finds_containers && !directory->container.key && is_container_directory(fd, path, name);
+    if (directory->is_container_top) {
+        container_from_directory(&directory->container, name, file_identity(fd));
+        directory->budget = budget_for(scanner, directory->container.key);
+    } else if (!directory->budget && fstat(fd, &status) == 0 && status.st_uid != 0) {
+        directory->budget = budget_for(scanner, status.st_uid);
     }
 }
 
-static void visit_folder(struct search *search, const struct dir *dir,
-                         void (*visit)(struct search *, const struct dir *, const struct dirent *))
+/* /dev/shm also holds other programs' files. Ours are the config file's quotas and the users' directories. */
+static bool is_ours(const char *name)
 {
-    DIR *listing = fdopendir(dir->fd);
-    if (!listing) {
-        close(dir->fd);
-        return;
-    }
-    size_t entries = 0;
-    for (struct dirent *entry; (entry = readdir(listing));) {
-        if (++entries % ENTRIES_PER_CLOCK_READING == 0)
-            charge_time(search, dir->tenant);
-        if (dir->tenant && !has_allowance(search, dir->tenant, dir->path))
-            break;
-        visit(search, dir, entry);
-    }
-    closedir(listing);
-    charge_time(search, dir->tenant);
+    if (!str_starts_with(name, USER_DIRECTORY_PREFIX))
+        return false;
+    const char *rest = name + strlen(USER_DIRECTORY_PREFIX);
+    return str_ends_with(rest, LEDGER_SUFFIX) || !rest[strspn(rest, "0123456789")];
 }
 
-static void visit_entry(struct search *search, const struct dir *dir, const struct dirent *entry);
-
-static void descend(struct search *search, const struct dir *parent, const char *name, bool is_a_users)
+static enum walk_action filter_entry(const struct walk_entry *entry, void *context)
 {
-    struct dir dir = *parent;
-    dir.levels_left = is_a_users ? 0 : parent->levels_left - 1;
-    if (!str_format(dir.path, sizeof dir.path, "%s/%s", parent->path, name) ||
-        (dir.fd = openat(parent->fd, name, DIRECTORY_FLAGS | O_NOFOLLOW)) < 0)
-        return;
-    find_tenant(search, &dir, !is_a_users);
-    visit_folder(search, &dir, visit_entry);
+    struct scanner *scanner = context;
+    const struct directory *directory = &scanner->stack[entry->depth];
+    if (scanner->paying != directory->budget || ++scanner->entries % ENTRIES_PER_CLOCK_READING == 0)
+        switch_budget(scanner, directory->budget);
+    if (directory->budget && !is_within_budget(scanner->scan, directory->budget, directory->path))
+        return WALK_LEAVE_DIRECTORY;
+    if (scanner->is_quota_root && entry->depth == 0)
+        return is_ours(entry->name) ? WALK_TAKE : WALK_SKIP;
+    /* A hidden directory is passed over, but a quota's name may begin with a dot. */
+    bool is_named_as_a_ledger = str_ends_with(entry->name, LEDGER_SUFFIX) || is_named_as_a_cache(entry->name);
+    return *entry->name != '.' || is_named_as_a_ledger ? WALK_TAKE : WALK_SKIP;
 }
 
-static void visit_entry(struct search *search, const struct dir *dir, const struct dirent *entry)
+static void scan_directory(struct scanner *scanner, const char *path, int max_depth)
 {
-    bool may_be_folder = entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN;
-    if (str_ends_with(entry->d_name, LEDGER_SUFFIX) ||
-        (is_named_as_a_cache(entry->d_name) && entry->d_type != DT_DIR))
-        visit_ledger(search, dir, entry->d_name);
-    else if (may_be_folder && dir->levels_left > 0 && entry->d_name[0] != '.')
-        descend(search, dir, entry->d_name, false);
+    scanner->finds_containers = max_depth == DEPTH_MAX;
+    walk_ledgers(path, &(struct walk){visit_ledger, scanner, max_depth, 0, filter_entry, enter_directory});
 }
 
-/* Of all that lies in /dev/shm: the users' directories, and the config file's quotas. */
-static void visit_root_entry(struct search *search, const struct dir *dir, const struct dirent *entry)
-{
-    if (!str_starts_with(entry->d_name, USER_DIRECTORY_PREFIX))
-        return;
-    const char *rest = entry->d_name + strlen(USER_DIRECTORY_PREFIX);
-    if (str_ends_with(rest, LEDGER_SUFFIX))
-        visit_ledger(search, dir, entry->d_name);
-    else if (!rest[strspn(rest, "0123456789")])
-        descend(search, dir, entry->d_name, true);
-}
-
-static bool open_place(struct search *search, struct dir *dir, const char *path, int levels)
-{
-    *dir = (struct dir){.fd = open(path, DIRECTORY_FLAGS), .levels_left = levels};
-    str_copy(dir->path, sizeof dir->path, path);
-    if (dir->fd >= 0)
-        find_tenant(search, dir, levels > 0);
-    return dir->fd >= 0;
-}
-
-static void visit_place(struct search *search, const char *path, int levels)
-{
-    struct dir dir;
-    if (open_place(search, &dir, path, levels))
-        visit_folder(search, &dir, visit_entry);
-}
-
-static void visit_file(struct search *search, const char *path)
+static void scan_file(struct scanner *scanner, const char *path)
 {
     char directory[LEDGER_PATH];
-    struct dir dir;
-    const char *slash = strrchr(path, '/');
-    if (!slash)
+    const char *name = basename(path);
+    str_format(directory, sizeof directory, "%.*s", (int)(name - path), path);
+    int fd = file_open(directory, O_RDONLY | O_DIRECTORY, 0);
+    if (fd < 0)
         return;
-    str_format(directory, sizeof directory, "%.*s", slash == path ? 1 : (int)(slash - path), path);
-    if (open_place(search, &dir, directory, 0)) {
-        visit_ledger(search, &dir, slash + 1);
-        close(dir.fd);
-    }
+    scanner->finds_containers = false;
+    enter_directory(fd, directory, 0, scanner);
+    visit_ledger(&(struct walk_entry){fd, 0, name, path}, scanner);
+    close(fd);
 }
 
-/* Anyone could make /tmp/vgpu and fill it with pods that do not exist. */
+/* Anyone could create /tmp/vgpu and fill it with pods that do not exist. */
 static bool is_trusted(const char *path)
 {
     struct stat status;
     return lstat(path, &status) == 0 && (status.st_uid == 0 || status.st_uid == geteuid());
 }
 
-static void visit_all(struct search *search, const struct search_dirs *dirs)
+static void scan_everywhere(struct scanner *scanner, const struct search_dirs *dirs)
 {
     static const char *const runtimes[] = {"/run/gpuquota", "/usr/local/vgpu", "/usr/local/vgpu/vgpu",
                                            "/tmp/vgpu"};
     char path[LEDGER_PATH];
-    struct dir root;
-    if (open_place(search, &root, quota_root(), 0))
-        visit_folder(search, &root, visit_root_entry);
+    scanner->is_quota_root = true;
+    scan_directory(scanner, quota_root(), 1);
+    scanner->is_quota_root = false;
     for (size_t i = 0; i < COUNT_OF(runtimes); i++) {
         str_format(path, sizeof path, "%s/containers", runtimes[i]);
         if (is_trusted(runtimes[i]) && is_trusted(path))
-            visit_place(search, path, LEVELS_DOWN);
+            scan_directory(scanner, path, DEPTH_MAX);
     }
     for (size_t i = 0; i < dirs->count; i++)
-        visit_place(search, dirs->directories[i], LEVELS_DOWN);
+        scan_directory(scanner, dirs->directories[i], DEPTH_MAX);
     if (*ctx->config.environment.dir)
-        visit_place(search, ctx->config.environment.dir, 0);
+        scan_directory(scanner, ctx->config.environment.dir, 0);
     if (config_file_ledger(&ctx->config, path))
-        visit_file(search, path);
+        scan_file(scanner, path);
     if (own_ledger(path))
-        visit_file(search, path);
+        scan_file(scanner, path);
 }
 
-static void drop_node(void *node, void *table)
+static void free_node(void *node, void *table)
 {
     hashtable_remove(table, node);
     free(node);
 }
 
-static void drop_table(struct hashtable *table)
+static void free_table(struct hashtable *table)
 {
-    hashtable_visit(table, drop_node, table);
+    hashtable_visit(table, free_node, table);
     hashtable_release(table);
 }
 
@@ -350,40 +310,53 @@ static int compare_paths(const void *left, const void *right)
     return strcmp((*a)->snapshot.path, (*b)->snapshot.path);
 }
 
-/* A folder that is replaced during the search can yield one path twice. */
-static void sort_and_drop_twins(struct scan *scan)
+/* A directory that is replaced during the scan can yield one path twice. */
+static void sort_and_deduplicate(struct scan *scan)
 {
     if (scan->count)
         qsort(scan->quotas, scan->count, sizeof(void *), compare_paths);
     size_t kept = 0;
     for (size_t i = 0; i < scan->count; i++) {
-        struct found_quota *quota = scan->quotas[i];
-        if (kept == 0 || compare_paths(&scan->quotas[kept - 1], &quota) != 0) {
-            scan->quotas[kept++] = quota;
-        } else {
-            snapshot_free(&quota->snapshot);
-            free(quota);
-        }
+        if (kept == 0 || compare_paths(&scan->quotas[kept - 1], &scan->quotas[i]) != 0)
+            scan->quotas[kept++] = scan->quotas[i];
+        else
+            free_quota(scan->quotas[i]);
     }
     scan->count = kept;
+}
+
+/* One pass over /proc serves all the quotas. If memory runs out, PIDs stay 0. */
+static void find_pids(struct scan *scan)
+{
+    const struct process_id **ids = NULL, **item;
+    size_t count = 0;
+    for (size_t i = 0; i < scan->count; i++) {
+        struct quota_snapshot *quota = &scan->quotas[i]->snapshot;
+        for (struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+            for (size_t j = 0; j < gpu->process_count && (item = ARRAY_PUSH(ids, count)); j++)
+                *item = &gpu->processes[j].id;
+    }
+    int32_t *pids = calloc(count + 1, sizeof *pids);
+    if (pids && count)
+        process_translate(ids, pids, count);
+    static_assert(offsetof(struct process_snapshot, id) == 0, "the cast below");
+    for (size_t i = 0; pids && i < count; i++)
+        ((struct process_snapshot *)ids[i])->pid = pids[i];
+    free(ids);
+    free(pids);
 }
 
 void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
 {
     *scan = (struct scan){0};
-    struct search search = {.scan = scan, .clock = clock_ns(CLOCK_THREAD_CPUTIME_ID)};
-    int start = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    visit_all(&search, dirs);
-    if ((start < 0 || fchdir(start) != 0) && chdir("/") != 0)
-        fail(&scan->warning, "cannot leave a ledger's directory: %s", strerror(errno));
-    if (start >= 0)
-        close(start);
-    drop_table(&search.tenants);
-    drop_table(&search.files);
+    struct scanner scanner = {.scan = scan};
+    scan_everywhere(&scanner, dirs);
+    free_table(&scanner.budgets);
+    free_table(&scanner.seen_files);
 
-    sort_and_drop_twins(scan);
+    sort_and_deduplicate(scan);
     find_pids(scan);
-    link_nested_quotas(scan);
+    scan_link_parents(scan);
     struct pod_names pods = {.dir = dirs->pod_logs ? dirs->pod_logs : POD_LOGS};
     for (size_t i = 0; i < scan->count; i++)
         container_find_pod(&scan->quotas[i]->container, &pods);
@@ -392,10 +365,8 @@ void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
 
 void scan_free(struct scan *scan)
 {
-    for (size_t i = 0; i < scan->count; i++) {
-        snapshot_free(&scan->quotas[i]->snapshot);
-        free(scan->quotas[i]);
-    }
+    for (size_t i = 0; i < scan->count; i++)
+        free_quota(scan->quotas[i]);
     free(scan->quotas);
     *scan = (struct scan){0};
 }

@@ -1,10 +1,8 @@
-#include "node/tree.h"
-
-#include <math.h>
+/* Works out which of the quotas found lie inside which, so that sums count each byte once. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "node/quotas.h"
+#include "node/scan.h"
 
 static int compare_with_path(const void *path, const void *item)
 {
@@ -17,28 +15,45 @@ static const struct found_quota *at_path(const struct scan *scan, const char *pa
     return found ? *found : NULL;
 }
 
-/* The parent's path is the container's own, so here it is looked for beside the child. A container's files
- * are neighbours in the list. */
-static const struct found_quota *parent_in_container(const struct scan *scan, size_t place)
+static bool is_in_container(const struct scan *scan, size_t index, uint64_t key)
 {
-    const struct found_quota *quota = scan->quotas[place], *own = NULL;
+    return index < scan->count && scan->quotas[index]->container.key == key;
+}
+
+static size_t first_of_container(const struct scan *scan, size_t index)
+{
+    while (is_in_container(scan, index - 1, scan->quotas[index]->container.key))
+        index--;
+    return index;
+}
+
+const struct found_quota *scan_container_quota(const struct scan *scan, size_t index)
+{
+    const struct found_quota *current = NULL;
+    uint64_t key = scan->quotas[index]->container.key;
+    for (size_t i = first_of_container(scan, index); is_in_container(scan, i, key); i++)
+        if (scan->quotas[i]->is_container_quota &&
+            (!current || quota_sorts_before(&scan->quotas[i]->snapshot, &current->snapshot)))
+            current = scan->quotas[i];
+    return current;
+}
+
+/* The stored path of the parent is valid only inside the container, so the parent is found by file name. */
+static const struct found_quota *parent_in_container(const struct scan *scan, size_t index)
+{
+    const struct found_quota *quota = scan->quotas[index];
     const char *file = strrchr(quota->snapshot.parent, '/');
     if (quota->is_container_quota)
         return NULL;
-    while (place > 0 && scan->quotas[place - 1]->container.key == quota->container.key)
-        place--;
-    for (; place < scan->count && scan->quotas[place]->container.key == quota->container.key; place++) {
-        const struct found_quota *other = scan->quotas[place];
-        if (file && other != quota && str_ends_with(other->snapshot.path, file))
-            return other;
-        if (other->is_container_quota && (!own || quota_sorts_before(&other->snapshot, &own->snapshot)))
-            own = other;
-    }
-    return own;
+    for (size_t i = first_of_container(scan, index); file && is_in_container(scan, i, quota->container.key);
+         i++)
+        if (i != index && str_ends_with(scan->quotas[i]->snapshot.path, file))
+            return scan->quotas[i];
+    return scan_container_quota(scan, index);
 }
 
-/* A link is the child's word. It stands if the parent is the same user's, or has seen that
- * user's processes. */
+/* A ledger can name any parent. That is trusted if the parent has the same owner, or lists a process of the
+ * ledger's owner. */
 static bool admits(const struct quota_snapshot *parent, uint32_t user)
 {
     for (const struct gpu_snapshot *gpu = parent->gpus; gpu < parent->gpus + parent->gpu_count; gpu++)
@@ -48,18 +63,18 @@ static bool admits(const struct quota_snapshot *parent, uint32_t user)
     return parent->owner == user;
 }
 
-/* A stored parent that is not believed, or a system quota that was not found, is passed over. */
+/* A stored parent that is not trusted, or a system quota that was not found, is passed over. */
 static const struct found_quota *parent_on_host(const struct scan *scan, const struct found_quota *quota)
 {
     struct system_quotas system;
     char path[LEDGER_PATH];
     const struct quota_snapshot *child = &quota->snapshot;
     const struct found_quota *stored = at_path(scan, child->parent);
-    bool is_believed =
+    bool is_trusted =
         stored && stored != quota && !stored->container.key && admits(&stored->snapshot, child->owner);
     config_system_quotas(&ctx->config, child->owner, &system);
     str_copy(path, sizeof path, child->path);
-    for (const char *link = is_believed ? child->parent : ""; hierarchy_parent(&system, path, link, path);
+    for (const char *link = is_trusted ? child->parent : ""; hierarchy_parent(&system, path, link, path);
          link = "")
         if (at_path(scan, path))
             return at_path(scan, path);
@@ -73,10 +88,9 @@ static bool is_too_deep(const struct found_quota *quota)
     return quota != NULL;
 }
 
-void link_nested_quotas(struct scan *scan)
+void scan_link_parents(struct scan *scan)
 {
-    if (scan->count == 0)
-        return;
+
     for (size_t i = 0; i < scan->count; i++) {
         struct found_quota *quota = scan->quotas[i];
         const struct found_quota *parent =
@@ -87,22 +101,4 @@ void link_nested_quotas(struct scan *scan)
     for (size_t i = 0; i < scan->count; i++)
         if (is_too_deep(scan->quotas[i]))
             scan->quotas[i]->parent = NULL;
-}
-
-const struct gpu_snapshot *quota_on_gpu(const struct found_quota *quota, const struct gpu_id *id)
-{
-    for (size_t i = 0; i < quota->snapshot.gpu_count; i++)
-        if (gpu_id_equal(&quota->snapshot.gpus[i].id, id))
-            return &quota->snapshot.gpus[i];
-    return NULL;
-}
-
-bool gpu_was_used(const struct gpu_snapshot *gpu)
-{
-    return gpu->peak || gpu->refusals || gpu->driver_failures;
-}
-
-double share_on_gpu(const struct gpu_snapshot *gpu)
-{
-    return gpu->compute ? (double)gpu->compute / SHARE_WHOLE : NAN;
 }

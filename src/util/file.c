@@ -1,5 +1,6 @@
 #include "util/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <poll.h>
 #include <sys/resource.h>
@@ -87,4 +88,15 @@ uint64_t path_identity(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 ? identity_of(&status) : 0;
+}
+
+void remove_flat_directory(const char *path)
+{
+    DIR *listing = opendir(path);
+    if (!listing)
+        return;
+    for (struct dirent *entry; (entry = readdir(listing));)
+        unlinkat(dirfd(listing), entry->d_name, 0);
+    closedir(listing);
+    rmdir(path);
 }

@@ -22,3 +22,6 @@ bool file_allocate(int fd, off_t offset, size_t size);
 /* A hash of the device and inode; 0 if there is no such file. */
 uint64_t file_identity(int fd);
 uint64_t path_identity(const char *path);
+
+/* Deletes the files in a directory, and then the directory. */
+void remove_flat_directory(const char *path);

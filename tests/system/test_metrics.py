@@ -185,7 +185,7 @@ def test_slow_clients_are_cut_off_and_hold_nobody_up(machine):
 
 
 @pytest.mark.parametrize("address, cause", [
-    ("127.0.0.1", "must end in a port"), (":70000", "must end in a port"), ("", "must end in a port"),
+    ("127.0.0.1", "must end in a port"), (":70000", "must end in a port"), ("", "needs a value"),
     ("::1:0", "must start with an IP"), ("127.0.0.1.1:0", "must start with an IP")])
 def test_a_bad_address(machine, address, cause):
     done = machine.cli("metrics", f"--listen={address}")

@@ -145,7 +145,7 @@ def test_files_that_are_no_ledgers_are_counted_and_passed_over(machine, tenant):
     os.truncate(copy_ledger(ledger_path(), tenant / "short.ledger"), 20000)
     twice = copy_ledger(ledger_path(), tenant / "twice.ledger")
     gpu, identity_end = field("gpus[0]"), sum(field("gpus[0].has_id"))
-    patch(twice, gpu.offset + 5 * gpu.size, twice.read_bytes()[gpu.offset:identity_end])
+    patch(twice, gpu.offset + gpu.size, twice.read_bytes()[gpu.offset:identity_end])
     (tenant / "elsewhere").symlink_to(ledger_path().parent)
     report = survives(machine, tenant)
     assert value(report, "gpuquota_unreadable_ledgers") == before + 8

@@ -30,14 +30,6 @@ static void find_ordinals(struct device *devices, const struct nvml_gpu_list *in
     }
 }
 
-static uint64_t use_in(const struct quota_snapshot *quota, const struct gpu_id *id)
-{
-    for (size_t i = 0; i < quota->gpu_count; i++)
-        if (gpu_id_equal(&quota->gpus[i].id, id))
-            return quota->gpus[i].used;
-    return 0;
-}
-
 static void add_figures(struct device *device, const struct hierarchy *chain, const struct quota_list *levels)
 {
     const struct gpu_id *id = &device->card->id;
@@ -48,7 +40,8 @@ static void add_figures(struct device *device, const struct hierarchy *chain, co
     for (size_t level = levels->count; level-- > 0;) {
         if (limits[level] == NO_LIMIT)
             continue;
-        device->used = use_in(&levels->items[level], id);
+        const struct gpu_snapshot *gpu = snapshot_gpu(&levels->items[level], id);
+        device->used = gpu ? gpu->used : 0;
         device->free_bytes =
             min_u64(device->free_bytes, saturating_sub(min_u64(limits[level], id->size), device->used));
     }

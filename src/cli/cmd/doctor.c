@@ -16,6 +16,7 @@
 #include "node/quotas.h"
 #include "quota/paths.h"
 #include "util/clock.h"
+#include "util/file.h"
 
 enum {
     DEFAULT_TIMEOUT = 60,
@@ -79,18 +80,10 @@ static void make_scratch(struct scratch *scratch)
     }
 }
 
-static void remove_file(const char *path, void *context)
-{
-    (void)context;
-    unlink(path);
-}
-
 static void remove_scratch(const struct scratch *scratch)
 {
-    if (!*scratch->path)
-        return;
-    visit_files(scratch->path, "", remove_file, NULL);
-    rmdir(scratch->path);
+    if (*scratch->path)
+        remove_flat_directory(scratch->path);
 }
 
 static void add_result(struct doctor *doctor, struct check_result result)

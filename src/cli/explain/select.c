@@ -8,14 +8,13 @@
 #include <unistd.h>
 
 #include "cli/explain/explain.h"
-#include "hami/read.h"
-#include "quota/paths.h"
+#include "node/walk.h"
 #include "util/clock.h"
 
 #define RECENT (3600 * SECOND)
 
 enum {
-    DEEPEST_FOLDER = 2
+    DEPTH_MAX = 2
 };
 
 static int64_t last_event(const struct quota_snapshot *quota)
@@ -33,7 +32,7 @@ static bool was_run_again(const struct quota_list *list, const struct quota_snap
     return false;
 }
 
-/* Fresh trouble comes first, then whatever has used a GPU. */
+/* A recent failure ranks highest, then any use of a GPU. */
 static int relevance(const struct quota_list *list, struct quota_snapshot *quota)
 {
     struct quota_list alone = {.count = 1, .items = quota};
@@ -64,52 +63,38 @@ static bool choose(struct quota_list *list, char path[LEDGER_PATH])
     return found;
 }
 
-struct walk {
+struct candidates {
     struct quota_list list;
     struct error *error;
-    int depth;
 };
 
-static void look_at(const char *path, void *context)
+static void add_candidate(const struct walk_entry *file, void *context)
 {
-    struct walk *walk = context;
-    struct stat status;
-    struct error trouble;
-    if (str_ends_with(path, "/.") || str_ends_with(path, "/..") || lstat(path, &status) != 0)
-        return;
-    if (S_ISDIR(status.st_mode) && walk->depth < DEEPEST_FOLDER) {
-        walk->depth++;
-        visit_files(path, "", look_at, walk);
-        walk->depth--;
-    }
-    /* Outside a cache, a ledger may have any name, but has one size. */
-    bool may_be_one = S_ISREG(status.st_mode) && !str_ends_with(path, TMP_SUFFIX) &&
-                      (str_ends_with(path, LEDGER_SUFFIX) || is_named_as_a_cache(path) ||
-                       status.st_size == LEDGER_FILE_SIZE || status.st_size == LEDGER_EXTENDED_SIZE);
-    if (may_be_one && !quotas_add(&walk->list, path, SNAPSHOT_FAILURES, &trouble))
-        *walk->error = trouble;
+    struct candidates *candidates = context;
+    quotas_add(&candidates->list, file->path, SNAPSHOT_FAILURES, candidates->error);
 }
 
-static bool find_at_path(const char *word, char path[LEDGER_PATH], struct error *error)
+static bool find_at_path(const char *argument, char path[LEDGER_PATH], struct error *error)
 {
-    char whole[PATH_MAX];
+    char absolute[PATH_MAX];
     struct stat status;
-    if (!realpath(word, whole) || stat(whole, &status) != 0 || access(whole, R_OK) != 0)
-        return fail(error, "cannot read %s: %s", word, strerror(errno));
+    if (!realpath(argument, absolute) || stat(absolute, &status) != 0 || access(absolute, R_OK) != 0)
+        return fail(error, "cannot read %s: %s", argument, strerror(errno));
     if (!S_ISDIR(status.st_mode))
-        return find_quota(whole, path, error);
-    struct walk walk = {.error = error};
-    fail(error, "there is no ledger in %s, nor up to %d folders below it", word, DEEPEST_FOLDER);
-    visit_files(whole, "", look_at, &walk);
-    return choose(&walk.list, path);
+        return find_quota(absolute, path, error);
+    struct candidates candidates = {.error = error};
+    fail(error, "there is no ledger in %s, nor up to %d folders below it", argument, DEPTH_MAX);
+    walk_ledgers(absolute, &(struct walk){add_candidate, &candidates, DEPTH_MAX, .flags = WALK_ANY_NAME});
+    return choose(&candidates.list, path);
 }
 
-bool select_quota(const char *word, char path[LEDGER_PATH], struct error *error)
+bool select_quota(const char *argument, char path[LEDGER_PATH], struct error *error)
 {
-    if (word && *word == '/')
-        return find_at_path(word, path, error);
-    if (word)
-        return find_quota(word, path, error) || (access(word, F_OK) == 0 && find_at_path(word, path, error));
+    if (argument && *argument == '/')
+        return find_at_path(argument, path, error);
+    if (argument)
+        return find_quota(argument, path, error) ||
+               (access(argument, F_OK) == 0 && find_at_path(argument, path, error));
     if (own_ledger(path) && access(path, F_OK) == 0)
         return true;
     struct quota_list list = {0};

@@ -64,17 +64,6 @@ static bool lock_quotas(void)
     return fd >= 0 && flock(fd, LOCK_EX) == 0;
 }
 
-static void remove_dir(const char *dir)
-{
-    DIR *listing = opendir(dir);
-    if (!listing)
-        return;
-    for (struct dirent *entry; (entry = readdir(listing));)
-        unlinkat(dirfd(listing), entry->d_name, 0);
-    closedir(listing);
-    rmdir(dir);
-}
-
 static int64_t ended_at(const char *id)
 {
     struct stat status;
@@ -100,7 +89,7 @@ static void remove_old_dirs(void)
     int count = scandir(QUOTAS, &ended, has_ended, newest_first);
     for (int i = 0; i < count; i++) {
         if (i >= KEPT_MAX || time(NULL) - ended_at(ended[i]->d_name) / SECOND >= KEPT_HOURS * 3600)
-            remove_dir(path_in(QUOTAS, ended[i]->d_name).text);
+            remove_flat_directory(path_in(QUOTAS, ended[i]->d_name).text);
         free(ended[i]);
     }
     free(ended);
@@ -253,7 +242,7 @@ bool oci_hook_stop(struct error *error)
     if (saw_a_gpu(dir.text))
         good = write_text(path_in(dir.text, ENDED).text, O_TRUNC, "", error);
     else
-        remove_dir(dir.text);
+        remove_flat_directory(dir.text);
     remove_old_dirs();
     return good;
 }

@@ -10,7 +10,6 @@
 #include "node/history.h"
 #include "node/proc.h"
 #include "node/quotas.h"
-#include "node/tree.h"
 #include "util/clock.h"
 #include "util/math.h"
 
@@ -246,22 +245,6 @@ static void add_card(struct series_list *list, const struct gpu_state *card, boo
     labels_add(&series->labels, "device_type", card->device.name);
 }
 
-/* A restarted container may leave an old cache file beside the current one. Only the current one is reported
- * under HAMi's names. */
-static bool is_current_pod_quota(const struct scan *scan, size_t index)
-{
-    const struct found_quota *quota = scan->quotas[index];
-    if (!quota->is_container_quota || !*quota->container.pod)
-        return false;
-    while (index > 0 && scan->quotas[index - 1]->container.key == quota->container.key)
-        index--;
-    for (; index < scan->count && scan->quotas[index]->container.key == quota->container.key; index++)
-        if (scan->quotas[index]->is_container_quota &&
-            quota_sorts_before(&scan->quotas[index]->snapshot, &quota->snapshot))
-            return false;
-    return true;
-}
-
 static bool gather(struct series_list *list, bool with_hami_names)
 {
     const struct overview *overview = list->overview;
@@ -277,7 +260,8 @@ static bool gather(struct series_list *list, bool with_hami_names)
             add_card(list, &overview->gpus[i], with_hami_names);
     for (size_t i = 0; i < scan->count; i++) {
         const struct found_quota *quota = scan->quotas[i];
-        bool has_hami_names = with_hami_names && is_current_pod_quota(scan, i);
+        bool has_hami_names = with_hami_names && quota->is_container_quota && *quota->container.pod &&
+                              scan_container_quota(scan, i) == quota;
         add_quota(list, quota, NULL);
         for (size_t j = 0; j < quota->snapshot.gpu_count; j++) {
             add_quota(list, quota, &quota->snapshot.gpus[j]);

@@ -8,6 +8,7 @@
 
 #include "ledger/profile_format.h"
 #include "quota/frameworks.h"
+#include "util/array.h"
 #include "util/clock.h"
 #include "util/hash.h"
 #include "util/hashtable.h"
@@ -18,7 +19,7 @@
 /* The process in one slot of the ledger, from its first entry in the log. */
 struct log_owner {
     struct hashtable_node node;
-    uint32_t series_index;
+    uint32_t name;
     int64_t active_at, ended_at;
 };
 
@@ -42,19 +43,18 @@ struct timeline_builder {
 };
 
 static uint32_t series_for(struct timeline_builder *builder, enum grouping grouping,
-                           const struct series_name *series_index)
+                           const struct series_name *name)
 {
     struct series_names *series = &builder->timeline->series[grouping];
     for (size_t i = series->count; i-- > 0;)
-        if (strcmp(series->items[i].text, series_index->text) == 0)
+        if (strcmp(series->items[i].text, name->text) == 0)
             return i;
-    struct series_name *more = realloc(series->items, (series->count + 1) * sizeof *more);
-    builder->out_of_memory |= !more;
-    if (!more)
+    struct series_name *added = ARRAY_PUSH(series->items, series->count);
+    builder->out_of_memory |= !added;
+    if (!added)
         return 0;
-    series->items = more;
-    more[series->count] = *series_index;
-    return series->count++;
+    *added = *name;
+    return series->count - 1;
 }
 
 /* A framework makes the context on the program's behalf, so the context is not put down to it. */
@@ -80,15 +80,13 @@ static struct log_owner *owner_of(struct timeline_builder *builder, const struct
     struct log_owner *owner = hashtable_find(&builder->owner_table, key);
     if (owner)
         return owner;
-    struct series_name series_index = {"unknown"};
+    struct series_name name = {"unknown"};
     if (entry->type == ENTRY_PROCESS && entry->rank >= 0)
-        str_format(series_index.text, sizeof series_index.text, "rank %d, PID %d: %s", entry->rank,
-                   entry->pid, entry->text);
+        str_format(name.text, sizeof name.text, "rank %d, PID %d: %s", entry->rank, entry->pid, entry->text);
     else if (entry->type == ENTRY_PROCESS)
-        str_format(series_index.text, sizeof series_index.text, "PID %d: %s", entry->pid, entry->text);
+        str_format(name.text, sizeof name.text, "PID %d: %s", entry->pid, entry->text);
     owner = &builder->owners[builder->owner_count++];
-    *owner =
-        (struct log_owner){.series_index = series_for(builder, BY_PROCESS, &series_index), .ended_at = NEVER};
+    *owner = (struct log_owner){.name = series_for(builder, BY_PROCESS, &name), .ended_at = NEVER};
     hashtable_insert(&builder->owner_table, &owner->node, key);
     return owner;
 }
@@ -203,7 +201,7 @@ static void make_steps(const struct timeline_builder *builder)
         struct step step = {start,
                             (int64_t)allocation->charge->bytes,
                             allocation->charge->gpu,
-                            {allocation->library, allocation->owner->series_index}};
+                            {allocation->library, allocation->owner->name}};
         timeline->steps[timeline->step_count++] = step;
         step.at = end;
         step.bytes = -step.bytes;

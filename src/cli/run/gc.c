@@ -10,7 +10,7 @@
 
 #include "hami/read.h"
 #include "ledger/profile_format.h"
-#include "node/quotas.h"
+#include "node/walk.h"
 #include "quota/paths.h"
 #include "util/file.h"
 
@@ -44,14 +44,20 @@ void remove_profile_log(const char *path)
         unlink(log);
 }
 
-/* Only quotas that `run` made have a link. */
-static void note_if_ended(const char *link, void *context)
+static void note_if_ended(const struct walk_entry *file, void *context)
 {
     struct ended_list *list = context;
     struct ended ended = {0};
-    struct stat status;
-    str_format(ended.path, sizeof ended.path, "%.*s", (int)(strlen(link) - strlen(LINK_SUFFIX)), link);
-    if (lstat(ended.path, &status) != 0 || status.st_uid != geteuid() || ledger_is_in_use(ended.path))
+    struct stat status, link_status;
+    char link[LEDGER_PATH + sizeof LINK_SUFFIX];
+    if (!str_copy(ended.path, sizeof ended.path, file->path) || lstat(ended.path, &status) != 0 ||
+        status.st_uid != geteuid())
+        return;
+    if (str_ends_with(file->name, TMP_SUFFIX) && time(NULL) - status.st_mtime > TMP_SECONDS)
+        ledger_remove_tmp(file->path);
+    /* Only quotas that `run` made have a link. */
+    str_format(link, sizeof link, "%s" LINK_SUFFIX, ended.path);
+    if (lstat(link, &link_status) != 0 || ledger_is_in_use(ended.path))
         return;
     ended.at = status.st_mtim;
     struct ended *items = realloc(list->items, (list->count + 1) * sizeof *items);
@@ -86,22 +92,12 @@ static void mark_named(struct ended *items, size_t count)
         closedir(proc);
 }
 
-static void remove_stale_tmp(const char *path, void *context)
-{
-    (void)context;
-    struct stat status;
-    if (strstr(path, LEDGER_SUFFIX ".") && lstat(path, &status) == 0 && status.st_uid == geteuid() &&
-        time(NULL) - status.st_mtime > TMP_SECONDS)
-        ledger_remove_tmp(path);
-}
-
 void remove_old_quotas(const struct settings *settings)
 {
     char directory[LEDGER_PATH];
     struct ended_list list = {0};
     quota_directory(settings, directory);
-    visit_files(directory, TMP_SUFFIX, remove_stale_tmp, NULL);
-    visit_files(directory, LEDGER_SUFFIX LINK_SUFFIX, note_if_ended, &list);
+    walk_ledgers(directory, &(struct walk){note_if_ended, &list, .flags = WALK_TMP});
     if (list.count == 0)
         return;
     qsort(list.items, list.count, sizeof *list.items, newest_first);

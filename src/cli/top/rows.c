@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "node/proc.h"
-#include "node/tree.h"
+#include "util/array.h"
 #include "util/hash.h"
 
 const char *const sort_names[SORT_KEYS] = {"memory", "fullness", "gpu", "refusals", "name"};
@@ -22,18 +22,11 @@ struct row_builder {
 static struct row *add_row(struct row_builder *builder, enum row_kind kind, size_t parent)
 {
     struct rows *rows = builder->rows;
-    if (rows->count == rows->room && !builder->has_failed) {
-        struct row *items = realloc(rows->items, (2 * rows->room + 16) * sizeof *items);
-        builder->has_failed = !items;
-        if (items) {
-            rows->items = items;
-            rows->room = 2 * rows->room + 16;
-        }
-    }
-    if (builder->has_failed)
+    struct row *row = builder->has_failed ? NULL : ARRAY_PUSH(rows->items, rows->count);
+    builder->has_failed = !row;
+    if (!row)
         return &builder->spare;
-    struct row *row = &rows->items[rows->count];
-    *row = (struct row){.kind = kind, .parent = parent, .index = rows->count++, .user = UNKNOWN_USER};
+    *row = (struct row){.kind = kind, .parent = parent, .index = rows->count - 1, .user = UNKNOWN_USER};
     row->used = row->limit = row->peak = row->refusals = UINT64_MAX;
     row->busy_percent = row->share_percent = NAN;
     if (parent != NO_ROW) {
@@ -61,7 +54,7 @@ static const struct gpu_snapshot *usage_on_gpu(const struct row_builder *builder
                                                const struct found_quota *quota)
 {
     const struct gpu_snapshot *gpu =
-        is_shown(builder, quota) ? quota_on_gpu(quota, &builder->card->device.id) : NULL;
+        is_shown(builder, quota) ? snapshot_gpu(&quota->snapshot, &builder->card->device.id) : NULL;
     return gpu && gpu_was_used(gpu) ? gpu : NULL;
 }
 

@@ -44,7 +44,7 @@ struct sort_order {
 };
 
 struct rows {
-    size_t count, room;
+    size_t count;
     struct row *items;
     const struct row **sorted; /* each row is followed by those under it */
     size_t gpus, quotas, unmetered;
