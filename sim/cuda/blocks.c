@@ -85,7 +85,9 @@ result block_allocate(struct context *context, struct device *device, uint64_t s
         .owner = session.client, .flags = MEMORY_FLAGS, .attr = attr, .size = size, .alignment = GRANULE};
     uint32_t handle = take_handle();
     uint32_t status = rm_alloc(&session, device->rm.device, handle,
-                               attr == ATTR_HOST ? CLASS_SYSTEM_MEMORY : CLASS_VIDEO_MEMORY, &params);
+                               attr == ATTR_HOST || gpusim_hardware()->is_unified ? CLASS_SYSTEM_MEMORY
+                                                                                  : CLASS_VIDEO_MEMORY,
+                               &params);
     if (status == NV_OK)
         return block_adopt(context, device, handle, params.size, block);
     return_handle(handle);

@@ -59,11 +59,23 @@ struct device *device_at(int ordinal)
 
 result query_memory(const struct device *device, uint64_t *free_bytes, uint64_t *total)
 {
+    const struct hardware *hardware = gpusim_hardware();
+    uint32_t minor = device->rm.card->minor;
     uint64_t bytes[3];
     TRY(from_status(rm_fb_info(&session, device->rm.subdevice,
                                (uint32_t[]){FB_HEAP_FREE, FB_HEAP_SIZE, FB_VGPU_TAX}, bytes)));
     *free_bytes = bytes[0];
     *total = bytes[1];
+    if (hardware->is_unified) { /* the kernel driver's figures are 0 */
+        *total = hardware->cards[minor].size;
+        *free_bytes = hardware->cards[minor].heap_size - gpusim_usage(minor).used;
+    }
+    /* The kernel's answer ignores the cgroup's limit, and libcuda applies it. */
+    if (hardware->cgroup_limit && !hardware->is_unified && !device->rm.swizz_id) {
+        uint64_t left = hardware->cgroup_limit - gpusim_usage(minor).cgroup_charge;
+        *total = *total < hardware->cgroup_limit ? *total : hardware->cgroup_limit;
+        *free_bytes = *free_bytes < left ? *free_bytes : left;
+    }
     return SUCCESS;
 }
 

@@ -271,7 +271,7 @@ uint32_t handle_heap(uint32_t file_id, struct rm_heap *request)
     case HEAP_FREE:
         return free_object(caller, *word_at(request, HEAP_HANDLE));
     case HEAP_INFO:
-        return heap_info(caller, request);
+        return machine->hardware.has_no_tags ? NV_NOT_SUPPORTED : heap_info(caller, request);
     default:
         return NV_INVALID_ARGUMENT;
     }

@@ -50,7 +50,11 @@ uint32_t view_heap(struct caller caller, uint32_t handle, struct heap_view *view
     sweep_if_cheap();
     uint32_t status = transact(look_up, &lookup);
     *view = lookup.view;
-    return status == NV_OK && !view->ram_size ? NV_INVALID_OBJECT_PARENT : status;
+    if (status == NV_OK && !view->ram_size)
+        return NV_INVALID_OBJECT_PARENT;
+    if (machine->hardware.is_unified)
+        view->ram_size = view->size = view->free = 0;
+    return status;
 }
 
 static uint32_t answer_fb_entry(const struct heap_view *view, struct info_entry *entry)
@@ -185,19 +189,24 @@ static uint32_t control_surface_info(const struct control_call *call)
     for (uint32_t i = 0; i < list->count; i++) {
         entries[i].data = entries[i].index == SURFACE_SIZE ? memory.size / (4 * KIB) : 0;
         if (entries[i].index == SURFACE_APERTURE)
-            entries[i].data = memory.is_video ? APERTURE_VIDEO : APERTURE_SYSTEM;
+            entries[i].data =
+                memory.is_video && !machine->hardware.is_unified ? APERTURE_VIDEO : APERTURE_SYSTEM;
     }
     return NV_OK;
 }
 
 static uint32_t control_set_tag(const struct control_call *call)
 {
+    if (machine->hardware.has_no_tags)
+        return NV_NOT_SUPPORTED;
     return transact(
         look_up, &(struct lookup){.caller = call->caller, .handle = call->handle, .new_tag = call->params});
 }
 
 static uint32_t control_get_tag(const struct control_call *call)
 {
+    if (machine->hardware.has_no_tags)
+        return NV_NOT_SUPPORTED;
     *(uint32_t *)call->params = target_of(call).object.tag;
     return NV_OK;
 }

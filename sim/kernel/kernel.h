@@ -21,6 +21,8 @@ struct hardware {
     char driver[32];
     uint32_t version, alloc_growth, gpu_count, fastest;
     uint64_t cgroup_limit; /* 0: none */
+    bool has_no_tags;      /* as under gVisor */
+    bool is_unified;       /* the GPUs have no memory of their own, and use the machine's */
     struct card cards[MAX_GPUS];
 };
 
@@ -72,7 +74,7 @@ EXPORT void gpusim_unmark(struct channel_name channel, uint32_t mark);
 
 EXPORT bool gpusim_print_state(FILE *out);
 struct heap_usage {
-    uint64_t used, peak;
+    uint64_t used, peak, cgroup_charge;
 };
 EXPORT struct heap_usage gpusim_usage(uint32_t gpu);
 EXPORT void gpusim_fail_next(uint32_t allocations);

@@ -176,6 +176,12 @@ static uint32_t take_pages(struct txn *txn, struct memory *memory, uint32_t pare
     return STATUS_SWEEP_FIRST;
 }
 
+/* The class that takes a GPU's memory, and that shows in each process's figure. */
+static uint32_t gpu_memory_class(void)
+{
+    return machine->hardware.is_unified ? CLASS_SYSTEM_MEMORY : CLASS_VIDEO_MEMORY;
+}
+
 static uint32_t allocate(struct txn *txn, void *argument)
 {
     struct allocation *allocation = argument;
@@ -198,7 +204,7 @@ static uint32_t allocate(struct txn *txn, void *argument)
     if (!memory_index)
         return NV_INSUFFICIENT_RESOURCES;
     struct memory *memory = memory_at(txn, memory_index);
-    *memory = (struct memory){.is_video = result->class_id == CLASS_VIDEO_MEMORY,
+    *memory = (struct memory){.is_video = result->class_id == gpu_memory_class(),
                               .gpu = object_at(txn, parent)->gpu,
                               .size = result->size,
                               .requested = allocation->request->size};
@@ -222,7 +228,9 @@ static bool take_failure(void)
 
 uint32_t memory_allocate(struct memory_request *request)
 {
-    if (request->class_id == CLASS_VIDEO_MEMORY && take_failure())
+    if (request->class_id == CLASS_VIDEO_MEMORY && machine->hardware.is_unified)
+        return NV_NOT_SUPPORTED;
+    if (request->class_id == gpu_memory_class() && take_failure())
         return NV_NO_MEMORY;
     struct allocation allocation = {.request = request};
     uint32_t status = transact(allocate, &allocation);

@@ -120,7 +120,7 @@ struct heap_usage gpusim_usage(uint32_t gpu)
         sweep_closed_files();
         read_row(TABLE_GPU, gpu, &state);
     }
-    return (struct heap_usage){state.used, state.peak};
+    return (struct heap_usage){state.used, state.peak, state.cgroup_charge};
 }
 
 static uint32_t reset_peak(struct txn *txn, void *gpu)

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 static const char usage[] =
     "Usage: gpuquota-sim [OPTION]... -- COMMAND...\n"
@@ -18,6 +19,8 @@ static const char usage[] =
     "  --fastest GPU         the GPU that CUDA's default order puts first (default 0)\n"
     "  --mig GPU=SIZE,...    split a GPU into up to 7 MIG instances\n"
     "  --cgroup-limit SIZE   the driver's own limit on each GPU (610 and later)\n"
+    "  --unified             GPUs that use the machine's memory, as in DGX Spark\n"
+    "  --no-tags             refuse memory tags and the heap's INFO, as gVisor does\n"
     "  --grow-alloc BYTES    lengthen the RM_ALLOC request, as a future driver might\n"
     "  --dir FOLDER          keep the machine in FOLDER, or join the one that is there\n\n"
     "Inside a machine, or with --dir:\n"
@@ -153,6 +156,12 @@ static void apply_hardware_option(struct hardware *hardware, uint64_t *size, int
     case 'c':
         hardware->cgroup_limit = parse_size("cgroup-limit", optarg, 2 * MIB);
         break;
+    case 'u':
+        hardware->is_unified = true;
+        break;
+    case 'T':
+        hardware->has_no_tags = true;
+        break;
     case 'a':
         hardware->alloc_growth = parse_number("grow-alloc", optarg, 8, 64);
         if (hardware->alloc_growth % 8)
@@ -173,6 +182,8 @@ struct options parse_options(int argc, char **argv)
         {"mig", required_argument, NULL, 'i'},
         {"cgroup-limit", required_argument, NULL, 'c'},
         {"grow-alloc", required_argument, NULL, 'a'},
+        {"unified", no_argument, NULL, 'u'},
+        {"no-tags", no_argument, NULL, 'T'},
         {"dir", required_argument, NULL, 'd'},
         {"fail-next", required_argument, NULL, 'n'},
         {"state", no_argument, NULL, 't'},
@@ -202,6 +213,8 @@ struct options parse_options(int argc, char **argv)
             options.describes_hardware = true;
         }
     }
+    if (options.hardware.is_unified)
+        size = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     build_cards(&options.hardware, size);
     options.command = optind < argc ? argv + optind : NULL;
     if (!options.command && !options.folder && !options.prints_state && !options.reset_peak &&

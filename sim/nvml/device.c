@@ -261,6 +261,7 @@ API(nvmlDeviceGetMemoryInfo_v2, const struct device *device, struct memory_v2 *m
 {
     TRY(check_device(device, memory));
     REQUIRE(memory->version == MEMORY_V2, ERROR_VERSION_MISMATCH);
+    REQUIRE(!gpusim_hardware()->is_unified, ERROR_NOT_SUPPORTED);
     uint64_t bytes[3];
     TRY(from_status(rm_fb_info(device->session, device->rm.subdevice,
                                (uint32_t[]){FB_HEAP_FREE, FB_TOTAL_RAM_SIZE, FB_HEAP_SIZE}, bytes)));

@@ -49,6 +49,7 @@ typedef struct {
     F(cuMemFree_v2, (CUdeviceptr))                                                                  \
     F(cuMemCreate, (unsigned long long *, size_t, const CUmemAllocationProp *, unsigned long long)) \
     F(cuMemRelease, (unsigned long long))                                                           \
+    F(cuMemGetInfo_v2, (size_t *, size_t *))                                                        \
     F(cuCtxGetCurrent, (CUcontext *))                                                               \
     F(cuCtxSetCurrent, (CUcontext))                                                                 \
     F(cuCtxPushCurrent_v2, (CUcontext))                                                             \

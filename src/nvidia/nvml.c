@@ -7,6 +7,7 @@
 
 enum {
     NVML_SUCCESS = 0,
+    NVML_ERROR_NOT_SUPPORTED = 3,
     NVML_ERROR_FUNCTION_NOT_FOUND = 13,
 };
 
@@ -83,7 +84,10 @@ static void describe(struct nvml_gpu *gpu)
     nvmlMemory_v2_t memory = {.version = sizeof memory | 2 << 24};
     nvml.nvmlDeviceGetUUID(gpu->handle, gpu->uuid, sizeof gpu->uuid);
     nvml.nvmlDeviceGetName(gpu->handle, gpu->name, sizeof gpu->name);
-    if (nvml.nvmlDeviceGetMemoryInfo_v2(gpu->handle, &memory) == NVML_SUCCESS) {
+    int result = nvml.nvmlDeviceGetMemoryInfo_v2(gpu->handle, &memory);
+    if (result == NVML_ERROR_NOT_SUPPORTED)
+        gpu->id.size = unified_gpu_size();
+    if (result == NVML_SUCCESS) {
         gpu->id.size = memory.total - memory.reserved;
         gpu->free_bytes = memory.free_bytes;
     }

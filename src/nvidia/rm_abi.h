@@ -8,6 +8,7 @@
 
 /* The ioctl numbers, which NVIDIA calls escapes, and the struct that each takes. */
 enum {
+    NV_ESC_RM_ALLOC_MEMORY = 0x27,     /* NVOS02, sent to /dev/nvidiaN */
     NV_ESC_RM_ALLOC_OBJECT = 0x28,     /* NVOS05 */
     NV_ESC_RM_FREE = 0x29,             /* NVOS00 */
     NV_ESC_RM_CONTROL = 0x2A,          /* NVOS54 */
@@ -25,6 +26,7 @@ enum {
     NVOS_hRoot = 0, /* every NVOS struct starts with the client */
 
     NVOS00_SIZEOF = 16, NVOS00_hObjectOld = 8, NVOS00_status = 12,
+    NVOS02_SIZEOF = 56, NVOS02_limit = 32, NVOS02_status = 40, /* with a descriptor; it starts like NVOS21 */
     NVOS05_SIZEOF = 20, NVOS05_status = 16, /* the other fields are those of NVOS21 */
     NVOS21_hObjectParent = 4, NVOS21_hObjectNew = 8, NVOS21_hClass = 12, NVOS21_pAllocParms = 16,
     NVOS32_SIZEOF = 184, NVOS32_hObjectParent = 4, NVOS32_function = 8, NVOS32_status = 20, NVOS32_total = 24,
@@ -64,6 +66,7 @@ enum {
 enum {
     NV01_ROOT = 0x0,
     NV01_ROOT_NON_PRIV = 0x1,
+    NV01_MEMORY_SYSTEM = 0x3E,
     NV01_MEMORY_LOCAL_USER = 0x40,
     NV01_ROOT_CLIENT = 0x41,
     NV01_DEVICE_0 = 0x80,

@@ -136,13 +136,13 @@ bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uin
     return true;
 }
 
-uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle)
+uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle, bool is_unified)
 {
     struct info_entry list[] = {{.index = NV0041_CTRL_SURFACE_INFO_INDEX_PHYS_SIZE},
                                 {.index = NV0041_CTRL_SURFACE_INFO_INDEX_ADDR_SPACE_TYPE}};
     uint64_t params[] = {COUNT_OF(list), (uintptr_t)list};
     bool is_video = control(rm, handle, NV0041_CTRL_CMD_GET_SURFACE_INFO, params, sizeof params) &&
-                    list[1].data == NV0000_CTRL_CMD_CLIENT_GET_ADDR_SPACE_TYPE_VIDMEM;
+                    (is_unified || list[1].data == NV0000_CTRL_CMD_CLIENT_GET_ADDR_SPACE_TYPE_VIDMEM);
     return is_video ? (uint64_t)list[0].data * NV0041_CTRL_SURFACE_INFO_PHYS_SIZE_SCALE_FACTOR : 0;
 }
 

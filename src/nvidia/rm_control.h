@@ -17,8 +17,8 @@ int32_t rm_nvml_index(int fd, uint32_t gpu_id);
 bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uint64_t *size,
                    uint64_t *free_bytes);
 
-/* The size behind a handle if it is video memory, else 0. */
-uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle);
+/* The size behind a handle if it is video memory, or of any kind for a unified GPU; else 0. */
+uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle, bool is_unified);
 
 /* Gives memory the proposed tag unless it has one. Returns the tag that it now has, or 0. */
 uint32_t rm_get_or_set_tag(struct rm_client rm, uint32_t handle, uint32_t proposal);

@@ -31,10 +31,11 @@ static const struct heap_layout {
     {NVOS32_FUNCTION_ALLOC_DEPTH_WIDTH_HEIGHT, .attr = 68, .attr2 = 144, .size = 88},
 };
 
-static uint64_t rounded_size(uint64_t bytes, uint32_t attr, uint32_t attr2)
+static uint64_t rounded_size(enum request_kind kind, uint64_t bytes, uint32_t attr, uint32_t attr2)
 {
     static const uint64_t huge_pages[] = {2 * MIB, 2 * MIB, 512 * MIB, 256 * GIB};
-    const uint64_t pages[] = {bytes >= 2 * MIB ? 2 * MIB : 64 * KIB, 4 * KIB, 64 * KIB,
+    uint64_t default_page = kind == REQUEST_ALLOCATE_SYSTEM ? 4 * KIB : bytes >= 2 * MIB ? 2 * MIB : 64 * KIB;
+    const uint64_t pages[] = {default_page, 4 * KIB, 64 * KIB,
                               huge_pages[NVOS32_ATTR2_PAGE_SIZE_HUGE(attr2)]};
     return round_up(bytes, pages[NVOS32_ATTR_PAGE_SIZE(attr)]);
 }
@@ -96,22 +97,22 @@ static const struct alloc_layout *find_alloc_layout(int fd, uint32_t size)
     return NULL;
 }
 
-static void decode_video_memory(struct request *request, const struct alloc_layout *layout)
+static void decode_memory(struct request *request, const struct alloc_layout *layout, enum request_kind kind)
 {
     const unsigned char *body = request->body;
     uint32_t stated_size = layout->params_size ? get_u32(body, layout->params_size) : 0;
     if ((layout->flags && get_u32(body, layout->flags) & NVOS64_FLAGS_FINN_SERIALIZED) ||
         (stated_size && stated_size != NV_MEMORY_ALLOCATION_SIZEOF &&
          driver_release(request->fd) > NEWEST_KNOWN_DRIVER)) {
-        request->kind = REQUEST_UNREADABLE;
-        request->may_allocate = true;
+        request->may_allocate = kind == REQUEST_ALLOCATE;
+        request->kind = request->may_allocate ? REQUEST_UNREADABLE : REQUEST_OTHER;
         return;
     }
     uint32_t attr = get_u32(request->params, NV_MEMORY_ALLOCATION_attr);
-    request->kind = REQUEST_ALLOCATE;
+    request->kind = kind;
     request->size = request->params + NV_MEMORY_ALLOCATION_size;
-    request->bytes =
-        rounded_size(get_u64(request->size, 0), attr, get_u32(request->params, NV_MEMORY_ALLOCATION_attr2));
+    request->bytes = rounded_size(request->kind, get_u64(request->size, 0), attr,
+                                  get_u32(request->params, NV_MEMORY_ALLOCATION_attr2));
     /* libcuda sets this for pools, graphs and VMM, and never for a context's own memory. */
     request->is_data = NVOS32_ATTR_COHERENCY(attr) & NVOS32_ATTR_COHERENCY_CACHED;
 }
@@ -130,10 +131,11 @@ static void decode_alloc(struct request *request, uint32_t size)
     request->params = get_pointer(body, NVOS21_pAllocParms);
     request->status = body + layout->status;
     uint32_t class_id = get_u32(body, NVOS21_hClass);
-    if (class_id != NV01_MEMORY_LOCAL_USER)
+    if (class_id != NV01_MEMORY_LOCAL_USER && class_id != NV01_MEMORY_SYSTEM)
         decode_creation(request, class_id);
     else if (request->params)
-        decode_video_memory(request, layout);
+        decode_memory(request, layout,
+                      class_id == NV01_MEMORY_SYSTEM ? REQUEST_ALLOCATE_SYSTEM : REQUEST_ALLOCATE);
 }
 
 static uint64_t heap_request_size(const unsigned char *body, const struct heap_layout *layout)
@@ -160,13 +162,14 @@ static void decode_heap(struct request *request)
     for (const struct heap_layout *layout = heap_layouts; layout < heap_layouts + COUNT_OF(heap_layouts);
          layout++) {
         uint32_t attr = get_u32(body, layout->attr);
-        if (layout->function != function || get_u32(body, NVOS32_flags) & NVOS32_ALLOC_FLAGS_VIRTUAL ||
-            NVOS32_ATTR_LOCATION(attr) != NVOS32_ATTR_LOCATION_VIDMEM)
+        if (layout->function != function || get_u32(body, NVOS32_flags) & NVOS32_ALLOC_FLAGS_VIRTUAL)
             continue;
-        request->kind = REQUEST_ALLOCATE;
+        request->kind = NVOS32_ATTR_LOCATION(attr) == NVOS32_ATTR_LOCATION_VIDMEM ? REQUEST_ALLOCATE
+                                                                                  : REQUEST_ALLOCATE_SYSTEM;
         request->handles = body + NVOS32_hMemory;
         request->size = body + layout->size;
-        request->bytes = rounded_size(heap_request_size(body, layout), attr, get_u32(body, layout->attr2));
+        request->bytes =
+            rounded_size(request->kind, heap_request_size(body, layout), attr, get_u32(body, layout->attr2));
         request->is_data = true; /* only the graphics drivers allocate by this call */
     }
 }
@@ -247,6 +250,18 @@ static void decode_alloc_object(struct request *request)
     decode_creation(request, get_u32(request->body, NVOS21_hClass));
 }
 
+static void decode_alloc_memory(struct request *request)
+{
+    if (get_u32(request->body, NVOS21_hClass) != NV01_MEMORY_SYSTEM)
+        return;
+    request->kind = REQUEST_ALLOCATE_SYSTEM;
+    request->object = get_u32(request->body, NVOS21_hObjectParent);
+    request->handles = request->body + NVOS21_hObjectNew;
+    request->status = request->body + NVOS02_status;
+    request->bytes = rounded_size(request->kind, get_u64(request->body, NVOS02_limit) + 1, 0, 0);
+    request->is_data = true;
+}
+
 static void decode_free(struct request *request)
 {
     request->kind = REQUEST_FREE;
@@ -281,6 +296,7 @@ static const struct {
     {NV_ESC_RM_DUP_OBJECT, NVOS55_SIZEOF, decode_duplicate},
     {NV_ESC_RM_SHARE, NVOS57_SIZEOF, decode_share},
     {NV_ESC_RM_ALLOC_OBJECT, NVOS05_SIZEOF, decode_alloc_object},
+    {NV_ESC_RM_ALLOC_MEMORY, NVOS02_SIZEOF, decode_alloc_memory},
 };
 
 static void decode_escape(struct request *request, uint32_t escape, uint32_t size)
@@ -294,7 +310,7 @@ static void decode_escape(struct request *request, uint32_t escape, uint32_t siz
             continue;
         if (fixed_layouts[i].size == size)
             fixed_layouts[i].decode(request);
-        else
+        else if (escape != NV_ESC_RM_ALLOC_MEMORY)
             decode_unknown_size(request, escape == NV_ESC_RM_VID_HEAP_CONTROL);
         return;
     }
@@ -304,7 +320,7 @@ void request_decode(struct request *request, int fd, unsigned long number, void 
 {
     static const struct request blank = {.handle_count = 1};
     *request = blank;
-    request->fd = fd;
+    request->fd = request->ioctl_fd = fd;
     request->number = number;
     request->body = request->argument = argument;
     uint32_t escape = _IOC_NR(number), size = _IOC_SIZE(number);
@@ -330,7 +346,7 @@ bool request_decode_plain_query(struct request *request, int fd, unsigned long n
         return false;
     request->kind = REQUEST_OTHER;
     request->has_odd_size = false;
-    request->fd = fd;
+    request->fd = request->ioctl_fd = fd;
     request->number = number;
     request->body = request->argument = argument;
     request->client = get_u32(argument, NVOS_hRoot);
@@ -340,7 +356,7 @@ bool request_decode_plain_query(struct request *request, int fd, unsigned long n
 
 enum request_result request_forward(struct request *request)
 {
-    request->result = next_ioctl(request->fd, request->number, request->argument);
+    request->result = next_ioctl(request->ioctl_fd, request->number, request->argument);
     if (request->result < 0) {
         request->error_number = errno;
         return REQUEST_FAILED;
@@ -379,5 +395,5 @@ uint32_t request_handle(const struct request *request, uint32_t position)
 
 uint64_t request_allocated(const struct request *request)
 {
-    return get_u64(request->size, 0);
+    return request->size ? get_u64(request->size, 0) : request->bytes;
 }

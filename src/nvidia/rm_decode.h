@@ -6,8 +6,9 @@
 
 enum request_kind {
     REQUEST_OTHER,
-    REQUEST_CREATE,   /* an object that we track, other than memory */
-    REQUEST_ALLOCATE, /* video memory */
+    REQUEST_CREATE,          /* an object that we track, other than memory */
+    REQUEST_ALLOCATE,        /* video memory */
+    REQUEST_ALLOCATE_SYSTEM, /* system memory, which a GPU without any of its own uses instead */
     REQUEST_FREE,
     REQUEST_DUPLICATE,
     REQUEST_SHARE, /* lets other processes duplicate an object */
@@ -56,6 +57,7 @@ struct request {
     int result, error_number; /* what ioctl is to return, and errno if that is -1 */
 
     /* The rest is private to this folder. */
+    int ioctl_fd; /* where it is sent, even if `fd` is changed to the client's control file */
     unsigned long number;
     void *argument;
     unsigned char *body, *params;

@@ -8,7 +8,8 @@
 
 enum {
     OLDEST_KNOWN_DRIVER = 515,
-    NEWEST_KNOWN_DRIVER = 595
+    FIRST_DRIVER_WITH_CGROUP_LIMIT = 610,
+    NEWEST_KNOWN_DRIVER = 615
 };
 
 /* The next ioctl in the lookup order. The library sets it before anything else here is called. */

@@ -32,13 +32,13 @@ static void cap_field(unsigned char *body, size_t offset, uint64_t max)
     put_u64(body, offset, min_u64(get_u64(body, offset), max));
 }
 
-void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes)
+uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes)
 {
     if (!request->command) {
         cap_field(request->body, NVOS32_total, total);
         cap_field(request->body, NVOS32_free, free_bytes);
         cap_field(request->body, NVOS32_Info_size, free_bytes);
-        return;
+        return get_u64(request->body, NVOS32_free);
     }
     uint32_t count = get_u32(request->params, FB_GET_INFO_fbInfoListSize);
     unsigned char *entries = NULL;
@@ -48,10 +48,15 @@ void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t f
     } else if (request->params_size == FB_GET_INFO_SIZEOF) {
         entries = get_pointer(request->params, FB_GET_INFO_fbInfoList);
     }
-    for (; entries && count > 0; count--, entries += FB_INFO_SIZEOF)
-        put_u32(entries, FB_INFO_data,
-                rewritten_entry(get_u32(entries, FB_INFO_index), get_u32(entries, FB_INFO_data), total,
-                                free_bytes));
+    uint64_t shown_free = 0;
+    for (; entries && count > 0; count--, entries += FB_INFO_SIZEOF) {
+        uint32_t index = get_u32(entries, FB_INFO_index);
+        uint32_t data = rewritten_entry(index, get_u32(entries, FB_INFO_data), total, free_bytes);
+        put_u32(entries, FB_INFO_data, data);
+        if (index == NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE)
+            shown_free = data * KIB;
+    }
+    return shown_free;
 }
 
 static const struct listed_process *find(const struct listed_process *processes, size_t count, uint32_t pid)

@@ -4,8 +4,8 @@
 
 #include "nvidia/rm_decode.h"
 
-/* Caps every total and every free figure in the answer. */
-void rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes);
+/* Caps every total and every free figure in the answer. Returns the free bytes that it then shows, or 0. */
+uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes);
 
 struct listed_process {
     int32_t pid; /* in the caller's PID namespace */

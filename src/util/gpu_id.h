@@ -2,6 +2,7 @@
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/sysinfo.h>
 
 #include "util/str.h"
 
@@ -23,3 +24,10 @@ unsigned uuid_parse(const char *text, uint8_t uuid[16]);
 
 /* For messages: "GPU 0", "GPU 0 instance 2", or the start of the UUID if the index is unknown. */
 struct short_text gpu_label(const struct gpu_id *id);
+
+/* The size of a unified GPU, one with no memory of its own: that of the machine's memory. */
+static inline uint64_t unified_gpu_size(void)
+{
+    struct sysinfo machine;
+    return sysinfo(&machine) == 0 ? (uint64_t)machine.totalram * machine.mem_unit : 0;
+}

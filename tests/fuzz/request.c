@@ -51,7 +51,7 @@ static unsigned char *take_block(struct input *input, size_t size)
 /* The driver goes by the class, whatever size the request states. */
 static size_t size_for_class(uint32_t class_id)
 {
-    return class_id == 0x40 ? 120 : class_id == 0x80 ? 56 : class_id == 0xC637 ? 16 : 0;
+    return class_id == 0x40 || class_id == 0x3E ? 120 : class_id == 0x80 ? 56 : class_id == 0xC637 ? 16 : 0;
 }
 
 static void add_params(struct blocks *blocks, struct input *input, uint32_t escape, uint32_t size)
@@ -88,12 +88,13 @@ static uint64_t rewrite(const struct request *request, const struct blocks *bloc
 static void follow_up(struct request *request, const struct blocks *blocks)
 {
     enum request_kind kind = request->kind;
-    bool has_handles = kind == REQUEST_CREATE || kind == REQUEST_ALLOCATE || kind == REQUEST_DUPLICATE ||
+    bool allocates = kind == REQUEST_ALLOCATE || kind == REQUEST_ALLOCATE_SYSTEM;
+    bool has_handles = kind == REQUEST_CREATE || allocates || kind == REQUEST_DUPLICATE ||
                        kind == REQUEST_EXPORT || kind == REQUEST_IMPORT;
     volatile uint32_t handle = 0;
     for (uint32_t i = 0; has_handles && i < request->handle_count; i++)
         handle = handle + request_handle(request, i);
-    if (kind == REQUEST_ALLOCATE) {
+    if (allocates) {
         EXPECT(request->bytes % 4096 == 0);
         EXPECT(!blocks->params || request->bytes >= min_u64(request_allocated(request), INT64_MAX));
     }
@@ -130,7 +131,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length)
             quick.object == request.object));
     if (request_forward(&request) == REQUEST_DONE)
         follow_up(&request, &blocks);
-    if (request.kind == REQUEST_ALLOCATE || request.may_allocate) {
+    if (request.kind == REQUEST_ALLOCATE || request.kind == REQUEST_ALLOCATE_SYSTEM || request.may_allocate) {
         request_refuse(&request);
         EXPECT(!request_succeeded(&request));
     }

@@ -5,7 +5,7 @@ from harness import CONTEXT_BYTES, GIB, KIB, MIB, cuda, rm
 from harness.machine import REPL
 from harness.paths import CLI
 
-GENERATIONS = ["515", "520", "525", "530", "535", "545", "550", "560", "570", "580", "590", "595"]
+GENERATIONS = ["515", "520", "525", "530", "535", "545", "550", "560", "570", "580", "590", "595", "615"]
 WRAPPED = pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
 
 
@@ -221,11 +221,11 @@ def test_exec_keeps_the_quota_and_what_the_driver_keeps(machine, inherited):
 
 
 def test_a_newer_driver_is_served_with_one_warning(new_machine):
-    machine = new_machine("--driver", "615.71.09")
+    machine = new_machine("--driver", "620")
     job = machine.job("1G")
     job("cuda.start(); rm.Client().allocate(2 * MIB)")
     [line] = job.stderr()
-    assert "warning" in line and "615" in line
+    assert "warning" in line and "620" in line
     assert job("cuda.code_of(cuda.alloc, GIB)") == cuda.OUT_OF_MEMORY
     assert machine.agreed() == CONTEXT_BYTES + 2 * MIB
 

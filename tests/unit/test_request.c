@@ -100,10 +100,10 @@ TEST(an_odd_size_is_for_a_known_driver_to_reject_and_unreadable_otherwise)
     static const struct {
         unsigned release, escape, size;
         enum request_kind kind;
-    } cases[] = {{580, 0x2B, 40, REQUEST_OTHER},       {530, 0x2B, 48, REQUEST_OTHER},
-                 {580, 0x4A, 176, REQUEST_OTHER},      {620, 0x2B, 56, REQUEST_UNREADABLE},
-                 {620, 0x4A, 176, REQUEST_UNREADABLE}, {470, 0x2B, 32, REQUEST_UNREADABLE},
-                 {0, 0x2B, 32, REQUEST_UNREADABLE}};
+    } cases[] = {{580, 0x2B, 40, REQUEST_OTHER},      {530, 0x2B, 48, REQUEST_OTHER},
+                 {580, 0x4A, 176, REQUEST_OTHER},     {615, 0x2B, 56, REQUEST_OTHER},
+                 {620, 0x2B, 56, REQUEST_UNREADABLE}, {620, 0x4A, 176, REQUEST_UNREADABLE},
+                 {470, 0x2B, 32, REQUEST_UNREADABLE}, {0, 0x2B, 32, REQUEST_UNREADABLE}};
     FOR_EACH (row, cases) {
         start_alloc(row->release, 0x40, MIB);
         assert_int_equal(decode(row->escape, row->size), row->kind);
@@ -135,7 +135,14 @@ TEST(classes_that_matter_are_told_apart)
         assert_int_equal(decode(0x2B, 48), REQUEST_CREATE);
         assert_int_equal(request.type, (*row)[1]);
     }
-    start_alloc(580, 0x3E, GIB);
+    start_alloc(580, 0x3E, GIB + 1);
+    assert_int_equal(decode(0x2B, 48), REQUEST_ALLOCATE_SYSTEM);
+    assert_int_equal(request.bytes, GIB + 4 * KIB);
+    put_wide(body, 32, GIB - 1);
+    assert_int_equal(decode(0x27, 56), REQUEST_ALLOCATE_SYSTEM);
+    assert_int_equal(request_allocated(&request), GIB);
+    assert_refusal_writes_only(40);
+    start_alloc(580, 0x50A0, GIB);
     assert_int_equal(decode(0x2B, 48), REQUEST_OTHER);
 }
 
@@ -160,7 +167,7 @@ TEST(heap_functions_allocate_only_physical_video_memory)
         assert_int_equal(decode(0x4A, 184), REQUEST_OTHER);
         put(body, 52, 0);
         put(body, form->attr, 1 << 25);
-        assert_int_equal(decode(0x4A, 184), REQUEST_OTHER);
+        assert_int_equal(decode(0x4A, 184), REQUEST_ALLOCATE_SYSTEM);
     }
 }
 

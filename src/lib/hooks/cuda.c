@@ -121,23 +121,6 @@ static CUresult replace_function(CUresult result, void **function)
     return result;
 }
 
-/* libcuda keeps the total that it saw at start-up, but a limit can change. */
-static CUresult show_queried_total(CUresult result, size_t *total)
-{
-    if (result == CUDA_SUCCESS && total && memory_queried_total)
-        *total = memory_queried_total;
-    return result;
-}
-
-static CUresult show_device_total(CUresult result, size_t *total, CUdevice device)
-{
-    uint8_t uuid[16];
-    memory_queried_total = result == CUDA_SUCCESS && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS
-                               ? memory_total(uuid)
-                               : 0;
-    return show_queried_total(result, total);
-}
-
 static CUresult retain_primary(CUresult (*real)(CUcontext *, CUdevice), CUcontext *context, CUdevice device)
 {
     if (device < 0 || device >= DEVICES_MAX)
@@ -228,7 +211,15 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
     })
 
 #define WAITING(call, stream) (compute_before_wait(stream), call)
-#define QUERYING(call, show, ...) (memory_queried_total = 0, show(call, __VA_ARGS__))
+#define QUERYING(call, correct, ...)     \
+    __extension__({                      \
+        memory_was_queried = false;      \
+        CUresult call_result = (call);   \
+        if (call_result == CUDA_SUCCESS) \
+            correct(__VA_ARGS__);        \
+        call_result;                     \
+    })
+
 #define REPLACING(call, function) replace_function(call, function)
 #define MANAGED(call, function, ...) function(real, __VA_ARGS__)
 #define DELEGATE(call, function, ...) function(real, __VA_ARGS__)

@@ -169,10 +169,28 @@ static void on_allocate(struct request *request)
     allocate_on_gpu(request, gpu);
 }
 
+static void on_allocate_system(struct request *request)
+{
+    struct gpu *gpu = gpu_of_handle(rm_client_of(request), request->object);
+    if (!gpu || !gpu->is_unified) {
+        request_forward(request);
+        return;
+    }
+    /* One form of this request goes to the GPU's device node, but locks and controls need the control file.
+     */
+    runtime_lock();
+    const struct client *client = client_find(rm_client_of(request));
+    if (client && client->fd != request->fd && client->node != ctl_file_of(request->fd).node)
+        request->fd = client->fd;
+    runtime_unlock();
+    on_allocate(request);
+}
+
 const struct module memory_module = {
     .handlers =
         {
             [REQUEST_ALLOCATE] = on_allocate,
+            [REQUEST_ALLOCATE_SYSTEM] = on_allocate_system,
             [REQUEST_UNREADABLE] = on_unreadable,
             [REQUEST_DUPLICATE] = sharing_on_duplicate,
             [REQUEST_SHARE] = sharing_on_share,

@@ -33,11 +33,13 @@ extern void (*memory_listener)(const struct account *account, bool is_charge);
 bool memory_can_repeat_answer(const struct request *request);
 void memory_repeat_answer(const struct request *request);
 
-/* The total in the answer to this thread's last memory query. */
-extern THREAD_LOCAL uint64_t memory_queried_total;
+/* Set by each memory query of this thread that was answered for a quota. */
+extern THREAD_LOCAL bool memory_was_queried;
 
-/* The total that a GPU in use shows now, or 0 if it is not known. */
-uint64_t memory_total(const uint8_t uuid[16]);
+/* These correct the results of successful calls to cuMemGetInfo and cuDeviceTotalMem. Clear
+ * memory_was_queried before the first. */
+void memory_correct_info(size_t *free_bytes, size_t *total);
+void memory_correct_total(size_t *total, CUdevice device);
 
 /* ---- Managed memory */
 

@@ -5,9 +5,12 @@
 
 #include "ledger/snapshot.h"
 #include "lib/memory/allocation.h"
+#include "nvidia/rm_ioctl.h"
 #include "nvidia/rm_rewrite.h"
 #include "util/clock.h"
 #include "util/math.h"
+
+#define CUDA_ROUNDING (2 * MIB) /* by how much libcuda's figures may differ from those that it was given */
 
 /* The last answer to a thread's memory query, and what it rested on. */
 struct answer {
@@ -15,12 +18,15 @@ struct answer {
     unsigned handles_epoch;
     int depth;
     int64_t good_until; /* 0 if it is not to be repeated; INT64_MAX if there is nobody else who could die */
-    uint64_t total, free_bytes; /* a free figure of NO_LIMIT leaves the driver's answer alone */
+    const struct gpu *gpu;
+    uint64_t total, free_bytes; /* the quota's; the second is NO_LIMIT if there is no limit */
+    uint64_t shown_free;        /* which the card's own figure may have lowered */
+    bool may_be_capped;         /* the driver has cgroup limits */
     struct ledger_watch watches[LEVELS_MAX];
 };
 
 static THREAD_LOCAL struct answer last_answer;
-THREAD_LOCAL uint64_t memory_queried_total;
+THREAD_LOCAL bool memory_was_queried;
 
 /* A question about a partitioned GPU as a whole covers its instances. */
 static bool entry_is_covered(const struct ledger *ledger, int entry, const struct gpu_id *asked,
@@ -62,11 +68,11 @@ static int64_t reap_for_query(struct hierarchy *hierarchy, const struct request 
     return is_lazy ? gpu_next_reap(gpu) : 0;
 }
 
-static void give_answer(const struct request *request, const struct answer *answer)
+static void give_answer(const struct request *request, struct answer *answer)
 {
-    memory_queried_total = answer->total;
-    if (answer->free_bytes != NO_LIMIT)
-        rm_rewrite_memory(request, answer->total, answer->free_bytes);
+    memory_was_queried = true;
+    if (answer->gpu->shown_totals[0]) /* there is a limit, or there was one */
+        answer->shown_free = rm_rewrite_memory(request, answer->total, answer->free_bytes);
 }
 
 /* NULL if the driver's answer stands. */
@@ -76,6 +82,27 @@ static struct gpu *forward_query(struct request *request, struct hierarchy **hie
     return request_forward(request) == REQUEST_DONE && *hierarchy
                ? gpu_of_handle(rm_client_of(request), request->object)
                : NULL;
+}
+
+/* NO_LIMIT if no level has a limit. */
+static uint64_t free_in_hierarchy(struct hierarchy *hierarchy, const struct gpu *gpu, uint64_t *total)
+{
+    uint64_t limits[LEVELS_MAX], free_bytes = NO_LIMIT;
+    *total = min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size);
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (limits[level] != NO_LIMIT)
+            free_bytes = min_u64(free_bytes, free_in_quota(&hierarchy->levels[level], &gpu->id,
+                                                           min_u64(limits[level], gpu->id.size)));
+    return free_bytes;
+}
+
+static void note_shown_total(struct gpu *gpu, uint64_t total)
+{
+    for (size_t i = 0; i < COUNT_OF(gpu->shown_totals); i++) {
+        uint64_t noted = 0;
+        if (atomic_compare_exchange_strong(&gpu->shown_totals[i], &noted, total) || noted == total)
+            return;
+    }
 }
 
 void query_on_memory(struct request *request)
@@ -89,7 +116,8 @@ void query_on_memory(struct request *request)
                             .object = request->object,
                             .handles_epoch = epoch,
                             .depth = hierarchy->depth,
-                            .free_bytes = NO_LIMIT};
+                            .gpu = gpu,
+                            .may_be_capped = driver_release(request->fd) >= FIRST_DRIVER_WITH_CGROUP_LIMIT};
     /* First, so that any change from here on makes the answer stale. */
     for (int level = 0; level < hierarchy->depth; level++)
         answer.watches[level] = ledger_watch_start(&hierarchy->levels[level],
@@ -98,15 +126,11 @@ void query_on_memory(struct request *request)
     answer.good_until = reap_for_query(hierarchy, request, gpu);
     runtime_unlock();
 
-    uint64_t limits[LEVELS_MAX];
-    answer.total = min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size);
-    for (int level = 0; level < hierarchy->depth; level++)
-        if (limits[level] != NO_LIMIT)
-            answer.free_bytes =
-                min_u64(answer.free_bytes, free_in_quota(&hierarchy->levels[level], &gpu->id,
-                                                         min_u64(limits[level], gpu->id.size)));
+    answer.free_bytes = free_in_hierarchy(hierarchy, gpu, &answer.total);
+    if (answer.free_bytes != NO_LIMIT)
+        note_shown_total(gpu, max_u64(answer.total, 1));
     last_answer = answer;
-    give_answer(request, &answer);
+    give_answer(request, &last_answer);
 }
 
 bool memory_can_repeat_answer(const struct request *request)
@@ -127,17 +151,98 @@ void memory_repeat_answer(const struct request *request)
         give_answer(request, &last_answer);
 }
 
-uint64_t memory_total(const uint8_t uuid[16])
+/* libcuda keeps the total that it saw at start-up, but a limit can change. So a total that came from us is
+ * replaced. Any other is libcuda's own, which may be the driver's cgroup limit, and is only ever lowered. */
+static uint64_t corrected_total(const struct gpu *gpu, uint64_t cudas, uint64_t now, bool has_limit)
 {
-    struct hierarchy *hierarchy = runtime_hierarchy();
+    for (size_t i = 0; i < COUNT_OF(gpu->shown_totals); i++)
+        if (gpu->shown_totals[i] && gpu->shown_totals[i] - cudas < CUDA_ROUNDING)
+            return now;
+    return has_limit ? min_u64(cudas, now) : cudas;
+}
+
+/* NULL unless the process is in a quota and uses this GPU. */
+static struct gpu *gpu_in_use(const uint8_t uuid[16], int *fd)
+{
     struct gpu *gpu;
-    uint64_t limits[LEVELS_MAX];
-    if (!hierarchy)
-        return 0;
     runtime_lock();
-    bool is_in_use = client_using_gpu(uuid, &gpu) != NULL;
+    const struct client *client = runtime_hierarchy() ? client_using_gpu(uuid, &gpu) : NULL;
+    *fd = client ? client->fd : -1;
     runtime_unlock();
-    return is_in_use ? min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size) : 0;
+    return client ? gpu : NULL;
+}
+
+/* The driver has no figures for a unified GPU, so libcuda gives the machine's. */
+__attribute__((cold)) static void correct_unified_info(size_t *free_bytes, size_t *total)
+{
+    CUcontext context;
+    uint8_t uuid[16];
+    int fd;
+    struct caller_state caller = runtime_enter();
+    struct gpu *gpu = cuda_current_gpu(&context, uuid) ? gpu_in_use(uuid, &fd) : NULL;
+    if (gpu && gpu->is_unified) {
+        runtime_lock();
+        gpu_reap(runtime_hierarchy(), gpu, fd, REAP_IF_CHEAP);
+        runtime_unlock();
+        uint64_t limit, left = free_in_hierarchy(runtime_hierarchy(), gpu, &limit);
+        if (free_bytes)
+            *free_bytes = min_u64(*free_bytes, left);
+        if (total && left != NO_LIMIT)
+            *total = min_u64(*total, limit);
+    }
+    runtime_leave(caller);
+}
+
+void memory_correct_info(size_t *free_bytes, size_t *total)
+{
+    const struct answer *answer = &last_answer;
+    if (!memory_was_queried || answer->gpu->is_unified) {
+        correct_unified_info(free_bytes, total);
+    } else if (total && *total != answer->total) {
+        uint64_t corrected =
+            corrected_total(answer->gpu, *total, answer->total, answer->free_bytes != NO_LIMIT);
+        /* A raised limit may have passed the cgroup's. libcuda then shows less free memory than it was given,
+         * and all that is known of the cgroup's limit is that it is no less than that. */
+        if (corrected > *total && answer->may_be_capped &&
+            (!free_bytes || *free_bytes + CUDA_ROUNDING < answer->shown_free))
+            corrected = max_u64(*total, free_bytes ? *free_bytes : 0);
+        *total = corrected;
+    }
+}
+
+/* What cuMemGetInfo shows if this GPU is the current context's, and otherwise the fallback. */
+static uint64_t total_by_query(const uint8_t uuid[16], uint64_t fallback)
+{
+    CUcontext context;
+    uint8_t current[16];
+    size_t free_bytes, total;
+    if (!cuda_current_gpu(&context, current) || memcmp(current, uuid, sizeof current) != 0)
+        return fallback;
+    int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    cuda()->cuThreadExchangeStreamCaptureMode(&mode);
+    memory_was_queried = false;
+    CUresult result = cuda()->cuMemGetInfo_v2(&free_bytes, &total);
+    cuda()->cuThreadExchangeStreamCaptureMode(&mode);
+    if (result != CUDA_SUCCESS)
+        return fallback;
+    memory_correct_info(&free_bytes, &total);
+    return total;
+}
+
+void memory_correct_total(size_t *total, CUdevice device)
+{
+    uint8_t uuid[16];
+    int fd;
+    struct caller_state caller = runtime_enter();
+    struct gpu *gpu =
+        total && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS ? gpu_in_use(uuid, &fd) : NULL;
+    if (gpu) {
+        uint64_t limits[LEVELS_MAX], limit = gpu_limits(runtime_hierarchy(), gpu, limits);
+        uint64_t corrected = corrected_total(gpu, *total, min_u64(limit, gpu->id.size), limit != NO_LIMIT);
+        bool may_pass_cap = corrected > *total && driver_release(fd) >= FIRST_DRIVER_WITH_CGROUP_LIMIT;
+        *total = may_pass_cap ? total_by_query(uuid, *total) : corrected;
+    }
+    runtime_leave(caller);
 }
 
 /* The innermost quota that limits this GPU, or NULL. One inside it that only measures hides nobody. */

@@ -211,14 +211,14 @@ static void import(struct rm_client rm, uint32_t parent_number, uint32_t number,
 {
     struct error reported;
     struct hierarchy *hierarchy = runtime_start(rm.fd, &reported);
-    uint64_t bytes = hierarchy ? rm_video_memory_size(rm, number) : 0;
+    struct gpu *parent_gpu = hierarchy ? gpu_of_handle(rm, parent_number) : NULL;
+    uint64_t bytes = hierarchy ? rm_video_memory_size(rm, number, parent_gpu && parent_gpu->is_unified) : 0;
     if (!bytes)
         return;
     runtime_lock();
     uint32_t proposal = tag_from_origin(hierarchy, rm, origin, bytes);
     runtime_unlock();
     uint32_t tag = rm_get_or_set_tag(rm, number, proposal);
-    struct gpu *parent_gpu = gpu_of_handle(rm, parent_number);
     struct caller_name caller;
     profile_find_caller(hierarchy, &caller);
 

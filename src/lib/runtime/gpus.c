@@ -26,7 +26,7 @@ struct gpu *gpu_register(const struct gpu_id *id)
 
 /* This takes four requests, each under the driver's global lock. So of the processes of a quota that start
  * together, one makes them and the others read its answer from the ledger. */
-bool gpu_identify(struct rm_client rm, uint32_t handle, const struct device *device, struct gpu_id *id)
+bool gpu_identify(struct rm_client rm, uint32_t handle, struct device *device, struct gpu_id *id)
 {
     struct ledger *ledger = device->partition ? NULL : device->lookup_ledger;
     struct ledger_lookup lookup = {0};
@@ -39,16 +39,17 @@ bool gpu_identify(struct rm_client rm, uint32_t handle, const struct device *dev
     bool is_known = (entry >= 0 && ledger_gpu_id(ledger, entry, id)) ||
                     (rm_gpu_identity(rm, device->instance, &driver_id, id->uuid) &&
                      rm_gpu_memory(rm, handle, device->subdevice, &id->size, &free_bytes));
+    device->is_unified = is_known && !id->size;
+    if (device->is_unified)
+        id->size = unified_gpu_size();
     if (is_known) /* it differs between containers */
         id->index = rm_nvml_index(rm.fd, driver_id);
     /* With an entry, `status` and HAMi's monitor show the GPU's limit before any memory is taken. */
     struct hierarchy *hierarchy = is_known ? runtime_hierarchy() : NULL;
     for (int level = 0; hierarchy && level < hierarchy->depth; level++)
         ledger_add_gpu(&hierarchy->levels[level], id);
-    if (ledger)
-        ledger_lookup_finish(ledger, &lookup, is_known ? id : NULL, driver_id);
-    if (hierarchy && !id->size && hierarchy_is_strict(hierarchy))
-        log_msg("warning: %s has no memory of its own, so the limit does not hold on it", gpu_label(id).text);
+    if (ledger) /* an entry cannot say that its GPU is unified, so each process asks about those */
+        ledger_lookup_finish(ledger, &lookup, is_known && !device->is_unified ? id : NULL, driver_id);
     return is_known;
 }
 
@@ -67,8 +68,10 @@ struct gpu *gpu_of_handle(struct rm_client rm, uint32_t handle)
     runtime_lock();
     owner = handle_deref(ref);
     struct gpu *gpu = owner && owner->device.partition == id.instance ? gpu_register(&id) : NULL;
-    if (gpu)
+    if (gpu) {
         owner->device.gpu = gpu;
+        gpu->is_unified = device.is_unified;
+    }
     /* It may have been registered from a ledger, with the index that it has in another container. */
     if (gpu && gpu->id.index != id.index)
         gpu->id.index = id.index;

@@ -9,7 +9,7 @@
 void lock_init(void);
 
 /* Finds out which GPU a device is, and enters it in the ledgers. */
-bool gpu_identify(struct rm_client rm, uint32_t handle, const struct device *device, struct gpu_id *id);
+bool gpu_identify(struct rm_client rm, uint32_t handle, struct device *device, struct gpu_id *id);
 
 /* The rest is locked. This rises in a child of any kind of fork. */
 extern unsigned fork_count;

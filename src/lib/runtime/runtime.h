@@ -78,6 +78,9 @@ struct gpu {
     struct gpu_id id;
     int64_t reaped_at, reap_cost;
     atomic_bool has_been_used;
+    atomic_bool is_unified; /* it has no memory of its own, and uses the machine's */
+    _Atomic uint64_t
+        shown_totals[4]; /* the first limits that queries were answered with, one of which libcuda keeps */
 };
 
 /* Locked. NULL without memory. */
@@ -167,6 +170,7 @@ struct device {
     uint32_t partition;           /* as in gpu_id.instance */
     struct ledger *lookup_ledger; /* with the next, lets it use another process's GPU lookup */
     uint32_t lookup_sequence;
+    bool is_unified; /* set by gpu_identify */
     struct gpu *gpu; /* NULL until it is first needed */
 };
 
