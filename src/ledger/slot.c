@@ -43,18 +43,16 @@ bool ledger_claim_path(const struct ledger *ledger, const struct ctl_file *ctl, 
     uint64_t name[] = {path_identity("/proc/self/ns/mnt"), path_identity("/"),
                        hash_bytes(ledger->path, strlen(ledger->path))};
     uint64_t first = PATH_CLAIMS + hash_bytes(name, sizeof name) % PATH_CLAIMS / STABLE_IDS * STABLE_IDS;
-    uint64_t own = ledger->file->header.id % STABLE_IDS, above = STABLE_IDS - 1 - own;
+    uint64_t own = first + ledger->file->header.id % STABLE_IDS, claimed;
     if (!name[0] || !ctl->node)
         return true;
-    /* A lock that is there is found at once, but each that is not costs a walk past all the crowd's. */
-    bool is_taken = !file_range_is_locked(ctl->fd, first + own, 1) &&
-                    ((own && file_range_is_locked(ctl->fd, first, own)) ||
-                     (above && file_range_is_locked(ctl->fd, first + own + 1, above)));
-    if (is_taken)
+    int found = file_find_lock(ctl->fd, first, STABLE_IDS, &claimed);
+    if (found > 0 && claimed != own)
         return fail(error, "the ledger %s was deleted while in use, and its processes still run; stop them",
                     ledger->path);
-    file_lock_byte(ctl->fd, F_RDLCK, first + own);
-    return true;
+    return (found >= 0 && file_lock_byte(ctl->fd, F_RDLCK, own)) ||
+           fail(error, "cannot check that %s is the quota's only ledger: %s", ledger->path,
+                errno_text(errno));
 }
 
 static bool can_see_liveness_lock(const struct ctl_file *ctl, const struct slot_record *record)
@@ -120,20 +118,25 @@ static bool still_holds_memory(const struct slot_record *record, const struct ct
            (record->liveness_lock && process_is_exiting(&record->process));
 }
 
-/* Slots are taken round-robin, so that an ended process's figures stay for as long as possible. */
+/* Slots are taken round-robin, so that an ended process's figures stay for as long as possible. If all are
+ * taken, errno is EAGAIN. */
 static bool lock_free_slot(struct ledger *ledger, int fd, const struct ctl_file *ctl, uint32_t *slot_index)
 {
     uint32_t first = atomic_fetch_add(&ledger->file->header.next_slot, 1);
     for (uint32_t step = 0; step < LEDGER_SLOTS; step++) {
         *slot_index = (first % LEDGER_SLOTS + step) % LEDGER_SLOTS;
-        if (!file_lock_byte(fd, F_WRLCK, LOCK_FIRST_SLOT + *slot_index))
+        if (!file_lock_byte(fd, F_WRLCK, LOCK_FIRST_SLOT + *slot_index)) {
+            if (errno != EAGAIN && errno != EACCES)
+                return false;
             continue;
+        }
         if (!still_holds_memory(&ledger->file->slots[*slot_index], ctl)) {
             atomic_fetch_add(&ledger->file->header.next_slot, step);
             return true;
         }
         file_lock_byte(fd, F_UNLCK, LOCK_FIRST_SLOT + *slot_index);
     }
+    errno = EAGAIN;
     return false;
 }
 
@@ -176,6 +179,8 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
             slot->pin = pin;
         else
             fail(error, "cannot map the ledger %s: %s", ledger->path, errno_text(errno));
+    } else if (errno != EAGAIN) {
+        fail(error, "cannot lock the ledger %s: %s", ledger->path, errno_text(errno));
     } else {
         fail(error, "all %d slots of the ledger %s are taken; a quota serves no more processes at once",
              LEDGER_SLOTS, ledger->path);

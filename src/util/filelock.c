@@ -52,12 +52,20 @@ bool file_lock_byte(int fd, short type, uint64_t offset)
     return fcntl(fd, F_OFD_SETLK, &lock) == 0;
 }
 
-bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
+int file_find_lock(int fd, uint64_t offset, uint64_t length, uint64_t *start)
 {
     /* F_GETLK asks on behalf of the process, so it also sees this description's own locks. */
     struct flock lock = {
         .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = (off_t)length};
-    return fcntl(fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+    if (fcntl(fd, F_GETLK, &lock) != 0)
+        return -1;
+    *start = (uint64_t)lock.l_start;
+    return lock.l_type != F_UNLCK;
+}
+
+bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
+{
+    return file_find_lock(fd, offset, length, &offset) != 0;
 }
 
 static uint64_t lowest_name(int fd)

@@ -8,7 +8,11 @@
 /* The type is F_RDLCK, F_WRLCK or F_UNLCK. */
 bool file_lock_byte(int fd, short type, uint64_t offset);
 
-/* Whether any description, this one included, holds a lock in the range. True if the test fails. */
+/* Whether any description, this one included, holds a lock in the range: 1 with the start of one such lock,
+ * 0, or -1 with errno. */
+int file_find_lock(int fd, uint64_t offset, uint64_t length, uint64_t *start);
+
+/* The same, but true if the test fails. */
 bool file_range_is_locked(int fd, uint64_t offset, uint64_t length);
 
 /* Closes a descriptor whose locks are to last as long as this mapping of it, and returns 0. On a stacked file

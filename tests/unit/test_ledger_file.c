@@ -101,6 +101,19 @@ TEST(the_newest_failures_are_kept_and_all_are_counted)
     holder_leave(&holder);
 }
 
+TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works)
+{
+    struct ctl_file broken = {open(scene.device, O_PATH), scene.ctl.node};
+    assert_false(ledger_claim_path(&scene.ledger, &broken, &scene.error));
+    assert_contains(scene.error.text, "Bad file descriptor");
+    close(broken.fd);
+    for (int time = 0; time < 2; time++)
+        assert_true(ledger_claim_path(&scene.ledger, &scene.ctl, &scene.error));
+    scene.ledger.file->header.id ^= 1;
+    assert_false(ledger_claim_path(&scene.ledger, &scene.ctl, &scene.error));
+    assert_contains(scene.error.text, "deleted while in use");
+}
+
 /* Lines of "offset bytes", in hex, for all that is not zero. */
 static int unpack_format_1(void)
 {
@@ -172,6 +185,7 @@ int main(void)
         SCENE_TEST(a_crowd_takes_turns_at_sweeping_and_a_few_need_not),
         SCENE_TEST(a_view_leaves_out_the_dead_and_changes_nothing),
         SCENE_TEST(the_newest_failures_are_kept_and_all_are_counted),
+        SCENE_TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works),
         SCENE_TEST(a_ledger_of_format_1_stays_readable),
         SCENE_TEST(a_reader_survives_any_damage),
     };
