@@ -34,6 +34,9 @@ bool ledger_embed(int fd, struct ledger_location location, const struct ledger_p
 /* For the holder of a presence lock. False if the path leads to another file by now, or is about to. */
 bool ledger_advance_generation(const struct ledger *ledger);
 
+/* oom_log.c. The holder count must be in range. */
+uint64_t failure_checksum(const struct ledger_failure *failure);
+
 /* slot.c */
 bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index);
 

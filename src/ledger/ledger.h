@@ -366,10 +366,12 @@ struct failure_facts {
     uint64_t limit, used;
     uint64_t card_free; /* NO_LIMIT if unknown */
     uint32_t holder_count, holders_left_out;
-    uint64_t reserved[5];
+    uint64_t checksum; /* see oom_log.c */
+    uint64_t reserved[4];
 };
 
-/* Counts the failure and records it. The caller leaves out the time and the holders. Returns its number. */
+/* Counts the failure and records it. The caller leaves out the time, the holders and the checksum. Returns
+ * its number. */
 uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts);
 
 /* Notes that the slot which failed was later granted a request, so that a reader can tell it recovered. */

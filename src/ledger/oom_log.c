@@ -1,9 +1,15 @@
-/* A ring of the last few failed requests. */
+/* A ring of the last few failed requests.
+ *
+ * No writer may wait for another, so a slow one can be overtaken by the next user of its entry. A record is
+ * therefore prepared in private and copied in quickly, and a checksum lets readers drop one that got mixed.
+ * Release 0.1 leaves the checksum 0. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "ledger/internal.h"
 #include "util/clock.h"
+#include "util/hash.h"
+#include "util/math.h"
 
 static void add_holder(const struct ledger *ledger, struct ledger_failure *failure, uint32_t *count, int gpu,
                        uint32_t slot_index, const uint32_t pages[KIND_COUNT])
@@ -55,19 +61,36 @@ static void count_failure(struct ledger *ledger, const struct failure_facts *fac
     }
 }
 
+uint64_t failure_checksum(const struct ledger_failure *failure)
+{
+    uint64_t parts[] = {
+        failure->number, hash_bytes(&failure->facts, offsetof(struct failure_facts, checksum)),
+        hash_bytes(failure->holders, failure->facts.holder_count * sizeof failure->holders[0])};
+    return hash_bytes(parts, sizeof parts);
+}
+
 uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts)
 {
     count_failure(ledger, facts);
+    struct ledger_failure *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return 0;
+    uint32_t count = add_holders(ledger, fresh, facts);
+    fresh->facts = *facts;
+    fresh->facts.at = clock_ns(CLOCK_REALTIME);
+    fresh->facts.holder_count = min_u64(count, LEDGER_FAILURE_HOLDERS);
+    fresh->facts.holders_left_out = count - fresh->facts.holder_count;
     uint64_t number = atomic_fetch_add(&ledger->file->header.failure_count, 1) + 1;
-    struct ledger_failure *failure = &ledger->file->failures[number % LEDGER_FAILURES];
-    failure->number = 0;
-    failure->granted_after = 0;
-    uint32_t count = add_holders(ledger, failure, facts);
-    failure->facts = *facts;
-    failure->facts.at = clock_ns(CLOCK_REALTIME);
-    failure->facts.holder_count = count < LEDGER_FAILURE_HOLDERS ? count : LEDGER_FAILURE_HOLDERS;
-    failure->facts.holders_left_out = count - failure->facts.holder_count;
-    failure->number = number;
+    fresh->number = number;
+    fresh->facts.checksum = failure_checksum(fresh);
+
+    struct ledger_failure *entry = &ledger->file->failures[number % LEDGER_FAILURES];
+    entry->number = 0;
+    entry->granted_after = 0;
+    entry->facts = fresh->facts;
+    memcpy(entry->holders, fresh->holders, fresh->facts.holder_count * sizeof fresh->holders[0]);
+    entry->number = number;
+    free(fresh);
     return number;
 }
 

@@ -129,7 +129,8 @@ static bool sanitize_failure(const struct quota_snapshot *snapshot, struct ledge
     const struct failure_facts *facts = &failure->facts;
     bool is_valid = snapshot_gpu_numbered(snapshot, facts->gpu) && facts->kind < KIND_COUNT &&
                     facts->holder_count > 0 && facts->holder_count <= LEDGER_FAILURE_HOLDERS &&
-                    facts->cause >= CAUSE_QUOTA_FULL && facts->cause <= CAUSE_OVERRUN;
+                    facts->cause >= CAUSE_QUOTA_FULL && facts->cause <= CAUSE_OVERRUN &&
+                    (!facts->checksum || facts->checksum == failure_checksum(failure));
     for (uint32_t i = 0; is_valid && i < facts->holder_count; i++) {
         struct failure_holder *holder = &failure->holders[i];
         copy_text(holder->command, holder->command, sizeof holder->command);

@@ -79,6 +79,8 @@ static void set_up(void)
                ledger_prepare_rows(&ledger, gpu, &error) && ledger_prepare_shared_mem(&ledger, gpu, &error));
     for (int rank = 0; rank < 4; rank++)
         add_member(rank);
+    for (int i = 0; i < LEDGER_FAILURES; i++) /* or readers would drop every damaged record */
+        ledger.file->failures[i].facts.checksum = 0;
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         memcpy(pristine[i], (char *)ledger.file + parts[i].start, parts[i].size);
 }

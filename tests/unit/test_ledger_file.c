@@ -114,6 +114,28 @@ TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works)
     assert_contains(scene.error.text, "deleted while in use");
 }
 
+TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped)
+{
+    struct holder holders[] = {holder_join(), holder_join()};
+    struct ledger_failure *entry = &scene.ledger.file->failures[1];
+    struct failure_holder overtaken = {0};
+    for (uint32_t i = 0; i <= LEDGER_FAILURES; i++) {
+        ledger_record_failure(
+            &scene.ledger,
+            &(struct failure_facts){.cause = CAUSE_QUOTA_FULL, .slot_index = i > 0, .requested = i});
+        if (i == 0)
+            overtaken = entry->holders[0];
+    }
+    entry->holders[0] = overtaken; /* the first writer's last store arrives late */
+    scene_look();
+    assert_int_equal(scene.view.failure_count, LEDGER_FAILURES - 1);
+    for (size_t i = 0; i < scene.view.failure_count; i++)
+        assert_int_equal(scene.view.failures[i].holders[0].slot_index,
+                         scene.view.failures[i].facts.slot_index);
+    FOR_EACH (holder, holders)
+        holder_leave(holder);
+}
+
 /* Lines of "offset bytes", in hex, for all that is not zero. */
 static int unpack_format_1(void)
 {
@@ -186,6 +208,7 @@ int main(void)
         SCENE_TEST(a_view_leaves_out_the_dead_and_changes_nothing),
         SCENE_TEST(the_newest_failures_are_kept_and_all_are_counted),
         SCENE_TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works),
+        SCENE_TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped),
         SCENE_TEST(a_ledger_of_format_1_stays_readable),
         SCENE_TEST(a_reader_survives_any_damage),
     };
