@@ -8,6 +8,7 @@
 #include "ledger/internal.h"
 #include "util/clock.h"
 #include "util/filelock.h"
+#include "util/hash.h"
 
 /* Opening starts again if the file is replaced meanwhile. A process has to pause only if it may not write to
  * the directory, and so cannot complete the replacement itself. */
@@ -116,6 +117,22 @@ static bool check_owner(int fd, const char *path, struct error *error)
     return fail(error, "the ledger %s belongs to another user; choose another name or GPUQUOTA_DIR", path);
 }
 
+/* A ledger on a disk outlives a reboot, after which its monotonic instants mean nothing. Some containers have
+ * a boot id of their own, so a ledger that is in use is left alone. */
+static void forget_earlier_boot(struct ledger *ledger, int fd)
+{
+    char text[64];
+    ssize_t length = file_read("/proc/sys/kernel/random/boot_id", text, sizeof text);
+    uint64_t boot_id = length > 0 ? hash_bytes(text, (size_t)length) : 0;
+    if (!boot_id || ledger->file->header.boot_id == boot_id || file_range_is_locked(fd, LOCK_PRESENCE, 1))
+        return;
+    for (int gpu = 0; gpu < ledger_gpu_count(ledger); gpu++) {
+        struct ledger_gpu *entry = gpu_entry(ledger, gpu);
+        entry->paid_until = entry->capped_until = entry->longest_until = entry->next_reap_at = 0;
+    }
+    ledger->file->header.boot_id = boot_id;
+}
+
 /* The presence lock keeps the file from being replaced or removed. */
 static bool map_and_lock(struct ledger *ledger, int fd, struct ledger_location location,
                          const struct ledger_params *params, struct error *error)
@@ -127,6 +144,7 @@ static bool map_and_lock(struct ledger *ledger, int fd, struct ledger_location l
     ledger->identity = file_identity(fd);
     if (!(ledger->file = ledger_map(fd, location.offset)))
         return fail(error, "cannot map the ledger %s: %s", path, errno_text(errno));
+    forget_earlier_boot(ledger, fd);
     return file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE) ||
            fail(error, "cannot lock the ledger %s: %s", path,
                 errno == EAGAIN || errno == EACCES ? "another program has locked it"

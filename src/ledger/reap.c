@@ -101,8 +101,7 @@ void ledger_reap(struct ledger *ledger, int gpu, const struct ledger_slot *write
     liveness_check_end(&reaper.check);
     _Atomic int64_t *next_reap_at = &gpu_entry(ledger, gpu)->next_reap_at;
     if (reaper.alive_count > LARGE_QUOTA || *next_reap_at)
-        *next_reap_at =
-            reaper.alive_count > LARGE_QUOTA ? clock_ns(CLOCK_MONOTONIC) + LARGE_QUOTA_INTERVAL : 0;
+        *next_reap_at = reaper.alive_count > LARGE_QUOTA ? clock_host_ns() + LARGE_QUOTA_INTERVAL : 0;
 }
 
 bool ledger_reap_is_due(struct ledger *ledger, int gpu)
@@ -111,8 +110,8 @@ bool ledger_reap_is_due(struct ledger *ledger, int gpu)
     int64_t until = *next_reap_at;
     if (!until)
         return true;
-    /* An instant further off is from another boot or time namespace. */
-    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    /* An instant further off is damaged, or was written by release 0.1 in a time namespace. */
+    int64_t now = clock_host_ns();
     return (until <= now || until > now + LARGE_QUOTA_INTERVAL) &&
            atomic_compare_exchange_strong(next_reap_at, &until, now + LARGE_QUOTA_INTERVAL);
 }

@@ -56,11 +56,10 @@ TEST(a_crowd_takes_turns_at_sweeping_and_a_few_need_not)
         *holder = holder_join();
         assert_true(holder_take(holder, MIB, NO_LIMIT));
     }
-    int64_t before = clock_ns(CLOCK_MONOTONIC);
+    int64_t before = clock_host_ns();
     scene_totals();
     assert_true(*next_reap_at >= before + 100 * MILLISECOND);
-    assert_true(!ledger_reap_is_due(&scene.ledger, 0) ||
-                clock_ns(CLOCK_MONOTONIC) >= before + 100 * MILLISECOND);
+    assert_true(!ledger_reap_is_due(&scene.ledger, 0) || clock_host_ns() >= before + 100 * MILLISECOND);
     const int64_t void_instants[] = {before, INT64_MAX};
     FOR_EACH (instant, void_instants) {
         *next_reap_at = *instant;
@@ -136,6 +135,25 @@ TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped)
         holder_leave(holder);
 }
 
+TEST(instants_of_another_boot_are_forgotten_and_those_of_this_one_kept)
+{
+    struct ledger second;
+    uint64_t this_boot = scene.ledger.file->header.boot_id;
+    assert_int_not_equal(this_boot, 0);
+    const uint64_t boots[] = {this_boot, 0, this_boot + 1};
+    FOR_EACH (boot, boots) {
+        scene.ledger.file->header.boot_id = *boot;
+        scene.ledger.file->gpus[0].paid_until = INT64_MAX;
+        assert_true(ledger_open(&second, locate_ledger(scene.path), NULL, &scene.error));
+        assert_int_equal(second.file->gpus[0].paid_until, INT64_MAX); /* it is in use */
+        ledger_close(&second);
+        ledger_close(&scene.ledger);
+        assert_true(ledger_open(&scene.ledger, locate_ledger(scene.path), NULL, &scene.error));
+        assert_int_equal(scene.ledger.file->gpus[0].paid_until, *boot == this_boot ? INT64_MAX : 0);
+        assert_int_equal(scene.ledger.file->header.boot_id, this_boot);
+    }
+}
+
 /* Lines of "offset bytes", in hex, for all that is not zero. */
 static int unpack_format_1(void)
 {
@@ -209,6 +227,7 @@ int main(void)
         SCENE_TEST(the_newest_failures_are_kept_and_all_are_counted),
         SCENE_TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works),
         SCENE_TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped),
+        SCENE_TEST(instants_of_another_boot_are_forgotten_and_those_of_this_one_kept),
         SCENE_TEST(a_ledger_of_format_1_stays_readable),
         SCENE_TEST(a_reader_survives_any_damage),
     };
