@@ -98,7 +98,10 @@ static int open_or_create(struct ledger_location location, const struct ledger_p
         /* Whatever went wrong, another process may have succeeded. */
         fd = file_open(path, LEDGER_OPEN_FLAGS, 0);
         if (fd < 0 && cause && cause != EEXIST) {
-            fail(error, "cannot create the ledger %s: %s", path, errno_text(cause));
+            errno = cause;
+            fail(error, "cannot create the ledger %s: %s", path,
+                 cause == ENOENT ? "its directory is missing (No such file or directory)"
+                                 : ledger_errno_text());
             return -1;
         }
     }
@@ -145,10 +148,12 @@ static bool map_and_lock(struct ledger *ledger, int fd, struct ledger_location l
     if (!(ledger->file = ledger_map(fd, location.offset)))
         return fail(error, "cannot map the ledger %s: %s", path, errno_text(errno));
     forget_earlier_boot(ledger, fd);
-    return file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE) ||
-           fail(error, "cannot lock the ledger %s: %s", path,
-                errno == EAGAIN || errno == EACCES ? "another program has locked it"
-                                                   : "it needs a local file system with locks");
+    if (file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE))
+        return true;
+    if (errno == EAGAIN || errno == EACCES)
+        return fail(error, "cannot lock the ledger %s: another program has locked it", path);
+    return fail(error, "cannot lock the ledger %s: %s; it needs a local file system with locks", path,
+                errno_text(errno));
 }
 
 bool ledger_open(struct ledger *ledger, struct ledger_location location, const struct ledger_params *params,
@@ -221,7 +226,17 @@ int ledger_reopen(const struct ledger *ledger)
 
 const char *ledger_errno_text(void)
 {
-    return errno == ENOENT ? "it was deleted or moved while in use; restart its jobs" : errno_text(errno);
+    switch (errno) {
+    case ENOENT:
+        return "it was deleted or moved while in use; restart its jobs";
+    case EFBIG:
+        return "`ulimit -f` is below a ledger's apparent size of 15 MiB, or 52 MiB with more than 32 GPUs "
+               "(File too large)";
+    case ENOSPC:
+        return "its file system is full (No space left on device)";
+    default:
+        return errno_text(errno);
+    }
 }
 
 bool ledger_allocate(const struct ledger *ledger, const void *section, size_t size)

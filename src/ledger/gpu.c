@@ -1,5 +1,4 @@
 /* The table of GPUs, and the single-flight lookup into it. */
-#include <errno.h>
 #include <limits.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -70,7 +69,6 @@ int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id)
         }
         return gpu;
     }
-    errno = EOVERFLOW;
     return -1;
 }
 
@@ -94,6 +92,10 @@ static bool prepare(struct ledger *ledger, _Atomic uint32_t *done, void *section
 
 bool ledger_prepare_rows(struct ledger *ledger, int gpu, struct error *error)
 {
+    if (gpu < 0 && ledger_gpu_count(ledger) == LEDGER_GPUS)
+        return fail(error, "the ledger %s has no room for more than %d GPUs", ledger->path, LEDGER_GPUS);
+    if (gpu < 0)
+        return fail(error, "cannot extend the ledger %s: %s", ledger->path, ledger_errno_text());
     return prepare(ledger, &gpu_entry(ledger, gpu)->has_rows, gpu_rows(ledger, gpu),
                    LEDGER_SLOTS * sizeof(struct ledger_row), error);
 }

@@ -22,7 +22,7 @@ bool ledger_check(int fd, struct ledger_location location, struct error *error);
 struct ledger_file *ledger_map(int fd, off_t offset);
 bool ledger_allocate(const struct ledger *ledger, const void *section, size_t size);
 int ledger_reopen(const struct ledger *ledger); /* -1 if the path no longer leads to the same file */
-const char *ledger_errno_text(void);            /* after ledger_reopen, or a call on its descriptor */
+const char *ledger_errno_text(void);            /* why reopening or allocating has failed */
 
 /* lifecycle.c. This one fails with EEXIST if another process was first. */
 bool ledger_create(struct ledger_location location, const struct ledger_params *params);

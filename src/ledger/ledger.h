@@ -141,7 +141,8 @@ const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger);
 int ledger_gpu_count(const struct ledger *ledger);
 int ledger_find_gpu(const struct ledger *ledger, const struct gpu_id *id); /* -1 if it has no entry */
 
-/* Finds the entry or adds it. On failure it returns -1, and errno is EOVERFLOW if the table is full. */
+/* Finds the entry or adds it. If that fails, it returns -1, for which ledger_prepare_rows, if
+ * called next, gives the reason. */
 int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id);
 
 /* False while the entry is still being added. */

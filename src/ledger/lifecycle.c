@@ -76,7 +76,7 @@ bool ledger_embed(int fd, struct ledger_location location, const struct ledger_p
                     (!host_magic || host_magic == location.host_magic) &&
                     pread(fd, &own_magic, sizeof own_magic, offset) >= 0 && !own_magic;
     return !has_room || write_ledger(fd, offset, params, LIMITS_FILL, random_u64()) ||
-           fail(error, "cannot add the ledger to %s: %s", location.path, errno_text(errno));
+           fail(error, "cannot add the ledger to %s: %s", location.path, ledger_errno_text());
 }
 
 static bool write_tmp(const char *tmp, off_t offset, const struct ledger_params *params, uint64_t id)

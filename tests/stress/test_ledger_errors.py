@@ -41,11 +41,11 @@ def member(machine, **settings):
 
 def test_a_missing_directory(machine):
     ledger_path().parent.rmdir()
-    assert_refused(machine, "No such file or directory")
+    assert_refused(machine, "its directory is missing (No such file or directory)")
 
 
 @pytest.mark.parametrize("options, cause", [
-    ("ro", "Read-only file system"), ("size=64k", "No space left"), ("nr_inodes=1", "No space left"),
+    ("ro", "Read-only file system"), ("size=64k", "file system is full"), ("nr_inodes=1", "No space left"),
     ("size=320k", "cannot extend the ledger")])
 def test_a_read_only_or_full_directory(machine, options, cause):
     mounts = with_mounts(f'mount -t tmpfs -o {options} none "$0"', ledger_path().parent)
@@ -57,11 +57,11 @@ def test_a_disk_that_has_no_room_for_shares(machine):
     done = under_quota(machine, "1G", *code,
                        before=with_mounts('mount -t tmpfs -o size=512k none "$0"', ledger_path().parent))
     assert done.stdout == f"{rm.NO_MEMORY}\n"
-    assert "No space left on device. Each holder now pays" in done.stderr
+    assert "No space left on device). Each holder now pays" in done.stderr
 
 
 def test_a_limit_on_file_size(machine):
-    assert_refused(machine, "File too large", before=["prlimit", "--fsize=1000000"])
+    assert_refused(machine, "`ulimit -f` is below", before=["prlimit", "--fsize=1000000"])
 
 
 DAMAGE = {

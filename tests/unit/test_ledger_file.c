@@ -1,7 +1,9 @@
 /* The ledger as a file: what opens, what a reader sees, and that format 1 stays readable. */
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "hami/read.h"
@@ -154,6 +156,31 @@ TEST(instants_of_another_boot_are_forgotten_and_those_of_this_one_kept)
     }
 }
 
+TEST(an_error_has_the_true_cause_and_errno)
+{
+    struct ledger other;
+    struct ledger_params params = {.limits = &(struct limits){0}, .parent = "", .mode = 0600};
+    char path[LEDGER_PATH];
+    str_format(path, sizeof path, "%s/absent/q.ledger", scene.folder);
+    assert_true(!ledger_open(&other, locate_ledger(path), &params, &scene.error) && errno == ENOENT);
+    assert_contains(scene.error.text, "its directory is missing");
+
+    struct rlimit before;
+    struct error extending;
+    getrlimit(RLIMIT_FSIZE, &before);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){4 * MIB, before.rlim_max});
+    str_format(path, sizeof path, "%s/new.ledger", scene.folder);
+    int cause = ledger_open(&other, locate_ledger(path), &params, &scene.error) ? 0 : errno, gpu = 0;
+    while (ledger_prepare_rows(&scene.ledger, ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {gpu}}),
+                               &extending))
+        gpu++;
+    setrlimit(RLIMIT_FSIZE, &before);
+    assert_int_equal(cause, EFBIG);
+    assert_contains(scene.error.text, "ulimit -f");
+    assert_int_equal(gpu, BASE_GPUS);
+    assert_contains(extending.text, "ulimit -f");
+}
+
 /* Lines of "offset bytes", in hex, for all that is not zero. */
 static int unpack_format_1(void)
 {
@@ -228,6 +255,7 @@ int main(void)
         SCENE_TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works),
         SCENE_TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped),
         SCENE_TEST(instants_of_another_boot_are_forgotten_and_those_of_this_one_kept),
+        SCENE_TEST(an_error_has_the_true_cause_and_errno),
         SCENE_TEST(a_ledger_of_format_1_stays_readable),
         SCENE_TEST(a_reader_survives_any_damage),
     };

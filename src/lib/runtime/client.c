@@ -158,10 +158,6 @@ static struct account *add_account(struct client *client, struct hierarchy *hier
     for (int level = 0; level < hierarchy->depth; level++) {
         struct ledger *ledger = &hierarchy->levels[level];
         int index = ledger_add_gpu(ledger, &gpu->id);
-        if (index < 0) {
-            fail(error, "the ledger %s has no room for more than %d GPUs", ledger->path, LEDGER_GPUS);
-            return NULL;
-        }
         if (!ledger_prepare_rows(ledger, index, error))
             return NULL;
         fresh.levels[level] = (struct level){.ledger = ledger,
