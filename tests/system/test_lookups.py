@@ -42,7 +42,8 @@ def test_libcuda_preloaded_ahead_of_the_library(machine, bind_now):
 @pytest.mark.parametrize("plugin", ["plugin", "plugin_by_dlsym"])
 def test_a_preload_that_hooks_dlsym_works_and_is_counted(machine, order, plugin):
     preloads = preloading(*[LIBRARY, PROGRAMS / "libinterposer.so"][::order])
-    result = machine.run(*preloads, LOAD, "local", PROGRAMS / f"lib{plugin}.so", env={"GPUQUOTA_MEMORY": "1G"})
+    command = [*preloads, LOAD, "local", PROGRAMS / f"lib{plugin}.so"]
+    result = machine.run(*command, env={"GPUQUOTA_MEMORY": "1G"})
     assert output(result) == LIMITED and result.stderr.count("interposed") == 2
 
 

@@ -171,11 +171,6 @@ static void on_allocate(struct request *request)
 
 static void on_allocate_system(struct request *request)
 {
-    struct gpu *gpu = gpu_of_handle(rm_client_of(request), request->object);
-    if (!gpu || !gpu->is_unified) {
-        request_forward(request);
-        return;
-    }
     /* One form of this request goes to the GPU's device node, but locks and controls need the control file.
      */
     runtime_lock();
@@ -183,7 +178,11 @@ static void on_allocate_system(struct request *request)
     if (client && client->fd != request->fd && client->node != ctl_file_of(request->fd).node)
         request->fd = client->fd;
     runtime_unlock();
-    on_allocate(request);
+    const struct gpu *gpu = gpu_of_handle(rm_client_of(request), request->object);
+    if (gpu && gpu->is_unified)
+        on_allocate(request);
+    else
+        request_forward(request);
 }
 
 const struct module memory_module = {
