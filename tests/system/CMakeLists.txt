@@ -53,3 +53,9 @@ target_link_libraries(plugin_with_constructor PRIVATE gpusim-cuda)
 
 add_executable(ledger_layout programs/ledger_layout.c)
 target_include_directories(ledger_layout PRIVATE ${PROJECT_SOURCE_DIR}/src)
+
+add_library(starts_in_constructor SHARED programs/starts_in_constructor.c)
+target_link_libraries(starts_in_constructor PRIVATE gpusim-nvml)
+add_executable(loader_race programs/loader_race.c)
+set_target_properties(loader_race PROPERTIES ENABLE_EXPORTS ON)
+target_link_libraries(loader_race PRIVATE gpusim-cuda pthread)

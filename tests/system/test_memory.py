@@ -201,6 +201,24 @@ def test_a_forked_child_works_on_its_parents_client(machine):
     assert machine.agreed() == 0
 
 
+@pytest.mark.parametrize("first", ["child", "parent"])
+def test_memory_that_both_a_forked_child_and_its_parent_free_is_refunded_once(machine, first):
+    job = machine.job("64M")
+    job(IN_A_CHILD)
+    job("c = rm.Client(); c.allocate(16 * MIB); handle, _ = c.allocate(8 * MIB, parent=c.subdevice)")
+    if first == "child":
+        job("end(in_a_child(lambda: c.free(handle))[0]); c.free(c.subdevice)")
+    else:
+        job("""
+            reader, writer = os.pipe()
+            pid = os.fork()
+            if not pid:
+                os.read(reader, 1); os._exit(rm.status_of(c.free, c.subdevice))
+            c.free(handle); c.allocate(2 * MIB); os.write(writer, b"x")
+            assert os.waitpid(pid, 0)[1] == 0""")
+    assert machine.agreed() == (16 if first == "child" else 18) * MIB
+
+
 def test_a_dead_parents_memory_stays_charged_while_its_descriptor_lives(machine):
     job, heir = machine.job("8M"), machine.job("8M")
     job("c = rm.Client(); c.allocate(8 * MIB); fd = c.fd")

@@ -185,6 +185,12 @@ static void on_allocate_system(struct request *request)
         request_forward(request);
 }
 
+static void after_fork(void)
+{
+    oom_after_fork();
+    refund_tokens_after_fork();
+}
+
 const struct module memory_module = {
     .handlers =
         {
@@ -200,5 +206,5 @@ const struct module memory_module = {
             [REQUEST_PROCESS_MEMORY] = query_on_processes,
             [REQUEST_PROCESS_SAMPLES] = query_on_processes,
         },
-    .after_fork = oom_after_fork,
+    .after_fork = after_fork,
 };

@@ -24,7 +24,8 @@ struct allocation *allocation_new(struct client *client, struct gpu *gpu, int fd
     struct account *account = client_account(client, gpu, fd, error);
     struct allocation *allocation = account ? malloc(sizeof *allocation) : NULL;
     if (allocation) {
-        *allocation = (struct allocation){.references = 1, .account = account, .kind = kind};
+        *allocation = (struct allocation){
+            .references = 1, .account = account, .kind = kind, .token = refund_token_new()};
         client->references++;
     } else if (account) {
         fail(error, "no memory for the table of allocations");
@@ -152,7 +153,8 @@ void allocation_release(struct allocation *allocation, int fd)
         return;
     if (allocation->pending)
         commit_levels(allocation, allocation->account->depth, allocation->pending, 0);
-    if (allocation->bytes)
+    bool is_first = refund_token_spend(allocation->token, client_is_ours(allocation->account->client));
+    if (allocation->bytes && is_first)
         refund(allocation, fd);
     if (allocation->tag)
         sharing_forget(allocation);

@@ -2,12 +2,20 @@
 #pragma once
 #include "lib/memory/memory.h"
 
+/* A forked child has copies of its parent's allocations and can free them. This lets only the first of the
+ * two processes refund one. */
+struct refund_token {
+    struct token_cell *cell; /* NULL without memory */
+    uint64_t value;
+};
+
 /* One piece of GPU memory, from before the driver is asked for it until the last handle to it is freed. */
 struct allocation {
     unsigned references;
     struct account *account;
     enum kind kind;
     uint64_t pending, bytes; /* charged before the driver's answer, and after it */
+    struct refund_token token;
 
     /* Only for memory that other clients can reach; see sharing.c. */
     uint32_t tag, proposed_tag;
@@ -56,6 +64,15 @@ void allocation_release(struct allocation *allocation, int fd);
 
 /* Reports that memory cannot be counted, and says what the settings make of that. */
 enum admission admit_uncounted(const char *reason);
+
+/* ---- refund_token.c; locked */
+
+struct refund_token refund_token_new(void);
+
+/* True for the first process to spend it. The one that made it passes is_owner, and reuses its memory. */
+bool refund_token_spend(struct refund_token token, bool is_owner);
+
+void refund_tokens_after_fork(void);
 
 /* ---- oom.c; locked */
 

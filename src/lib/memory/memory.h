@@ -1,13 +1,14 @@
 /* The memory quota: charges and refunds allocations, and rewrites the driver's answers about memory.
  *
- *   allocate.c    the handler of an allocation request, and the module's table
- *   allocation.c  charging, refusing and refunding one allocation
- *   oom.c         the record and the message of a failed request
- *   sharing.c     exports, imports and duplicates
- *   managed.c     managed memory, which is counted at the CUDA calls
- *   query.c       totals, free memory and process lists
- *   profile.c     the log for `run --profile`
- *   frameworks.c  what a process has loaded, for the advice in reports
+ *   allocate.c      the handler of an allocation request, and the module's table
+ *   allocation.c    charging, refusing and refunding one allocation
+ *   refund_token.c  keeps a parent and a forked child from both refunding an allocation
+ *   oom.c           the record and the message of a failed request
+ *   sharing.c       exports, imports and duplicates
+ *   managed.c       managed memory, which is counted at the CUDA calls
+ *   query.c         totals, free memory and process lists
+ *   profile.c       the log for `run --profile`
+ *   frameworks.c    what a process has loaded, for the advice in reports
  *
  * These functions take the runtime lock themselves. */
 #pragma once

@@ -7,6 +7,8 @@
 #include "util/filelock.h"
 #include "util/hash.h"
 
+#define NO_TAGS "the driver does not let memory be tagged (gVisor does not)"
+
 /* A client that imports what it holds already gets the same allocation again. */
 struct tagged {
     struct hashtable_node node; /* slot index << 32 | tag */
@@ -200,6 +202,8 @@ static uint32_t make_shared(struct rm_client rm, uint32_t handle)
         runtime_lock();
         if (tag && !allocation->tag)
             hold(allocation, tag, rm.fd);
+        if (!tag && handle_find(rm.client, handle))
+            warn_of_unshared(NO_TAGS);
     }
     if (allocation)
         allocation_release(allocation, rm.fd);
@@ -231,6 +235,8 @@ static void import(struct rm_client rm, uint32_t parent_number, uint32_t number,
     struct handle *parent = handle_find(rm.client, parent_number);
     struct client *client = gpu && parent ? client_find(rm) : NULL;
     struct allocation *allocation = client ? charge_import(client, gpu, rm.fd, tag, bytes, &caller) : NULL;
+    if (allocation && !tag)
+        warn_of_unshared(NO_TAGS);
     if (allocation)
         allocation_attach(allocation, rm, parent, number);
     runtime_unlock();

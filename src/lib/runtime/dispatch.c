@@ -63,7 +63,8 @@ static void add_object(const struct request *request, uint32_t number)
 static void on_create(struct request *request)
 {
     struct error reported;
-    runtime_start(request->fd, &reported);
+    if (request->type == OBJECT_CLIENT)
+        runtime_start(request->fd, &reported);
     if (request_forward(request) != REQUEST_DONE)
         return;
     uint32_t number = request_handle(request, 0);

@@ -44,9 +44,10 @@ bool gpu_identify(struct rm_client rm, uint32_t handle, struct device *device, s
         id->size = unified_gpu_size();
     if (is_known) /* it differs between containers */
         id->index = rm_nvml_index(rm.fd, driver_id);
-    /* With an entry, `status` and HAMi's monitor show the GPU's limit before any memory is taken. */
+    /* With an entry, `status` and HAMi's monitor show the GPU's limit before any memory is taken. NVML
+     * opens every MIG instance of the machine, so those get theirs only when they are used. */
     struct hierarchy *hierarchy = is_known ? runtime_hierarchy() : NULL;
-    for (int level = 0; hierarchy && level < hierarchy->depth; level++)
+    for (int level = 0; hierarchy && !id->instance && level < hierarchy->depth; level++)
         ledger_add_gpu(&hierarchy->levels[level], id);
     if (ledger) /* an entry cannot say that its GPU is unified, so each process asks about those */
         ledger_lookup_finish(ledger, &lookup, is_known && !device->is_unified ? id : NULL, driver_id);

@@ -1,7 +1,8 @@
 /* Start-up: the first request to the driver reads the settings and opens the ledgers.
  *
  * Reading the settings can enter the dynamic loader, so no thread may wait for another to do it. Threads that
- * start together each do all the work, as processes do. The first to finish publishes its result. */
+ * start together each do all the work, as processes do. The first to finish publishes its result.
+ * A start that fails is tried again, since the cause may pass. */
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -13,21 +14,27 @@
 #include "util/clock.h"
 
 #define TRUNCATION_CHECK_PERIOD (10 * MILLISECOND)
+#define RETRY_PERIOD (100 * MILLISECOND) /* while memory is let through; a refusal always tries first */
 
-/* The outcome of one attempt to open the ledgers. On the heap: it is too large for a host's small stacks. */
+/* On the heap: it is too large for a host's small stacks. Never freed once published. */
 struct membership {
     struct hierarchy hierarchy;
     struct hami_env hami;
-    bool is_open, fails_open;
-    struct error error;
 };
 
 static struct membership *_Atomic current;
 
+/* Locked. What the last attempt found. */
+static struct {
+    bool fails_open;
+    int64_t retry_at;
+    struct error error;
+} last;
+
 struct hierarchy *runtime_hierarchy(void)
 {
     struct membership *membership = current;
-    return membership && membership->is_open ? &membership->hierarchy : NULL;
+    return membership ? &membership->hierarchy : NULL;
 }
 
 const struct hami_env *runtime_hami_env(void)
@@ -48,7 +55,7 @@ static bool must_refuse(void)
     bool is_intact = hierarchy != NULL;
     for (int level = 0; is_intact && level < hierarchy->depth; level++)
         is_intact = ledger_is_intact(&hierarchy->levels[level]);
-    return is_intact ? hierarchy_is_strict(hierarchy) : !current || !current->fails_open;
+    return is_intact ? hierarchy_is_strict(hierarchy) : !last.fails_open;
 }
 
 bool runtime_cannot_count(const char *reason)
@@ -75,39 +82,48 @@ bool runtime_cannot_count(const char *reason)
     return refuses;
 }
 
-/* NULL without memory. */
-static struct membership *open_membership(void)
+static struct membership *open_membership(bool *fails_open, struct error *error)
 {
+    static atomic_bool has_read;
     struct effective_config *config = malloc(sizeof *config);
     struct membership *membership = config ? malloc(sizeof *membership) : NULL;
+    bool is_open = membership || fail(error, "no memory to read the settings");
     if (membership) {
         config_read(config);
-        if (!*config->linked_ledger) /* otherwise `run` has warned */
+        if (!atomic_exchange(&has_read, true) && !*config->linked_ledger) /* otherwise `run` has warned */
             environment_warn_of_unknown();
         membership->hami = config->hami;
-        membership->fails_open = config_fails_open(config);
-        membership->is_open = hierarchy_open(&membership->hierarchy, config, &membership->error);
+        *fails_open = config_fails_open(config);
+        is_open = hierarchy_open(&membership->hierarchy, config, error);
     }
     free(config);
-    return membership;
+    if (is_open)
+        return membership;
+    free(membership);
+    return NULL;
 }
 
-static void start(int fd)
+static void start(int fd, struct error *error)
 {
-    struct membership *opened = open_membership();
+    bool fails_open = false;
+    struct membership *opened = open_membership(&fails_open, error);
     runtime_lock();
-    bool is_first = opened && !current;
+    bool is_first = !current;
     if (is_first) {
+        last.fails_open = fails_open;
         current = opened;
-        if (!opened->is_open)
-            runtime_cannot_count(opened->error.text);
+    }
+    if (is_first && !opened) {
+        last.error = *error;
+        last.retry_at = fails_open ? clock_ns(CLOCK_MONOTONIC) + RETRY_PERIOD : 0;
+        runtime_cannot_count(error->text);
     }
     runtime_unlock();
 
     if (opened && !is_first) {
         hierarchy_close(&opened->hierarchy);
         free(opened);
-    } else if (opened && opened->is_open) {
+    } else if (opened) {
         FOR_EACH_MODULE (module)
             if ((*module)->start)
                 (*module)->start(fd);
@@ -116,12 +132,15 @@ static void start(int fd)
 
 struct hierarchy *runtime_start(int fd, struct error *error)
 {
-    if (!current)
-        start(fd);
-    struct hierarchy *hierarchy = runtime_hierarchy();
-    if (!hierarchy)
-        fail(error, "%s", current ? current->error.text : "no memory to read the settings");
-    return hierarchy;
+    if (current)
+        return runtime_hierarchy();
+    runtime_lock();
+    bool is_due = clock_ns(CLOCK_MONOTONIC) >= last.retry_at;
+    *error = last.error;
+    runtime_unlock();
+    if (is_due)
+        start(fd, error);
+    return runtime_hierarchy();
 }
 
 /* Touching a ledger that has been cut short raises SIGBUS, so this looks for one now and then. */
