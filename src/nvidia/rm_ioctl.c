@@ -51,7 +51,7 @@ unsigned driver_release(int fd)
 
 bool driver_owns(int fd)
 {
-    int control = open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC);
+    int control = file_open(CONTROL_DEVICE, O_RDONLY, 0);
     if (control < 0)
         return false;
     bool same = file_identity(control) == file_identity(fd);

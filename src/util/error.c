@@ -6,9 +6,13 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "util/clock.h"
+#include "util/file.h"
+#include "util/math.h"
 #include "util/str.h"
 
 bool fail(struct error *error, const char *format, ...)
@@ -30,11 +34,32 @@ const char *errno_text(int number)
     return strerror_l(number, newlocale(LC_ALL_MASK, "C", (locale_t)0));
 }
 
-/* A write to a pipe without a reader would kill the program with SIGPIPE. */
-static bool stderr_has_reader(void)
+static atomic_bool checks_stderr;
+static _Atomic uint64_t stderr_files[2];
+
+void log_accept_stderr(uint64_t previous)
+{
+    stderr_files[stderr_files[0] == previous] = file_identity(STDERR_FILENO);
+    checks_stderr = true;
+}
+
+static bool is_really_stderr(void)
+{
+    uint64_t file = file_identity(STDERR_FILENO);
+    return !checks_stderr || file == stderr_files[0] || file == stderr_files[1] ||
+           file == file_identity(STDOUT_FILENO) || isatty(STDERR_FILENO);
+}
+
+/* SIGPIPE or SIGXFSZ would kill the program. */
+static bool write_raises_signal(void)
 {
     struct pollfd probe = {.fd = STDERR_FILENO, .events = POLLOUT};
-    return poll(&probe, 1, 0) <= 0 || !(probe.revents & (POLLERR | POLLHUP | POLLNVAL));
+    struct rlimit limit;
+    struct stat status;
+    return (poll(&probe, 1, 0) > 0 && probe.revents & (POLLERR | POLLHUP)) ||
+           (getrlimit(RLIMIT_FSIZE, &limit) == 0 && fstat(STDERR_FILENO, &status) == 0 &&
+            S_ISREG(status.st_mode) &&
+            (rlim_t)max_i64(status.st_size, lseek(STDERR_FILENO, 0, SEEK_CUR)) >= limit.rlim_cur);
 }
 
 __attribute__((format(printf, 1, 0))) static void log_line(const char *format, va_list arguments)
@@ -46,7 +71,8 @@ __attribute__((format(printf, 1, 0))) static void log_line(const char *format, v
     str_sanitize(line);
     length = strlen(line);
     line[length++] = '\n';
-    while (stderr_has_reader() && write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {
+    while (is_really_stderr() && !write_raises_signal() && write(STDERR_FILENO, line, length) < 0 &&
+           errno == EINTR) {
     }
     errno = saved_errno;
 }

@@ -18,6 +18,11 @@ const char *errno_text(int number);
 /* Writes "gpuquota: ..." to stderr as one line in one write, sanitised. Keeps errno. */
 void log_msg(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Declares the file that is descriptor 2 now to be stderr. From the first call on, messages are dropped while
+ * descriptor 2 is some other file, unless that is a terminal or stdout. `previous` is the file_identity that
+ * it replaced, or 0. That file stays accepted, because a vfork child shares this record with its parent. */
+void log_accept_stderr(uint64_t previous);
+
 /* Keeps a message from being repeated. Each message has a static one. */
 struct log_limit {
     _Atomic int64_t quiet_until;

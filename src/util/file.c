@@ -35,7 +35,8 @@ int file_open(const char *path, int flags, mode_t mode)
     }
     /* The program may have put a file of its own there with dup2. */
     for (int i = 0, saved_errno = errno; i < 3; i++, errno = saved_errno)
-        if (placeholders[i] >= 0 && fcntl(placeholders[i], F_GETFL) == O_PATH)
+        if (placeholders[i] >= 0 &&
+            (fcntl(placeholders[i], F_GETFL) & (O_PATH | O_RDWR | O_WRONLY)) == O_PATH)
             close(placeholders[i]);
     return fd;
 }

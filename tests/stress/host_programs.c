@@ -198,7 +198,7 @@ static void *babble(void *unused)
     return unused;
 }
 
-/* Descriptor 1 is free, so the library's own opens get it. */
+/* Descriptor 1 is free, so a plain open in the library would get it. */
 static void print_to_a_closed_stdout(void)
 {
     struct client client;

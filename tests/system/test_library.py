@@ -42,7 +42,7 @@ def test_a_process_without_a_gpu_gets_no_thread_file_or_output():
 import fcntl, termios
 reader, writer = os.pipe(); os.write(writer, b"abc")
 print(fcntl.ioctl(reader, termios.FIONREAD, bytes(4)), os.listdir("/proc/self/fd"),
-      len(os.listdir("/proc/self/task")), "ledger" in open("/proc/self/maps").read(),
+      len(os.listdir("/proc/self/task")), ".ledger" in open("/proc/self/maps").read(),
       [line for line in open("/proc/self/status") if line.startswith(("SigBlk", "SigIgn", "Umask"))])""")
     env = {**os.environ, "PYTHONPATH": TESTS, "GPUQUOTA_MEMORY": "bad", "GPUQUOTA_TYPO": "1"}
     bare, loaded = (subprocess.run(code, env={**env, "LD_PRELOAD": preload}, capture_output=True)

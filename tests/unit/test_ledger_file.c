@@ -181,6 +181,24 @@ TEST(an_error_has_the_true_cause_and_errno)
     assert_contains(extending.text, "ulimit -f");
 }
 
+TEST(no_descriptor_of_ours_takes_the_place_of_a_closed_standard_one)
+{
+    int saved[3];
+    for (int fd = 0; fd < 3; fd++) {
+        saved[fd] = fcntl(fd, F_DUPFD, 3);
+        close(fd);
+    }
+    int opened = file_open(scene.path, O_RDWR, 0), missing = file_open("/absent", O_RDONLY, 0), cause = errno;
+    int still_closed = 0;
+    for (int fd = 0; fd < 3; fd++) {
+        still_closed += fcntl(fd, F_GETFD) < 0;
+        dup2(saved[fd], fd);
+        close(saved[fd]);
+    }
+    assert_true(opened > 2 && still_closed == 3 && missing < 0 && cause == ENOENT);
+    close(opened);
+}
+
 /* Lines of "offset bytes", in hex, for all that is not zero. */
 static int unpack_format_1(void)
 {
@@ -256,6 +274,7 @@ int main(void)
         SCENE_TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped),
         SCENE_TEST(instants_of_another_boot_are_forgotten_and_those_of_this_one_kept),
         SCENE_TEST(an_error_has_the_true_cause_and_errno),
+        SCENE_TEST(no_descriptor_of_ours_takes_the_place_of_a_closed_standard_one),
         SCENE_TEST(a_ledger_of_format_1_stays_readable),
         SCENE_TEST(a_reader_survives_any_damage),
     };

@@ -45,6 +45,7 @@ void patch_symbol(void *library, const char *name, void *target);
 /* For the library's constructor. They look up the next definitions early, because exec and setuid are called
  * after vfork and in signal handlers, where dlsym is not safe. */
 void exec_hooks_init(void);
+void stderr_hooks_init(void);
 void setuid_hooks_init(void);
 
 /* For the library's constructor too. */

@@ -20,6 +20,7 @@ __attribute__((constructor)) static void init(void)
     ioctl_hook_init();
     dlsym_hooks_init();
     exec_hooks_init();
+    stderr_hooks_init();
     setuid_hooks_init();
     environment_remember();
     exec_env_init(next_ioctl);

@@ -11,6 +11,7 @@
 #include "lib/memory/allocation.h"
 #include "quota/paths.h"
 #include "util/clock.h"
+#include "util/file.h"
 
 #pragma weak backtrace /* musl has none */
 
@@ -96,7 +97,7 @@ static void append(const struct ledger *ledger, const struct profile_entry *entr
 {
     char path[LOG_PATH];
     name_log(path, ledger->path);
-    int fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+    int fd = file_open(path, O_WRONLY | O_APPEND | O_UNTRUSTED, 0);
     if (fd < 0)
         return;
     struct stat status;
