@@ -1,9 +1,13 @@
 """Many handles, many processes and many rounds, through the library and on the simulator alone."""
 
 import itertools
+import os
+import time
+from pathlib import Path
 
 from harness import GIB, KIB, MIB, rm
-from harness.machine import Machine
+from harness.machine import Machine, preloading
+from harness.paths import PROGRAMS
 
 
 def test_a_hundred_thousand_handles(machine):
@@ -34,6 +38,49 @@ def test_a_thousand_and_twenty_four_processes_share_one_quota(machine):
     assert machine.holders() == machine.figures()
     assert machine.agreed() == GIB
     job("os.close(hold)\nfor _ in range(1024): os.wait()\nc.allocate(GIB)")
+
+
+JOIN = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096)); clients = []
+    for _ in range(1000): clients.append(rm.Client()); clients[-1].allocate(MIB)
+"""
+
+
+def test_the_lock_tests_of_a_thousand_joins_are_linear(machine):
+    """Reaping is spaced by time, so it is kept out of the count: no join sets a new peak."""
+    job = machine.job("2G", inside=preloading(PROGRAMS / "libcount_lock_tests.so"))
+    job("c = rm.Client(); c.free(c.allocate(2 * GIB)[0])")
+    job(JOIN)
+    assert 1000 <= job("import ctypes; ctypes.c_long.in_dll(ctypes.CDLL(None), 'lock_tests').value") < 20 * 1000
+    assert machine.agreed() == 1000 * MIB
+
+
+def test_an_idle_profile_of_a_thousand_slots_takes_a_small_part_of_a_core(machine, tmp_path):
+    job = machine.job("2G", flags=[f"--profile={tmp_path}/profile.json"])
+    job(JOIN)
+    stat = Path(f"/proc/{job('os.getppid()')}/stat")
+    assert len(os.listdir(stat.parent / "task")) > 1, "this is not the process with the recorder's thread"
+
+    def cpu_seconds():
+        return sum(map(int, stat.read_text().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    cpu, start = cpu_seconds(), time.monotonic()
+    time.sleep(3)
+    assert cpu_seconds() - cpu < 0.1 * (time.monotonic() - start)
+
+
+def test_fifty_six_mig_instances_are_all_counted(new_machine):
+    split = [word for gpu in range(8) for word in ("--mig", f"{gpu}=" + ",".join(["1G"] * 7))]
+    machine = new_machine("--gpus", "8", *split)
+    job = machine.job("64M")
+    instances = [(gpu, instance["swizz_id"]) for gpu in range(8) for instance in machine.gpu(gpu)["mig"]]
+    job("clients = []")
+    for gpu, instance in instances:
+        job(f"c = rm.Client({gpu}); c.subscribe({instance}); clients.append(c); c.allocate(64 * MIB)")
+        assert job("rm.status_of(c.allocate, 1)") == rm.NO_MEMORY
+    counted = {(gpu["index"], gpu["mig_instance"]): gpu["used_bytes"] for gpu in machine.quota()["gpus"]}
+    assert len(instances) == 56 and [counted[key] for key in instances] == [64 * MIB] * 56
 
 
 def test_ten_thousand_rounds_in_every_order_do_not_drift(machine):

@@ -9,6 +9,7 @@ target_link_options(static PRIVATE -static)
 
 add_library(neighbour SHARED programs/neighbour.c)
 add_library(replay_driver SHARED programs/replay_driver.c)
+add_library(count_lock_tests SHARED programs/count_lock_tests.c)
 add_library(relay SHARED programs/relay.c)
 
 foreach(entry cuInit nvmlInit_v2)

@@ -11,6 +11,10 @@
 
 #define LOOK_EVERY (10 * MILLISECOND)
 
+enum {
+    PAUSE_PER_LOOK = 50 /* looking takes 2% of a core at most */
+};
+
 bool recorder_open(struct recorder *recorder, struct ledger *ledger, struct error *error)
 {
     char path[LEDGER_PATH + sizeof PROFILE_SUFFIX];
@@ -73,8 +77,13 @@ static void *keep_looking(void *context)
 {
     struct recorder *recorder = context;
     while (!recorder->should_stop) {
+        /* Testing many slots is slow, so the pause grows with it. */
+        int64_t start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
         look(recorder);
-        sleep_ns(LOOK_EVERY);
+        int64_t pause = PAUSE_PER_LOOK * (clock_ns(CLOCK_THREAD_CPUTIME_ID) - start);
+        do
+            sleep_ns(LOOK_EVERY);
+        while ((pause -= LOOK_EVERY) > 0 && !recorder->should_stop);
     }
     return NULL;
 }

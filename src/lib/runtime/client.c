@@ -6,6 +6,10 @@
 #include "lib/runtime/private.h"
 #include "util/filelock.h"
 
+enum {
+    TESTS_PER_NEW_CLIENT = 16
+};
+
 static struct client *clients;
 
 bool client_is_ours(const struct client *client)
@@ -64,12 +68,20 @@ struct client *client_find(struct rm_client rm)
     return handle->client = client_new(rm.fd);
 }
 
+/* With many clients, passes are spaced out, so that a new one pays for a bounded number of lock tests. */
 void clients_drop_closed(int fd)
 {
+    static unsigned tests_owed;
+    if (tests_owed > TESTS_PER_NEW_CLIENT) {
+        tests_owed -= TESTS_PER_NEW_CLIENT;
+        return;
+    }
+    tests_owed = 0;
     struct ctl_file ctl = ctl_file_of(fd);
     for (struct handle *handle = handle_first_client(), *next; handle; handle = next) {
         const struct client *client = handle->client;
         next = handle->next;
+        tests_owed++;
         if (client && client->liveness_lock && client->node == ctl.node &&
             !file_range_is_locked(fd, client->liveness_lock, 1))
             handle_drop(handle, fd);
