@@ -13,14 +13,14 @@ const struct defaults_note defaults_note __attribute__((section(".note.gpuquota"
     .header = {sizeof NOTE_NAME, DEFAULTS_TEXT_MAX, 1, NOTE_NAME}};
 
 bool settings_from_defaults_text(const char *origin, const char *text, struct settings *settings,
-                              struct error *error)
+                                 struct error *error)
 {
     char copy[DEFAULTS_TEXT_MAX];
     str_copy(copy, sizeof copy, text);
     if (!settings_from_text(origin, copy, strlen(copy), settings, error))
         return false;
-    if (limits_have_any(&settings->limits) || limits_have_any(&settings->user) || *settings->dir ||
-        *settings->ledger)
+    if (limits_have_any(&settings->limits) || settings->has_sections || settings->has_none ||
+        *settings->dir || *settings->ledger)
         return fail(error,
                     "%s: a limit or a path cannot be baked; they come from the scheduler, the variables"
                     " or " CONFIG_PATH,
@@ -48,7 +48,7 @@ static int copy_first_text(struct dl_phdr_info *object, size_t size, void *text)
         if (segment->p_type != PT_NOTE || !segment->p_vaddr) /* not loaded */
             continue;
         const struct defaults_note *note = find_note((const char *)(object->dlpi_addr + segment->p_vaddr),
-                                                  segment->p_memsz, segment->p_align == 8 ? 8 : 4);
+                                                     segment->p_memsz, segment->p_align == 8 ? 8 : 4);
         if (note && *note->text) {
             str_copy(text, DEFAULTS_TEXT_MAX, note->text);
             return 1;

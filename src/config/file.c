@@ -8,6 +8,8 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "config/parse.h"
+#include "util/array.h"
 #include "util/file.h"
 
 enum {
@@ -15,9 +17,22 @@ enum {
     PASSWD_ENTRY_MAX = 16384,
 };
 
+#define NO_USER ((uid_t)-1)
+
 struct user {
+    uid_t uid;
     bool is_looked_up;
     char name[256]; /* "" for a user who has none */
+};
+
+/* The state of config_file_check, across its passes over the file. */
+struct check {
+    void (*report)(const char *problem, void *context);
+    void *context;
+    unsigned problem_count;
+    uid_t *users; /* those that the headings name */
+    size_t user_count;
+    bool is_reported[FILE_SIZE_MAX + 2]; /* by line */
 };
 
 /* Lines are stored in `current`: the file's own settings at first, then the section's. */
@@ -25,16 +40,22 @@ struct parser {
     struct settings *file, *current;
     struct settings every_user, this_user, another_user;
     struct user user;
+    /* Called for each name in a heading, if set. */
+    bool (*visit_name)(struct check *check, const char *name, struct error *error);
+    struct check *check;
 };
 
 /* Not with fgetpwent_r: on musl, which lacks it, the library would stop every program from starting. */
 static bool find_in_passwd_file(struct user *user, char *buffer)
 {
-    FILE *file = fopen("/etc/passwd", "re");
-    if (!file)
+    int fd = file_open("/etc/passwd", O_RDONLY, 0);
+    FILE *file = fd >= 0 ? fdopen(fd, "r") : NULL;
+    if (!file) {
+        file_close(fd);
         return false;
+    }
     char number[16];
-    str_format(number, sizeof number, ":%u:", (unsigned)geteuid());
+    str_format(number, sizeof number, ":%u:", (unsigned)user->uid);
     while (!*user->name && fgets(buffer, PASSWD_ENTRY_MAX, file)) {
         const char *password = strchr(buffer, ':'), *uid = password ? strchr(password + 1, ':') : NULL;
         if (uid && *buffer != '#' && str_starts_with(uid, number))
@@ -48,7 +69,7 @@ static bool find_in_passwd_file(struct user *user, char *buffer)
 static int ask_name_service(struct user *user, char *buffer)
 {
     struct passwd entry, *found = NULL;
-    int reason = getpwuid_r(geteuid(), &entry, buffer, PASSWD_ENTRY_MAX, &found);
+    int reason = getpwuid_r(user->uid, &entry, buffer, PASSWD_ENTRY_MAX, &found);
     if (found)
         str_copy(user->name, sizeof user->name, entry.pw_name);
     return reason == ENOENT || reason == ESRCH ? 0 : reason;
@@ -62,14 +83,19 @@ static bool look_up(struct user *user, struct error *error)
     free(buffer);
     user->is_looked_up = true;
     return !reason || fail(error, "cannot find the name of user %u (%s); write users by number",
-                           (unsigned)geteuid(), errno_text(reason));
+                           (unsigned)user->uid, errno_text(reason));
+}
+
+static bool is_number(const char *word)
+{
+    return *word && word[strspn(word, "0123456789")] == '\0';
 }
 
 /* The word is a name or a number. False if the user's name cannot be looked up. */
 static bool user_matches(struct user *user, const char *word, bool *matches, struct error *error)
 {
-    if (*word && word[strspn(word, "0123456789")] == '\0') {
-        *matches = strtoull(word, NULL, 10) == geteuid();
+    if (is_number(word)) {
+        *matches = strtoull(word, NULL, 10) == user->uid;
         return true;
     }
     if (!user->is_looked_up && !look_up(user, error))
@@ -91,18 +117,6 @@ static void cut_comment(char *line)
     }
 }
 
-/* A key is a variable's name in either case, with or without the prefix. */
-static void full_name(const char *written, char *name, size_t size)
-{
-    bool has_prefix = strncasecmp(written, SETTING_PREFIX, strlen(SETTING_PREFIX)) == 0;
-    str_format(name, size, "%s%s", has_prefix ? "" : SETTING_PREFIX, written);
-    for (; *name; name++)
-        if (*name >= 'a' && *name <= 'z')
-            *name += 'A' - 'a';
-        else if (*name == '-')
-            *name = '_';
-}
-
 static bool starts_with_word(const char *line, const char *word)
 {
     size_t length = strlen(word);
@@ -114,6 +128,7 @@ static bool parse_heading(char *line, struct parser *parser, struct error *error
     /* Whatever is wrong with the heading, its lines must not land in the section before. */
     parser->another_user = (struct settings){0};
     parser->current = &parser->another_user;
+    parser->file->has_sections = true;
     if (!str_ends_with(line, "]"))
         return fail(error, "\"%.100s\" lacks its ]; write [users] or [user NAME] on a line of its own", line);
     line[strlen(line) - 1] = '\0';
@@ -125,129 +140,231 @@ static bool parse_heading(char *line, struct parser *parser, struct error *error
     if (!starts_with_word(line, "user") && !starts_with_word(line, "users"))
         return fail(error, "[%.100s] is not a section; write [users] or [user NAME]", line);
     char *rest, *names = line + strcspn(line, " \t");
+    bool is_valid = true;
+    struct error later;
     for (char *name = strtok_r(names, ", \t", &rest); name; name = strtok_r(NULL, ", \t", &rest)) {
         bool matches;
-        if (!user_matches(&parser->user, str_trim(name), &matches, error))
+        name = str_trim(name);
+        if (parser->visit_name)
+            is_valid &= parser->visit_name(parser->check, name, is_valid ? error : &later);
+        else if (!user_matches(&parser->user, name, &matches, error))
             return false;
-        if (matches)
+        else if (matches)
             parser->current = &parser->this_user;
     }
-    return true;
+    return is_valid;
 }
 
-static bool apply_in_section(const struct setting *setting, const char *value, struct settings *section,
-                             struct error *error)
+static bool apply_value(const struct setting *setting, const char *value, struct settings *settings,
+                        struct error *error)
 {
     bool is_none = strcasecmp(value, "none") == 0 || strcasecmp(value, "unlimited") == 0;
     if (is_none && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
-        section->limits.memory = LIMIT_NONE;
+        settings->limits.memory = LIMIT_NONE;
     else if (is_none && strcmp(setting->name, "GPUQUOTA_COMPUTE") == 0)
-        section->limits.compute = SHARE_WHOLE;
-    else if (!setting_apply(setting, setting->name, value, section, error))
-        return false;
-    bool has_path = *section->ledger || *section->dir;
-    *section->ledger = *section->dir = '\0';
-    return !has_path ||
-           fail(error, "%s cannot be set for a user; move it above the first section", setting->name);
+        settings->limits.compute = SHARE_WHOLE;
+    else
+        return setting_apply(setting, setting->name, value, settings, error) &&
+               check_no_mig_uuid(&settings->limits, error);
+    return settings->has_none = true;
 }
 
-static bool parse_line(char *line, struct parser *parser, struct error *error)
+static bool parse_assignment(char *line, struct parser *parser, struct error *error)
 {
-    cut_comment(line);
-    line = str_trim(line);
-    if (!*line)
-        return true;
-    if (*line == '[')
-        return parse_heading(line, parser, error);
     if (starts_with_word(line, "export"))
         line += strlen("export ");
     char *equals = strchr(line, '=');
     if (!equals)
         return fail(error, "\"%.100s\" is not a setting; write NAME=value, as in GPUQUOTA_MEMORY=4G", line);
     *equals = '\0';
-    char name[64];
-    full_name(str_trim(line), name, sizeof name);
-    const struct setting *setting = setting_named(name);
-    if (!setting)
-        return fail(error, "%s is not a setting; did you mean %s?", name, setting_nearest(name)->name);
-    const char *value = str_trim(equals + 1);
-    return parser->current == parser->file ? setting_apply(setting, name, value, parser->file, error)
-                                           : apply_in_section(setting, value, parser->current, error);
+    struct settings *settings = parser->current;
+    const struct setting *setting = setting_of_key(str_trim(line), error);
+    if (!setting || !apply_value(setting, str_trim(equals + 1), settings, error))
+        return false;
+    if (settings == parser->file || (!*settings->ledger && !*settings->dir && !settings->locked))
+        return true;
+    *settings->ledger = *settings->dir = '\0';
+    settings->locked = 0;
+    return fail(error, "%s cannot be set for a user; move it above the first section", setting->name);
 }
 
-static void resolve_user_limits(struct parser *parser)
+/* A mistake in another user's section is that user's alone. A bad heading could be meant for anyone. */
+static bool parse_line(char *line, struct parser *parser, struct error *error)
 {
-    struct limits *limits = &parser->this_user.limits;
-    settings_default_to(&parser->this_user, &parser->every_user);
-    settings_default_modes_to(&parser->this_user, parser->file);
+    cut_comment(line);
+    line = str_trim(line);
+    if (*line == '[')
+        return parse_heading(line, parser, error);
+    bool is_another_users = parser->current == &parser->another_user && !parser->check;
+    return !*line || is_another_users || parse_assignment(line, parser, error);
+}
+
+static void drop_none(struct limits *limits)
+{
     if (limits->memory == LIMIT_NONE)
         limits->memory = 0;
     if (limits->compute == SHARE_WHOLE)
         limits->compute = 0;
-    if (limits_have_any(limits))
-        parser->file->user = *limits;
 }
 
-/* Editors and web pages leave byte-order marks, no-break spaces and curly quotes behind. */
-static void replace_typography(char *text)
+/* A user's section that names only some GPUs keeps the limits of [users] on the others. */
+static bool inherit_gpu_limits(struct limits *limits, const struct limits *defaults)
 {
-    static const struct {
-        const char *fancy, *plain;
-    } swaps[] = {{"\uFEFF", ""},  {"\u200B", ""},  {"\u00A0", " "},  {"\u202F", " "},
-                 {"\u2018", "'"}, {"\u2019", "'"}, {"\u201C", "\""}, {"\u201D", "\""}};
-    char *to = text;
-    while (*text) {
-        size_t i = 0;
-        while (i < COUNT_OF(swaps) && !str_starts_with(text, swaps[i].fancy))
-            i++;
-        if (i == COUNT_OF(swaps)) {
-            *to++ = *text++;
+    for (uint32_t i = 0; i < defaults->gpu_limit_count && !limits->memory; i++) {
+        if (limits_find_gpu(limits, &defaults->gpu_limits[i].gpu))
             continue;
-        }
-        text += strlen(swaps[i].fancy);
-        if (*swaps[i].plain)
-            *to++ = *swaps[i].plain;
+        if (limits->gpu_limit_count == GPU_LIMITS_MAX)
+            return false;
+        limits->gpu_limits[limits->gpu_limit_count++] = defaults->gpu_limits[i];
     }
-    *to = '\0';
+    return true;
+}
+
+static bool resolve_user_limits(struct parser *parser)
+{
+    struct limits *limits = &parser->this_user.limits;
+    bool has_room = inherit_gpu_limits(limits, &parser->every_user.limits);
+    settings_default_to(&parser->this_user, &parser->every_user);
+    settings_default_modes_to(&parser->this_user, parser->file);
+    drop_none(limits);
+    if (limits_have_any(limits))
+        parser->file->user = *limits;
+    return has_room;
+}
+
+static void report_line(struct parser *parser, const char *path, unsigned number, const struct error *cause)
+{
+    struct check *check = parser->check;
+    struct error problem;
+    if (check->is_reported[number])
+        return;
+    if (parser->visit_name)
+        fail(&problem, "%s, line %u: %s", path, number, cause->text);
+    else if (*parser->user.name)
+        fail(&problem, "%s, line %u, for %s: %s", path, number, parser->user.name, cause->text);
+    else
+        fail(&problem, "%s, line %u, for user %u: %s", path, number, (unsigned)parser->user.uid, cause->text);
+    check->is_reported[number] = true;
+    check->problem_count++;
+    check->report(problem.text, check->context);
+}
+
+static bool parse_text(struct parser *parser, const char *path, char *text, struct error *error)
+{
+    bool is_valid = true;
+    *parser->file = (struct settings){0};
+    parser->current = parser->file;
+    replace_typography(text);
+    for (unsigned number = 1; *text; number++) {
+        char *line = text, *end = text + strcspn(text, "\r\n");
+        text = end + (end[0] == '\r' && end[1] == '\n' ? 2 : *end != '\0');
+        *end = '\0';
+        struct error cause;
+        if (parse_line(line, parser, &cause))
+            continue;
+        if (parser->check)
+            report_line(parser, path, number, &cause);
+        else if (is_valid)
+            is_valid = fail(error, "%s, line %u: %s", path, number, cause.text);
+    }
+    if (parser->file->has_none)
+        drop_none(&parser->file->limits);
+    if (!resolve_user_limits(parser) && is_valid)
+        return fail(error, "%s: with [users], user %u has limits for more than %d single GPUs", path,
+                    (unsigned)parser->user.uid, GPU_LIMITS_MAX);
+    return is_valid;
+}
+
+static bool check_is_text(const char *path, const char *text, size_t length, struct error *error)
+{
+    return !memchr(text, '\0', length) ||
+           fail(error, "%s is not plain text (is it UTF-16?); save it as UTF-8", path);
 }
 
 bool settings_from_text(const char *path, char *text, size_t length, struct settings *settings,
                         struct error *error)
 {
     *settings = (struct settings){0};
-    if (memchr(text, '\0', length))
-        return fail(error, "%s is not plain text (is it UTF-16?); save it as UTF-8", path);
     struct parser *parser = calloc(1, sizeof *parser);
     if (!parser)
         return fail(error, "no memory to read %s", path);
-    parser->file = parser->current = settings;
-    replace_typography(text);
-    bool is_valid = true;
-    for (unsigned number = 1; *text; number++) {
-        char *line = text, *end = text + strcspn(text, "\r\n");
-        text = end + (end[0] == '\r' && end[1] == '\n' ? 2 : *end != '\0');
-        *end = '\0';
-        struct error cause;
-        if (!parse_line(line, parser, &cause) && is_valid)
-            is_valid = fail(error, "%s, line %u: %s", path, number, cause.text);
-    }
-    resolve_user_limits(parser);
+    parser->file = settings;
+    parser->user.uid = geteuid();
+    bool is_valid = check_is_text(path, text, length, error) && parse_text(parser, path, text, error);
     free(parser);
     return is_valid;
 }
 
+/* The text is NULL if there is no such file. That is tested without a descriptor, which may be hard to get.
+ */
+static bool read_text(const char *path, char **text, struct error *error)
+{
+    *text = NULL;
+    if (access(path, F_OK) != 0 && errno == ENOENT)
+        return true;
+    ssize_t length = (*text = malloc(FILE_SIZE_MAX + 2)) ? file_read(path, *text, FILE_SIZE_MAX + 2) : -1;
+    if (length < 0)
+        return fail(error, "cannot read %s: %s", path, errno_text(errno));
+    if (length > FILE_SIZE_MAX)
+        return fail(error, "%s is larger than %d bytes", path, FILE_SIZE_MAX);
+    return check_is_text(path, *text, (size_t)length, error);
+}
+
 bool settings_from_file(const char *path, struct settings *settings, struct error *error)
 {
+    char *text;
     *settings = (struct settings){0};
-    char *text = malloc(FILE_SIZE_MAX + 2);
-    ssize_t length = text ? file_read(path, text, FILE_SIZE_MAX + 2) : -1;
-    bool is_valid;
-    if (length < 0)
-        is_valid = errno == ENOENT || fail(error, "cannot read %s: %s", path, errno_text(errno));
-    else if (length > FILE_SIZE_MAX)
-        is_valid = fail(error, "%s is larger than %d bytes", path, FILE_SIZE_MAX);
-    else
-        is_valid = settings_from_text(path, text, (size_t)length, settings, error);
+    bool is_valid = read_text(path, &text, error) &&
+                    (!text || settings_from_text(path, text, strlen(text), settings, error));
     free(text);
     return is_valid;
+}
+
+static bool collect_user(struct check *check, const char *name, struct error *error)
+{
+    struct user user = {0};
+    const struct passwd *entry = is_number(name) ? NULL : getpwnam(name);
+    if (!entry && (!is_number(name) || strtoull(name, NULL, 10) >= NO_USER))
+        return fail(error, "there is no user \"%.100s\", so the section has no effect for that name", name);
+    user.uid = entry ? entry->pw_uid : (uid_t)strtoull(name, NULL, 10);
+    if (entry && look_up(&user, error) && strcmp(user.name, name) != 0)
+        return fail(error, "user %u goes by the name %s, so \"%.100s\" has no effect; write that name",
+                    (unsigned)user.uid, user.name, name);
+    for (size_t i = 0; i < check->user_count; i++)
+        if (check->users[i] == user.uid)
+            return true;
+    uid_t *added = ARRAY_PUSH(check->users, check->user_count);
+    if (added)
+        *added = user.uid;
+    return added || fail(error, "no memory to check the users");
+}
+
+static bool check_for(uid_t user, const char *path, const char *text, struct check *check,
+                      struct error *error)
+{
+    struct settings settings;
+    struct parser parser = {.file = &settings, .user.uid = user, .check = check};
+    parser.visit_name = user == NO_USER ? collect_user : NULL;
+    char *copy = strdup(text);
+    bool is_done = copy ? parse_text(&parser, path, copy, error) : fail(error, "no memory to read %s", path);
+    free(copy);
+    return is_done;
+}
+
+/* The first pass takes each section by itself. Then one pass for each user finds the sections that clash. */
+unsigned config_file_check(const char *path, void (*report)(const char *problem, void *context),
+                           void *context)
+{
+    struct check check = {.report = report, .context = context};
+    struct error error;
+    char *text;
+    bool is_done =
+        read_text(path, &text, &error) && (!text || check_for(NO_USER, path, text, &check, &error));
+    for (size_t i = 0; is_done && text && i < check.user_count; i++)
+        is_done = check_for(check.users[i], path, text, &check, &error);
+    if (!is_done)
+        report(error.text, context);
+    free(text);
+    free(check.users);
+    return check.problem_count + !is_done;
 }

@@ -5,9 +5,15 @@
 
 #define CONFIG_PATH "/etc/gpuquota.conf"
 
-/* A missing file gives empty settings. Reads on after a bad line; the error names the first. */
+/* The settings for this process's effective user; other users' sections are skipped. A missing file gives
+ * empty settings. Reads on after a bad line; the error names the first. */
 bool settings_from_file(const char *path, struct settings *settings, struct error *error);
 
 /* The same for text in memory, which it modifies. */
 bool settings_from_text(const char *path, char *text, size_t length, struct settings *settings,
-                             struct error *error);
+                        struct error *error);
+
+/* For the CLI: checks the file for every user, and reports each bad line, unknown user and clash between
+ * sections. Returns their number. */
+unsigned config_file_check(const char *path, void (*report)(const char *problem, void *context),
+                           void *context);

@@ -19,6 +19,28 @@ struct number {
     char unit[16];
 };
 
+void replace_typography(char *text)
+{
+    static const struct {
+        const char *fancy, *plain;
+    } swaps[] = {{"\uFEFF", ""},  {"\u200B", ""},  {"\u00A0", " "}, {"\u202F", " "},  {"\u2009", " "},
+                 {"\u2013", "-"}, {"\u2018", "'"}, {"\u2019", "'"}, {"\u201C", "\""}, {"\u201D", "\""}};
+    char *to = text;
+    while (*text) {
+        size_t i = 0;
+        while (i < COUNT_OF(swaps) && !str_starts_with(text, swaps[i].fancy))
+            i++;
+        if (i == COUNT_OF(swaps)) {
+            *to++ = *text++;
+            continue;
+        }
+        text += strlen(swaps[i].fancy);
+        if (*swaps[i].plain)
+            *to++ = *swaps[i].plain;
+    }
+    *to = '\0';
+}
+
 static bool is_digit(char c)
 {
     return c >= '0' && c <= '9';
@@ -30,6 +52,7 @@ static bool parse_number(const char *text, const char *example, struct number *n
     *number = (struct number){0};
     if (!str_copy(copy, sizeof copy, text))
         return fail(error, "it is too long; write it like %s", example);
+    replace_typography(copy);
     char *at = str_trim(copy);
     if (!*at)
         return fail(error, "it is empty; give a value such as %s, or leave the setting out", example);
@@ -74,6 +97,8 @@ static bool size_of(const struct number *number, uint64_t *bytes, struct error *
     if (!*number->unit)
         return fail(error, "it has no unit; add one, as in 4096M or 4G");
     uint64_t unit = unit_bytes(number->unit);
+    if (!unit && strchr(number->unit, '='))
+        return fail(error, "limits are separated by commas, as in 0=4G,1=8G");
     if (!unit)
         return fail(error, "\"%s\" is not a unit; use K, M, G or T, as in 4G", number->unit);
     if (number->whole > BYTES_MAX / unit || scaled(number, unit) > BYTES_MAX)
@@ -112,27 +137,53 @@ static bool parse_limit_value(const char *text, uint64_t *amount, struct error *
            fail(error, "it is less than 1 MiB, in which nothing runs; check the unit (4G, 512M)");
 }
 
-static bool parse_selector(const char *text, struct gpu_selector *selector, struct error *error)
+static bool parse_index(const char *text, size_t length, int32_t *index)
 {
+    *index = (int32_t)strtol(text, NULL, 10);
+    return length > 0 && length <= 3 && strspn(text, "0123456789") >= length;
+}
+
+/* "GPU-2ef8", "GPU-2ef8/3" for its MIG instance 3, or an instance's own "MIG-77c1". */
+static bool parse_uuid(const char *text, struct gpu_selector *selector)
+{
+    char uuid[64];
+    bool is_mig = strncasecmp(text, "MIG-", 4) == 0;
+    const char *slash = strchr(text, '/'), *dash = strchr(text, '-');
+    if (dash && dash - text != 8 && !is_mig && strncasecmp(text, "GPU-", 4) != 0)
+        return false;
+    if (slash &&
+        !parse_index(slash + 1, is_mig ? strcspn(slash + 1, "/") : strlen(slash + 1), &selector->index))
+        return false;
+    selector->index = slash ? selector->index + 1 : is_mig ? SELECTOR_MIG_UUID : 0;
+    text += is_mig ? 4 : 0;
+    return str_format(uuid, sizeof uuid, "%.*s", (int)strcspn(text, "/"), text) &&
+           (selector->digits = uuid_parse(uuid, selector->uuid));
+}
+
+/* For a range of indexes, the selector is the first. Otherwise last_index is the selector's own. */
+static bool parse_selector(const char *text, struct gpu_selector *selector, int32_t *last_index,
+                           struct error *error)
+{
+    size_t length = strcspn(text, "-");
+    const char *last = text[length] ? text + length + 1 : text;
     *selector = (struct gpu_selector){0};
-    size_t length = strlen(text);
-    if (length > 0 && length <= 3 && strspn(text, "0123456789") == length) {
-        selector->index = (int32_t)strtol(text, NULL, 10);
-        return true;
-    }
-    selector->digits = uuid_parse(text, selector->uuid);
-    return selector->digits ||
-           fail(error, "\"%s\" names no GPU; use an index or the start of a UUID, as in 0=4G or GPU-2ef8=4G",
-                text);
+    if (parse_index(text, length, &selector->index) && parse_index(last, strlen(last), last_index))
+        return selector->index <= *last_index || fail(error, "the range %s runs backwards", text);
+    bool is_uuid = parse_uuid(text, selector);
+    *last_index = selector->index;
+    return is_uuid || fail(error,
+                           "\"%s\" names no GPU; use an index, a range or the start of a UUID, as in 0=4G, "
+                           "0-3=4G or GPU-2ef8=4G",
+                           text);
 }
 
 static bool add_gpu_limit(struct limits *limits, const struct gpu_limit *limit, struct error *error)
 {
-    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        if (memcmp(&limits->gpu_limits[i].gpu, &limit->gpu, sizeof limit->gpu) == 0)
-            return limits->gpu_limits[i].amount == limit->amount ||
-                   fail(error, "GPU %s already has the limit %s; give it one", selector_text(&limit->gpu).text,
-                        limit_value_text(limits->gpu_limits[i].amount).text);
+    uint64_t earlier = limits_find_gpu(limits, &limit->gpu);
+    if (earlier)
+        return earlier == limit->amount ||
+               fail(error, "GPU %s already has the limit %s; give it one", selector_text(&limit->gpu).text,
+                    limit_value_text(earlier).text);
     if (limits->gpu_limit_count == GPU_LIMITS_MAX)
         return fail(error, "at most %d GPUs can have a limit of their own", GPU_LIMITS_MAX);
     limits->gpu_limits[limits->gpu_limit_count++] = *limit;
@@ -145,9 +196,15 @@ static bool parse_memory_item(char *item, struct limits *limits, struct error *e
     char *equals = strchr(item, '=');
     if (equals) {
         *equals = '\0';
-        return parse_selector(str_trim(item), &limit.gpu, error) &&
-               parse_limit_value(equals + 1, &limit.amount, error) && add_gpu_limit(limits, &limit, error);
+        int32_t last_index;
+        bool is_valid = parse_selector(str_trim(item), &limit.gpu, &last_index, error) &&
+                        parse_limit_value(equals + 1, &limit.amount, error);
+        for (; is_valid && limit.gpu.index <= last_index; limit.gpu.index++)
+            is_valid = add_gpu_limit(limits, &limit, error);
+        return is_valid;
     }
+    if (strchr(item, ':'))
+        return fail(error, "a GPU and its size are joined by =, not by a colon, as in 0=4G");
     if (!parse_limit_value(item, &limit.amount, error))
         return false;
     if (limits->memory && limits->memory != limit.amount)
@@ -173,11 +230,24 @@ bool parse_memory(const char *text, struct limits *limits, struct error *error)
     char copy[VALUE_MAX];
     if (!str_copy(copy, sizeof copy, text))
         return fail(error, "it is longer than %d bytes", VALUE_MAX - 1);
+    replace_typography(copy);
     for (char *item = str_trim(copy), *rest; item; item = rest) {
         rest = cut_item(item);
         if (!parse_memory_item(item, limits, error))
             return false;
     }
+    return true;
+}
+
+bool check_no_mig_uuid(const struct limits *limits, struct error *error)
+{
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        if (limits->gpu_limits[i].gpu.digits && limits->gpu_limits[i].gpu.index == SELECTOR_MIG_UUID)
+            return fail(
+                error,
+                "only gpuquota run and set can look up %s; here, name the instance by its GPU's UUID and "
+                "its GPU instance ID, as in GPU-2ef8/1=4G",
+                selector_text(&limits->gpu_limits[i].gpu).text);
     return true;
 }
 
@@ -227,7 +297,12 @@ struct short_text limit_value_text(uint64_t amount)
 struct short_text selector_text(const struct gpu_selector *selector)
 {
     struct short_text result = uuid_text(selector->uuid, selector->digits);
+    size_t length = strlen(result.text);
     if (!selector->digits)
         str_format(result.text, sizeof result.text, "%d", selector->index);
+    else if (selector->index == SELECTOR_MIG_UUID)
+        memcpy(result.text, "MIG", 3);
+    else if (selector->index)
+        str_format(result.text + length, sizeof result.text - length, "/%u", (uint32_t)selector->index - 1);
     return result;
 }

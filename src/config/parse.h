@@ -4,11 +4,17 @@
 #include "ledger/ledger.h"
 #include "util/error.h"
 
+/* Editors and web pages leave byte-order marks, no-break spaces and curly quotes behind. */
+void replace_typography(char *text);
+
 /* "4G", "4 GiB", "1.5g", "4096Mi": powers of 1024, up to 16 TiB. */
 bool parse_size(const char *text, uint64_t *bytes, struct error *error);
 
 /* Adds "SIZE", "PERCENT%", "GPU=SIZE", or a comma-separated list with at least one "GPU=". */
 bool parse_memory(const char *text, struct limits *limits, struct error *error);
+
+/* For limits that are used without NVML, which alone can tell what instance a MIG UUID names. */
+bool check_no_mig_uuid(const struct limits *limits, struct error *error);
 
 /* "25" or "25%", from 1 to 100. */
 bool parse_share(const char *text, uint32_t *share, struct error *error);

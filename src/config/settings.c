@@ -36,6 +36,7 @@ static bool set_option(const struct setting *setting, const char *text, struct s
 {
     char copy[32];
     str_copy(copy, sizeof copy, text);
+    replace_typography(copy);
     const char *word = str_trim(copy);
     for (uint32_t i = 0; i < COUNT_OF(setting->words); i++)
         if (strcasecmp(word, setting->words[i]) == 0) {
@@ -56,6 +57,36 @@ static bool set_dir(const struct setting *setting, const char *text, struct sett
 {
     (void)setting;
     return parse_path(text, to->dir, error);
+}
+
+static bool is_lockable(const struct setting *setting)
+{
+    return setting->parse == set_option || setting->parse == set_headroom;
+}
+
+static bool set_lock(const struct setting *setting, const char *text, struct settings *to,
+                     struct error *error)
+{
+    (void)setting;
+    char copy[256], *rest;
+    if (!str_copy(copy, sizeof copy, text))
+        return fail(error, "it is longer than %zu bytes", sizeof copy - 1);
+    char *word = strtok_r(copy, ", \t'\"", &rest);
+    if (!word)
+        return fail(error, "it is empty; name settings, as in headroom, mode, or write all");
+    for (; word; word = strtok_r(NULL, ", \t'\"", &rest)) {
+        bool is_all = strcasecmp(word, "all") == 0;
+        const struct setting *named = is_all ? NULL : setting_of_key(word, error);
+        if (!is_all && !named)
+            return false;
+        if (named && !is_lockable(named))
+            return fail(error, "%s cannot be locked and need not be: it only makes a quota inside the others",
+                        named->name);
+        for (size_t i = 0; i < setting_count; i++)
+            if (is_all ? is_lockable(&setting_table[i]) : named == &setting_table[i])
+                to->locked |= 1U << i;
+    }
+    return true;
 }
 
 const struct setting setting_table[] = {
@@ -80,8 +111,10 @@ const struct setting setting_table[] = {
     {"GPUQUOTA_TIMING", {0}, set_option, OPTION_TIMING, {"off", "on"}},
     {"GPUQUOTA_LEDGER", {0}, .parse = set_ledger},
     {"GPUQUOTA_DIR", {0}, .parse = set_dir},
+    {"GPUQUOTA_LOCK", {0}, .parse = set_lock},
 };
 const size_t setting_count = COUNT_OF(setting_table);
+static_assert(COUNT_OF(setting_table) <= 32, "settings.locked has a bit for each row");
 
 const struct setting *setting_named(const char *name)
 {
@@ -109,6 +142,22 @@ const struct setting *setting_nearest(const char *name)
     return nearest;
 }
 
+const struct setting *setting_of_key(const char *key, struct error *error)
+{
+    char name[64];
+    bool has_prefix = strncasecmp(key, SETTING_PREFIX, strlen(SETTING_PREFIX)) == 0;
+    str_format(name, sizeof name, "%s%s", has_prefix ? "" : SETTING_PREFIX, key);
+    for (char *at = name; *at; at++)
+        if (*at >= 'a' && *at <= 'z')
+            *at += 'A' - 'a';
+        else if (*at == '-')
+            *at = '_';
+    const struct setting *setting = setting_named(name);
+    if (!setting)
+        fail(error, "%s is not a setting; did you mean %s?", name, setting_nearest(name)->name);
+    return setting;
+}
+
 const char *option_word(enum quota_option option, uint32_t value)
 {
     for (size_t i = 0; i < setting_count; i++)
@@ -122,6 +171,65 @@ bool setting_apply(const struct setting *setting, const char *origin, const char
 {
     return setting->parse(setting, text, settings, error) ||
            fail(error, "%s \"%.100s\": %s", origin, text, error->text);
+}
+
+uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks)
+{
+    uint32_t overruled = 0;
+    struct limits *limits = &settings->limits;
+    for (size_t i = 0; i < setting_count; i++) {
+        if (!(locks->locked >> i & 1))
+            continue;
+        bool differs;
+        if (setting_table[i].parse == set_headroom) {
+            differs = settings->has_headroom && limits->headroom != locks->limits.headroom;
+            limits->headroom = locks->limits.headroom;
+            settings->has_headroom = true;
+        } else {
+            uint32_t *value = &limits->options[setting_table[i].option];
+            uint32_t locked = locks->limits.options[setting_table[i].option];
+            differs = *value && *value != (locked ? locked : 1);
+            *value = locked;
+        }
+        overruled |= (uint32_t)differs << i;
+    }
+    return overruled;
+}
+
+struct short_text setting_mode_text(const struct setting *setting, const struct limits *limits)
+{
+    struct short_text result = size_text(limits->headroom);
+    if (setting->parse == set_option)
+        str_copy(result.text, sizeof result.text,
+                 option_word(setting->option, limits->options[setting->option]));
+    return result;
+}
+
+#define APPEND(summary, ...)                                                                           \
+    str_format((summary).text + strlen((summary).text), sizeof(summary).text - strlen((summary).text), \
+               __VA_ARGS__)
+
+struct limits_summary limits_summary(const struct limits *limits)
+{
+    struct limits_summary summary = {"memory"};
+    if (limits->memory || !limits->gpu_limit_count)
+        APPEND(summary, " %s", limit_value_text(limits->memory).text);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        APPEND(summary, "%s %.12s=%s", i || limits->memory ? "," : "",
+               selector_text(&limits->gpu_limits[i].gpu).text,
+               limit_value_text(limits->gpu_limits[i].amount).text);
+    if (limits->headroom)
+        APPEND(summary, ", headroom %s", size_text(limits->headroom).text);
+    if (limits->compute)
+        APPEND(summary, ", compute %s", share_text(limits->compute).text);
+    for (int index = 0; index < INDEXED_SHARES_MAX; index++)
+        if (limits->compute_by_index[index])
+            APPEND(summary, ", compute %d=%s", index, share_text(limits->compute_by_index[index]).text);
+    for (const struct setting *setting = setting_table; setting < setting_table + setting_count; setting++)
+        if (setting->parse == set_option && setting->option < OPTION_TIMING &&
+            limits->options[setting->option] == 2)
+            APPEND(summary, ", %s=%s", setting->name, setting->words[1]);
+    return summary;
 }
 
 void settings_default_modes_to(struct settings *settings, const struct settings *defaults)
@@ -138,11 +246,10 @@ void settings_default_modes_to(struct settings *settings, const struct settings 
 void settings_default_to(struct settings *settings, const struct settings *defaults)
 {
     struct limits *limits = &settings->limits;
-    if (!limits_have_memory(limits)) {
+    if (!limits_have_memory(limits))
+        limits_copy_memory(limits, &defaults->limits);
+    if (!limits->memory)
         limits->memory = defaults->limits.memory;
-        limits->gpu_limit_count = defaults->limits.gpu_limit_count;
-        memcpy(limits->gpu_limits, defaults->limits.gpu_limits, sizeof limits->gpu_limits);
-    }
     if (!limits->compute)
         limits->compute = defaults->limits.compute;
     settings_default_modes_to(settings, defaults);

@@ -23,6 +23,9 @@ struct settings {
     struct limits limits;
     struct limits user; /* what the config file's sections allow the user of this process */
     bool has_headroom;  /* so that a headroom of 0 overrides a default */
+    bool has_sections;  /* the config file has [users] or [user NAME] */
+    bool has_none;      /* the config file says `none` above its first section */
+    uint32_t locked;    /* by GPUQUOTA_LOCK: a bit for each row of the table */
     char ledger[LEDGER_PATH], dir[LEDGER_PATH];
 };
 
@@ -43,12 +46,28 @@ extern const size_t setting_count;
 const struct setting *setting_named(const char *name);
 const struct setting *setting_nearest(const char *name);
 
+/* A key is a variable's name in either case, with or without the prefix. */
+const struct setting *setting_of_key(const char *key, struct error *error);
+
 /* The word for an option's value, the default included. */
 const char *option_word(enum quota_option option, uint32_t value);
 
 /* Parses the text into the settings. An error begins with the origin, such as "--memory". */
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,
                    struct settings *settings, struct error *error);
+
+/* Gives the settings that `locks` has locked the values that it has. Returns the bits of those that had been
+ * set to something else. */
+uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks);
+
+/* The value of an option, or of the headroom. */
+struct short_text setting_mode_text(const struct setting *setting, const struct limits *limits);
+
+/* For messages: "memory 2 GiB, 1=4 GiB, compute 30%, mode warn". */
+struct limits_summary {
+    char text[240];
+};
+struct limits_summary limits_summary(const struct limits *limits);
 
 /* These fill in what is not set: the first only the options and the headroom, the second all but the ledger.
  */

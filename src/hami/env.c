@@ -26,6 +26,7 @@ static bool set_memory(const char *text, int gpu, struct hami_env *to, struct er
     uint64_t bytes;
     struct limits *limits = &to->settings.limits;
     to->gives_limits = true;
+    to->memory_variables |= 1U << (gpu - EVERY_GPU);
     str_format(size, sizeof size, "%s%s", text, text[strspn(text, DIGITS)] ? "" : "B");
     if (!parse_size(size, &bytes, error))
         return false;
@@ -44,6 +45,7 @@ static bool set_compute(const char *text, int gpu, struct hami_env *to, struct e
     unsigned long percent = strtoul(text, &end, 10);
     bool is_whole_number = end != text && *text != '-' && (!*end || strcmp(end, "%") == 0);
     to->gives_limits = true;
+    to->compute_variables |= 1U << (gpu - EVERY_GPU);
     if (is_whole_number && percent >= 100)
         share = gpu == EVERY_GPU ? 0 : SHARE_WHOLE;
     else if ((!is_whole_number || percent) && !parse_share(text, &share, error))
@@ -159,6 +161,8 @@ static void read_variable(const struct environment *environment, const struct va
     str_format(name, sizeof name, gpu == EVERY_GPU ? "%s" : "%s_%d", variable->name, gpu);
     const char *text = environment_find(environment, name);
     str_copy(copy, sizeof copy, text ? text : "");
+    if (variable->is_per_gpu)
+        replace_typography(copy);
     text = str_trim(copy);
     if (*text && !variable->parse(text, gpu, to, &cause) && to->is_valid)
         to->is_valid = fail(&to->error, "%s \"%.100s\": %s", name, text, cause.text);
@@ -173,10 +177,28 @@ void hami_env_read(const struct environment *environment, struct hami_env *hami)
         for (int gpu = EVERY_GPU; gpu < (variables[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
             read_variable(environment, &variables[i], gpu, hami);
     if (hami->policy == CORE_POLICY_DISABLE) {
-        struct limits *limits = &hami->settings.limits;
-        limits->compute = 0;
-        memset(limits->compute_by_index, 0, sizeof limits->compute_by_index);
+        limits_copy_compute(&hami->settings.limits, &(struct limits){0});
+        hami->compute_variables = UINT32_MAX;
     }
+}
+
+struct limits hami_limits_over(const struct hami_env *hami, const struct limits *others)
+{
+    struct limits limits = hami->settings.limits;
+    bool memory_differs = hami->memory_variables & 1 && limits.memory != others->memory;
+    bool compute_differs = hami->compute_variables & 1 && limits.compute != others->compute;
+    for (int gpu = 0; gpu < HAMI_GPUS_MAX; gpu++) {
+        struct gpu_selector selector = {.index = gpu};
+        memory_differs |= hami->memory_variables >> (gpu + 1) & 1 &&
+                          limits_find_gpu(&limits, &selector) != limits_find_gpu(others, &selector);
+        compute_differs |= hami->compute_variables >> (gpu + 1) & 1 &&
+                           limits.compute_by_index[gpu] != others->compute_by_index[gpu];
+    }
+    if (!memory_differs)
+        limits_copy_memory(&limits, others);
+    if (!compute_differs)
+        limits_copy_compute(&limits, others);
+    return limits;
 }
 
 static_assert((int)HAMI_GPUS_MAX <= INDEXED_SHARES_MAX && (int)HAMI_GPUS_MAX <= GPU_LIMITS_MAX,

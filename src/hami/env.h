@@ -20,12 +20,19 @@ struct hami_env {
     enum core_policy policy;
     int32_t priority, log_level;
     bool gives_limits; /* some limit variable is set, even if to 0 */
+    uint32_t memory_variables,
+        compute_variables; /* those that are set: bit 0 for NAME, bit 1 for NAME_0... */
+    uint64_t start_id; /* if these are the variables that the container was started with, names that start */
     bool is_valid;
     struct error error;
 };
 
 /* Reads on after a bad value; the error is the first. */
 void hami_env_read(const struct environment *environment, struct hami_env *hami);
+
+/* These limits, except that the memory or the share comes from the others where no variable that is set
+ * contradicts it. */
+struct limits hami_limits_over(const struct hami_env *hami, const struct limits *others);
 
 /* Whether NAME=value sets one of these variables. Safe in a signal handler. */
 bool hami_is_variable(const char *entry);

@@ -67,6 +67,11 @@ int ledger_add_gpu(struct ledger *ledger, const struct gpu_id *id)
             entry->id = *id;
             entry->has_id = 1;
         }
+        int32_t stored = entry->id.index;
+        if (stored != id->index && id->index >= 0 &&
+            (stored < 0 ||
+             (!ledger_has_limit_for_index(ledger, stored) && ledger_has_limit_for_index(ledger, id->index))))
+            entry->id.index = id->index;
         return gpu;
     }
     return -1;

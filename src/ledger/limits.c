@@ -1,5 +1,7 @@
 #include "ledger/limits.h"
 
+#include <string.h>
+
 #include "ledger/internal.h"
 #include "util/hash.h"
 #include "util/math.h"
@@ -17,6 +19,27 @@ bool limits_have_any(const struct limits *limits)
     return any;
 }
 
+void limits_copy_memory(struct limits *to, const struct limits *from)
+{
+    to->memory = from->memory;
+    to->gpu_limit_count = from->gpu_limit_count;
+    memcpy(to->gpu_limits, from->gpu_limits, sizeof to->gpu_limits);
+}
+
+void limits_copy_compute(struct limits *to, const struct limits *from)
+{
+    to->compute = from->compute;
+    memcpy(to->compute_by_index, from->compute_by_index, sizeof to->compute_by_index);
+}
+
+uint64_t limits_find_gpu(const struct limits *limits, const struct gpu_selector *selector)
+{
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        if (memcmp(&limits->gpu_limits[i].gpu, selector, sizeof *selector) == 0)
+            return limits->gpu_limits[i].amount;
+    return 0;
+}
+
 bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_id *gpu)
 {
     if (selector->digits == 0)
@@ -24,7 +47,63 @@ bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_
     for (unsigned i = 0; i < selector->digits && i < 32; i++)
         if ((selector->uuid[i / 2] ^ gpu->uuid[i / 2]) & (i % 2 ? 0x0F : 0xF0))
             return false;
-    return true;
+    return !selector->index || (uint32_t)selector->index == gpu->instance;
+}
+
+/* The most specific limit wins: a MIG instance's, the longest UUID's, an index's, then the one for every GPU.
+ */
+struct best_match {
+    uint64_t amount;
+    int64_t rank;
+};
+
+static void consider(struct best_match *best, const struct gpu_selector *selector, uint64_t amount,
+                     const struct gpu_id *gpu)
+{
+    int64_t rank = (int64_t)selector->digits + (selector->digits && selector->index ? 32 : 0);
+    if (amount && rank > best->rank && gpu_selector_matches(selector, gpu))
+        *best = (struct best_match){amount, rank};
+}
+
+uint64_t limits_value_on(const struct limits *limits, const struct gpu_id *gpu)
+{
+    struct best_match best = {limits->memory, -1};
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        consider(&best, &limits->gpu_limits[i].gpu, limits->gpu_limits[i].amount, gpu);
+    return best.amount & LIMIT_NONE ? 0 : best.amount;
+}
+
+static bool memory_is_within(const struct limits *inner, const struct limits *outer,
+                             const struct gpu_selector *selector)
+{
+    struct gpu_id gpu = {.instance = selector->digits ? (uint32_t)selector->index : 0,
+                         .index = selector->digits ? -1 : selector->index};
+    memcpy(gpu.uuid, selector->uuid, sizeof gpu.uuid);
+    uint64_t value = limits_value_on(inner, &gpu), bound = limits_value_on(outer, &gpu);
+    return !bound || (value && value <= bound && !((value ^ bound) & LIMIT_FRACTION) &&
+                      inner->headroom <= outer->headroom);
+}
+
+static uint32_t share_at(const struct limits *limits, int index)
+{
+    uint32_t share =
+        index >= 0 && limits->compute_by_index[index] ? limits->compute_by_index[index] : limits->compute;
+    return share ? share : SHARE_WHOLE;
+}
+
+bool limits_are_within(const struct limits *inner, const struct limits *outer)
+{
+    bool is_within = memory_is_within(inner, outer, &(struct gpu_selector){.index = -1});
+    for (uint32_t i = 0; i < inner->gpu_limit_count; i++)
+        is_within &= memory_is_within(inner, outer, &inner->gpu_limits[i].gpu);
+    for (uint32_t i = 0; i < outer->gpu_limit_count; i++)
+        is_within &= memory_is_within(inner, outer, &outer->gpu_limits[i].gpu);
+    for (int index = -1; index < INDEXED_SHARES_MAX; index++)
+        is_within &= share_at(inner, index) <= share_at(outer, index);
+    /* Each option before OPTION_TIMING has the looser word as its second. */
+    for (int option = 0; option < OPTION_TIMING && limits_have_any(outer); option++)
+        is_within &= inner->options[option] != 2 || outer->options[option] == 2;
+    return is_within;
 }
 
 static uint32_t gpu_limit_count(const struct ledger_header *header)
@@ -109,11 +188,51 @@ uint32_t ledger_option(const struct ledger *ledger, enum quota_option option)
     return atomic_load_explicit(&ledger->file->header.options[option], memory_order_relaxed);
 }
 
+/* The index that the GPU's entry has, which is the one that its limits were given for. A later process may
+ * number the GPUs differently. */
+static int32_t stored_index(const struct ledger *ledger, const struct gpu_id *gpu)
+{
+    int entry = ledger_find_gpu(ledger, gpu);
+    int32_t index = entry < 0 ? -1 : gpu_entry(ledger, entry)->id.index;
+    return index < 0 ? gpu->index : index;
+}
+
+static uint32_t indexed_share(const struct ledger_header *header, int32_t index)
+{
+    return (uint32_t)index < INDEXED_SHARES_MAX ? header->compute_by_index[index] : 0;
+}
+
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu)
 {
     const struct ledger_header *header = &ledger->file->header;
-    uint32_t share = (uint32_t)gpu->index < INDEXED_SHARES_MAX ? header->compute_by_index[gpu->index] : 0;
-    return min_u64(share ? share : header->compute, SHARE_WHOLE);
+    uint32_t share = indexed_share(header, gpu->index), any = 0;
+    for (int index = 0; index < INDEXED_SHARES_MAX; index++)
+        any |= header->compute_by_index[index];
+    uint32_t stored = any ? indexed_share(header, stored_index(ledger, gpu)) : 0;
+    share = share ? share : header->compute;
+    return min_u64(stored && (!share || stored < share) ? stored : share, SHARE_WHOLE);
+}
+
+bool ledger_has_limit_for_index(const struct ledger *ledger, int32_t index)
+{
+    const struct ledger_header *header = &ledger->file->header;
+    for (uint32_t i = 0; i < gpu_limit_count(header); i++)
+        if (header->gpu_limits[i].amount && !header->gpu_limits[i].gpu.digits &&
+            header->gpu_limits[i].gpu.index == index)
+            return true;
+    return indexed_share(header, index);
+}
+
+bool ledger_was_given(const struct ledger *ledger, const struct limits *limits)
+{
+    return ledger->file->header.replaced_by == hash_bytes(limits, sizeof *limits);
+}
+
+void ledger_note_container_start(struct ledger *ledger, uint64_t start_id)
+{
+    if (atomic_exchange(&ledger->file->header.container_start, start_id) != start_id)
+        for (int gpu = 0, count = ledger_gpu_count(ledger); gpu < count; gpu++)
+            gpu_entry(ledger, gpu)->id.index = -1;
 }
 
 bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, enum limits_change change)
@@ -163,29 +282,26 @@ void ledger_read_limits(const struct ledger *ledger, struct limits *limits)
     }
 }
 
-/* The most specific limit wins: the longest UUID, then an index, then the amount for every GPU. */
-static uint64_t amount_for(const struct ledger_header *header, const struct gpu_id *gpu)
+static uint64_t limit_for(const struct ledger_header *header, const struct gpu_id *gpu, uint64_t parent_limit)
 {
-    uint64_t amount = header->memory;
-    int64_t best_digits = -1;
-    for (uint32_t i = 0; i < gpu_limit_count(header); i++) {
-        const struct ledger_gpu_limit *entry = &header->gpu_limits[i];
-        uint64_t own_amount = entry->amount;
-        if (own_amount && entry->gpu.digits > best_digits && gpu_selector_matches(&entry->gpu, gpu)) {
-            amount = own_amount;
-            best_digits = entry->gpu.digits;
-        }
-    }
-    return amount;
-}
-
-uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)
-{
-    const struct ledger_header *header = &ledger->file->header;
-    uint64_t amount = amount_for(header, gpu);
+    struct best_match best = {header->memory, -1};
+    for (uint32_t i = 0; i < gpu_limit_count(header); i++)
+        consider(&best, &header->gpu_limits[i].gpu, header->gpu_limits[i].amount, gpu);
+    uint64_t amount = best.amount;
     if (!amount || amount & LIMIT_NONE)
         return NO_LIMIT;
     if (amount & LIMIT_FRACTION)
         amount = parent_limit / MIB * min_u64(amount & ~LIMIT_FRACTION, LIMIT_WHOLE) / LIMIT_WHOLE * MIB;
     return (amount + min_u64(header->headroom, LIMIT_FRACTION)) & ~(LEDGER_PAGE - 1);
+}
+
+uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)
+{
+    const struct ledger_header *header = &ledger->file->header;
+    uint64_t limit = limit_for(header, gpu, parent_limit);
+    if (!gpu_limit_count(header))
+        return limit;
+    struct gpu_id stored = *gpu;
+    stored.index = stored_index(ledger, gpu);
+    return stored.index == gpu->index ? limit : min_u64(limit, limit_for(header, &stored, parent_limit));
 }

@@ -24,8 +24,11 @@ enum {
 struct gpu_selector {
     uint8_t uuid[16];
     uint32_t digits; /* of the UUID that must match; 0 selects by index */
-    int32_t index;
+    int32_t index;   /* with a UUID: a gpu_id's instance, or 0 for the GPU and each of its instances */
 };
+
+/* The index of a selector whose UUID is a MIG instance's own. It matches nothing until it is resolved. */
+#define SELECTOR_MIG_UUID (-1)
 
 /* Stored in ledgers, as are the values below: add new ones at the end. */
 enum quota_option {
@@ -84,11 +87,29 @@ struct ledger;
 
 bool limits_have_memory(const struct limits *limits);
 bool limits_have_any(const struct limits *limits);
+void limits_copy_memory(struct limits *to, const struct limits *from);
+void limits_copy_compute(struct limits *to, const struct limits *from);
 bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_id *gpu);
+
+/* The amount that was given for exactly this selector, and the one that applies to a GPU; 0 if none. */
+uint64_t limits_find_gpu(const struct limits *limits, const struct gpu_selector *selector);
+uint64_t limits_value_on(const struct limits *limits, const struct gpu_id *gpu);
+
+/* Whether `inner` certainly allows nothing that `outer` does not: on any GPU, or by its modes or headroom. */
+bool limits_are_within(const struct limits *inner, const struct limits *outer);
 
 /* False if the ledger has no room for another limit for a single GPU. */
 bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, enum limits_change change);
 void ledger_read_limits(const struct ledger *ledger, struct limits *limits);
+
+/* Whether these were the limits of the last replacement. Any difference is then due to an update. */
+bool ledger_was_given(const struct ledger *ledger, const struct limits *limits);
+
+/* A limit by index stays with the GPU that had the index: where a process numbers a GPU differently from the
+ * ledger, the tighter of the two limits applies. A new start of the container makes the ledger forget its
+ * indexes; note it only while no other process has the ledger open. */
+void ledger_note_container_start(struct ledger *ledger, uint64_t start_id);
+bool ledger_has_limit_for_index(const struct ledger *ledger, int32_t index);
 
 uint32_t ledger_option(const struct ledger *ledger, enum quota_option option);
 

@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "config/parse.h"
-
 enum {
     NVML_SUCCESS = 0,
     NVML_ERROR_NOT_SUPPORTED = 3,
@@ -182,63 +180,4 @@ size_t nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process proce
         }
     }
     return total;
-}
-
-static bool resolve_selector(struct gpu_selector *selector, const struct nvml_gpu_list *inventory,
-                             struct error *error)
-{
-    const struct nvml_gpu *match = NULL;
-    unsigned whole_gpus = 0;
-    for (const struct nvml_gpu *card = inventory->items; card < inventory->items + inventory->count; card++) {
-        whole_gpus += !card->id.instance;
-        if (card->id.instance || !gpu_selector_matches(selector, &card->id))
-            continue;
-        if (match)
-            return fail(error, "%s fits both %s and %s; give more of the UUID", selector_text(selector).text,
-                        match->uuid, card->uuid);
-        match = card;
-    }
-    if (!match)
-        return fail(error,
-                    "there is no GPU %s: this machine shows %u, numbered from 0; gpuquota devices lists them",
-                    selector_text(selector).text, whole_gpus);
-    *selector = (struct gpu_selector){.digits = 32};
-    memcpy(selector->uuid, match->id.uuid, sizeof selector->uuid);
-    return true;
-}
-
-static bool check_rules_on(const struct nvml_gpu *card, const struct limits *limits, bool warn,
-                           struct error *error)
-{
-    uint64_t amount = 0;
-    for (const struct gpu_limit *rule = limits->gpu_limits;
-         rule < limits->gpu_limits + limits->gpu_limit_count; rule++) {
-        if (!gpu_selector_matches(&rule->gpu, &card->id))
-            continue;
-        if (amount && amount != rule->amount)
-            return fail(error, "%s is given two limits, %s and %s; give it one", gpu_label(&card->id).text,
-                        limit_value_text(amount).text, limit_value_text(rule->amount).text);
-        amount = rule->amount;
-    }
-    if (warn && !amount && !limits->memory && !card->id.instance)
-        log_msg("warning: %s has no limit; add a size without a GPU, as in --memory 4G, to cover the rest",
-                gpu_label(&card->id).text);
-    return true;
-}
-
-bool resolve_gpu_limits(struct limits *limits, bool warn, struct error *error)
-{
-    static struct nvml_gpu_list inventory;
-    if (limits->gpu_limit_count == 0)
-        return true;
-    if (!nvml_list_gpus(&inventory, error))
-        return fail(error, "cannot find GPU %s: %s", selector_text(&limits->gpu_limits[0].gpu).text,
-                    error->text);
-    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        if (!resolve_selector(&limits->gpu_limits[i].gpu, &inventory, error))
-            return false;
-    for (size_t i = 0; i < inventory.count; i++)
-        if (!check_rules_on(&inventory.items[i], limits, warn, error))
-            return false;
-    return true;
 }

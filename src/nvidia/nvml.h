@@ -1,8 +1,8 @@
 /* The GPUs that this process can see, as NVML describes them. Only the CLI uses this, and it bypasses the
  * preload library, so the figures are the real ones also inside a quota. NVML is loaded at run time. */
 #pragma once
-#include "ledger/limits.h"
 #include "util/error.h"
+#include "util/gpu_id.h"
 
 enum {
     NVML_GPUS_MAX = 128,
@@ -41,7 +41,3 @@ int nvml_utilization(const struct nvml_gpu *gpu);
 
 /* The compute and graphics processes that hold memory, each once. Returns their number. */
 size_t nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process processes[NVML_PROCESSES_MAX]);
-
-/* Turns each rule's index or prefix into the whole UUID, so that it means the same in every container.
- * With warn set, says which GPUs the terms leave without a limit. */
-bool resolve_gpu_limits(struct limits *limits, bool warn, struct error *error);

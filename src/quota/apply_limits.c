@@ -1,35 +1,163 @@
 #include "quota/apply_limits.h"
 
-#include "config/parse.h"
+#include <sys/stat.h>
+#include <unistd.h>
 
-static enum limits_change change_for(enum quota_kind kind, const struct effective_config *config,
-                                     bool was_idle)
+#include "config/parse.h"
+#include "hami/read.h"
+#include "quota/paths.h"
+
+static bool are_equivalent(const struct limits *one, const struct limits *other)
 {
-    switch (kind) {
-    case SCHEDULER_QUOTA: /* the file outlives the container, whose next start may bring new limits */
-        return was_idle && config->hami.gives_limits ? LIMITS_REPLACE : LIMITS_FILL;
-    case USER_QUOTA: /* the user owns the file, and could have changed it */
-        return LIMITS_FORCE;
-    case PATH_QUOTA:
-        return LIMITS_FILL;
-    default: /* a process without a limit must not remove the one that the others have */
-        return limits_have_any(config_limits(config, kind)) ? LIMITS_REPLACE : LIMITS_FILL;
+    return limits_are_within(one, other) && limits_are_within(other, one);
+}
+
+/* The stored limits, with those that a process gives laid over them. */
+static struct limits overlay(const struct limits *stored, const struct limits *given)
+{
+    struct settings result = {.limits = *given}, defaults = {.limits = *stored};
+    settings_default_to(&result, &defaults);
+    if (!given->compute)
+        limits_copy_compute(&result.limits, stored);
+    return result.limits;
+}
+
+static void warn_of_kept_limits(const struct ledger *ledger, const struct limits *given, const char *reason)
+{
+    struct limits stored;
+    ledger_read_limits(ledger, &stored);
+    WARN_ONCE("the quota %s keeps its limits (%s), not this process's (%s): %s",
+              quota_name(ledger->path).text, limits_summary(&stored).text, limits_summary(given).text,
+              reason);
+}
+
+static bool apply_to_default(struct ledger *ledger, const struct limits *given, bool was_idle)
+{
+    struct limits stored;
+    ledger_read_limits(ledger, &stored);
+    struct limits wanted = overlay(&stored, given);
+    if (!limits_have_any(given))
+        return ledger_change_limits(ledger, given, LIMITS_FILL);
+    if (was_idle || limits_are_within(given, &stored))
+        return ledger_change_limits(ledger, given, LIMITS_REPLACE);
+    if (ledger_was_given(ledger, given) || are_equivalent(&wanted, &stored))
+        return true;
+    if (limits_are_within(&wanted, &stored))
+        return ledger_change_limits(ledger, &wanted, LIMITS_REPLACE);
+    bool has_room = ledger_change_limits(ledger, given, LIMITS_FILL);
+    warn_of_kept_limits(ledger, given, "it is in use; gpuquota run makes a quota of its own");
+    return has_room;
+}
+
+static bool apply_to_path(struct ledger *ledger, const struct limits *given, bool was_idle)
+{
+    struct limits stored;
+    bool has_room = ledger_change_limits(ledger, given, LIMITS_FILL);
+    ledger_read_limits(ledger, &stored);
+    struct limits wanted = overlay(&stored, given);
+    if (was_idle && given->memory && stored.memory && stored.memory != given->memory)
+        WARN_ONCE("the ledger %s keeps its limit of %s; remove that file for %s to apply", ledger->path,
+                  limit_value_text(stored.memory).text, limit_value_text(given->memory).text);
+    else if (limits_have_any(given) && !ledger_was_given(ledger, given) && !are_equivalent(&wanted, &stored))
+        warn_of_kept_limits(ledger, given, "a ledger keeps its first limits; gpuquota set changes them");
+    return has_room;
+}
+
+/* A looser limit needs no word, since the tighter one holds. */
+static void check_linked(const struct ledger *ledger, const struct limits *given)
+{
+    struct limits stored;
+    ledger_read_limits(ledger, &stored);
+    struct limits wanted = stored;
+    if (limits_have_memory(given))
+        limits_copy_memory(&wanted, given);
+    if (given->compute)
+        limits_copy_compute(&wanted, given);
+    if (!limits_are_within(&stored, &wanted))
+        warn_of_kept_limits(ledger, given, "inside gpuquota run, only another gpuquota run makes a quota");
+}
+
+/* Without the container's start to go by, a process that finds the ledger idle may be the first after a
+ * restart, so it is believed. But a limit that it merely lacks stays, and a limit that rises is reported. */
+static bool apply_to_scheduler(struct ledger *ledger, const struct hami_env *hami, bool was_idle)
+{
+    const struct limits *given = &hami->settings.limits;
+    if (was_idle && hami->start_id) {
+        ledger_note_container_start(ledger, hami->start_id);
+        return ledger_change_limits(ledger, given, LIMITS_REPLACE);
     }
+    struct limits stored;
+    if (ledger_was_given(ledger, given))
+        return true;
+    if (!ledger_change_limits(ledger, given, LIMITS_FILL))
+        return false;
+    if (!hami->gives_limits)
+        return true;
+    ledger_read_limits(ledger, &stored);
+    if (was_idle && limits_are_within(given, &stored))
+        return ledger_change_limits(ledger, given, LIMITS_REPLACE);
+    struct limits wanted = hami_limits_over(hami, &stored);
+    if (are_equivalent(&wanted, &stored))
+        return true;
+    if (!was_idle) {
+        warn_of_kept_limits(ledger, given, "it is in use");
+        return true;
+    }
+    if (!limits_are_within(&wanted, &stored))
+        WARN_ONCE(
+            "the quota %s was not in use, and takes this process's limits (%s) in place of its last (%s)",
+            quota_name(ledger->path).text, limits_summary(&wanted).text, limits_summary(&stored).text);
+    return ledger_change_limits(ledger, &wanted, LIMITS_REPLACE);
 }
 
 bool apply_limits(struct ledger *ledger, enum quota_kind kind, const struct effective_config *config,
                   bool was_idle, struct error *error)
 {
     const struct limits *given = config_limits(config, kind);
-    struct limits stored;
-    if (kind == LINKED_QUOTA)
-        return true;
-    if (!ledger_change_limits(ledger, given, change_for(kind, config, was_idle)))
-        return fail(error, "the ledger %s has no room for more than %d limits for single GPUs", ledger->path,
-                    GPU_LIMITS_MAX);
-    ledger_read_limits(ledger, &stored);
-    if (kind == PATH_QUOTA && was_idle && given->memory && stored.memory && stored.memory != given->memory)
-        WARN_ONCE("the ledger %s keeps its limit of %s; remove that file for %s to apply", ledger->path,
-                  limit_value_text(stored.memory).text, limit_value_text(given->memory).text);
-    return true;
+    bool has_room = true;
+    switch (kind) {
+    case LINKED_QUOTA:
+        check_linked(ledger, given);
+        break;
+    case PATH_QUOTA:
+        has_room = apply_to_path(ledger, given, was_idle);
+        break;
+    case DEFAULT_QUOTA:
+        has_room = apply_to_default(ledger, given, was_idle);
+        break;
+    case SCHEDULER_QUOTA:
+        has_room = apply_to_scheduler(ledger, &config->hami, was_idle);
+        break;
+    case USER_QUOTA:
+    case MACHINE_QUOTA: /* a file that only names the ledger leaves its limits alone */
+        has_room = ledger_change_limits(
+            ledger, given, limits_have_any(given) || config->file.has_none ? LIMITS_REPLACE : LIMITS_FILL);
+    }
+    return has_room || fail(error, "the ledger %s has no room for more than %d limits for single GPUs",
+                            ledger->path, GPU_LIMITS_MAX);
+}
+
+static void remove_limits(const char *path, const struct limits *none)
+{
+    struct ledger ledger;
+    struct error ignored;
+    if (!ledger_open(&ledger, locate_ledger(path), NULL, &ignored))
+        return;
+    ledger_change_limits(&ledger, none, LIMITS_REPLACE);
+    ledger_close(&ledger);
+}
+
+/* A file that is silent lifts nothing: a container may share /dev/shm with a host whose file it cannot see.
+ */
+void remove_lifted_limits(const struct system_quotas *system, const struct effective_config *config)
+{
+    char path[LEDGER_PATH];
+    struct stat status;
+    user_ledger_path(geteuid(), path);
+    if (config->file.has_sections && !*system->paths[USER_QUOTA] && lstat(path, &status) == 0 &&
+        status.st_uid == geteuid())
+        remove_limits(path, &config->file.user);
+    machine_ledger_path(path);
+    if (config->file.has_none && !*system->paths[MACHINE_QUOTA])
+        remove_limits(path, &config->file.limits);
 }

@@ -1,7 +1,21 @@
-/* What a process that joins a quota may do to the limits that the ledger already holds. */
+/* What a process that joins a quota may do to the limits that the ledger already holds. It never lifts them
+ * by accident, and one line says so whenever its own limits are not the ones that hold.
+ *
+ *   quota             nobody has the ledger open                  the ledger is in use
+ *   run's             keeps its limits                            keeps its limits
+ *   GPUQUOTA_LEDGER   keeps its limits                            keeps its limits
+ *   default           takes the process's limits                  takes them only if they are tighter
+ *   scheduler's       takes those of the container's start; or    keeps its limits
+ *                     else the process's, but not what it omits
+ *   user's, machine's take the config file's                      take the config file's
+ *
+ * A ledger takes the same limits only once, so what `gpuquota set` changed lasts until the source changes.
+ * A ledger that has no limit yet takes any. */
 #pragma once
 #include "quota/effective_config.h"
 
-/* was_idle: no process had the ledger open before this one. */
 bool apply_limits(struct ledger *ledger, enum quota_kind kind, const struct effective_config *config,
                   bool was_idle, struct error *error);
+
+/* Where the config file has come to give no limit, takes the old one off the processes that still run. */
+void remove_lifted_limits(const struct system_quotas *system, const struct effective_config *config);

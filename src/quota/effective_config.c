@@ -14,35 +14,68 @@ static bool defines_a_quota(const struct settings *settings)
     return limits_have_any(&settings->limits) || *settings->ledger;
 }
 
-static void apply_embedded_defaults(struct settings *file, const struct settings *baked)
+/* Each setting is named once in a process. */
+static void warn_of_locks(const struct effective_config *config, uint32_t overruled)
 {
-    settings_default_modes_to(file, baked);
-    struct settings user = {.limits = file->user};
+    static _Atomic uint32_t named;
+    overruled &= ~atomic_fetch_or(&named, overruled);
+    for (size_t i = 0; i < setting_count; i++)
+        if (overruled >> i & 1)
+            log_msg("warning: %s is locked by %s, and stays %s", setting_table[i].name,
+                    config->embedded.locked >> i & 1 ? "the library's defaults" : CONFIG_PATH,
+                    setting_mode_text(&setting_table[i], &config->file.limits).text);
+}
+
+void config_apply_locks(const struct effective_config *config, struct settings *settings)
+{
+    warn_of_locks(config, settings_apply_locks(settings, &config->file));
+}
+
+/* Afterwards config->file has every lock, and the locked values. */
+static void read_file_and_embedded_defaults(struct effective_config *config)
+{
+    struct settings *file = &config->file;
+    struct error error;
+    config->file_is_valid = settings_from_file(CONFIG_PATH, file, &config->file_error);
+    if (!settings_from_loaded_library(&config->embedded, &error) && config->file_is_valid)
+        config->file_is_valid = fail(&config->file_error, "%s", error.text);
+    struct settings user = {.limits = file->user, .has_headroom = file->user.headroom};
+    uint32_t overruled =
+        settings_apply_locks(file, &config->embedded) | settings_apply_locks(&user, &config->embedded);
+    file->locked |= config->embedded.locked;
+    settings_default_modes_to(file, &config->embedded);
+    user.has_headroom = false;
     settings_default_modes_to(&user, file);
     file->user = user.limits;
+    warn_of_locks(config, overruled);
+}
+
+/* Applies the table in the header to the settings that some variables gave. */
+static void resolve(const struct effective_config *config, struct settings *settings)
+{
+    if (!defines_a_quota(&config->file))
+        settings_default_to(settings, &config->file);
+    else if (!*settings->dir)
+        str_copy(settings->dir, LEDGER_PATH, config->file.dir);
+    settings_default_modes_to(settings, &config->embedded);
+    settings_apply_locks(settings, &config->file);
 }
 
 void config_read(struct effective_config *config)
 {
-    struct settings baked;
-    struct error baked_error;
-    config->file_is_valid = settings_from_file(CONFIG_PATH, &config->file, &config->file_error);
-    if (!settings_from_loaded_library(&baked, &baked_error) && config->file_is_valid)
-        config->file_is_valid = fail(&config->file_error, "%s", baked_error.text);
-    apply_embedded_defaults(&config->file, &baked);
+    read_file_and_embedded_defaults(config);
+    if (!quota_of_loaded_library(config->linked_ledger))
+        config->linked_ledger[0] = '\0';
 
     struct environment environment = {0};
     variables_read(&environment.overrides, "/overrideEnv", '\n');
     config->environment_is_valid =
         settings_from_environment(&environment, &config->environment, &config->environment_error);
-    if (!quota_of_loaded_library(config->linked_ledger))
-        config->linked_ledger[0] = '\0';
-    /* A config file without a quota of its own only supplies defaults. */
-    if (!defines_a_quota(&config->file))
-        settings_default_to(&config->environment, &config->file);
-    else if (!*config->environment.dir)
-        str_copy(config->environment.dir, LEDGER_PATH, config->file.dir);
-    settings_default_modes_to(&config->environment, &baked);
+    if (config->environment.locked)
+        WARN_ONCE("GPUQUOTA_LOCK has no effect as a variable; put it in " CONFIG_PATH ", or bake it");
+    if (!*config->linked_ledger) /* else `run` has warned */
+        config_apply_locks(config, &config->environment);
+    resolve(config, &config->environment);
     hami_read(&environment, &config->hami);
     variables_free(&environment.overrides);
     settings_default_modes_to(&config->hami.settings, &config->environment);
@@ -84,7 +117,7 @@ void config_system_quotas(const struct effective_config *config, uid_t user, str
     path = system->paths[MACHINE_QUOTA];
     str_copy(path, LEDGER_PATH, config->file.ledger);
     if (!*path && defines_a_quota(&config->file))
-        str_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
+        machine_ledger_path(path);
 }
 
 bool config_file_ledger(const struct effective_config *config, char path[LEDGER_PATH])

@@ -1,10 +1,27 @@
 /* Reads every source of settings, decides which wins, and names the ledgers that follow. Nothing here opens
- * a ledger: hierarchy.h does, and apply_limits.h decides what is then written to it. */
+ * a ledger: hierarchy.h does, and apply_limits.h decides what is then written to it.
+ *
+ * Limits never override each other: each source makes a quota, the quotas nest, and the tightest limit holds.
+ * Within one quota, a setting comes from the first source in its column that has it:
+ *
+ *   source                               own quota   scheduler's   user's   machine's
+ *   a lock in the embedded defaults          1            1           1         1
+ *   a lock in the config file                2            2
+ *   flags of `run`                           3
+ *   /overrideEnv                             4            3
+ *   the container's variables at its start                4 (if they can be found and give a limit)
+ *   the process's variables                  5            4 (otherwise)
+ *   [user NAME], then [users]                                         2
+ *   the top of the config file               6 *          5 *         3 **      2
+ *   the embedded defaults                    7            6           4         3
+ *
+ *   * only if it defines no machine's quota    ** only options and headroom */
 #pragma once
 #include "hami/env.h"
 
 struct effective_config {
     struct settings file, environment; /* with their defaults filled in */
+    struct settings embedded;
     struct hami_env hami;
     bool file_is_valid, environment_is_valid;
     struct error file_error, environment_error;
@@ -13,6 +30,9 @@ struct effective_config {
 
 /* Keeps no state, so threads may call it at once. */
 void config_read(struct effective_config *config);
+
+/* Puts locked settings back, with a warning for each that had another value. */
+void config_apply_locks(const struct effective_config *config, struct settings *settings);
 
 /* Whether GPU memory may be handed out uncounted if the ledgers cannot be opened. */
 bool config_fails_open(const struct effective_config *config);

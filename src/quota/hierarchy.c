@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "config/parse.h"
 #include "hami/paths.h"
 #include "hami/read.h"
 #include "quota/apply_limits.h"
@@ -32,9 +33,12 @@ bool hierarchy_parent(const struct system_quotas *system, const char *path, cons
     return false;
 }
 
-/* A ledger that is named by its path is for whoever may write to its directory. */
-static mode_t mode_for(const char *path)
+/* Every user joins the scheduler's and the machine's quotas. A ledger that a variable names is for whoever
+ * may write to its directory. */
+static mode_t mode_for(enum quota_kind kind, const char *path)
 {
+    if (kind != PATH_QUOTA)
+        return kind == SCHEDULER_QUOTA || kind == MACHINE_QUOTA ? 0666 : 0600;
     char directory[LEDGER_PATH];
     struct stat status;
     str_format(directory, sizeof directory, "%.*s", (int)(strrchr(path, '/') - path + 1), path);
@@ -45,12 +49,13 @@ static mode_t mode_for(const char *path)
 static bool open_ledger(struct ledger *ledger, enum quota_kind kind, const char *path,
                         const struct effective_config *config, struct error *error)
 {
+    if (kind != LINKED_QUOTA && !check_no_mig_uuid(config_limits(config, kind), error))
+        return false;
     if ((kind == SCHEDULER_QUOTA && !hami_make_directory(&config->hami, error)) ||
         (kind == DEFAULT_QUOTA && !quota_make_directory(&config->environment, error)))
         return false;
     bool is_private = kind == USER_QUOTA || kind == DEFAULT_QUOTA;
-    struct ledger_params params = {config_limits(config, kind), "", is_private ? 0600 : mode_for(path),
-                                   is_private};
+    struct ledger_params params = {config_limits(config, kind), "", mode_for(kind, path), is_private};
     return ledger_open(ledger, locate_ledger(path), kind == LINKED_QUOTA ? NULL : &params, error);
 }
 
@@ -136,6 +141,7 @@ static bool add_levels(struct hierarchy *hierarchy, struct ledger ledgers[SYSTEM
     struct system_quotas system;
     bool was_idle, has_system_quota = false;
     config_system_quotas(config, geteuid(), &system);
+    remove_lifted_limits(&system, config);
     for (int kind = SYSTEM_QUOTAS - 1; kind >= 0; kind--) {
         bool is_scheduler = kind == SCHEDULER_QUOTA;
         bool is_ok = is_scheduler && !config->hami.is_valid
@@ -183,14 +189,56 @@ bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *
 void hierarchy_close(struct hierarchy *hierarchy)
 {
     while (hierarchy->depth > 0)
-        ledger_close(&hierarchy->levels[--hierarchy->depth]);
+        if (!(hierarchy->borrowed >> --hierarchy->depth & 1))
+            ledger_close(&hierarchy->levels[hierarchy->depth]);
     hierarchy->hami = NULL;
+}
+
+static void borrow_level(struct hierarchy *next, const struct hierarchy *previous, int level)
+{
+    if (previous->hami == &previous->levels[level])
+        next->hami = &next->levels[next->depth];
+    next->borrowed |= 1U << next->depth;
+    next->levels[next->depth++] = previous->levels[level];
+}
+
+bool hierarchy_open_for_user(struct hierarchy *next, const struct hierarchy *previous,
+                             const struct effective_config *config, struct error *error)
+{
+    struct system_quotas system;
+    struct ledger user = {0};
+    bool was_idle;
+    memset(next, 0, sizeof *next);
+    if (!config->file_is_valid)
+        return fail(error, "%s", config->file_error.text);
+    config_system_quotas(config, geteuid(), &system);
+    const char *path = system.paths[USER_QUOTA];
+    if (*path && !join_quota(&user, USER_QUOTA, path, config, &was_idle, error))
+        return false;
+
+    int level = 0, inner_depth = previous->hami ? (int)(previous->hami - previous->levels) + 1 : 0;
+    for (; level < previous->own_depth || level < inner_depth; level++)
+        borrow_level(next, previous, level);
+    next->own_depth = previous->own_depth;
+    if (*path && !add_level(next, &user, error))
+        return false;
+    for (; level < previous->depth && next->depth < LEVELS_MAX; level++)
+        if (!is_user_ledger_path(previous->levels[level].path))
+            borrow_level(next, previous, level);
+    if (next->depth > 0)
+        return true;
+    /* The previous user's quota was the only one, and this user has none. */
+    return hierarchy_open(next, config, error);
 }
 
 bool hierarchy_open_around(struct hierarchy *enclosing, const struct effective_config *config,
                            const char *path, char stored_parent[LEDGER_PATH], struct error *error)
 {
-    if (!hierarchy_open(enclosing, config, error))
+    /* Inside a quota of `run`, the limits in the variables are for the new one. */
+    struct effective_config outer = *config;
+    if (*outer.linked_ledger)
+        outer.environment.limits = (struct limits){0};
+    if (!hierarchy_open(enclosing, &outer, error))
         return false;
     const struct ledger *innermost = &enclosing->levels[0];
     if (strcmp(path, innermost->path) == 0) {

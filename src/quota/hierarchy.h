@@ -15,6 +15,7 @@ struct hierarchy {
     struct ledger levels[LEVELS_MAX];
     const struct ledger *hami; /* the level that is the scheduler's quota, or NULL */
     bool hami_was_idle;
+    unsigned borrowed; /* a bit for each level that another hierarchy has opened */
 };
 
 /* The quota that directly encloses the one at `path`; false if there is none. stored_parent is what that
@@ -25,6 +26,12 @@ bool hierarchy_parent(const struct system_quotas *system, const char *path, cons
 /* Opens every level, creating the ledgers that are missing, and applies the settings' limits to them. */
 bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *config, struct error *error);
 void hierarchy_close(struct hierarchy *hierarchy);
+
+/* For a process that has changed its effective user, with a config that was read since. Keeps the levels of
+ * `previous`, which the new user may not be allowed to open, but swaps the user's quota. `previous` must stay
+ * open: closing `next` leaves the shared levels alone. */
+bool hierarchy_open_for_user(struct hierarchy *next, const struct hierarchy *previous,
+                             const struct effective_config *config, struct error *error);
 
 /* For a process that makes the quota at `path` inside its own: opens the process's hierarchy, and gives the
  * parent to store in the new ledger. */

@@ -20,6 +20,11 @@ void user_ledger_path(uid_t user, char path[LEDGER_PATH])
     str_format(path, LEDGER_PATH, "%s/" USER_LEDGER_PREFIX "%u" LEDGER_SUFFIX, quota_root(), (unsigned)user);
 }
 
+void machine_ledger_path(char path[LEDGER_PATH])
+{
+    str_format(path, LEDGER_PATH, "%s/" MACHINE_LEDGER, quota_root());
+}
+
 bool is_user_ledger_path(const char *path)
 {
     const char *root = quota_root();

@@ -18,8 +18,9 @@ enum {
 /* /dev/shm, or /tmp where there is none. */
 const char *quota_root(void);
 
-/* The ledger of the quota that the config file gives a user. */
+/* The ledgers of the config file's quotas. The file may name another for the machine. */
 void user_ledger_path(uid_t user, char path[LEDGER_PATH]);
+void machine_ledger_path(char path[LEDGER_PATH]);
 bool is_user_ledger_path(const char *path);
 
 /* GPUQUOTA_DIR, or else the user's own directory. */

@@ -9,6 +9,7 @@ from harness.host import SIMULATED, TOTAL, USERS
 
 CONF = "/etc/gpuquota.conf"
 PER_USER = "[users]\nmemory = 2G\n[user bob, 61003]\nmemory = 3G\n[user root]\nmemory = none\n"
+CARD = 16128
 ALICES_LEDGER = f"/dev/shm/gpuquota-user-{USERS['alice']}.ledger"
 OUT_OF_MEMORY = 2
 
@@ -113,8 +114,8 @@ def test_the_file_is_read_as_people_save_it(host, text):
     assert host.total(user="alice") == 2048
 
 
-def test_a_bad_line_is_named_whoever_it_is_about(host):
-    for text, message in (("[users]\nmemory=2G\n[user bob]\nmemory=2\n", "line 4: GPUQUOTA_MEMORY"),
+def test_a_bad_line_that_concerns_the_user_is_named(host):
+    for text, message in (("[users]\nmemory=2G\n[user alice]\nmemory=2\n", "line 4: GPUQUOTA_MEMORY"),
                           ("[alice]\nmemory=2G\n", "line 1: [alice] is not a section"),
                           ("[user]\nmemory=2G\n", "line 1: [user] is not a section"),
                           ("\n[users\n", "line 2: \"[users\" lacks its ]"),
@@ -138,3 +139,58 @@ def test_a_command_that_drops_root_keeps_its_quota_and_others_stay_out(host, bec
 def test_a_misspelt_setting_is_refused_with_a_question(host):
     configure(host, "memroy = 2G\n")
     assert "did you mean GPUQUOTA_MEMORY? GPU memory is refused" in host.shell(TOTAL, "alice").stderr
+
+
+def test_one_users_mistake_refuses_only_that_user(host):
+    configure(host, "[users]\nmemory = 2G\n[user bob]\nmemroy = 3G\n")
+    assert host.total(user="alice") == 2048
+    assert "line 4: GPUQUOTA_MEMROY is not a setting" in host.shell(TOTAL, "bob").stderr
+
+
+@pytest.mark.parametrize("every_user", ["2G", "0=2G,1=1G"])
+def test_a_limit_for_one_gpu_keeps_the_others(host, every_user):
+    configure(host, f"[users]\nmemory = {every_user}\n[user 0]\nmemory = 1=8G\n")
+    assert (host.total(), host.total("CUDA_VISIBLE_DEVICES=1")) == (2048, 8192)
+
+
+@pytest.mark.parametrize("machine_limit", ["", "memory = 12G\n"])
+def test_roots_change_of_a_users_quota_lasts_until_the_file_changes(host, machine_limit):
+    configure(host, machine_limit + PER_USER)
+    host.worker(user="alice")("cuda.start()")
+    assert host.cli("set", ALICES_LEDGER, "--memory", "1536M").returncode == 0
+    assert host.total(user="alice") == 1536
+    for prefix in "", f"GPUQUOTA_LEDGER={ALICES_LEDGER} GPUQUOTA_MEMORY=8G":
+        result = host.shell(f"{prefix} /stage/gpuquota set {ALICES_LEDGER} --memory 8G", "alice")
+        assert result.returncode == 1 and "only root" in result.stderr
+        assert host.total(prefix, "alice") == 1536
+    host.write(CONF, "[user alice]\nmemory = 5G\n", "a")
+    assert host.total(user="alice") == 5120
+
+
+@pytest.mark.parametrize("section", ["[users]\n", ""])
+def test_an_edit_to_none_frees_the_running_processes(host, section):
+    configure(host, section + "memory = 2G\n")
+    running = host.worker(user="alice")
+    assert refuses(running, "3 * GIB")
+    host.write(CONF, "")  # as in a container that shares /dev/shm, but not the file
+    assert host.total(user="alice") == CARD and refuses(running, "3 * GIB")
+    host.write(CONF, section + "memory = none\n")
+    assert host.total(user="alice") == CARD and not refuses(running, "3 * GIB")
+    host.write(CONF, section + "memory = 2G\n")
+    assert host.total(user="bob") == 2048
+
+
+def test_every_user_can_join_a_machine_ledger_in_roots_folder(host):
+    configure(host, "memory = 2G\nledger = /run/all.ledger\n")
+    assert (host.total(), host.total(user="alice")) == (2048, 2048)
+
+
+def test_a_locked_flag_is_overruled_in_run_and_refused_in_set(host):
+    configure(host, "lock = compute_policy\n")
+    job = host.worker("/stage/gpuquota", "run", "--name", "q", "--compute", "50", "--compute-policy", "burst",
+                      "--", user="alice")
+    job("cuda.start()")
+    assert ["is locked" in line for line in job.stderr()] == [True]
+    result = host.cli("set", "q", "--compute-policy", "burst", user="alice")
+    assert result.returncode == 1 and "is locked" in result.stderr
+    assert host.quota("q", "alice")["compute_policy"] == "cap"

@@ -1,4 +1,7 @@
 /* The config file as people save it, and the table of settings. */
+#include <stdlib.h>
+#include <unistd.h>
+
 #include "config/file.h"
 #include "unit.h"
 
@@ -64,6 +67,51 @@ TEST(the_nearest_name_is_the_one_that_was_meant)
         assert_string_equal(setting_nearest((*row)[0])->name, (*row)[1]);
 }
 
+TEST(only_modes_and_the_headroom_can_be_locked)
+{
+    static const char *const cases[][2] = {{"lock=memory", "cannot be locked"},
+                                           {"lock=headrom", "did you mean GPUQUOTA_HEADROOM?"},
+                                           {"lock=", "it is empty"},
+                                           {"[users]\nlock=mode", "cannot be set for a user"}};
+    FOR_EACH (row, cases) {
+        assert_false(parse((*row)[0]));
+        assert_contains(error.text, (*row)[1]);
+    }
+}
+
+static void append_problem(const char *problem, void *text)
+{
+    str_format((char *)text + strlen(text), 512, "%s\n", problem);
+}
+
+static unsigned check_text(const char *text, char problems[4096])
+{
+    char path[] = "/tmp/gpuquota-test-XXXXXX";
+    int fd = mkstemp(path);
+    assert_int_equal(write(fd, text, strlen(text)), strlen(text));
+    close(fd);
+    *problems = '\0';
+    unsigned count = config_file_check(path, append_problem, problems);
+    unlink(path);
+    return count;
+}
+
+TEST(the_check_covers_every_user)
+{
+    char problems[4096];
+    assert_int_equal(check_text("[users]\nmemory=2G\n[user root, 61007]\nmemory=none\n", problems), 0);
+    assert_int_equal(check_text("[user no-such-user, 61007]\nmemory=2G\n[user 61008]\nmemroy=3G\n"
+                                "[user 61008 61007]\nmemory=4G\n",
+                                problems),
+                     3);
+    assert_contains(problems, "line 1: there is no user \"no-such-user\"");
+    assert_contains(problems, "line 4: GPUQUOTA_MEMROY is not a setting");
+    assert_contains(problems,
+                    "line 6, for user 61007: GPUQUOTA_MEMORY \"4G\": the limit for every GPU is already");
+    assert_int_equal(config_file_check("/no/such.conf", append_problem, problems), 0);
+    assert_int_equal(config_file_check("/", append_problem, problems), 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -71,6 +119,8 @@ int main(void)
         cmocka_unit_test(a_bad_line_is_named_and_the_rest_still_read),
         cmocka_unit_test(a_file_may_be_missing_but_not_unreadable),
         cmocka_unit_test(the_nearest_name_is_the_one_that_was_meant),
+        cmocka_unit_test(only_modes_and_the_headroom_can_be_locked),
+        cmocka_unit_test(the_check_covers_every_user),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

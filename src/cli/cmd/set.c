@@ -3,13 +3,13 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "cli/gpu_limits.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/text.h"
 #include "config/parse.h"
 #include "hami/read.h"
 #include "ledger/ledger.h"
 #include "node/quotas.h"
-#include "nvidia/nvml.h"
 #include "quota/paths.h"
 #include "util/file.h"
 
@@ -49,19 +49,34 @@ static bool is_same_file(const char *one, const char *other)
     return identity && identity == path_identity(other);
 }
 
-static bool may_change(const char *path, struct error *error)
+static bool comes_from_config_file(const char *path)
+{
+    struct system_quotas system;
+    char user[LEDGER_PATH];
+    config_system_quotas(&ctx->config, geteuid(), &system);
+    user_ledger_path(geteuid(), user);
+    return is_same_file(path, user) || is_same_file(path, system.paths[MACHINE_QUOTA]);
+}
+
+static bool may_change(const char *path, const struct settings *settings, struct error *error)
 {
     char own[LEDGER_PATH];
-    if (geteuid() != 0 && config_file_ledger(&ctx->config, own) && is_same_file(own, path))
+    struct settings copy = *settings;
+    uint32_t overruled =
+        geteuid() == 0 && !is_in_a_quota(ctx) ? 0 : settings_apply_locks(&copy, &ctx->config.file);
+    if (overruled)
+        return fail(error, "%s is locked, so it cannot be changed from here",
+                    setting_table[__builtin_ctz(overruled)].name);
+    if (geteuid() != 0 && comes_from_config_file(path))
         return fail(error, "the quota %s comes from the config file; only root may change its limits",
                     quota_name(path).text);
-    struct quota_list lineage = {0};
+    struct quota_list ancestors = {0};
     struct error ignored;
     bool encloses = false;
-    if (own_ledger(own) && ancestors_read(&lineage, own, &ignored))
-        for (size_t level = 1; level < lineage.count; level++)
-            encloses |= is_same_file(lineage.items[level].path, path);
-    quotas_free(&lineage);
+    if (own_ledger(own) && ancestors_read(&ancestors, own, &ignored))
+        for (size_t level = 1; level < ancestors.count; level++)
+            encloses |= is_same_file(ancestors.items[level].path, path);
+    quotas_free(&ancestors);
     return !encloses ||
            fail(error, "the quota %s encloses the one that this command is in; change it from outside",
                 quota_name(path).text);
@@ -99,7 +114,7 @@ static bool apply(struct change *change, const char *path, struct error *error)
 {
     struct limits *limits = &change->settings.limits;
     struct ledger ledger;
-    if (!is_running(path, error) || (change->changes_limits && !may_change(path, error)) ||
+    if (!is_running(path, error) || (change->changes_limits && !may_change(path, &change->settings, error)) ||
         !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, locate_ledger(path), NULL, error))
         return false;
     bool done = (!change->changes_limits || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
@@ -110,11 +125,11 @@ static bool apply(struct change *change, const char *path, struct error *error)
     return done;
 }
 
-static void warn_of_limits(const struct quota_list *lineage)
+static void warn_of_limits(const struct quota_list *ancestors)
 {
-    const struct quota_snapshot *quota = lineage->items;
+    const struct quota_snapshot *quota = ancestors->items;
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
-        uint64_t outer = ancestors_limit(lineage, 1, &gpu->id);
+        uint64_t outer = ancestors_limit(ancestors, 1, &gpu->id);
         if (gpu->limit != NO_LIMIT && outer < gpu->limit)
             log_msg("warning: an enclosing quota still limits %s to %s", gpu_label(&gpu->id).text,
                     size_text(outer).text);
@@ -146,16 +161,16 @@ static int set_main(const struct command *command, int argc, char **argv)
         return EXIT_USAGE;
     char path[LEDGER_PATH];
     struct error error;
-    struct quota_list lineage = {0};
+    struct quota_list ancestors = {0};
     bool done = find_quota(change.name, path, &error) && apply(&change, path, &error) &&
-                ancestors_read(&lineage, path, &error);
+                ancestors_read(&ancestors, path, &error);
     if (done && limits_have_memory(&change.settings.limits))
-        warn_of_limits(&lineage);
+        warn_of_limits(&ancestors);
     if (done)
-        print_result(&change, lineage.items);
+        print_result(&change, ancestors.items);
     else
         log_msg("%s", error.text);
-    quotas_free(&lineage);
+    quotas_free(&ancestors);
     return done ? 0 : EXIT_TROUBLE;
 }
 

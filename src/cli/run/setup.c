@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/gpu_limits.h"
 #include "cli/run/preflight.h"
 #include "config/env.h"
 #include "config/parse.h"
 #include "hami/read.h"
-#include "nvidia/nvml.h"
 #include "quota/paths.h"
 
 static struct hierarchy enclosing; /* stays open, so that no level is cleaned up under the command */
@@ -19,8 +19,11 @@ static void take_defaults(const struct cli_context *caller, struct settings *fla
 {
     const struct effective_config *config = &caller->config;
     struct settings defaults = config->environment;
-    if (!*config->linked_ledger && (caller->is_preloaded || *defaults.ledger))
-        defaults.limits.memory = defaults.limits.gpu_limit_count = defaults.limits.compute = 0;
+    if (!*config->linked_ledger && (caller->is_preloaded || *defaults.ledger)) {
+        limits_copy_memory(&defaults.limits, &(struct limits){0});
+        limits_copy_compute(&defaults.limits, &(struct limits){0});
+    }
+    config_apply_locks(config, flags);
     settings_default_to(flags, &defaults);
 }
 

@@ -1,0 +1,104 @@
+"""Limits as people type them, and which limit holds where two sources disagree."""
+
+import pytest
+from harness import GIB
+from harness.cuda import OUT_OF_MEMORY
+from harness.paths import CLI
+
+
+def totals(worker, gpus=1):
+    return [worker(f"cuda.start({gpu}); cuda.memory_info()[1]") for gpu in range(gpus)]
+
+
+def test_a_range_of_gpus_gets_the_limit(new_machine):
+    machine = new_machine("--gpus", "3")
+    for worker in machine.preloaded(MEMORY="0-1=2G,2=3G"), machine.job("0-1=2G", "3G"):
+        assert totals(worker, 3) == [2 * GIB, 2 * GIB, 3 * GIB] and worker.stderr() == []
+        worker.finish()
+
+
+@pytest.mark.parametrize("text", ["2\u00a0G", "\u00a02G\u00a0", "0\u00a0=\u202f2G,1=2G", "\u201c2G\u201d"])
+def test_typographic_characters_are_read_as_plain_ones(machine, text):
+    assert totals(machine.job(text)) == totals(machine.preloaded(MEMORY=text)) == [2 * GIB]
+
+
+@pytest.mark.parametrize("text, cause", [
+    ("0:4G", "joined by =, not by a colon"), ("1-0=2G", "runs backwards"), ("0-1-2=2G", "names no GPU"),
+    ("0=2G 1=2G", "separated by commas"), ("MIG-ffff=2G", "no MIG instance MIG-ffff")])
+def test_a_mistyped_limit_names_its_cause(machine, text, cause):
+    result = machine.cli("run", "--memory", text, "--", "true")
+    assert result.returncode == 125 and cause in result.stderr
+
+
+def test_a_mig_instance_has_a_limit_of_its_own(new_machine):
+    machine = new_machine("--gpus", "1", "--mig", "0=6G,6G")
+    [gpu] = machine.state()["gpus"]
+    first, second = (instance["uuid"] for instance in gpu["mig"])
+    for instance, expected in (first, 2 * GIB), (second, 3 * GIB):
+        job = machine.job(f"{first}=2G", "0=3G", env={"CUDA_VISIBLE_DEVICES": instance})
+        assert totals(job) == [expected] and job.stderr() == []
+    [selector] = [name for name in str(machine.quota()).split("'") if name.startswith(gpu["uuid"] + "/")]
+    refused = machine.preloaded(MEMORY=f"{first}=2G")
+    assert refused("cuda.code_of(cuda.start)") != 0 and "only gpuquota run and set" in refused.stderr()[0]
+    assert totals(machine.preloaded(MEMORY=f"{selector}=2G")) == [2 * GIB]
+
+
+@pytest.mark.parametrize("memory, visible, warning", [
+    ("2=10G", "2", None), ("0=10G", "2", "GPU 2 has no limit, and CUDA_VISIBLE_DEVICES hides"),
+    ("2=10G", "2,3", "GPU 3 has no limit; add a size"), ("16G", "2", None),
+    ("100G", "2", "100 GiB is more than the 15.8 GiB that GPU 2 has"),
+    ("4G,1=100G", "0,1", "100 GiB is more than the 15.8 GiB that GPU 1 has")])
+def test_run_warns_of_a_limit_that_holds_nothing_back(new_machine, memory, visible, warning):
+    result = new_machine("--gpus", "4").cli("run", "--memory", memory, "--", "true",
+                                            env={"CUDA_VISIBLE_DEVICES": visible})
+    warnings = [line for line in result.stderr.splitlines() if "warning" in line]
+    assert result.returncode == 0 and [warning in line for line in warnings] == ([True] if warning else [])
+
+
+def test_a_flag_for_one_gpu_keeps_the_variable_for_the_others(machine):
+    assert totals(machine.job("1=3G", env={"GPUQUOTA_MEMORY": "2G"}), 2) == [2 * GIB, 3 * GIB]
+
+
+@pytest.mark.parametrize("later, warnings", [
+    ({"MEMORY": "8G"}, 1), ({"MEMORY": "2G", "HEADROOM": "4G"}, 1), ({"MEMORY": "2G", "MODE": "warn"}, 1),
+    ({"MEMORY": "0=8G"}, 1), ({"MEMORY": "90%"}, 1), ({"COMPUTE": "50"}, 0), ({"MEMORY": "2G"}, 0)])
+def test_a_later_process_never_raises_the_default_quota_in_use(machine, later, warnings):
+    parent = machine.preloaded(MEMORY="2G")
+    parent("cuda.start()")
+    child = machine.preloaded(**later)
+    assert totals(child) == [2 * GIB]
+    assert ["keeps its limits (memory 2 GiB)" in line for line in child.stderr()] == [True] * warnings
+    assert parent("cuda.code_of(cuda.alloc, 2 * GIB)") == OUT_OF_MEMORY
+
+
+def test_the_default_quota_takes_a_tighter_limit_at_once_and_a_looser_one_when_idle(machine):
+    first, second = machine.preloaded(MEMORY="4G"), machine.preloaded(MEMORY="2G")
+    assert totals(first) + totals(second) + totals(first) == [4 * GIB, 2 * GIB, 2 * GIB]
+    first.finish(), second.finish()
+    assert totals(machine.preloaded(MEMORY="8G")) == [8 * GIB]
+
+
+def test_a_tighter_variable_that_cannot_apply_is_reported(machine, tmp_path):
+    totals(machine.preloaded(MEMORY="4G", LEDGER=tmp_path / "job.ledger"))
+    for worker in (machine.preloaded(MEMORY="2G", LEDGER=tmp_path / "job.ledger"),
+                   machine.job("4G", inside=["env", "GPUQUOTA_MEMORY=2G"])):
+        assert totals(worker) == [4 * GIB]
+        [line] = worker.stderr()
+        assert "keeps its limits (memory 4 GiB), not this process's (memory 2 GiB)" in line
+    nested = machine.job("4G", inside=["env", "GPUQUOTA_MEMORY=2G", CLI, "run", "--"])
+    assert totals(nested) == [2 * GIB] and nested.stderr() == []
+
+
+def test_a_lack_of_descriptors_does_not_blame_a_missing_config_file(machine):
+    worker = machine.preloaded(MEMORY="2G")
+    worker("""import fcntl, resource
+control = os.open('/dev/nvidiactl', os.O_RDWR)
+most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, most))
+try:
+    fcntl.ioctl(control, 0xC020462B, bytearray(32))  # NV_ESC_RM_ALLOC
+except OSError:
+    pass
+resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))""")
+    [line] = worker.stderr()
+    assert "Too many open files" in line and "gpuquota.conf" not in line
