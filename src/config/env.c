@@ -6,7 +6,6 @@
 #include <sys/auxv.h>
 #include <unistd.h>
 
-#include "hami/env.h"
 #include "util/file.h"
 
 enum {
@@ -27,13 +26,13 @@ static const char *value_in(const char *entry, const char *name)
     return strncmp(entry, name, length) == 0 && entry[length] == '=' ? entry + length + 1 : NULL;
 }
 
-void environment_remember(void)
+void environment_remember(bool (*is_also_wanted)(const char *entry))
 {
     size_t count = 0;
     if (getauxval(AT_SECURE))
         return;
     for (char **entry = environ; entry && *entry && count < REMEMBERED_MAX; entry++)
-        if ((has_our_prefix(*entry) || hami_is_variable(*entry)) && (remembered[count] = str_keep(*entry)))
+        if ((has_our_prefix(*entry) || is_also_wanted(*entry)) && (remembered[count] = str_keep(*entry)))
             count++;
 }
 
@@ -67,7 +66,7 @@ bool variables_read(struct variables *variables, const char *path, char separato
         *end = '\0';
         const char *entry = str_trim(line);
         size_t size = strlen(entry) + 1;
-        if (has_our_prefix(entry) || hami_is_variable(entry)) {
+        if (*entry) {
             memmove(text + variables->size, entry, size);
             variables->size += size;
         }

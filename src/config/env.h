@@ -7,7 +7,7 @@
 
 /* Saves the settings that the process started with, since a program may clear its environment before it
  * opens a GPU. Variables that it adds later are read too. */
-void environment_remember(void);
+void environment_remember(bool (*is_also_wanted)(const char *entry));
 
 /* The saved entries, as NAME=value, up to a NULL. */
 char *const *environment_remembered(void);
@@ -15,7 +15,7 @@ char *const *environment_remembered(void);
 /* A saved entry, or else getenv. */
 const char *environment_get(const char *name);
 
-/* Our variables and HAMi's, from a file: NAME=value entries, each ending in a zero. */
+/* Variables from a file: NAME=value entries, each ending in a zero. */
 struct variables {
     char *text;
     size_t size;

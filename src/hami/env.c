@@ -153,6 +153,28 @@ bool hami_variable_names_a_quota(const char *entry)
     return variable && variable->names_a_quota;
 }
 
+bool hami_variable_sets_a_limit(const char *entry)
+{
+    const struct variable *variable = variable_of_entry(entry);
+    return variable && variable->is_per_gpu && strchr(entry, '=')[1];
+}
+
+/* The plugins list the container's GPUs by UUID, in the order of the limit variables. A limit by UUID stays
+ * on its GPU in a process that sees other GPUs too, as in a privileged container. */
+static void add_limits_by_uuid(const char *list, struct limits *limits)
+{
+    for (int gpu = 0; list && gpu < HAMI_GPUS_MAX; gpu++) {
+        char uuid[48];
+        struct gpu_limit limit = {.amount = limits_find_gpu(limits, &(struct gpu_selector){.index = gpu})};
+        str_format(uuid, sizeof uuid, "%.*s", (int)strcspn(list, ","), list);
+        limit.gpu.digits = uuid_parse(uuid, limit.gpu.uuid);
+        if (limit.amount && limit.gpu.digits == 32 && !limits_find_gpu(limits, &limit.gpu))
+            limits->gpu_limits[limits->gpu_limit_count++] = limit;
+        list = strchr(list, ',');
+        list = list ? list + 1 : NULL;
+    }
+}
+
 static void read_variable(const struct environment *environment, const struct variable *variable, int gpu,
                           struct hami_env *to)
 {
@@ -176,6 +198,7 @@ void hami_env_read(const struct environment *environment, struct hami_env *hami)
     for (size_t i = 0; i < COUNT_OF(variables); i++)
         for (int gpu = EVERY_GPU; gpu < (variables[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
             read_variable(environment, &variables[i], gpu, hami);
+    add_limits_by_uuid(environment_find(environment, HAMI_GPU_LIST), &hami->settings.limits);
     if (hami->policy == CORE_POLICY_DISABLE) {
         limits_copy_compute(&hami->settings.limits, &(struct limits){0});
         hami->compute_variables = UINT32_MAX;
@@ -201,5 +224,5 @@ struct limits hami_limits_over(const struct hami_env *hami, const struct limits 
     return limits;
 }
 
-static_assert((int)HAMI_GPUS_MAX <= INDEXED_SHARES_MAX && (int)HAMI_GPUS_MAX <= GPU_LIMITS_MAX,
+static_assert((int)HAMI_GPUS_MAX <= INDEXED_SHARES_MAX && 2 * HAMI_GPUS_MAX <= GPU_LIMITS_MAX,
               "every GPU that a scheduler can name needs room in struct limits");

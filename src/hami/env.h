@@ -2,6 +2,8 @@
 #pragma once
 #include "config/env.h"
 
+#define HAMI_GPU_LIST "NVIDIA_VISIBLE_DEVICES"
+
 enum core_policy {
     CORE_POLICY_MONITOR, /* the share holds while the node's monitor says so */
     CORE_POLICY_FORCE,
@@ -14,7 +16,7 @@ enum {
 };
 
 struct hami_env {
-    struct settings settings; /* its ledger is "" where there is no scheduler; hami_read sets it */
+    struct settings settings; /* its ledger is "" where there is no scheduler; quota/scheduler.h sets it */
     char cache[LEDGER_PATH];
     char mount[LEDGER_PATH], pod[256], container[256]; /* KAI gives these instead of the cache */
     enum core_policy policy;
@@ -23,6 +25,8 @@ struct hami_env {
     uint32_t memory_variables,
         compute_variables; /* those that are set: bit 0 for NAME, bit 1 for NAME_0... */
     uint64_t start_id; /* if these are the variables that the container was started with, names that start */
+    bool has_lost_variables; /* the scheduler's directory is mounted, but no variable gives a limit */
+    bool is_in_fallback;     /* KAI's directory cannot be created, so the cache is elsewhere */
     bool is_valid;
     struct error error;
 };
@@ -39,3 +43,4 @@ bool hami_is_variable(const char *entry);
 
 /* Whether it sets a limit or the cache, and so shows that there is a scheduler. Also signal-safe. */
 bool hami_variable_names_a_quota(const char *entry);
+bool hami_variable_sets_a_limit(const char *entry);

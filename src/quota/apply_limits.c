@@ -137,6 +137,28 @@ bool apply_limits(struct ledger *ledger, enum quota_kind kind, const struct effe
                             ledger->path, GPU_LIMITS_MAX);
 }
 
+void warn_of_scheduler(const struct ledger *ledger, const struct effective_config *config)
+{
+    const struct hami_env *hami = &config->hami;
+    struct limits stored = {0};
+    if (ledger_is_open(ledger))
+        ledger_read_limits(ledger, &stored);
+    if (hami->has_lost_variables && !limits_have_any(&stored))
+        WARN_ONCE(
+            "this process has no limit: it lacks the scheduler's variables, and no other process has brought "
+            "them yet; put them in /overrideEnv");
+    if (!ledger_is_open(ledger))
+        return;
+    if (config->differs_from_start)
+        WARN_ONCE("this process's variables differ from those that the container was started with; the "
+                  "container's quota holds (%s, in %s)",
+                  limits_summary(&stored).text, hami->cache);
+    if (hami->is_in_fallback)
+        WARN_ONCE("this user may not write to %s/containers, so the cache is %s. The limits hold, but the "
+                  "scheduler's monitor will not see this container",
+                  hami->mount, hami->cache);
+}
+
 static void remove_limits(const char *path, const struct limits *none)
 {
     struct ledger ledger;

@@ -1,13 +1,19 @@
 #include "quota/effective_config.h"
 
+#include <errno.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "config/embedded_defaults.h"
 #include "config/env.h"
 #include "config/file.h"
-#include "hami/paths.h"
+#include "quota/container_start.h"
 #include "quota/paths.h"
+#include "quota/scheduler.h"
+#include "util/hash.h"
+
+#define OVERRIDES_PATH "/overrideEnv"
 
 static bool defines_a_quota(const struct settings *settings)
 {
@@ -61,6 +67,55 @@ static void resolve(const struct effective_config *config, struct settings *sett
     settings_apply_locks(settings, &config->file);
 }
 
+/* The container's quota is what it was started with. A process that asks for less gets a quota inside it. */
+static void compare_with_start(struct effective_config *config)
+{
+    const struct hami_env *own = &config->own_hami, *start = &config->hami;
+    const struct limits *started = &start->settings.limits;
+    struct limits wanted = hami_limits_over(own, started), *inner = &config->environment.limits;
+    bool has_other_cache = *own->cache && strcmp(own->cache, start->cache) != 0;
+    config->differs_from_start =
+        has_other_cache || !limits_are_within(&wanted, started) || !limits_are_within(started, &wanted);
+    memcpy(wanted.options, started->options, sizeof wanted.options);
+    wanted.headroom = started->headroom;
+    if (limits_are_within(started, &wanted) || config_names_a_quota(config))
+        return;
+    limits_copy_memory(inner, &wanted);
+    limits_copy_compute(inner, &wanted);
+    /* Processes share it if they name the same cache and limits. */
+    uint64_t hash = hash_bytes(own->cache, strlen(own->cache)) ^ hash_bytes(inner, sizeof *inner);
+    str_format(config->default_name, sizeof config->default_name, "hami-%08x", (unsigned)hash);
+    config->differs_from_start = false;
+}
+
+static void read_scheduler(struct effective_config *config, const struct environment *environment)
+{
+    struct hami_env *hami = &config->hami, *own = &config->own_hami;
+    struct environment start = {.overrides = environment->overrides};
+    struct error error;
+    uint64_t start_id;
+    hami_env_read(environment, own);
+    settings_default_modes_to(&own->settings, &config->environment);
+    if (!container_start_read(&start.other, scheduler_is_likely(own), &start_id, &error))
+        own->is_valid = fail(&own->error, "%s", error.text);
+    *hami = *own;
+    if (!start.other.text) {
+        scheduler_find_ledger(hami);
+        return;
+    }
+    struct settings modes;
+    settings_from_environment(&start, &modes, &error); /* a bad value leaves the default */
+    hami_env_read(&start, hami);
+    variables_free(&start.other);
+    resolve(config, &modes);
+    settings_default_modes_to(&hami->settings, &modes);
+    hami->start_id = start_id;
+    if (hami->is_valid && !own->is_valid)
+        hami->is_valid = fail(&hami->error, "%s", own->error.text);
+    scheduler_find_ledger(hami);
+    compare_with_start(config);
+}
+
 void config_read(struct effective_config *config)
 {
     read_file_and_embedded_defaults(config);
@@ -68,7 +123,7 @@ void config_read(struct effective_config *config)
         config->linked_ledger[0] = '\0';
 
     struct environment environment = {0};
-    variables_read(&environment.overrides, "/overrideEnv", '\n');
+    int reason = variables_read(&environment.overrides, OVERRIDES_PATH, '\n') ? 0 : errno;
     config->environment_is_valid =
         settings_from_environment(&environment, &config->environment, &config->environment_error);
     if (config->environment.locked)
@@ -76,9 +131,15 @@ void config_read(struct effective_config *config)
     if (!*config->linked_ledger) /* else `run` has warned */
         config_apply_locks(config, &config->environment);
     resolve(config, &config->environment);
-    hami_read(&environment, &config->hami);
+    str_copy(config->default_name, sizeof config->default_name, DEFAULT_QUOTA_NAME);
+    config->differs_from_start = false;
+    read_scheduler(config, &environment);
     variables_free(&environment.overrides);
-    settings_default_modes_to(&config->hami.settings, &config->environment);
+    if (reason == EACCES || reason == EISDIR)
+        WARN_ONCE("cannot read " OVERRIDES_PATH ": %s; any limits in it do not apply", errno_text(reason));
+    else if (reason && reason != ENOENT)
+        config->hami.is_valid =
+            fail(&config->hami.error, "cannot read " OVERRIDES_PATH ": %s", errno_text(reason));
 }
 
 bool limits_fail_open(const struct limits *limits)
@@ -99,7 +160,9 @@ bool config_fails_open(const struct effective_config *config)
     if (!config->file_is_valid || defines_a_quota(&config->file))
         return limits_fail_open(&config->file.limits);
     bool is_scheduled = !config->hami.is_valid || *config->hami.settings.ledger;
-    return (!is_scheduled && !config_names_a_quota(config)) || limits_fail_open(&config->environment.limits);
+    if (is_scheduled && !limits_fail_open(&config->hami.settings.limits))
+        return false;
+    return !config_names_a_quota(config) || limits_fail_open(&config->environment.limits);
 }
 
 void config_system_quotas(const struct effective_config *config, uid_t user, struct system_quotas *system)
@@ -146,7 +209,7 @@ bool config_own_ledger(const struct effective_config *config, char path[LEDGER_P
     for (int kind = 0; kind < SYSTEM_QUOTAS && !config_names_a_quota(config); kind++)
         if (*system.paths[kind])
             return str_copy(path, LEDGER_PATH, system.paths[kind]);
-    return quota_path(&config->environment, DEFAULT_QUOTA_NAME, path, error);
+    return quota_path(&config->environment, config->default_name, path, error);
 }
 
 const struct limits *config_limits(const struct effective_config *config, enum quota_kind kind)

@@ -22,7 +22,10 @@
 struct effective_config {
     struct settings file, environment; /* with their defaults filled in */
     struct settings embedded;
-    struct hami_env hami;
+    struct hami_env hami;     /* the scheduler's quota */
+    struct hami_env own_hami; /* as this process's own variables have it */
+    bool differs_from_start;  /* those ask for something else, and do not get it */
+    char default_name[16];    /* of the DEFAULT_QUOTA */
     bool file_is_valid, environment_is_valid;
     struct error file_error, environment_error;
     char linked_ledger[LEDGER_PATH]; /* from the library's name, or "" */

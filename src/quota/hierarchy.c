@@ -5,10 +5,10 @@
 #include <unistd.h>
 
 #include "config/parse.h"
-#include "hami/paths.h"
 #include "hami/read.h"
 #include "quota/apply_limits.h"
 #include "quota/paths.h"
+#include "quota/scheduler.h"
 #include "util/math.h"
 
 /* SYSTEM_QUOTAS if the path is none of them. Any user's ledger counts as USER_QUOTA: each process is in the
@@ -51,7 +51,7 @@ static bool open_ledger(struct ledger *ledger, enum quota_kind kind, const char 
 {
     if (kind != LINKED_QUOTA && !check_no_mig_uuid(config_limits(config, kind), error))
         return false;
-    if ((kind == SCHEDULER_QUOTA && !hami_make_directory(&config->hami, error)) ||
+    if ((kind == SCHEDULER_QUOTA && !scheduler_make_directory(&config->hami, error)) ||
         (kind == DEFAULT_QUOTA && !quota_make_directory(&config->environment, error)))
         return false;
     bool is_private = kind == USER_QUOTA || kind == DEFAULT_QUOTA;
@@ -159,6 +159,7 @@ static bool add_levels(struct hierarchy *hierarchy, struct ledger ledgers[SYSTEM
         if (!continues_without(config, error))
             return false;
     }
+    warn_of_scheduler(&ledgers[SCHEDULER_QUOTA], config);
     hierarchy->own_depth = hierarchy->depth;
     for (int kind = 0; kind < SYSTEM_QUOTAS; kind++) {
         uint64_t identity = ledgers[kind].identity;

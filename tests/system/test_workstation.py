@@ -176,8 +176,8 @@ def test_an_edit_to_none_frees_the_running_processes(host, section):
     assert host.total(user="alice") == CARD and refuses(running, "3 * GIB")
     host.write(CONF, section + "memory = none\n")
     assert host.total(user="alice") == CARD and not refuses(running, "3 * GIB")
-    host.write(CONF, section + "memory = 2G\n")
-    assert host.total(user="bob") == 2048
+    host.write(CONF, section + "memory = 6G\n")
+    assert host.total(user="alice") == 6144 and refuses(running, "3 * GIB")
 
 
 def test_every_user_can_join_a_machine_ledger_in_roots_folder(host):

@@ -2,11 +2,13 @@
 #include <errno.h>
 
 #include "config/env.h"
+#include "hami/env.h"
 #include "lib/compute/compute.h"
 #include "lib/hooks/exec_env.h"
 #include "lib/hooks/hooks.h"
 #include "lib/memory/memory.h"
 #include "nvidia/rm_ioctl.h"
+#include "quota/container_start.h"
 
 extern const struct module hami_module;
 
@@ -22,7 +24,8 @@ __attribute__((constructor)) static void init(void)
     exec_hooks_init();
     stderr_hooks_init();
     setuid_hooks_init();
-    environment_remember();
+    environment_remember(hami_is_variable);
+    container_start_record();
     exec_env_init(next_ioctl);
     exec_env_visit_ledgers(profile_prepare, NULL);
     errno = saved_errno;

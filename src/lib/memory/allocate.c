@@ -108,6 +108,11 @@ warn_of_unmatched_limit(const struct hierarchy *hierarchy, struct rm_client rm, 
         ledger_read_limits(ledger, &limits);
         if (!limits.gpu_limit_count || ledger_limit(ledger, &gpu->id, gpu->id.size) != NO_LIMIT)
             continue;
+        if (ledger == hierarchy->hami) {
+            log_msg("warning: the scheduler's quota has limits for single GPUs, but none for %s",
+                    gpu_label(&gpu->id).text);
+            return;
+        }
         size_t count = rm_list_gpus(rm, gpus);
         for (uint32_t i = 0; count && i < limits.gpu_limit_count; i++)
             if (!matches_any(&limits.gpu_limits[i].gpu, gpus, count)) {

@@ -1,4 +1,4 @@
-#include "hami/paths.h"
+#include "quota/scheduler.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -7,14 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "hami/read.h"
 #include "quota/paths.h"
+#include "util/file.h"
 
-#define FALLBACK_CACHE "/tmp/cudevshr" HAMI_CACHE_SUFFIX
+#define UNNAMED_CACHE "/cudevshr" HAMI_CACHE_SUFFIX
 #define CONTAINERS "/containers"
 
 static void cut_last_name(char *path)
@@ -33,9 +33,12 @@ static bool is_container_directory(const char *directory)
 /* Inside the container, only the mount table shows which of the node's directories is mounted where. */
 static bool find_mounted_directory(char point[LEDGER_PATH])
 {
-    FILE *mounts = fopen("/proc/self/mountinfo", "re");
-    if (!mounts)
+    int fd = file_open("/proc/self/mountinfo", O_RDONLY, 0);
+    FILE *mounts = fd >= 0 ? fdopen(fd, "r") : NULL;
+    if (!mounts) {
+        file_close(fd);
         return false;
+    }
     char *line = NULL;
     size_t room = 0;
     bool found = false;
@@ -78,12 +81,14 @@ static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void 
 
 /* The plugins empty the directory before they name a new cache. If an old one is left, the newest
  * is the current one. */
-static void use_mounted_cache(struct hami_env *hami)
+static void use_mounted_cache(struct hami_env *hami, const char *point)
 {
-    char point[LEDGER_PATH];
-    DIR *listing = find_mounted_directory(point) ? opendir(point) : NULL;
-    if (!listing)
+    int fd = file_open(point, O_RDONLY | O_DIRECTORY, 0);
+    DIR *listing = fd >= 0 ? fdopendir(fd) : NULL;
+    if (!listing) {
+        file_close(fd);
         return;
+    }
     struct stat status;
     time_t newest = 0;
     for (struct dirent *entry; (entry = readdir(listing));) {
@@ -97,33 +102,71 @@ static void use_mounted_cache(struct hami_env *hami)
     closedir(listing);
 }
 
-void hami_read(const struct environment *environment, struct hami_env *hami)
+bool scheduler_is_likely(const struct hami_env *hami)
 {
-    hami_env_read(environment, hami);
-    /* sudo drops the variables, and a setuid program must not trust them. */
-    if (!names_a_quota(hami) && dl_iterate_phdr(is_named_as_hami_core, NULL)) {
-        struct environment init = {.overrides = environment->overrides};
-        if (!getauxval(AT_SECURE) && variables_read(&init.other, "/proc/1/environ", '\0'))
-            hami_env_read(&init, hami);
-        variables_free(&init.other);
-        if (!names_a_quota(hami))
-            use_mounted_cache(hami);
+    return names_a_quota(hami) || dl_iterate_phdr(is_named_as_hami_core, NULL);
+}
+
+/* Whether the file exists, or else this user may write to the nearest directory on its path that does. */
+static bool can_create(const char *path, int missing_directories)
+{
+    char part[LEDGER_PATH];
+    str_copy(part, sizeof part, path);
+    for (int cut = 0; cut <= missing_directories + 1 && strchr(part, '/'); cut++) {
+        if (access(part, F_OK) == 0)
+            return cut == 0 || faccessat(AT_FDCWD, part, W_OK, AT_EACCESS) == 0;
+        cut_last_name(part);
     }
-    if (!names_a_quota(hami))
+    return false;
+}
+
+/* Once the container's quota is in the fallback, users who could create the usual cache must join it there.
+ */
+static void fall_back_if_needed(struct hami_env *hami, const char *fallback, int missing_directories)
+{
+    if (access(hami->cache, F_OK) == 0 ||
+        (access(fallback, F_OK) != 0 && can_create(hami->cache, missing_directories)))
         return;
-    if (!*hami->cache && !kai_cache(hami, hami->cache))
-        str_copy(hami->cache, LEDGER_PATH, FALLBACK_CACHE);
-    if (!ledger_of_cache(hami->cache, hami->settings.ledger) && hami->is_valid)
+    hami->is_in_fallback = missing_directories > 0;
+    str_copy(hami->cache, LEDGER_PATH, fallback);
+}
+
+static void find_unnamed_cache(struct hami_env *hami)
+{
+    char path[LEDGER_PATH];
+    if (kai_cache(hami, hami->cache)) {
+        str_format(path, sizeof path, "%s/gpuquota-%.100s_%.100s" HAMI_CACHE_SUFFIX, quota_root(), hami->pod,
+                   hami->container);
+        fall_back_if_needed(hami, path, 2);
+        return;
+    }
+    *hami->cache = '\0';
+    if (find_mounted_directory(path)) {
+        use_mounted_cache(hami, path);
+        hami->has_lost_variables = !hami->gives_limits;
+    }
+    if (*hami->cache || !hami->gives_limits)
+        return;
+    str_copy(hami->cache, LEDGER_PATH, "/tmp" UNNAMED_CACHE);
+    str_format(path, sizeof path, "%s" UNNAMED_CACHE, quota_root());
+    fall_back_if_needed(hami, path, 0);
+}
+
+void scheduler_find_ledger(struct hami_env *hami)
+{
+    if (!*hami->cache && scheduler_is_likely(hami))
+        find_unnamed_cache(hami);
+    if (*hami->cache && !ledger_of_cache(hami->cache, hami->settings.ledger) && hami->is_valid)
         hami->is_valid = fail(&hami->error, "the path of the cache file is too long");
 }
 
 /* Open to all, as HAMi makes them: a container's processes may belong to several users. */
 static bool make_open_directory(const char *path)
 {
-    return mkdir(path, 0777) == 0 ? chmod(path, 0777) == 0 : errno == EEXIST || access(path, F_OK) == 0;
+    return access(path, F_OK) == 0 || (mkdir(path, 0777) == 0 ? chmod(path, 0777) == 0 : errno == EEXIST);
 }
 
-bool hami_make_directory(const struct hami_env *hami, struct error *error)
+bool scheduler_make_directory(const struct hami_env *hami, struct error *error)
 {
     char directory[LEDGER_PATH], containers[LEDGER_PATH];
     if (!kai_cache(hami, directory) || strcmp(directory, hami->cache) != 0)

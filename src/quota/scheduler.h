@@ -4,8 +4,11 @@
 #pragma once
 #include "hami/env.h"
 
-/* Reads the scheduler's variables, and works out the paths of the cache and the ledger. Creates nothing. */
-void hami_read(const struct environment *environment, struct hami_env *hami);
+/* Whether the variables name a quota, or the library has HAMi-core's file name. */
+bool scheduler_is_likely(const struct hami_env *hami);
+
+/* Works out the paths of the cache and the ledger, if there is a scheduler. Creates nothing. */
+void scheduler_find_ledger(struct hami_env *hami);
 
 /* KAI leaves it to the library to make the container's directory. */
-bool hami_make_directory(const struct hami_env *hami, struct error *error);
+bool scheduler_make_directory(const struct hami_env *hami, struct error *error);
