@@ -129,3 +129,31 @@ static result wait_for_event(struct stream *stream, struct event *event, unsigne
 }
 STREAM_API(cuStreamWaitEvent, (struct stream * stream, struct event *event, unsigned flags),
            wait_for_event(stream, event, flags))
+
+API(cuCtxWaitEvent, struct context *context, struct event *event)
+{
+    ENTER();
+    REQUIRE(is_a(TYPE_CONTEXT, context) && is_a(TYPE_EVENT, event), ERROR_INVALID_HANDLE);
+    REQUIRE(event->header.context == context, ERROR_NOT_SUPPORTED);
+    extend_stream(&context->legacy, event->position); /* which non-blocking streams ignore */
+    return SUCCESS;
+}
+
+/* Simulated kernels write no memory and signal no semaphore, so these wait for all the context's work. */
+static result wait_for_context(struct stream *stream)
+{
+    ENTER();
+    TRY(find_stream(stream, &stream));
+    TRY(check_not_capturing(stream));
+    extend_stream(stream, stream->header.context->submitted);
+    return SUCCESS;
+}
+STREAM_API(cuStreamWaitValue32_v2, (struct stream * stream, uint64_t address, uint32_t value, unsigned flags),
+           ((void)address, (void)value, (void)flags, wait_for_context(stream)))
+STREAM_API(cuStreamWaitValue64_v2, (struct stream * stream, uint64_t address, uint64_t value, unsigned flags),
+           ((void)address, (void)value, (void)flags, wait_for_context(stream)))
+STREAM_API(cuStreamBatchMemOp_v2, (struct stream * stream, unsigned count, void *operations, unsigned flags),
+           ((void)count, (void)operations, (void)flags, wait_for_context(stream)))
+STREAM_API(cuWaitExternalSemaphoresAsync,
+           (void *semaphores, void *values, unsigned count, struct stream *stream),
+           ((void)semaphores, (void)values, (void)count, wait_for_context(stream)))

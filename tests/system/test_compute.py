@@ -187,6 +187,33 @@ def test_nccl_kernels_are_neither_paced_nor_charged(machine):
     assert machine.account()["wait_seconds"] == 0 and machine.account()["gpu_seconds"] < 0.01
 
 
+WAITS = {
+    "cuStreamWaitEvent": "stream, event, 0",
+    "cuStreamWaitValue32_v2": "stream, 0, 1, 0",
+    "cuStreamWaitValue64_v2": "stream, 0, 1, 0",
+    "cuStreamBatchMemOp_v2": "stream, 0, 0, 0",
+    "cuWaitExternalSemaphoresAsync": "0, 0, 0, stream",
+    "cuCtxWaitEvent": "context, event",
+}
+
+
+@pytest.mark.parametrize("function", WAITS)
+def test_a_wait_between_two_kernels_is_not_charged(machine, function):
+    """The stream waits for NCCL's kernel, which is not charged itself."""
+    job = start(machine, "--compute", "100")
+    job(f"""
+        context, other = cuda.get("cuCtxGetCurrent"), cuda.stream(True)
+        all_reduce = cuda.function("spin_nccl_all_reduce")
+        cuda.launch(all_reduce, 1000, other); cuda.synchronize()
+        for wait in 1000, 1000, 200 * MS, 200 * MS:
+            [cuda.launch(kernel, 900_000, stream) for _ in range(7)]
+            cuda.launch(all_reduce, wait, other); event = cuda.record(other)
+            cuda.call("{function}", {WAITS[function]})
+            [cuda.launch(kernel, 900_000, stream) for _ in range(3)]
+            cuda.synchronize()""")
+    assert job.finish() == 0 and 0 < machine.account()["gpu_seconds"] < 0.2
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_stopped_worker_holds_nobody_up(machine, number):
     victim, survivor = (start(machine, "--compute", "20") for _ in range(2))

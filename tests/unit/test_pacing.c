@@ -501,6 +501,27 @@ TEST(a_stream_that_waits_is_not_charged)
     assert_near(counters_of(quota).gpu_ns, virtual_gpu_time(job), 0.02);
 }
 
+/* Batches hold three of these kernels, so the waits fall both inside and between batches. */
+static void context_waits_between_kernels(int64_t duration)
+{
+    for (int i = 0; i < 12; i++) {
+        if (i % 4 == 3) {
+            compute_before_wait(EVERY_STREAM);
+            virtual_block_stream(STREAM, (i + 1) * 5 * MILLISECOND);
+        }
+        steady(duration);
+    }
+    virtual_synchronize();
+}
+
+TEST(a_context_that_waits_is_not_charged)
+{
+    struct quota *quota = share_of(50);
+    int job = start(quota, context_waits_between_kernels, 700 * MICROSECOND);
+    virtual_sleep(10 * SECOND);
+    assert_near(counters_of(quota).gpu_ns, virtual_gpu_time(job), 0.02);
+}
+
 static void all_reduce(int64_t duration)
 {
     launch(NCCL_KERNEL, STREAM, duration);
@@ -625,6 +646,7 @@ int main(void)
         PACING_TEST(threads_have_one_share_between_them),
         PACING_TEST(idle_time_between_two_threads_on_one_stream_is_not_charged),
         PACING_TEST(a_stream_that_waits_is_not_charged),
+        PACING_TEST(a_context_that_waits_is_not_charged),
         PACING_TEST(nccl_kernels_are_neither_paced_nor_charged),
         PACING_TEST(a_neighbours_slices_are_not_charged_to_short_kernels),
         PACING_TEST(a_neighbours_slices_are_not_charged_to_long_kernels),

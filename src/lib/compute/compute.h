@@ -48,7 +48,8 @@ struct stream_state;
 struct stream_state *compute_before_launch(void *code, uint64_t shape, CUstream stream);
 void compute_after_launch(struct stream_state *ss, bool was_queued);
 
-/* The stream is about to wait, which is not GPU time. */
+/* A stream, or every stream of some context, is about to wait. That is not GPU time. */
+#define EVERY_STREAM NULL
 void compute_before_wait(CUstream stream);
 
 /* These enclose a call that may destroy a context. Between them, the module does not use the context. */

@@ -22,6 +22,7 @@ enum {
     STALLED_MAX = 16,
 };
 
+_Atomic unsigned context_waits;
 static struct event_timer *_Atomic all_timers;
 
 struct event_timer *event_timer_list(void)
@@ -105,6 +106,7 @@ struct event *event_record(struct event_timer *timer, CUstream stream)
     if (!event)
         return NULL;
     event->references = 1;
+    event->context_waits = context_waits;
     event->has_time = false;
     if (cuda()->cuEventRecord(event->handle, stream) == CUDA_SUCCESS)
         return event;

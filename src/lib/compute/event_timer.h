@@ -17,9 +17,14 @@ struct event {
     CUevent handle;
     unsigned generation; /* the timer's, when this was created */
     _Atomic unsigned references;
+    unsigned context_waits; /* when it was recorded */
     bool has_time;
     int64_t time;
 };
+
+/* Counts the calls that made all streams of a context wait. No event can be recorded on those streams then,
+ * so a batch that spans such a call is not timed. */
+extern _Atomic unsigned context_waits;
 
 /* Launches on one stream, between two events. */
 struct batch {

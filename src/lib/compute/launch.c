@@ -341,6 +341,10 @@ void compute_after_launch(struct stream_state *ss, bool was_queued)
 
 void compute_before_wait(CUstream stream)
 {
+    if (stream == EVERY_STREAM) {
+        context_waits++;
+        return;
+    }
     struct stream_state *ss = thread_streams ? stream_state_find(context_of(stream), stream) : NULL;
     if (ss && is_capturing(stream)) {
         batch_discard(ss);

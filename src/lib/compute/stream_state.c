@@ -62,6 +62,8 @@ void stream_states_after_fork(void)
 
 void batch_open(struct stream_state *ss)
 {
+    if (ss->batch.last_end && ss->batch.last_end->context_waits != context_waits)
+        batch_discard(ss);
     struct event *start = ss->batch.last_end ? ss->batch.last_end : event_record(ss->timer, ss->stream);
     ss->batch.last_end = NULL;
     struct batch *batch = ss->batch.open = start ? malloc(sizeof *batch) : NULL;
@@ -78,7 +80,8 @@ void batch_open(struct stream_state *ss)
 void batch_close(struct stream_state *ss)
 {
     struct batch *batch = ss->batch.open;
-    if (!batch || !batch->count || !(batch->end = event_record(ss->timer, ss->stream))) {
+    if (!batch || !batch->count || batch->start->context_waits != context_waits ||
+        !(batch->end = event_record(ss->timer, ss->stream))) {
         batch_discard(ss);
         return;
     }
