@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -310,6 +311,16 @@ int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *attributes, void 
     thread->body = body;
     thread->argument = argument;
     return __real_pthread_create(id, attributes, run_thread, thread);
+}
+
+char *__wrap_getenv(const char *name);
+char *__wrap_getenv(const char *name)
+{
+    char thread_name[16] = "";
+    pthread_getname_np(pthread_self(), thread_name, sizeof thread_name);
+    require(strcmp(thread_name, "gpuquota") != 0,
+            "getenv on the worker thread races with the program's setenv");
+    return strcmp(name, "TMPDIR") == 0 ? secure_getenv(name) : NULL;
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -1,8 +1,8 @@
 /* A model of a GPU and of the host's clock, for testing the pacing code without real time.
  *
- * The linker sends clock_gettime, nanosleep, pthread_create and the table of CUDA functions here. Threads and
- * processes are real, but only the one that is earliest in virtual time runs, so every run is the same.
- * The streams of a context run in parallel, and busy contexts take time slices in turn. */
+ * The linker sends clock_gettime, nanosleep, pthread_create, getenv and the table of CUDA functions here.
+ * Threads and processes are real, but only the one that is earliest in virtual time runs, so every run is the
+ * same. The streams of a context run in parallel, and busy contexts take time slices in turn. */
 #pragma once
 #include "nvidia/cuda.h"
 #include "util/clock.h"

@@ -53,6 +53,16 @@ static void pop_context(bool was_pushed)
         cuda()->cuCtxPopCurrent_v2(&popped);
 }
 
+/* Called on the program's thread: on the worker thread, getenv would race with the program's setenv. */
+static void read_cuda_variables(struct event_timer *timer)
+{
+    const char *text = environment_get("CUDA_DEVICE_MAX_CONNECTIONS");
+    long connections = text ? strtol(text, NULL, 10) : 0;
+    timer->hardware_queues = connections >= 1 && connections <= 32 ? (int)connections : DEFAULT_CONNECTIONS;
+    text = environment_get("CUDA_LAUNCH_BLOCKING");
+    timer->launches_block = text && *text && strcmp(text, "0") != 0;
+}
+
 struct event_timer *event_timer_for(CUcontext context)
 {
     struct event_timer *timer = find(context);
@@ -72,6 +82,7 @@ struct event_timer *event_timer_for(CUcontext context)
         all_timers = timer;
     }
     if (timer && !timer->context) {
+        read_cuda_variables(timer);
         timer->tokens = tokens;
         timer->context = context;
     }
@@ -210,22 +221,11 @@ static CUresult read_timestamp(struct event_timer *timer, struct event *event)
     return CUDA_SUCCESS;
 }
 
-static int connections(void)
-{
-    static _Atomic int count;
-    if (!count) {
-        const char *text = environment_get("CUDA_DEVICE_MAX_CONNECTIONS");
-        long given = text ? strtol(text, NULL, 10) : 0;
-        count = given >= 1 && given <= 32 ? (int)given : DEFAULT_CONNECTIONS;
-    }
-    return count;
-}
-
 /* Streams share a few hardware queues. A probe that queues behind our own work would look like
  * a neighbour. */
 static bool probes_have_a_queue(const struct event_timer *timer)
 {
-    return __builtin_popcountll(timer->recent_streams | timer->earlier_streams) < connections();
+    return __builtin_popcountll(timer->recent_streams | timer->earlier_streams) < timer->hardware_queues;
 }
 
 static void poll_probes(struct event_timer *timer)

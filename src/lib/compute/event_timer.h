@@ -47,6 +47,8 @@ struct event_timer {
     _Atomic CUcontext context;   /* NULL if free */
     _Atomic unsigned generation; /* incremented when the context and its events are destroyed */
     struct tokens *tokens;       /* NULL if the GPU is unknown */
+    int hardware_queues;         /* CUDA_DEVICE_MAX_CONNECTIONS */
+    bool launches_block;         /* CUDA_LAUNCH_BLOCKING */
 
     pthread_mutex_t list_lock; /* for the next two lists; never held across a call to CUDA */
     struct event *free_events;

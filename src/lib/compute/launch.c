@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "config/env.h"
 #include "lib/compute/stream_state.h"
 #include "util/clock.h"
 #include "util/math.h"
@@ -217,16 +216,6 @@ static void choose_batch(struct stream_state *ss, int64_t now)
     ss->launch.closes_batch = batch_state(ss) == BATCH_OPEN && (must_be_timed || completes_batch(ss));
 }
 
-static bool launches_block(void)
-{
-    static _Atomic int answer; /* 1 for no, 2 for yes */
-    if (!answer) {
-        const char *text = environment_get("CUDA_LAUNCH_BLOCKING");
-        answer = text && *text && strcmp(text, "0") != 0 ? 2 : 1;
-    }
-    return answer == 2;
-}
-
 /* An idle GPU stamps the start event at once, and then waits for as long as the first launch call takes. A
  * graph starts before its call returns. */
 static int64_t idle_time_at_start(const struct stream_state *ss)
@@ -234,7 +223,7 @@ static int64_t idle_time_at_start(const struct stream_state *ss)
     int64_t call = clock_ns(CLOCK_MONOTONIC) - ss->last_launch;
     if (ss->launch.estimate->state == ESTIMATE_NEW && call > HOST_GAP)
         return call; /* the call loaded the kernel's code */
-    if (!ss->launch.found_stream_idle || !ss->launch.is_kernel || launches_block())
+    if (!ss->launch.found_stream_idle || !ss->launch.is_kernel || ss->timer->launches_block)
         return 0;
     return min_i64(call, CALL_TIME_MAX);
 }
