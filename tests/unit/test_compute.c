@@ -1,10 +1,13 @@
 /* The arithmetic of pacing, part by part. test_pacing.c tests the parts together. */
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/time.h>
 
 #include "ledger/format.h"
 #include "ledger/rate_limit.h"
 #include "lib/compute/contention.h"
 #include "lib/compute/estimate.h"
+#include "lib/compute/tokens.h"
 #include "unit.h"
 
 #define START (1000 * SECOND)
@@ -102,6 +105,33 @@ TEST(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound)
         assert_in_range(rate_limit_quantum(limit, START, MICROSECOND, false), MICROSECOND, SECOND);
         assert_int_equal(rate_limit_book(limit, START, MILLISECOND), START + RATE_WAIT_MAX);
     }
+}
+
+static struct tokens racing_tokens;
+static _Atomic int64_t refunded, refund_count;
+
+static void refund_all(int signal_number)
+{
+    (void)signal_number;
+    refunded += tokens_take_all(&racing_tokens);
+    refund_count++;
+}
+
+/* A timer's signal stands for the worker thread. It lands between any two instructions, even on one core. */
+TEST(a_launch_that_races_with_a_refund_does_not_restore_the_refunded_time)
+{
+    int64_t booked = 0, spent = 0;
+    signal(SIGALRM, refund_all);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 100}, {0, 100}}, NULL);
+    while (refund_count < 500) {
+        tokens_add(&racing_tokens, MILLISECOND);
+        booked += MILLISECOND;
+        while (tokens_try_spend(&racing_tokens, MICROSECOND))
+            spent += MICROSECOND;
+    }
+    setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
+    signal(SIGALRM, SIG_IGN);
+    assert_int_equal(spent + refunded + tokens_take_all(&racing_tokens), booked);
 }
 
 static int64_t add_span(struct contention *contention, int64_t start, int64_t end)
@@ -230,6 +260,7 @@ int main(void)
         cmocka_unit_test(a_light_service_never_waits),
         cmocka_unit_test(a_wrong_estimate_is_charged_or_refunded),
         cmocka_unit_test(no_debt_and_no_damage_makes_a_wait_longer_than_the_bound),
+        cmocka_unit_test(a_launch_that_races_with_a_refund_does_not_restore_the_refunded_time),
         cmocka_unit_test(parallel_streams_count_once),
         cmocka_unit_test(probes_find_the_part_of_a_span_that_was_ours),
         cmocka_unit_test(clocks_that_drift_during_a_rest_are_no_neighbour),

@@ -313,7 +313,7 @@ void compute_after_launch(struct stream_state *ss, bool was_queued)
 {
     struct tokens *tokens = ss->timer->tokens;
     if (!was_queued) {
-        tokens->balance += ss->launch.cost;
+        tokens_add(tokens, ss->launch.cost);
         return;
     }
     if (batch_state(ss) == BATCH_OPEN && !ss->batch.open->count)

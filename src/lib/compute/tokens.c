@@ -131,7 +131,7 @@ void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t
     for (int level = 0; waited > 0 && level < tokens->account->depth; level++)
         rate_limit_add_wait(tokens->limits[level], waited);
     tokens->last_launch = now;
-    tokens->balance += quantum.spare;
+    tokens_add(tokens, quantum.spare);
     tokens->unpublished += quantum.first + quantum.spare;
 }
 
@@ -140,7 +140,7 @@ void tokens_correct(struct tokens *tokens, int64_t gpu_ns)
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     /* The estimates were far too low, so the rest of the quantum would pay for too much work. */
     if (gpu_ns > RATE_PERIOD)
-        gpu_ns -= atomic_exchange(&tokens->balance, 0);
+        gpu_ns -= tokens_take_all(tokens);
     tokens->unpublished += gpu_ns;
     for (int level = 0; level < tokens->account->depth; level++) {
         struct rate_limit limit = limit_at(tokens, level, now);
@@ -155,11 +155,16 @@ void tokens_note_probe(struct tokens *tokens, bool was_present)
     tokens->absences += !was_present;
 }
 
+static int64_t balance(const struct tokens *tokens)
+{
+    return tokens->level - tokens->floor;
+}
+
 /* Adds spent time to the ledgers' counters. They never fall: an overestimate is deducted from later use. */
 static void publish(struct tokens *tokens)
 {
     int64_t used = tokens->unpublished;
-    used -= tokens->balance;
+    used -= balance(tokens);
     if (used <= 0)
         return;
     tokens->unpublished -= used;
@@ -206,8 +211,8 @@ void tokens_tick(int64_t now)
         publish(tokens);
         /* A long quantum that is not being used is refunded, so that the quota's other processes can have it.
          */
-        if (tokens->balance > QUANTUM_CONTENDED && now - tokens->last_launch > IDLE_AFTER) {
-            tokens_correct(tokens, -atomic_exchange(&tokens->balance, 0));
+        if (balance(tokens) > QUANTUM_CONTENDED && now - tokens->last_launch > IDLE_AFTER) {
+            tokens_correct(tokens, -tokens_take_all(tokens));
             tokens->was_refunded = true;
         }
         tokens->watch.ticks++;

@@ -9,7 +9,9 @@ struct tokens {
     const struct account *account;
     struct rate_limit limits[LEVELS_MAX];
 
-    _Atomic int64_t balance;     /* booked, and not yet spent on launches */
+    /* The balance is GPU time that is booked and not yet spent. It is level - floor: launches lower the
+     * level, and a refund raises the floor, so a launch that races with a refund cannot undo it. */
+    _Atomic int64_t level, floor;
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
@@ -36,10 +38,23 @@ bool tokens_have_share(const struct tokens *tokens);
  * threads that race here may pay for only one launch. */
 static inline bool tokens_try_spend(struct tokens *tokens, int64_t cost)
 {
-    int64_t balance = atomic_load_explicit(&tokens->balance, memory_order_relaxed);
-    if (balance >= cost)
-        atomic_store_explicit(&tokens->balance, balance - cost, memory_order_relaxed);
-    return balance >= cost;
+    int64_t level = atomic_load_explicit(&tokens->level, memory_order_relaxed) - cost;
+    bool is_covered = level >= atomic_load_explicit(&tokens->floor, memory_order_relaxed);
+    if (is_covered)
+        atomic_store_explicit(&tokens->level, level, memory_order_relaxed);
+    return is_covered;
+}
+
+static inline void tokens_add(struct tokens *tokens, int64_t gpu_ns)
+{
+    tokens->level += gpu_ns;
+}
+
+/* Empties the balance and returns it. It is negative if a launch raced with the previous call. */
+static inline int64_t tokens_take_all(struct tokens *tokens)
+{
+    int64_t level = tokens->level;
+    return level - atomic_exchange(&tokens->floor, level);
 }
 
 struct quantum {
