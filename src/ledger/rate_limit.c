@@ -1,10 +1,15 @@
 #include "ledger/rate_limit.h"
 
 #include "ledger/format.h"
+#include "util/math.h"
+
+/* No timestamp is stored further ahead than this. */
+#define LEAD_MAX (2 * RATE_WAIT_MAX)
 
 struct rate_limit rate_limit_of(const struct ledger *ledger, int gpu, uint32_t slot_index)
 {
-    return (struct rate_limit){gpu_entry(ledger, gpu), 0, slot_index, &gpu_rows(ledger, gpu)[slot_index]};
+    return (struct rate_limit){gpu_entry(ledger, gpu), 0, slot_index, &gpu_rows(ledger, gpu)[slot_index],
+                               clock_namespace_offset()};
 }
 
 void rate_limit_add_wait(struct rate_limit limit, int64_t wait_ns)
@@ -24,14 +29,22 @@ uint64_t rate_limit_gpu_time(struct rate_limit limit)
     return limit.gpu->gpu_ns;
 }
 
-int64_t rate_limit_capped_until(struct rate_limit limit)
+void rate_limit_note_neighbour(struct rate_limit limit, int64_t now)
 {
-    return limit.gpu->capped_until;
+    limit.gpu->capped_until = now - limit.clock_offset + CONTENTION_TIMEOUT;
 }
 
-void rate_limit_cap_until(struct rate_limit limit, int64_t until)
+/* A timestamp that is too far ahead to come from our clock is taken as long past. It was written on another
+ * boot, or by an older library in another time namespace. The margin allows for a stale `now`. */
+static int64_t unless_foreign(int64_t timestamp, int64_t now, int64_t lead_max)
 {
-    limit.gpu->capped_until = until;
+    return timestamp > now + lead_max + lead_max / 2 ? INT64_MIN : timestamp;
+}
+
+bool rate_limit_has_neighbour(struct rate_limit limit, int64_t now)
+{
+    now -= limit.clock_offset;
+    return unless_foreign(limit.gpu->capped_until, now, CONTENTION_TIMEOUT) >= now;
 }
 
 static int64_t clamp(int64_t value, int64_t lowest, int64_t highest)
@@ -47,15 +60,18 @@ static int64_t price(struct rate_limit limit, int64_t gpu_ns)
 int64_t rate_limit_quantum(struct rate_limit limit, int64_t now, int64_t cost, bool is_contended)
 {
     struct ledger_gpu *gpu = limit.gpu;
+    now -= limit.clock_offset;
     int64_t quantum = is_contended ? QUANTUM_CONTENDED
                                    : clamp(RATE_PERIOD * limit.share / SHARE_WHOLE, QUANTUM_MIN, RATE_PERIOD);
     /* Processes are served in order, so one with short kernels would starve unless it books as much as the
      * one with the longest. */
-    int64_t longest = gpu->longest_until > now ? clamp(gpu->longest_turn, 0, SECOND) : 0;
+    int64_t longest =
+        unless_foreign(gpu->longest_until, now, LEAD_MAX) > now ? clamp(gpu->longest_turn, 0, SECOND) : 0;
     if (cost > quantum && (cost >= longest || gpu->longest_slot == limit.slot_index)) {
         gpu->longest_turn = cost;
         gpu->longest_slot = limit.slot_index;
-        gpu->longest_until = clamp(gpu->paid_until, now, now + RATE_WAIT_MAX) + 2 * price(limit, cost);
+        int64_t start = clamp(unless_foreign(gpu->paid_until, now, LEAD_MAX), now, now + RATE_WAIT_MAX);
+        gpu->longest_until = min_i64(start + 2 * price(limit, cost), now + LEAD_MAX);
     } else if (gpu->longest_slot != limit.slot_index && longest > quantum) {
         quantum = longest;
     }
@@ -64,20 +80,22 @@ int64_t rate_limit_quantum(struct rate_limit limit, int64_t now, int64_t cost, b
 
 int64_t rate_limit_book(struct rate_limit limit, int64_t now, int64_t gpu_ns)
 {
-    int64_t seen = limit.gpu->paid_until, start;
-    do
-        start = clamp(seen, now - RATE_CREDIT_MAX, now + RATE_WAIT_MAX);
-    while (!atomic_compare_exchange_weak(&limit.gpu->paid_until, &seen, start + price(limit, gpu_ns)));
-    return start;
+    now -= limit.clock_offset;
+    int64_t seen = limit.gpu->paid_until, start, paid;
+    do {
+        start = clamp(unless_foreign(seen, now, LEAD_MAX), now - RATE_CREDIT_MAX, now + RATE_WAIT_MAX);
+        paid = min_i64(start + price(limit, gpu_ns), now + LEAD_MAX);
+    } while (!atomic_compare_exchange_weak(&limit.gpu->paid_until, &seen, paid));
+    return start + limit.clock_offset;
 }
 
 void rate_limit_correct(struct rate_limit limit, int64_t now, int64_t gpu_ns)
 {
+    now -= limit.clock_offset;
     /* The work began that much earlier, and has earned its share of the time since. */
-    int64_t earliest = now - RATE_CREDIT_MAX - clamp(gpu_ns, 0, RATE_WAIT_MAX);
+    int64_t earliest = now - RATE_CREDIT_MAX - clamp(gpu_ns, 0, RATE_WAIT_MAX), latest = now + RATE_WAIT_MAX;
     int64_t seen = limit.gpu->paid_until, paid;
     do
-        paid = clamp(seen, earliest, now + RATE_WAIT_MAX) + price(limit, gpu_ns);
-    while (!atomic_compare_exchange_weak(&limit.gpu->paid_until, &seen,
-                                         clamp(paid, earliest, now + RATE_WAIT_MAX)));
+        paid = clamp(unless_foreign(seen, now, LEAD_MAX), earliest, latest) + price(limit, gpu_ns);
+    while (!atomic_compare_exchange_weak(&limit.gpu->paid_until, &seen, clamp(paid, earliest, latest)));
 }

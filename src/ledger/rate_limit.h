@@ -3,7 +3,10 @@
  *
  * A quota has one timestamp for each GPU, paid_until. Booking a nanosecond of GPU time advances it by 1 /
  * share. Work may start at its previous value, so a long kernel runs first and is paid for afterwards. Each
- * booking is one compare-and-swap, so no process can block another. */
+ * booking is one compare-and-swap, so no process can block another.
+ *
+ * Callers give and get times on their own CLOCK_MONOTONIC. The ledger holds them on the host's, so that
+ * processes in different time namespaces agree. */
 #pragma once
 #include "ledger/ledger.h"
 #include "util/clock.h"
@@ -17,11 +20,14 @@
 #define QUANTUM_MIN MILLISECOND             /* each starts on an idle GPU, which costs tens of µs */
 #define QUANTUM_CONTENDED (6 * MILLISECOND) /* beside a neighbour, to fill the driver's time slices */
 
+#define CONTENTION_TIMEOUT (800 * MILLISECOND) /* a neighbour not seen for this long has left */
+
 struct rate_limit {
     struct ledger_gpu *gpu;
     uint32_t share;
     uint32_t slot_index;
     struct ledger_row *row;
+    int64_t clock_offset;
 };
 
 /* The caller fills in the share. */
@@ -31,9 +37,10 @@ void rate_limit_add_wait(struct rate_limit limit, int64_t wait_ns);
 void rate_limit_add_gpu_time(struct rate_limit limit, int64_t gpu_ns);
 uint64_t rate_limit_gpu_time(struct rate_limit limit); /* of the whole quota */
 
-/* Until this instant, a quota that may burst is held to its share. */
-int64_t rate_limit_capped_until(struct rate_limit limit);
-void rate_limit_cap_until(struct rate_limit limit, int64_t until);
+/* A quota that may burst is held to its share for CONTENTION_TIMEOUT after any process has seen a neighbour.
+ */
+void rate_limit_note_neighbour(struct rate_limit limit, int64_t now);
+bool rate_limit_has_neighbour(struct rate_limit limit, int64_t now);
 
 /* How much GPU time to book at once, for a launch of this cost. */
 int64_t rate_limit_quantum(struct rate_limit limit, int64_t now, int64_t cost, bool is_contended);

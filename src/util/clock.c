@@ -22,10 +22,15 @@ static int64_t read_namespace_offset(void)
     return offset;
 }
 
-int64_t clock_host_ns(void)
+int64_t clock_namespace_offset(void)
 {
     static _Atomic int64_t offset = UNKNOWN;
     if (offset == UNKNOWN)
         offset = read_namespace_offset();
-    return clock_ns(CLOCK_MONOTONIC) - offset;
+    return offset;
+}
+
+int64_t clock_host_ns(void)
+{
+    return clock_ns(CLOCK_MONOTONIC) - clock_namespace_offset();
 }

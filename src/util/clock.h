@@ -16,6 +16,7 @@ static inline int64_t clock_ns(clockid_t clock)
 
 /* CLOCK_MONOTONIC as it reads outside any time namespace. Use it for instants that processes share. */
 int64_t clock_host_ns(void);
+int64_t clock_namespace_offset(void); /* CLOCK_MONOTONIC minus clock_host_ns */
 
 /* A signal may end the sleep early. */
 static inline void sleep_ns(int64_t duration)

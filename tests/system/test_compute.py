@@ -6,11 +6,15 @@ share holds is tested on a virtual clock in tests/unit/test_pacing.c, and measur
 
 import os
 import signal
+import struct
+import time
 
 import pytest
 from harness import MS, cuda
+from harness.ledger import ledger_path, set_field
+from harness.needs import require_success
 from harness.paths import CLI
-from harness.process import wait_until
+from harness.process import run, wait_until
 
 PREPARE = """
     import threading
@@ -21,8 +25,8 @@ PREPARE = """
 LAUNCH = "cuda.launch(kernel, 2 * MS, stream)"
 
 
-def start(machine, *flags, name="q", before=()):
-    job = machine.job(name=name, flags=flags, before=before)
+def start(machine, *flags, name="q", before=(), inside=()):
+    job = machine.job(name=name, flags=flags, before=before, inside=inside)
     job(PREPARE)
     return job
 
@@ -131,6 +135,26 @@ def test_a_raised_share_ends_the_wait_for_the_old_one(machine):
     assert machine.cli("set", "q", "--compute", "90").returncode == 0
     job.receive()
     assert machine.account()["wait_seconds"] < 20
+
+
+def assert_has_no_debt(machine, job):
+    """A job's first launch books time. A foreign timestamp, taken as debt, would cost it 20 s or more."""
+    job(LAUNCH)
+    assert machine.account()["wait_seconds"] < 15
+
+
+def test_a_timestamp_of_another_clock_is_no_debt(machine):
+    job = start(machine, "--compute", "50")
+    set_field(ledger_path(), "gpus[0].paid_until", struct.pack("=q", time.monotonic_ns() + 10**16))
+    assert_has_no_debt(machine, job)
+
+
+def test_processes_in_different_time_namespaces_share_one_clock(machine):
+    unshare = ["unshare", "--user", "--map-current-user", "--time", "--monotonic", "25", "--fork"]
+    require_success(run(*unshare, "true"), "cannot make a time namespace here")
+    here, ahead = start(machine, "--compute", "50"), start(machine, "--compute", "50", inside=unshare)
+    for job in ahead, here:
+        assert_has_no_debt(machine, job)
 
 
 def test_each_gpu_has_a_share_of_its_own(machine):

@@ -22,4 +22,5 @@ target_link_options(test_gpu_lookup PRIVATE
 target_compile_definitions(test_ledger_file PRIVATE FORMAT_1_FIXTURE="${CMAKE_CURRENT_SOURCE_DIR}/format_1.hex")
 target_sources(test_pacing PRIVATE virtual_gpu.c)
 target_link_options(test_pacing PRIVATE LINKER:--wrap=clock_gettime,--wrap=nanosleep,--wrap=pthread_create,--wrap=getenv
+  LINKER:--wrap=clock_namespace_offset
   LINKER:--wrap=cuda,--wrap=cuda_current_gpu,--wrap=runtime_hierarchy,--wrap=runtime_account_for_gpu)

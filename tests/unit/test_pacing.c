@@ -409,6 +409,19 @@ TEST(two_processes_have_equal_parts_of_one_share)
     assert_equal_parts((int[]){first, start(quota, steady, 10 * MILLISECOND)}, 25);
 }
 
+static void steady_in_a_time_namespace(int64_t offset)
+{
+    virtual_set_clock_offset(offset);
+    steady(offset > 0 ? 10 * MILLISECOND : 200 * MICROSECOND);
+}
+
+TEST(processes_in_different_time_namespaces_have_equal_parts_of_one_share)
+{
+    struct quota *quota = share_of(25);
+    int first = start(quota, steady_in_a_time_namespace, 20 * SECOND);
+    assert_equal_parts((int[]){first, start(quota, steady_in_a_time_namespace, -900 * SECOND)}, 25);
+}
+
 TEST(inner_quotas_have_equal_parts_of_an_outer_share)
 {
     struct quota *outer = share_of(25);
@@ -641,6 +654,7 @@ int main(void)
         PACING_TEST(a_changed_share_holds_at_once),
         PACING_TEST(a_raised_share_ends_the_wait_for_the_old_one),
         PACING_TEST(two_processes_have_equal_parts_of_one_share),
+        PACING_TEST(processes_in_different_time_namespaces_have_equal_parts_of_one_share),
         PACING_TEST(inner_quotas_have_equal_parts_of_an_outer_share),
         PACING_TEST(the_tighter_of_an_inner_and_an_outer_share_holds),
         PACING_TEST(threads_have_one_share_between_them),

@@ -291,6 +291,12 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
     return 0;
 }
 
+int64_t __wrap_clock_namespace_offset(void);
+int64_t __wrap_clock_namespace_offset(void)
+{
+    return clock_offset;
+}
+
 int __wrap_nanosleep(const struct timespec *duration, struct timespec *remaining);
 int __wrap_nanosleep(const struct timespec *duration, struct timespec *remaining)
 {

@@ -5,7 +5,6 @@
 #include "ledger/rate_limit.h"
 
 #define WATCH_PERIOD (200 * MILLISECOND)
-#define CONTENTION_TIMEOUT (800 * MILLISECOND)
 #define IDLE_AFTER (50 * MILLISECOND)
 
 const struct monitor_ops *_Atomic compute_monitor;
@@ -89,7 +88,7 @@ static struct rate_limit limit_at(const struct tokens *tokens, int level, int64_
     const struct monitor_ops *monitor = compute_monitor;
     bool bursts = ledger_option(tokens->account->levels[level].ledger, OPTION_COMPUTE_POLICY) == POLICY_BURST;
     /* HAMi's monitor can lift only the share of HAMi's own quota. */
-    if ((bursts && rate_limit_capped_until(limit) < now) ||
+    if ((bursts && !rate_limit_has_neighbour(limit, now)) ||
         (monitor && tokens->account->levels[level].is_hami && !monitor->is_capping()))
         limit.share = 0;
     return limit;
@@ -186,7 +185,7 @@ static void watch_for_neighbours(struct tokens *tokens, int64_t now)
         double others =
             (double)(all - tokens->watch.all[level]) - (double)(tokens->published - tokens->watch.own);
         if (is_contended && (double)absent > 1.5 * others)
-            rate_limit_cap_until(tokens->limits[level], now + CONTENTION_TIMEOUT);
+            rate_limit_note_neighbour(tokens->limits[level], now);
         tokens->watch.all[level] = all;
     }
     tokens->watch.own = tokens->published;

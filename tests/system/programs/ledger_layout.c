@@ -15,6 +15,7 @@ int main(void)
     FIELD(header.parent);
     FIELD(header.reserved);
     FIELD(gpus[0]);
+    FIELD(gpus[0].paid_until);
     FIELD(gpus[0].has_id);
     FIELD(gpus[0].head);
     FIELD(slots[0]);
