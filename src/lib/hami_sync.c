@@ -12,13 +12,14 @@
 #include "util/clock.h"
 
 enum {
-    INFORMATIVE_LOG_LEVEL = 3
+    INFORMATIVE_LOG_LEVEL = 3,
+    MONITOR_TIMEOUT_SECONDS = 20, /* it makes a pass every 5 s */
+    HEARTBEAT_BIT = 1 << 30,
 };
 
 static struct cache *_Atomic cache; /* set last */
 static struct hierarchy *hierarchy;
 static const struct ledger *ledger;
-static atomic_bool has_share; /* as of the last reap, since every launch asks */
 
 /* These three need the runtime lock. */
 static struct holdings *scratch;
@@ -37,7 +38,6 @@ static bool any_gpu_has_a_share(void)
 
 static void reap_and_update(void)
 {
-    has_share = any_gpu_has_a_share();
     for (int number = 0; number < ledger_gpu_count(ledger); number++) {
         struct gpu_id id;
         struct gpu *gpu = ledger_gpu_is_counted(ledger, number) && ledger_gpu_id(ledger, number, &id)
@@ -103,15 +103,36 @@ static bool is_capping(void)
            runtime_hami_env()->policy != CORE_POLICY_MONITOR;
 }
 
-/* As with HAMi-core, a container without a share neither waits for others nor makes them wait. */
+/* The monitor writes "wait" only once, but each of its passes resets utilization_switch to 0 or 1. So a
+ * waiting process stores the time there, which still reads as "on". If that value stays, the monitor has
+ * stopped. Only one caller gets true. */
+static bool monitor_has_stopped(struct cache *shared)
+{
+    int32_t seen = shared->utilization_switch;
+    int32_t heartbeat = HEARTBEAT_BIT | (int32_t)(time(NULL) % HEARTBEAT_BIT);
+    if (seen < HEARTBEAT_BIT) {
+        atomic_compare_exchange_strong(&shared->utilization_switch, &seen, heartbeat);
+        return false;
+    }
+    return abs(heartbeat - seen) > MONITOR_TIMEOUT_SECONDS &&
+           atomic_compare_exchange_strong(&shared->utilization_switch, &seen, 1);
+}
+
+/* Priorities apply with or without a compute share, as in HAMi 2.7.1. Later versions of HAMi-core skip
+ * containers without a share, but their monitor decides in the same way. */
 static bool monitor_allows_launch(struct cache *shared)
 {
-    if (!has_share)
-        return true;
     int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
     if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
         atomic_compare_exchange_strong(&shared->recent_kernel, &recent, RECENTLY_LAUNCHED);
-    return recent >= 0 || runtime_hami_env()->policy == CORE_POLICY_DISABLE || !is_capping();
+    if (recent >= 0 || runtime_hami_env()->policy == CORE_POLICY_DISABLE || !is_capping())
+        return true;
+    if (!monitor_has_stopped(shared))
+        return false;
+    shared->recent_kernel = RECENTLY_LAUNCHED;
+    log_msg("warning: HAMi's monitor made this container wait, and has not run for %d s; launches continue",
+            MONITOR_TIMEOUT_SECONDS);
+    return true;
 }
 
 static bool may_launch(void)
@@ -174,7 +195,7 @@ static void start(int fd)
     memory_listener = on_change;
     runtime_unlock();
     /* Dashboards show every container's utilisation, so it is measured unless the operator declines. */
-    if (has_share || ledger_option(ledger, OPTION_TIMING) != OPTION_OFF)
+    if (any_gpu_has_a_share() || ledger_option(ledger, OPTION_TIMING) != OPTION_OFF)
         compute_set_monitor(&monitor);
 }
 

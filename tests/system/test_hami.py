@@ -275,16 +275,50 @@ def has_pacing_thread(worker):
     return any(name.read_text() == "gpuquota\n" for name in tasks.glob("*/comm"))
 
 
-@pytest.mark.parametrize("share, switch", [(0, 1), (100, 1), (50, 0)])
-def test_only_a_container_that_is_paced_waits_for_the_monitor(pod, share, switch):
-    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=share)
+@pytest.mark.parametrize("policy, switch", [("disable", 1), ("default", 0)])
+def test_a_container_whose_pacing_is_turned_off_does_not_wait_for_the_monitor(pod, policy, switch):
+    worker = pod.started(CUDA_DEVICE_SM_LIMIT=50, GPU_CORE_UTILIZATION_POLICY=policy)
     cache = Cache(pod.cache_path)
     cache["recent_kernel"], cache["utilization_switch"] = -1, switch
-    worker(SPIN + "spin(10)")
-    assert cache["recent_kernel"] == -1
+    worker(SPIN + "spin(2)")
+    assert (cache["recent_kernel"], cache["utilization_switch"]) == (-1, switch)
     cache["recent_kernel"] = 0
-    worker("spin(10)")
-    assert cache["recent_kernel"] == (2 if share == 50 else 0)
+    worker("spin(2)")
+    assert cache["recent_kernel"] == 2
+
+
+def hold_back(cache, *workers):
+    """Tells the container to wait, and returns once a launch is waiting."""
+    cache["recent_kernel"] = -1
+    for worker in workers:
+        worker.send("cuda.launch(cuda.function(), 1000)")
+    wait_until(lambda: cache["utilization_switch"] > 1)
+
+
+@pytest.mark.parametrize("share", [0, 50, 100])
+def test_priorities_hold_with_any_share_while_the_monitor_runs(pod, share):
+    worker = pod.started(CUDA_DEVICE_MEMORY_LIMIT="2g", CUDA_DEVICE_SM_LIMIT=share)
+    cache = Cache(pod.cache_path)
+    hold_back(cache, worker)
+    for _ in range(3):
+        cache["utilization_switch"] = 1  # all that a pass of the monitor writes while "wait" stands
+        wait_until(lambda: cache["utilization_switch"] > 1)
+    assert not worker.has_answered() and cache["recent_kernel"] == -1
+    cache["recent_kernel"] = 0
+    worker.receive()
+    assert cache["recent_kernel"] == 2 and pod.log.read_text() == ""
+
+
+def test_launches_continue_with_a_warning_once_the_monitor_has_stopped(pod):
+    workers = [pod.started(CUDA_DEVICE_SM_LIMIT=50) for _ in range(2)]
+    cache = Cache(pod.cache_path)
+    hold_back(cache, *workers)
+    cache["utilization_switch"] -= 21  # the heartbeat is in seconds
+    for worker in workers:
+        worker.receive()
+    assert cache["recent_kernel"] == 2 and cache["utilization_switch"] != 0
+    [line] = pod.log.read_text().splitlines()
+    assert "HAMi's monitor" in line and "has not run for 20 s" in line
 
 
 def test_a_container_without_a_share_shows_its_utilisation(pod):
