@@ -132,6 +132,7 @@ const char *nvmlErrorString(result error)
         [ERROR_NOT_FOUND] = "Not Found",
         [ERROR_INSUFFICIENT_SIZE] = "Insufficient Size",
         [ERROR_DRIVER_NOT_LOADED] = "Driver Not Loaded",
+        [ERROR_FUNCTION_NOT_FOUND] = "Function Not Found",
         [ERROR_VERSION_MISMATCH] = "Argument version mismatch",
     };
     return error < COUNT_OF(texts) && texts[error] ? texts[error] : "Unknown Error";

@@ -16,7 +16,10 @@ struct process {
     unsigned pid;
     uint64_t bytes;
     unsigned gpu_instance, compute_instance;
+    uint64_t protected_bytes;
 };
+
+#define V2_SIZE offsetof(struct process, protected_bytes)
 
 static result describe(const struct device *device, const uint32_t *pids, uint32_t count, char *out,
                        size_t stride)
@@ -28,7 +31,7 @@ static result describe(const struct device *device, const uint32_t *pids, uint32
     for (uint32_t i = 0; i < count; i++) {
         const struct pid_entry *entry = &info.entries[i];
         struct process process = {pids[i], entry->bytes[BYTES_PRIVATE] + entry->bytes[BYTES_SHARED_OWNED],
-                                  entry->gpu_instance, entry->compute_instance};
+                                  entry->gpu_instance, entry->compute_instance, 0};
         memcpy(out + i * stride, &process, stride);
     }
     return SUCCESS;
@@ -52,15 +55,24 @@ static result list(const struct device *device, uint32_t class_id, unsigned *cou
     return SUCCESS;
 }
 
-#define LIST(name, class_id, stride)                                   \
+/* The _v3 calls had 8 more bytes in each entry from 535.43 to 535.86. 535.98 lacks them. */
+static result list_v3(const struct device *device, uint32_t class_id, unsigned *count, char *out)
+{
+    uint32_t version = gpusim_hardware()->version;
+    REQUIRE(version < DRIVER(535, 98, 0) || version >= DRIVER(535, 99, 0), ERROR_FUNCTION_NOT_FOUND);
+    bool is_long = version >= DRIVER(535, 43, 0) && version < DRIVER(535, 98, 0);
+    return list(device, class_id, count, out, is_long ? sizeof(struct process) : V2_SIZE);
+}
+
+#define LIST(name, call)                                               \
     API(name, const struct device *device, unsigned *count, void *out) \
     {                                                                  \
-        return list(device, class_id, count, out, stride);             \
+        return call;                                                   \
     }
-#define LISTS(name, class_id)                                    \
-    LIST(name, class_id, offsetof(struct process, gpu_instance)) \
-    LIST(name##_v2, class_id, sizeof(struct process))            \
-    LIST(name##_v3, class_id, sizeof(struct process))
+#define LISTS(name, class_id)                                                              \
+    LIST(name, list(device, class_id, count, out, offsetof(struct process, gpu_instance))) \
+    LIST(name##_v2, list(device, class_id, count, out, V2_SIZE))                           \
+    LIST(name##_v3, list_v3(device, class_id, count, out))
 
 LISTS(nvmlDeviceGetComputeRunningProcesses, CLASS_COMPUTE)
 LISTS(nvmlDeviceGetGraphicsRunningProcesses, CLASS_GRAPHICS)

@@ -81,9 +81,11 @@ struct ledger_header {
     _Atomic uint64_t generation; /* see lifecycle.c */
     _Atomic uint32_t has_uncounted;
     _Atomic uint32_t lookup_sequences[LEDGER_LOOKUP_KEYS];
-    uint32_t padding;
+    _Atomic uint32_t uncounted_was_refused; /* with the two below: the last ledger_note_uncounted */
+    _Atomic int64_t uncounted_at;
+    char uncounted_reason[LEDGER_REASON];
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
-    char reserved[3672];
+    char reserved[3152];
     struct ledger_schedule schedule;
     _Atomic uint64_t boot_id;   /* a hash of the boot to which the stored instants belong */
     _Atomic uint64_t extension; /* EXTENSION_MAGIC once the file has its extension */

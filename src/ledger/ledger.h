@@ -25,6 +25,7 @@ enum {
     LEDGER_PATH = 1024,
     LEDGER_COMMAND = 96,
     LEDGER_RUN_COMMAND = 232,
+    LEDGER_REASON = 512,
     LEDGER_FILE_SIZE = 13139968,     /* with up to 32 GPUs */
     LEDGER_EXTENDED_SIZE = 51699712, /* with more */
 };
@@ -52,6 +53,9 @@ enum {
     SLOT_HELD_BULK = 1 << 17,    /* it has held more data than start-up takes */
     SLOT_WAS_SCANNED = 1 << 18,  /* the FRAMEWORK_ bits have been set */
     SLOT_IS_IN_PROFILE = 1 << 19,
+    SLOT_HAS_FAILED = 1 << 20,     /* a request failed, whether or not its record is still there */
+    SLOT_REFUSED_INSIDE = 1 << 21, /* a quota nested in this one refused a request */
+    SLOT_EXITED_CLEANLY = 1 << 22, /* after either, the process exited with status 0 */
 };
 
 enum failure_cause {
@@ -129,8 +133,8 @@ void ledger_parent(const struct ledger *ledger, char path[LEDGER_PATH]);
 void ledger_note_run_start(struct ledger *ledger, char *const *command);
 void ledger_note_run_end(struct ledger *ledger, int wait_status);
 
-/* A process used a GPU whose memory could not be counted. */
-void ledger_note_uncounted(struct ledger *ledger);
+/* A process's GPU memory could not be counted, and was therefore refused or let through. */
+void ledger_note_uncounted(struct ledger *ledger, const char *reason, bool was_refused);
 bool ledger_has_uncounted(const struct ledger *ledger);
 
 /* A word that is nonzero once launches have to be timed. Valid while the ledger is open. */
@@ -377,3 +381,6 @@ uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts
 
 /* Notes that the slot which failed was later granted a request, so that a reader can tell it recovered. */
 void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes);
+
+/* Sets SLOT_EXITED_CLEANLY on the slots of this process. */
+void ledger_note_clean_exit(struct ledger *ledger, const struct process_id *process);

@@ -72,6 +72,8 @@ uint64_t failure_checksum(const struct ledger_failure *failure)
 uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts)
 {
     count_failure(ledger, facts);
+    if (facts->cause != CAUSE_OVERRUN)
+        ledger->file->slots[facts->slot_index].flags |= SLOT_HAS_FAILED;
     struct ledger_failure *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return 0;
@@ -92,6 +94,13 @@ uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts
     entry->number = number;
     free(fresh);
     return number;
+}
+
+void ledger_note_clean_exit(struct ledger *ledger, const struct process_id *process)
+{
+    for (uint32_t i = 0; i < ledger_slot_count(ledger); i++)
+        if (same_process(&ledger->file->slots[i].process, process))
+            ledger->file->slots[i].flags |= SLOT_EXITED_CLEANLY;
 }
 
 void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes)

@@ -24,18 +24,26 @@ void ledger_note_run_start(struct ledger *ledger, char *const *command)
     }
     memcpy(run->command, text, sizeof text);
     run->ended_at = 0;
+    run->wait_status = 0;
     run->started_at = clock_ns(CLOCK_REALTIME);
 }
 
+/* Several runs may share the quota. One's success must not hide that another failed while it ran. */
 void ledger_note_run_end(struct ledger *ledger, int wait_status)
 {
-    ledger->file->header.run.wait_status = wait_status;
-    ledger->file->header.run.ended_at = clock_ns(CLOCK_REALTIME);
+    struct ledger_run *run = &ledger->file->header.run;
+    if (wait_status != 0)
+        run->wait_status = wait_status;
+    run->ended_at = clock_ns(CLOCK_REALTIME);
 }
 
-void ledger_note_uncounted(struct ledger *ledger)
+void ledger_note_uncounted(struct ledger *ledger, const char *reason, bool was_refused)
 {
-    ledger->file->header.has_uncounted = 1;
+    struct ledger_header *header = &ledger->file->header;
+    str_copy(header->uncounted_reason, sizeof header->uncounted_reason, reason);
+    header->uncounted_was_refused = was_refused;
+    header->uncounted_at = clock_ns(CLOCK_REALTIME);
+    header->has_uncounted = 1;
 }
 
 bool ledger_has_uncounted(const struct ledger *ledger)

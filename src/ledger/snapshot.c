@@ -152,6 +152,20 @@ static void read_failures(struct quota_snapshot *snapshot, const struct ledger *
     }
 }
 
+/* Release 0.1.0 stored only the flag. It refused the memory if the quota had a limit to protect. */
+static void read_uncounted(struct quota_snapshot *snapshot, const struct ledger_header *header)
+{
+    struct uncounted *uncounted = &snapshot->uncounted;
+    bool is_strict = limits_have_memory(&snapshot->limits) &&
+                     snapshot->limits.options[OPTION_ON_ERROR] != ON_ERROR_ALLOW &&
+                     snapshot->limits.options[OPTION_MODE] != MODE_WARN;
+    uncounted->at = header->uncounted_at;
+    uncounted->was_refused = uncounted->at ? header->uncounted_was_refused : is_strict;
+    copy_text(uncounted->reason, header->uncounted_reason, sizeof uncounted->reason);
+    if (!*uncounted->reason)
+        str_copy(uncounted->reason, sizeof uncounted->reason, "the job's stderr has the reason");
+}
+
 static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int fd,
                       const struct ctl_file *ctl, unsigned flags, struct error *error)
 {
@@ -169,6 +183,8 @@ static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int 
     copy_text(snapshot->command, header->run.command, sizeof snapshot->command);
     copy_text(snapshot->parent, header->parent, sizeof snapshot->parent);
     ledger_read_limits(copy, &snapshot->limits);
+    if (snapshot->has_uncounted)
+        read_uncounted(snapshot, header);
     for (int gpu = 0, gpu_count = ledger_gpu_count(copy); gpu < gpu_count; gpu++)
         if (gpu_entry(copy, gpu)->has_id &&
             !read_gpu(&snapshot->gpus[snapshot->gpu_count++], copy, gpu, ctl, error))

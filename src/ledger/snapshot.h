@@ -46,11 +46,19 @@ struct ledger_failure {
         holders[LEDGER_FAILURE_HOLDERS]; /* the slot that failed, then its GPU, then others */
 };
 
+/* The last time that a process's GPU memory could not be counted. */
+struct uncounted {
+    int64_t at; /* 0 if the library that noted it was too old to say */
+    bool was_refused;
+    char reason[LEDGER_REASON];
+};
+
 struct quota_snapshot {
     char path[LEDGER_PATH], parent[LEDGER_PATH];
     uint32_t owner;
-    bool active;        /* some process has the ledger open */
-    bool has_uncounted; /* see ledger_note_uncounted */
+    bool active;                /* some process has the ledger open */
+    bool has_uncounted;         /* see ledger_note_uncounted */
+    struct uncounted uncounted; /* if has_uncounted */
     int64_t created_at;
     int64_t run_started_at, run_ended_at; /* 0 if no `run` has */
     int wait_status;

@@ -18,7 +18,8 @@ static struct unmetered_process *with_pid(struct unmetered_process *processes, s
 static void list_processes(struct gpu_state *gpu)
 {
     static struct nvml_process listed[NVML_PROCESSES_MAX];
-    size_t count = nvml_list_processes(&gpu->device, listed);
+    size_t count;
+    gpu->hides_processes = !nvml_list_processes(&gpu->device, listed, &count);
     gpu->unmetered = calloc(count + 1, sizeof *gpu->unmetered);
     for (size_t i = 0; gpu->unmetered && i < count; i++)
         gpu->unmetered[gpu->unmetered_count++] =
@@ -142,8 +143,13 @@ void overview_read(struct overview *overview, const struct search_dirs *dirs)
     scan_quotas(&overview->scan, dirs);
     for (size_t i = 0; i < overview->scan.count; i++)
         add_quota(overview, overview->scan.quotas[i]);
-    for (size_t i = 0; i < overview->gpu_count; i++)
-        describe_unmetered(&overview->gpus[i]);
+    for (struct gpu_state *gpu = overview->gpus; gpu < overview->gpus + overview->gpu_count; gpu++) {
+        describe_unmetered(gpu);
+        if (gpu->hides_processes && !*overview->scan.warning.text)
+            fail(&overview->scan.warning,
+                 "NVML does not list the processes on %s, so unmetered ones are not shown",
+                 gpu_label(&gpu->device.id).text);
+    }
 }
 
 void overview_free(struct overview *overview)

@@ -23,6 +23,7 @@ struct gpu_state {
     int utilization; /* percent, or -1 */
     /* The limits of the active quotas that use it, less those inside another limit. */
     uint64_t committed;
+    bool hides_processes; /* NVML does not list them, so unmetered ones are unknown */
     size_t unmetered_count;
     struct unmetered_process *unmetered;
 };

@@ -44,8 +44,8 @@ typedef struct {
     F(nvmlDeviceGetMaxMigDeviceCount, (void *, unsigned *))                                  \
     F(nvmlDeviceGetMigDeviceHandleByIndex, (void *, unsigned, void **))                      \
     F(nvmlDeviceGetGpuInstanceId, (void *, unsigned *))                                      \
-    F(nvmlDeviceGetComputeRunningProcesses_v3, (void *, unsigned *, nvmlProcessInfo_v2_t *)) \
-    F(nvmlDeviceGetGraphicsRunningProcesses_v3, (void *, unsigned *, nvmlProcessInfo_v2_t *))
+    F(nvmlDeviceGetComputeRunningProcesses_v2, (void *, unsigned *, nvmlProcessInfo_v2_t *)) \
+    F(nvmlDeviceGetGraphicsRunningProcesses_v2, (void *, unsigned *, nvmlProcessInfo_v2_t *))
 
 static struct {
 #define F(name, parameters) int(*name) parameters; // NOLINT(bugprone-macro-parentheses)
@@ -161,16 +161,21 @@ int nvml_utilization(const struct nvml_gpu *gpu)
     return nvml.nvmlDeviceGetUtilizationRates(gpu->handle, &rates) == NVML_SUCCESS ? (int)rates.gpu : -1;
 }
 
-size_t nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process processes[NVML_PROCESSES_MAX])
+/* The _v2 calls give the same layout in every driver. The _v3 calls have larger entries in 535.43 to 535.86,
+ * and are missing from 535.98. */
+bool nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process processes[NVML_PROCESSES_MAX],
+                         size_t *process_count)
 {
     int (*const lists[])(void *, unsigned *, nvmlProcessInfo_v2_t *) = {
-        nvml.nvmlDeviceGetComputeRunningProcesses_v3, nvml.nvmlDeviceGetGraphicsRunningProcesses_v3};
+        nvml.nvmlDeviceGetComputeRunningProcesses_v2, nvml.nvmlDeviceGetGraphicsRunningProcesses_v2};
     nvmlProcessInfo_v2_t listed[NVML_PROCESSES_MAX / COUNT_OF(lists)];
     size_t total = 0;
+    bool is_listed = false;
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         unsigned count = COUNT_OF(listed);
         if (lists[list](gpu->handle, &count, listed) != NVML_SUCCESS)
             continue;
+        is_listed |= list == 0;
         for (size_t i = 0; i < count && i < COUNT_OF(listed); i++) {
             size_t seen = 0;
             while (seen < total && processes[seen].pid != (int32_t)listed[i].pid)
@@ -179,5 +184,6 @@ size_t nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process proce
                 processes[total++] = (struct nvml_process){(int32_t)listed[i].pid, listed[i].bytes};
         }
     }
-    return total;
+    *process_count = total;
+    return is_listed;
 }

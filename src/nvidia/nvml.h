@@ -39,5 +39,7 @@ bool nvml_driver_version(char *version, unsigned size);
 /* In percent, or -1. */
 int nvml_utilization(const struct nvml_gpu *gpu);
 
-/* The compute and graphics processes that hold memory, each once. Returns their number. */
-size_t nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process processes[NVML_PROCESSES_MAX]);
+/* The compute and graphics processes that hold memory, each once. False if NVML lists no compute processes
+ * for this caller. */
+bool nvml_list_processes(const struct nvml_gpu *gpu, struct nvml_process processes[NVML_PROCESSES_MAX],
+                         size_t *process_count);

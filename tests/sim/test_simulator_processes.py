@@ -107,3 +107,17 @@ def test_kills_and_stops_at_any_point_leave_the_count_exact(tmp_path):
                 total, free, _ = c.heap_info()
                 ends, total - free
             """) == ([signal.SIGKILL] * 2, 6 * MIB)
+
+
+@pytest.mark.parametrize("driver, status, stride", [("535.86.10", 0, 32), ("535.98", 13, 0), ("550", 0, 24)])
+def test_the_third_version_of_the_process_lists_varies_in_535(new_machine, driver, status, stride):
+    machine = new_machine("--driver", driver)
+    workers = machine.worker(), machine.worker()
+    pids = {worker("cuda.start(); os.getpid()") for worker in workers}
+    assert machine.worker()(f"""
+        import ctypes, struct
+        entries = ctypes.create_string_buffer(64)
+        status = nvml.call("nvmlDeviceGetComputeRunningProcesses_v3", nvml.handle(0),
+                           ctypes.byref(ctypes.c_uint(2)), entries, allow=[13])
+        status, {{struct.unpack_from("I", entries, at)[0] for at in (0, {stride})}}
+    """) == (status, {0} if status else pids)

@@ -46,15 +46,20 @@ static void print_outcome(const struct diagnosis *diagnosis)
     char when[40] = "";
     struct tm local;
     time_t at = diagnosis->failure ? diagnosis->failure->facts.at / SECOND : 0;
+    if (diagnosis->reason == REASON_CANNOT_COUNT)
+        at = diagnosis->quota->uncounted.at / SECOND;
     if (localtime_r(&at, &local))
         strftime(when, sizeof when, "%F %T", &local);
-    if (diagnosis->outcome == OUTCOME_HEALTHY)
+    if (diagnosis->outcome == OUTCOME_HEALTHY &&
+        (diagnosis->quota->has_uncounted || refused_inside(diagnosis->quota)))
+        printf("\nThis quota's limit has refused nothing, but see the note below.\n");
+    else if (diagnosis->outcome == OUTCOME_HEALTHY)
         printf("\nNo request for GPU memory has failed.\n");
     else if (diagnosis->outcome == OUTCOME_RECOVERED)
         printf("\nNothing to fix: the program recovered from its last refusal, at %s.", when);
     else if (diagnosis->outcome == OUTCOME_OVER_LIMIT)
         printf("\nOver the limit, last at %s. The quota only warns, so it refused nothing.", when);
-    else if (diagnosis->failure)
+    else if (at)
         printf("\nOut of memory at %s.", when);
 }
 
@@ -182,6 +187,8 @@ static void print_json(const struct diagnosis *diagnosis, const struct advice *a
         [REASON_MANY_CONTEXTS] = "many_contexts",
         [REASON_STRAY_RANKS] = "stray_ranks",
         [REASON_FREE_FRACTION] = "free_fraction",
+        [REASON_CANNOT_COUNT] = "cannot_count",
+        [REASON_RECORD_LOST] = "record_lost",
     };
     struct json json = {.out = stdout};
     json_begin(&json, NULL, '{');

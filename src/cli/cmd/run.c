@@ -90,7 +90,7 @@ static void warn_if_idle(const struct run *run, int wait_status)
 
 static void tidy(struct run *run)
 {
-    bool saw_a_gpu = ledger_gpu_count(&run->ledger) != 0;
+    bool saw_a_gpu = ledger_gpu_count(&run->ledger) != 0 || ledger_has_uncounted(&run->ledger);
     ledger_close(&run->ledger);
     remove_profile_log(run->ledger.path);
     if (!run->name && !saw_a_gpu && !child_has_survivors())

@@ -24,6 +24,8 @@ static void print_gpu(const struct gpu_snapshot *gpu)
     if (gpu->limit != NO_LIMIT)
         printf(" of %s", size_text(gpu->limit).text);
     printf(", peak %s, %" PRIu64 " refused", size_text(gpu->peak).text, gpu->refusals);
+    if (gpu->driver_failures)
+        printf(", %" PRIu64 " failed in the driver", gpu->driver_failures);
     if (gpu->overruns)
         printf(", %" PRIu64 " let past the limit", gpu->overruns);
     if (gpu->gpu_ns || gpu->wait_ns)
@@ -38,12 +40,13 @@ static void print_gpu(const struct gpu_snapshot *gpu)
 
 static void print_text(const struct quota_list *list)
 {
-    if (list->count == 0)
+    if (list->count == 0 && list->unreadable == 0)
         printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n");
     for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++) {
         print_heading(quota);
+        print_uncounted(stdout, quota);
         for (size_t i = 0; i < quota->gpu_count; i++)
-            if (quota->active || quota->gpus[i].peak || quota->gpus[i].refusals)
+            if (quota->active || gpu_was_used(&quota->gpus[i]))
                 print_gpu(&quota->gpus[i]);
     }
 }

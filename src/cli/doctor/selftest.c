@@ -188,7 +188,8 @@ static struct driver_usage read_driver_usage(struct selftest *self)
     struct error ignored;
     struct driver_usage figures = {0};
     static struct nvml_process processes[NVML_PROCESSES_MAX];
-    size_t count = nvml_list_processes(&self->card, processes);
+    size_t count;
+    nvml_list_processes(&self->card, processes, &count);
     for (size_t i = 0; i < count; i++)
         if (processes[i].pid == self->child.pid && processes[i].bytes != UINT64_MAX)
             figures.process = processes[i].bytes;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "cli/output/text.h"
 #include "config/file.h"
 #include "hami/read.h"
 #include "quota/paths.h"
@@ -22,6 +23,14 @@ static struct short_text flag_size(uint64_t bytes)
     return size;
 }
 
+static void describe_process(char *text, const struct process_snapshot *process)
+{
+    APPEND(text, "PID %d (", process->pid ? process->pid : process->id.pid);
+    if (rank_of(process->rank, process->local_rank) >= 0)
+        APPEND(text, "rank %d, ", rank_of(process->rank, process->local_rank));
+    APPEND(text, "%s)", process->command);
+}
+
 static void describe_event(char *event, const struct diagnosis *diagnosis)
 {
     static const char *const purposes[KIND_COUNT] = {[KIND_CONTEXT] = " for its context or kernel code",
@@ -32,10 +41,8 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
     const struct holder *requester = diagnosis->holders.items;
     while (!requester->asked)
         requester++;
-    APPEND(event, "PID %d (", holder_pid(requester));
-    if (holder_rank(requester) >= 0)
-        APPEND(event, "rank %d, ", holder_rank(requester));
-    APPEND(event, "%s) asked for %s%s on %s, with %s of %s%s in use.", requester->process.command,
+    describe_process(event, &requester->process);
+    APPEND(event, " asked for %s%s on %s, with %s of %s%s in use.",
            SIZE(max_u64(facts->asked, facts->requested)), purposes[facts->kind],
            gpu_label(&diagnosis->gpu->id).text, SIZE(facts->used),
            facts->limit == NO_LIMIT ? "the card's " : "",
@@ -140,6 +147,26 @@ static void advise_on_fraction(struct advice *advice, const struct diagnosis *di
     APPEND(advice->fix, "raise the limit.");
 }
 
+static void advise_on_uncounted(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    APPEND(advice->event, "GPU memory was refused because gpuquota could not count it.");
+    APPEND(advice->cause, "%s.", diagnosis->quota->uncounted.reason);
+    APPEND(advice->fix, "correct that, and check with gpuquota doctor. A higher limit will not help.");
+}
+
+static void advise_on_lost_record(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    if (diagnosis->process) {
+        describe_process(advice->event, diagnosis->process);
+        APPEND(advice->event, " had a request for GPU memory fail, and has ended without exit code 0.");
+    } else {
+        APPEND(advice->event, "A request for GPU memory has failed.");
+    }
+    APPEND(advice->cause, "unknown. The record of that failure is gone; a ledger keeps the last %d.",
+           LEDGER_FAILURES);
+    APPEND(advice->fix, "look for gpuquota's \"out of memory\" line in the job's stderr.");
+}
+
 static void give_reason(struct advice *advice, const struct diagnosis *diagnosis,
                         const struct failure_facts *facts)
 {
@@ -188,6 +215,14 @@ static void give_reason(struct advice *advice, const struct diagnosis *diagnosis
 static void add_note(char *note, const struct diagnosis *diagnosis)
 {
     const struct holders *holders = &diagnosis->holders;
+    const struct quota_snapshot *quota = diagnosis->quota;
+    if (quota->has_uncounted && diagnosis->reason != REASON_CANNOT_COUNT) {
+        APPEND(note, "%s: %s.", uncounted_summary(quota), quota->uncounted.reason);
+    } else if (diagnosis->outcome < OUTCOME_OUT_OF_MEMORY && refused_inside(quota)) {
+        APPEND(note, "a quota inside this one refused a request of ");
+        describe_process(note, refused_inside(quota));
+        APPEND(note, ". Run gpuquota explain on that quota.");
+    }
     for (size_t i = 0; diagnosis->reason != REASON_STRAY_RANKS && !*note && i < holders->count; i++)
         if (holders->items[i].home)
             describe_strays(note, holders, holders->items[i].gpu);
@@ -207,6 +242,10 @@ void advise(struct advice *advice, const struct diagnosis *diagnosis)
         give_reason(advice, diagnosis, &diagnosis->failure->facts);
     } else if (diagnosis->reason == REASON_FREE_FRACTION) {
         advise_on_fraction(advice, diagnosis);
+    } else if (diagnosis->reason == REASON_CANNOT_COUNT) {
+        advise_on_uncounted(advice, diagnosis);
+    } else if (diagnosis->reason == REASON_RECORD_LOST) {
+        advise_on_lost_record(advice, diagnosis);
     }
     add_note(advice->note, diagnosis);
 }

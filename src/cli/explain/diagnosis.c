@@ -21,23 +21,28 @@ struct run_result run_result_of(const struct quota_snapshot *quota)
     return (struct run_result){quota->wait_status ? RUN_FAILED : RUN_SUCCEEDED, 0};
 }
 
-static bool requester_is_alive(const struct quota_snapshot *quota, const struct ledger_failure *failure)
-{
-    const struct gpu_snapshot *gpu = snapshot_gpu_numbered(quota, failure->facts.gpu);
-    for (size_t i = 0; i < gpu->process_count; i++)
-        if (gpu->processes[i].alive && same_process(&gpu->processes[i].id, &failure->holders[0].process))
-            return true;
-    return false;
-}
-
+/* The process whose request failed must itself have gone on. The command's exit code alone is not enough,
+ * since it may be another rank's or a wrapper script's. */
 static bool has_recovered(const struct diagnosis *diagnosis, const struct ledger_failure *failure)
 {
     const struct quota_snapshot *quota = diagnosis->quota;
+    bool is_alive = false, is_alone = true;
+    uint32_t flags = 0;
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++) {
+            bool is_requester = same_process(&gpu->processes[i].id, &failure->holders[0].process);
+            is_alone &= is_requester;
+            is_alive |= is_requester && gpu->processes[i].alive;
+            flags |= is_requester ? gpu->processes[i].flags : 0;
+        }
     uint64_t granted = failure->granted_after;
-    if (diagnosis->result.how == RUN_SUCCEEDED && failure->facts.at >= quota->run_started_at)
+    if (granted && (is_alive || granted >= min_u64(failure->facts.requested, RECOVERY_BYTES)))
         return true;
-    return granted && (granted >= min_u64(failure->facts.requested, RECOVERY_BYTES) ||
-                       requester_is_alive(quota, failure));
+    /* The library of release 0.1.0 sets neither flag. Its process is taken for the command if it was alone.
+     */
+    bool exited_cleanly = flags & SLOT_HAS_FAILED ? flags & SLOT_EXITED_CLEANLY : flags && is_alone;
+    return exited_cleanly && diagnosis->result.how == RUN_SUCCEEDED &&
+           failure->facts.at >= quota->run_started_at;
 }
 
 /* Later grants are recorded only in a process's newest failure. */
@@ -65,6 +70,56 @@ static void choose_failure(struct diagnosis *diagnosis)
             diagnosis->failure = failure;
         }
     }
+}
+
+static bool has_record(const struct quota_snapshot *quota, const struct process_snapshot *process)
+{
+    for (size_t i = 0; i < quota->failure_count; i++)
+        if (same_process(&quota->failures[i].holders[0].process, &process->id))
+            return true;
+    return false;
+}
+
+/* A ledger keeps few records, so those of processes that recovered can push out that of one that died. Such a
+ * failure has no time, so it is looked for only when all of the quota's history is asked about. */
+static void check_lost_records(struct diagnosis *diagnosis)
+{
+    const struct quota_snapshot *quota = diagnosis->quota;
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
+        for (const struct process_snapshot *process = gpu->processes;
+             process < gpu->processes + gpu->process_count; process++)
+            if (process->flags & SLOT_HAS_FAILED && !(process->flags & SLOT_EXITED_CLEANLY) &&
+                !process->alive && !has_record(quota, process))
+                diagnosis->process = process;
+        if (diagnosis->process || (quota->failure_count == 0 && (gpu->refusals || gpu->driver_failures)))
+            diagnosis->reason = REASON_RECORD_LOST;
+    }
+}
+
+/* Failures that have no record outrank a recovery, but not a later failure that has one. */
+static void check_unrecorded(struct diagnosis *diagnosis)
+{
+    const struct uncounted *uncounted = &diagnosis->quota->uncounted;
+    bool has_failed = diagnosis->outcome == OUTCOME_OUT_OF_MEMORY;
+    if (uncounted->was_refused &&
+        uncounted->at >= (has_failed ? diagnosis->failure->facts.at : diagnosis->result.since))
+        diagnosis->reason = REASON_CANNOT_COUNT;
+    else if (!has_failed && !diagnosis->result.since)
+        check_lost_records(diagnosis);
+    if (diagnosis->reason) {
+        diagnosis->outcome = OUTCOME_OUT_OF_MEMORY;
+        diagnosis->failure = NULL;
+    }
+}
+
+const struct process_snapshot *refused_inside(const struct quota_snapshot *quota)
+{
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++)
+            if ((gpu->processes[i].flags & (SLOT_REFUSED_INSIDE | SLOT_EXITED_CLEANLY)) ==
+                SLOT_REFUSED_INSIDE)
+                return &gpu->processes[i];
+    return NULL;
 }
 
 /* The enclosing quota that was full has its own record of the failure, which lists all of its holders. */
@@ -186,8 +241,10 @@ bool diagnose(struct diagnosis *diagnosis, const struct quota_list *ancestors, s
                                     .result = result,
                                     .free_hundredths = -1};
     choose_failure(diagnosis);
+    check_unrecorded(diagnosis);
     if (!diagnosis->failure) {
-        check_fraction(diagnosis);
+        if (!diagnosis->reason && !diagnosis->quota->has_uncounted)
+            check_fraction(diagnosis);
         return holders_now(&diagnosis->holders, diagnosis->quota);
     }
     if (diagnosis->failure->facts.cause == CAUSE_OUTER_QUOTA_FULL)

@@ -58,6 +58,8 @@ enum reason {
     REASON_MANY_CONTEXTS,
     REASON_STRAY_RANKS,
     REASON_FREE_FRACTION,
+    REASON_CANNOT_COUNT,
+    REASON_RECORD_LOST, /* later failures have overwritten it */
 };
 
 /* How the command under `run` ended. Failures before `since` belong to an earlier command. */
@@ -79,6 +81,7 @@ struct diagnosis {
 
     const struct ledger_failure *failure;        /* or NULL */
     const struct quota_snapshot *refusing_quota; /* which recorded it: this one, or an enclosing one */
+    const struct process_snapshot *process;      /* for REASON_RECORD_LOST, if it is known */
     const struct gpu_snapshot *gpu;              /* of the failure, or of free_hundredths */
     struct holders holders;                      /* at the failure, or else now */
     struct holder_totals totals;                 /* of that GPU */
@@ -93,6 +96,9 @@ struct run_result run_result_of(const struct quota_snapshot *quota);
 /* Returns false if memory runs out. The diagnosis points into the list. */
 bool diagnose(struct diagnosis *diagnosis, const struct quota_list *ancestors, struct run_result result);
 void diagnosis_free(struct diagnosis *diagnosis);
+
+/* A process that a quota nested in this one refused, and that did not exit with 0; or NULL. */
+const struct process_snapshot *refused_inside(const struct quota_snapshot *quota);
 
 /* In warn mode: how far the use of the GPU went past the limit. */
 uint64_t excess_on(const struct quota_snapshot *quota, const struct gpu_snapshot *gpu);

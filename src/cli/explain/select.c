@@ -42,7 +42,7 @@ static int relevance(const struct quota_list *list, struct quota_snapshot *quota
     diagnose(&diagnosis, &alone, run_result_of(quota));
     diagnosis_free(&diagnosis);
     return is_fresh && diagnosis.outcome >= OUTCOME_OVER_LIMIT ? (int)diagnosis.outcome
-                                                               : quota->gpu_count > 0;
+                                                               : quota->gpu_count > 0 || quota->has_uncounted;
 }
 
 static bool choose(struct quota_list *list, char path[LEDGER_PATH])

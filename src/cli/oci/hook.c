@@ -225,7 +225,7 @@ static bool saw_a_gpu(const char *dir)
     struct error ignored;
     bool saw_one = snapshot_read(&quota, locate_ledger(path_in(dir, CDI_LEDGER).text),
                                  &(struct ctl_file){.fd = -1}, SNAPSHOT_NO_PIDS, &ignored) &&
-                   quota.gpu_count;
+                   (quota.gpu_count || quota.has_uncounted);
     snapshot_free(&quota);
     return saw_one;
 }

@@ -63,6 +63,11 @@ static double utilization(const struct series *s)
     return s->card->utilization < 0 ? NAN : (double)s->card->utilization;
 }
 
+static double if_listed(const struct series *s, uint64_t figure)
+{
+    return s->card->hides_processes ? NAN : (double)figure;
+}
+
 static double since_last_launch(const struct series *s)
 {
     return s->last_launch ? (double)saturating_sub(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
@@ -73,6 +78,8 @@ static double since_last_launch(const struct series *s)
 #define METRICS(M) \
     M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
     M(QUOTA, gpuquota_warn_mode, only_warns(s), "1 if the quota only warns, and refuses nothing.") \
+    M(QUOTA, gpuquota_counting_failed, s->quota->has_uncounted, \
+      "1 if GPU memory was refused or let through because it could not be counted.") \
     M(QUOTA_GPU, gpuquota_memory_limit_bytes, known(s->gpu->limit), "The quota's memory limit on the GPU.") \
     M(QUOTA_GPU, gpuquota_memory_used_bytes, s->gpu->used, "Memory that the quota holds on the GPU.") \
     M(QUOTA_GPU, gpuquota_memory_peak_bytes, s->gpu->peak, "The most that it has held.") \
@@ -99,9 +106,9 @@ static double since_last_launch(const struct series *s)
     M(CARD, gpuquota_card_memory_used_bytes, known(gpu_state_used(s->card)), "Memory in use on the card.") \
     M(CARD, gpuquota_card_memory_committed_bytes, s->card->committed, \
       "The sum of the limits of the active quotas that use the card, with nested ones counted once.") \
-    M(CARD, gpuquota_card_memory_unmetered_bytes, gpu_state_unmetered_bytes(s->card), \
+    M(CARD, gpuquota_card_memory_unmetered_bytes, if_listed(s, gpu_state_unmetered_bytes(s->card)), \
       "Memory of the processes that no quota counts.") \
-    M(CARD, gpuquota_card_unmetered_processes, s->card->unmetered_count, \
+    M(CARD, gpuquota_card_unmetered_processes, if_listed(s, s->card->unmetered_count), \
       "Processes that the driver lists and no quota counts.") \
     M(CARD, gpuquota_card_utilization_ratio, utilization(s) / 100, "How busy the card is, from 0 to 1.") \
     M(MACHINE, gpuquota_driver_up, !*s->overview->driver_error.text, "1 if NVML lists the GPUs.") \

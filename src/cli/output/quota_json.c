@@ -101,6 +101,19 @@ static void json_limits(struct json *json, const struct limits *limits)
     json_text(json, "managed", option_word(OPTION_MANAGED, limits->options[OPTION_MANAGED]));
 }
 
+static void json_uncounted(struct json *json, const struct quota_snapshot *quota)
+{
+    if (!quota->has_uncounted) {
+        json_text(json, "uncounted", NULL);
+        return;
+    }
+    json_begin(json, "uncounted", '{');
+    json_number(json, "time", quota->uncounted.at ? (double)quota->uncounted.at / SECOND : NAN);
+    json_bool(json, "refused", quota->uncounted.was_refused);
+    json_text(json, "reason", quota->uncounted.reason);
+    json_end(json, '}');
+}
+
 void json_quota(struct json *json, const struct quota_snapshot *quota, bool with_ended_processes)
 {
     int status = quota->wait_status;
@@ -112,6 +125,7 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
     json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);
     json_limits(json, &quota->limits);
+    json_uncounted(json, quota);
     json_begin(json, "gpus", '[');
     for (size_t i = 0; i < quota->gpu_count; i++)
         json_gpu(json, &quota->gpus[i], with_ended_processes);

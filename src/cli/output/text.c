@@ -23,6 +23,19 @@ void print_limits(FILE *out, const struct limits *limits)
         fputs(", only warns", out);
 }
 
+const char *uncounted_summary(const struct quota_snapshot *quota)
+{
+    return quota->uncounted.was_refused
+               ? "GPU memory was refused because it could not be counted"
+               : "some GPU memory went uncounted and unlimited, so these figures may be too low";
+}
+
+void print_uncounted(FILE *out, const struct quota_snapshot *quota)
+{
+    if (quota->has_uncounted)
+        fprintf(out, "  warning: %s: %s\n", uncounted_summary(quota), quota->uncounted.reason);
+}
+
 struct short_text number_text(int number)
 {
     struct short_text result = {"-"};

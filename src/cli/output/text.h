@@ -7,6 +7,12 @@
 /* Such as "memory 4 GiB, compute 30% (cap)", without a line break. */
 void print_limits(FILE *out, const struct limits *limits);
 
+/* For a quota that has_uncounted: what became of the memory. The reason is to follow. */
+const char *uncounted_summary(const struct quota_snapshot *quota);
+
+/* Prints that as a line of warning, if it applies. */
+void print_uncounted(FILE *out, const struct quota_snapshot *quota);
+
 /* A table always has the PID first and the command last. */
 enum {
     COLUMN_RANK = 1,

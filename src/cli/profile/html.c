@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/output/text.h"
 #include "cli/profile/profile.h"
 #include "quota/paths.h"
 #include "util/clock.h"
@@ -250,9 +251,11 @@ bool timeline_write_html(FILE *out, const struct timeline *timeline)
     static struct plot plot;
     const struct quota_snapshot *quota = timeline->quota;
     WRITE_PART(out, "header", quota_name(quota->path).text, quota->command);
+    if (quota->has_uncounted)
+        WRITE_PART(out, "warning", uncounted_summary(quota), quota->uncounted.reason);
     if (timeline->is_truncated)
         WRITE_PART(out, "notice", "The log was full before the command ended; the plots stop there.");
-    else if (!timeline->step_count)
+    else if (!timeline->step_count && !quota->has_uncounted)
         WRITE_PART(out, "notice", "No GPU memory was used.");
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
         for (enum grouping grouping = BY_LIBRARY; grouping < GROUPINGS; grouping++) {

@@ -60,7 +60,8 @@ void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
             print_gpu(out, lineage, gpu);
             used_any = true;
         }
-    if (!used_any)
+    print_uncounted(out, quota);
+    if (!used_any && !quota->has_uncounted)
         fprintf(out, "  No GPU memory was used.\n");
 }
 

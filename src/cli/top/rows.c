@@ -1,5 +1,6 @@
 #include "cli/top/rows.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,7 +70,8 @@ static struct row *add_quota_row(struct row_builder *builder, const struct found
         str_format(row->name, sizeof row->name, "%s/%s", container->pod, container->name);
     else
         str_format(row->name, sizeof row->name, "container %.12s", container->name);
-    str_format(row->note, sizeof row->note, "%s%s%s%s%s", quota->snapshot.active ? "" : "(ended) ",
+    str_format(row->note, sizeof row->note, "%s%s%s%s%s%s", quota->snapshot.active ? "" : "(ended) ",
+               quota->snapshot.has_uncounted ? "(counting failed) " : "",
                limits->options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "",
                *container->namespace ? "namespace " : "", container->namespace,
                *container->namespace ? "" : quota->snapshot.command);
@@ -118,6 +120,12 @@ static void add_quota(struct row_builder *builder, const struct found_quota *quo
     row->limit = gpu->limit;
     row->peak = gpu->peak;
     row->refusals = gpu->refusals;
+    if (gpu->driver_failures) {
+        char note[sizeof row->note];
+        str_format(note, sizeof note, "(%" PRIu64 " failed in the driver) %s", gpu->driver_failures,
+                   row->note);
+        str_copy(row->note, sizeof row->note, note);
+    }
     row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
     row->share_percent = 100 * share_on_gpu(gpu);
     update_history(row, history_get(quota->snapshot.path, &gpu->id, 0), gpu->gpu_ns);

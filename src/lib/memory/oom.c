@@ -1,12 +1,31 @@
 /* Records a failed request in the ledgers, and tells the user in one line. */
+#include <stdlib.h>
+
 #include "lib/memory/allocation.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 
 static int64_t quiet_until;
 
+#pragma weak on_exit /* musl lacks it */
+
+/* Only the process itself knows its exit status, which tells `explain` that it survived a failure. This takes
+ * no lock, since the program may exit from a signal handler. */
+static void note_exit(int status, void *unused)
+{
+    (void)unused;
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    struct process_id self = process_self();
+    for (int level = 0; status == 0 && hierarchy && level < hierarchy->depth; level++)
+        if (ledger_guard(&hierarchy->levels[level]))
+            ledger_note_clean_exit(&hierarchy->levels[level], &self);
+}
+
 static void record(const struct allocation *allocation, struct level *level, struct failure_facts facts)
 {
+    static bool watches_exit;
+    if (!watches_exit && on_exit)
+        watches_exit = on_exit(note_exit, NULL) == 0;
     facts.kind = allocation->kind;
     facts.gpu = level->gpu;
     facts.slot_index = level->slot->slot_index;
@@ -33,6 +52,8 @@ void oom_quota_full(const struct allocation *allocation, const struct level *ful
         facts.cause = level < full ? CAUSE_OUTER_QUOTA_FULL : only_warns ? CAUSE_OVERRUN : CAUSE_QUOTA_FULL;
         if (level == full || (level < full && !only_warns))
             record(allocation, level, facts);
+        else if (!only_warns)
+            ledger_slot_add_flags(level->ledger, level->slot, SLOT_REFUSED_INSIDE);
     }
 
     int64_t now = clock_ns(CLOCK_MONOTONIC);

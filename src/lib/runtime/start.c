@@ -6,8 +6,11 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "config/env.h"
+#include "hami/read.h"
 #include "lib/runtime/private.h"
 #include "nvidia/rm_ioctl.h"
 #include "util/bypass.h"
@@ -65,7 +68,7 @@ bool runtime_cannot_count(const char *reason)
     struct hierarchy *hierarchy = runtime_hierarchy();
     bool refuses = must_refuse();
     for (int level = 0; hierarchy && level < hierarchy->depth; level++)
-        ledger_note_uncounted(&hierarchy->levels[level]);
+        ledger_note_uncounted(&hierarchy->levels[level], reason, refuses);
 
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     if (now < quiet_until && quiet_fork_count == fork_count)
@@ -82,6 +85,22 @@ bool runtime_cannot_count(const char *reason)
     return refuses;
 }
 
+/* The fault may lie in the settings or in an enclosing quota. The process's own ledger, if it exists, can
+ * then still tell `explain` of it. */
+static void note_failed_start(const struct effective_config *config, const char *reason, bool refuses)
+{
+    struct ledger ledger;
+    struct error ignored;
+    struct stat status;
+    char path[LEDGER_PATH];
+    if (config_own_ledger(config, path, &ignored) && lstat(path, &status) == 0 &&
+        (status.st_uid == geteuid() || status.st_uid == 0) &&
+        ledger_open(&ledger, locate_ledger(path), NULL, &ignored)) {
+        ledger_note_uncounted(&ledger, reason, refuses);
+        ledger_close(&ledger);
+    }
+}
+
 static struct membership *open_membership(bool *fails_open, struct error *error)
 {
     static atomic_bool has_read;
@@ -95,6 +114,8 @@ static struct membership *open_membership(bool *fails_open, struct error *error)
         membership->hami = config->hami;
         *fails_open = config_fails_open(config);
         is_open = hierarchy_open(&membership->hierarchy, config, error);
+        if (!is_open)
+            note_failed_start(config, error->text, !*fails_open);
     }
     free(config);
     if (is_open)
