@@ -1,9 +1,9 @@
 /* The rate limiter for GPU time, a token bucket in its virtual-time form (GCRA). It reads no clock and never
  * sleeps.
  *
- * A quota has one timestamp for each GPU, paid_until. Booking a nanosecond of GPU time advances it by 1 /
- * share. Work may start at its previous value, so a long kernel runs first and is paid for afterwards. Each
- * booking is one compare-and-swap, so no process can block another.
+ * A quota has one timestamp for each GPU, paid_until. Booking GPU time t advances it by t / share. Work may
+ * start at its previous value, so a long kernel runs first and is paid for afterwards. Each booking is one
+ * compare-and-swap, so no process can block another.
  *
  * Callers give and get times on their own CLOCK_MONOTONIC. The ledger holds them on the host's, so that
  * processes in different time namespaces agree. */
@@ -37,8 +37,7 @@ void rate_limit_add_wait(struct rate_limit limit, int64_t wait_ns);
 void rate_limit_add_gpu_time(struct rate_limit limit, int64_t gpu_ns);
 uint64_t rate_limit_gpu_time(struct rate_limit limit); /* of the whole quota */
 
-/* A quota that may burst is held to its share for CONTENTION_TIMEOUT after any process has seen a neighbour.
- */
+/* A quota that may burst is held to its share while any of its processes sees a neighbour. */
 void rate_limit_note_neighbour(struct rate_limit limit, int64_t now);
 bool rate_limit_has_neighbour(struct rate_limit limit, int64_t now);
 

@@ -84,14 +84,15 @@ static void require(bool condition, const char *problem)
     if (condition)
         return;
     fprintf(stderr, "virtual GPU: %s\n", problem);
-    kill(world->contexts[0].pid, SIGABRT);
     abort();
 }
 
 /* The GPU */
 
+// NOLINTBEGIN(bugprone-macro-parentheses): i is a name to declare
 #define FOR_EACH_NONEMPTY(i, context) \
     for (uint32_t left = (context)->nonempty, i; left && (i = __builtin_ctz(left), true); left &= left - 1)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static struct operation *first_operation(struct context *context, uint32_t stream)
 {
@@ -237,8 +238,9 @@ void virtual_stop(void)
 
 static void on_crash(int number)
 {
-    signal(SIGABRT, SIG_DFL);
-    require(false, number == SIGABRT ? "a process aborted" : "a process crashed");
+    kill(world->contexts[0].pid, SIGKILL);
+    signal(number, SIG_DFL);
+    raise(number);
 }
 
 int virtual_spawn(void (*body)(const void *), const void *argument)

@@ -214,8 +214,8 @@ static CUresult read_timestamp(struct event_timer *timer, struct event *event)
     event->time = (timer->origin ? timer->origin->time : 0) + (int64_t)((double)milliseconds * MILLISECOND);
     event->has_time = true;
     if (!timer->origin || milliseconds > 1000) {
-        event_release(timer, timer->origin);
         event->references++;
+        event_release(timer, timer->origin);
         timer->origin = event;
     }
     return CUDA_SUCCESS;
@@ -248,6 +248,7 @@ static void poll_probes(struct event_timer *timer)
 /* Returns by how much the batch was underpaid. */
 static int64_t measure(struct event_timer *timer, const struct batch *batch)
 {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the batch holds a reference to each event
     struct span span = {batch->start->time + batch->idle, batch->end->time};
     double uncovered = (double)contention_add_span(&timer->contention, span, batch->count);
     double fraction = probes_have_a_queue(timer) ? contention_own_fraction(&timer->contention) : 1;

@@ -156,7 +156,7 @@ void tokens_note_probe(struct tokens *tokens, bool was_present)
 
 static int64_t balance(const struct tokens *tokens)
 {
-    return tokens->level - tokens->floor;
+    return tokens->top - tokens->bottom;
 }
 
 /* Adds spent time to the ledgers' counters. They never fall: an overestimate is deducted from later use. */

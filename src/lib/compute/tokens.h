@@ -9,9 +9,9 @@ struct tokens {
     const struct account *account;
     struct rate_limit limits[LEVELS_MAX];
 
-    /* The balance is GPU time that is booked and not yet spent. It is level - floor: launches lower the
-     * level, and a refund raises the floor, so a launch that races with a refund cannot undo it. */
-    _Atomic int64_t level, floor;
+    /* The balance is GPU time that is booked and not yet spent. It is top - bottom: launches lower the top
+     * and a refund raises the bottom, so a launch that races with a refund cannot undo it. */
+    _Atomic int64_t top, bottom;
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
@@ -38,23 +38,23 @@ bool tokens_have_share(const struct tokens *tokens);
  * threads that race here may pay for only one launch. */
 static inline bool tokens_try_spend(struct tokens *tokens, int64_t cost)
 {
-    int64_t level = atomic_load_explicit(&tokens->level, memory_order_relaxed) - cost;
-    bool is_covered = level >= atomic_load_explicit(&tokens->floor, memory_order_relaxed);
+    int64_t top = atomic_load_explicit(&tokens->top, memory_order_relaxed) - cost;
+    bool is_covered = top >= atomic_load_explicit(&tokens->bottom, memory_order_relaxed);
     if (is_covered)
-        atomic_store_explicit(&tokens->level, level, memory_order_relaxed);
+        atomic_store_explicit(&tokens->top, top, memory_order_relaxed);
     return is_covered;
 }
 
 static inline void tokens_add(struct tokens *tokens, int64_t gpu_ns)
 {
-    tokens->level += gpu_ns;
+    tokens->top += gpu_ns;
 }
 
 /* Empties the balance and returns it. It is negative if a launch raced with the previous call. */
 static inline int64_t tokens_take_all(struct tokens *tokens)
 {
-    int64_t level = tokens->level;
-    return level - atomic_exchange(&tokens->floor, level);
+    int64_t top = tokens->top;
+    return top - atomic_exchange(&tokens->bottom, top);
 }
 
 struct quantum {
