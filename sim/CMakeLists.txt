@@ -23,7 +23,7 @@ target_link_libraries(gpusim-preload PRIVATE gpusim-kernel ${CMAKE_DL_LIBS})
 
 gpusim_library(gpusim-cuda cuda client/rm.c
   cuda/blocks.c cuda/capture.c cuda/context.c cuda/device.c cuda/entry.c cuda/event.c cuda/launch.c
-  cuda/memory.c cuda/objects.c cuda/pool.c cuda/sharing.c cuda/stream.c cuda/vmm.c)
+  cuda/managed_pool.c cuda/memory.c cuda/objects.c cuda/pool.c cuda/sharing.c cuda/stream.c cuda/vmm.c)
 gpusim_library(gpusim-nvml nvidia-ml client/rm.c nvml/device.c nvml/processes.c)
 foreach(stand_in gpusim-cuda gpusim-nvml)
   set_target_properties(${stand_in} PROPERTIES SOVERSION 1)

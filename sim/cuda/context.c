@@ -240,7 +240,7 @@ API(cuCtxSynchronize_v2, struct context *context)
     TRY(check_context_not_capturing(context));
     TRY(check_unsafe_call());
     TRY(wait_for_position(context, context->submitted));
-    pool_trim(context->device);
+    pools_after_wait(context->device);
     return SUCCESS;
 }
 VARIANT(cuCtxSynchronize, (void), cuCtxSynchronize_v2(NULL))

@@ -56,6 +56,15 @@
     CALL(cuMemGetAddressRange, _v2, 3020)               \
     CALL(cuPointerGetAttribute, , 4000)                 \
     STREAM_CALL(cuMemAllocAsync, , 11020)               \
+    STREAM_CALL(cuMemAllocFromPoolAsync, , 11020)       \
+    CALL(cuMemPoolCreate, , 11020)                      \
+    CALL(cuMemPoolDestroy, , 11020)                     \
+    CALL(cuMemPoolTrimTo, , 11020)                      \
+    CALL(cuMemPoolGetAttribute, , 11020)                \
+    CALL(cuMemPoolSetAttribute, , 11020)                \
+    CALL(cuMemGetDefaultMemPool, , 13000)               \
+    CALL(cuMemGetMemPool, , 13000)                      \
+    CALL(cuMemSetMemPool, , 13000)                      \
     STREAM_CALL(cuMemFreeAsync, , 11020)                \
     CALL(cuMemGetAllocationGranularity, , 10020)        \
     CALL(cuMemCreate, , 10020)                          \
@@ -109,6 +118,7 @@
     STREAM_CALL(cuLaunchKernel, , 4000)                 \
     STREAM_CALL(cuLaunchKernelEx, , 11060)              \
     STREAM_CALL(cuLaunchCooperativeKernel, , 9000)      \
+    CALL(cuLaunchCooperativeKernelMultiDevice, , 9000)  \
     CALL(cuGraphInstantiate, _v2, 11000)                \
     CALL(cuGraphInstantiateWithFlags, , 11040)          \
     CALL(cuGraphDestroy, , 10000)                       \

@@ -89,7 +89,7 @@ API(cuEventSynchronize, struct event *event)
         TRY(wait_for_position(context, event->position));
     while (is_a(TYPE_EVENT, event) && event->mark == mark && !is_complete(event))
         sleep_unlocked(SLICE_POLL_NS);
-    pool_trim(context->device);
+    pools_after_wait(context->device);
     return SUCCESS;
 }
 

@@ -136,6 +136,23 @@ static result launch(const struct launch_config *config, struct stream *stream,
 STREAM_API(cuLaunchKernel, (LAUNCH_PARAMETERS, void **extra), LAUNCH(extra))
 STREAM_API(cuLaunchCooperativeKernel, (LAUNCH_PARAMETERS), LAUNCH(NULL))
 
+struct device_launch {
+    const struct function *function;
+    unsigned grid[3], block[3], shared_bytes;
+    struct stream *stream;
+    void **parameters;
+};
+
+API(cuLaunchCooperativeKernelMultiDevice, const struct device_launch *list, unsigned count, unsigned flags)
+{
+    REQUIRE(list && count && !flags, ERROR_INVALID_VALUE);
+    for (const struct device_launch *each = list; each < list + count; each++)
+        TRY(cuLaunchCooperativeKernel(each->function, each->grid[0], each->grid[1], each->grid[2],
+                                      each->block[0], each->block[1], each->block[2], each->shared_bytes,
+                                      each->stream, each->parameters));
+    return SUCCESS;
+}
+
 API(cuLaunchKernelEx, const struct launch_config *config, const struct function *function, void **parameters,
     void **extra)
 {

@@ -74,7 +74,7 @@ API(cuMemAllocManaged, uint64_t *address, size_t size, unsigned flags)
     TRY(block_map(block));
     uvm_validate(block->address, block->size);
     *address = block->address;
-    return range_add((struct range){*address, size, RANGE_MANAGED, block->device, block, NULL, NULL});
+    return range_add((struct range){*address, size, RANGE_MANAGED, block->device, block, NULL, NULL, NULL});
 }
 
 API(cuMemFree_v2, uint64_t address)
@@ -84,7 +84,7 @@ API(cuMemFree_v2, uint64_t address)
     if (!address)
         return current_context(&context);
     TRY(check_unsafe_call());
-    return free_address(address);
+    return free_address(address, NULL);
 }
 
 API(cuMemGetInfo_v2, size_t *free_bytes, size_t *total)

@@ -36,6 +36,7 @@ struct range {
     struct device *device;
     struct block *block;
     struct range *previous, *next; /* in the block */
+    struct memory_pool *pool;      /* if it is from a managed pool */
 };
 
 /* blocks.c */
@@ -63,8 +64,15 @@ void range_remove(struct range *range);
 
 /* pool.c */
 /* Frees what any of the allocation calls returned; pooled memory goes back to its pool. */
-result free_address(uint64_t address);
+result free_address(uint64_t address, const struct stream *stream);
+result pool_allocate(struct device *device, uint64_t *address, size_t size);
 void pool_trim(struct device *device);
+/* Every pool gives back what it can spare. */
+void pools_after_wait(struct device *device);
+
+/* managed_pool.c. The stream is NULL for a free that is not stream-ordered. */
+void managed_pool_free(struct range *range, const struct stream *stream);
+void managed_pools_after_wait(void);
 
 /* sharing.c */
 result share_with_peers(struct block *block);

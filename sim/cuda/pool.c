@@ -32,6 +32,12 @@ void pool_trim(struct device *device)
     shrink(&pools[device->ordinal], blocks_for(pools[device->ordinal].in_use));
 }
 
+void pools_after_wait(struct device *device)
+{
+    pool_trim(device);
+    managed_pools_after_wait();
+}
+
 static result grow(struct device *device, size_t count)
 {
     struct pool *pool = &pools[device->ordinal];
@@ -57,13 +63,8 @@ static void pool_free(struct range *range)
     range_remove(range);
 }
 
-static result allocate(uint64_t *address, size_t size, struct stream *stream)
+result pool_allocate(struct device *device, uint64_t *address, size_t size)
 {
-    ENTER();
-    TRY(find_stream(stream, &stream));
-    REQUIRE(address && size, ERROR_INVALID_VALUE);
-    REQUIRE(!stream->capture, ERROR_NOT_SUPPORTED);
-    struct device *device = stream->header.context->device;
     struct pool *pool = &pools[device->ordinal];
     /* A pool is bounded by the total seen at start-up, so it cannot follow a limit that is raised far. */
     REQUIRE(size <= 2 * device->total - pool->in_use, ERROR_OUT_OF_MEMORY);
@@ -74,14 +75,25 @@ static result allocate(uint64_t *address, size_t size, struct stream *stream)
     pool->in_use += round_up(size, POOL_ALIGNMENT);
     return SUCCESS;
 }
+
+static result allocate(uint64_t *address, size_t size, struct stream *stream)
+{
+    ENTER();
+    TRY(find_stream(stream, &stream));
+    REQUIRE(address && size, ERROR_INVALID_VALUE);
+    REQUIRE(!stream->capture, ERROR_NOT_SUPPORTED);
+    return pool_allocate(stream->header.context->device, address, size);
+}
 STREAM_API(cuMemAllocAsync, (uint64_t * address, size_t size, struct stream *stream),
            allocate(address, size, stream))
 
-result free_address(uint64_t address)
+result free_address(uint64_t address, const struct stream *stream)
 {
     struct range *range = range_find(address, 1, false);
     REQUIRE(range && range->address == address && range->kind <= RANGE_POOLED, ERROR_INVALID_VALUE);
-    if (range->kind == RANGE_POOLED)
+    if (range->pool)
+        managed_pool_free(range, stream);
+    else if (range->kind == RANGE_POOLED)
         pool_free(range);
     else
         range_remove(range);
@@ -93,6 +105,6 @@ static result release(uint64_t address, struct stream *stream)
     ENTER();
     TRY(find_stream(stream, &stream));
     REQUIRE(!stream->capture, ERROR_NOT_SUPPORTED);
-    return free_address(address);
+    return free_address(address, stream);
 }
 STREAM_API(cuMemFreeAsync, (uint64_t address, struct stream *stream), release(address, stream))

@@ -50,7 +50,8 @@ API(cuIpcOpenMemHandle_v2, uint64_t *address, struct ipc_handle handle, unsigned
     TRY(block_adopt(context, context->device, own, handle.block_size, &block));
     TRY(block_map(block));
     *address = block->address + handle.offset;
-    return range_add((struct range){*address, handle.size, RANGE_IMPORTED, block->device, block, NULL, NULL});
+    return range_add(
+        (struct range){*address, handle.size, RANGE_IMPORTED, block->device, block, NULL, NULL, NULL});
 }
 VARIANT(cuIpcOpenMemHandle, (uint64_t * address, struct ipc_handle handle, unsigned flags),
         cuIpcOpenMemHandle_v2(address, handle, flags))

@@ -144,7 +144,7 @@ static result finish(struct stream *stream, bool wait)
     if (!wait)
         return has_reached(context, stream_tail(stream)) ? SUCCESS : ERROR_NOT_READY;
     TRY(wait_for_position(context, stream_tail(stream)));
-    pool_trim(context->device);
+    pools_after_wait(context->device);
     return SUCCESS;
 }
 STREAM_API(cuStreamQuery, (struct stream * stream), finish(stream, false))

@@ -87,7 +87,7 @@ API(cuMemMap, uint64_t address, size_t size, size_t offset, uint64_t handle, uin
             ERROR_INVALID_VALUE);
     TRY(uvm_map(address, size, block->handle));
     block->users++;
-    return range_add((struct range){address, size, RANGE_MAPPING, block->device, block, NULL, NULL});
+    return range_add((struct range){address, size, RANGE_MAPPING, block->device, block, NULL, NULL, NULL});
 }
 
 static bool is_whole_mappings(uint64_t address, uint64_t size)

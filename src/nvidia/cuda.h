@@ -9,7 +9,7 @@
 typedef int CUresult;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
-typedef void *CUcontext, *CUstream, *CUevent, *CUfunction, *CUgraphExec;
+typedef void *CUcontext, *CUstream, *CUevent, *CUfunction, *CUgraphExec, *CUmemoryPool;
 
 enum {
     CUDA_SUCCESS = 0,
@@ -19,6 +19,9 @@ enum {
 
     CU_MEM_ATTACH_GLOBAL = 1,
     CU_MEM_ATTACH_HOST = 2,
+    CU_MEM_ALLOCATION_TYPE_MANAGED = 2,
+    CU_MEM_LOCATION_TYPE_DEVICE = 1,
+    CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_CAPTURE_MODE_RELAXED = 2,
 };
@@ -34,9 +37,26 @@ typedef struct {
 } CUlaunchConfig;
 
 typedef struct {
+    CUfunction function;
+    unsigned grid[3], block[3], shared_bytes;
+    CUstream stream;
+    void **values;
+} CUDA_LAUNCH_PARAMS;
+
+typedef struct {
     int type, requested_handle_types, location_type, location_id;
     uint64_t unused[2];
 } CUmemAllocationProp;
+
+typedef struct {
+    int type, id;
+} CUmemLocation;
+
+/* Only its start. */
+typedef struct {
+    int type, handle_types;
+    CUmemLocation location;
+} CUmemPoolProps;
 
 #define CUDA_FUNCTIONS(F)                                                                           \
     F(cuInit, (unsigned))                                                                           \
@@ -50,6 +70,9 @@ typedef struct {
     F(cuMemCreate, (unsigned long long *, size_t, const CUmemAllocationProp *, unsigned long long)) \
     F(cuMemRelease, (unsigned long long))                                                           \
     F(cuMemGetInfo_v2, (size_t *, size_t *))                                                        \
+    F(cuMemFreeAsync, (CUdeviceptr, CUstream))                                                      \
+    F(cuMemPoolGetAttribute, (CUmemoryPool, int, void *))                                           \
+    F(cuMemPoolTrimTo, (CUmemoryPool, size_t))                                                      \
     F(cuCtxGetCurrent, (CUcontext *))                                                               \
     F(cuCtxSetCurrent, (CUcontext))                                                                 \
     F(cuCtxPushCurrent_v2, (CUcontext))                                                             \
@@ -59,6 +82,7 @@ typedef struct {
     F(cuDeviceGetUuid, (uint8_t *, CUdevice))                                                       \
     F(cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *))                                    \
     F(cuStreamCreateWithPriority, (CUstream *, unsigned, int))                                      \
+    F(cuStreamSynchronize, (CUstream))                                                              \
     F(cuStreamQuery, (CUstream))                                                                    \
     F(cuStreamIsCapturing, (CUstream, int *))                                                       \
     F(cuThreadExchangeStreamCaptureMode, (int *))                                                   \

@@ -130,6 +130,25 @@ def alloc_async(size, stream=0):
     return get("cuMemAllocAsync", size, stream)
 
 
+POOL_ENTRIES = ["cuMemPoolCreate", "cuMemGetDefaultMemPool", "cuMemGetMemPool"]
+
+
+def managed_pool(entry="cuMemPoolCreate", device=0):
+    """With a device of None, the pool has no preferred location."""
+    location = (0, 0) if device is None else (1, device)
+    if entry == "cuMemPoolCreate":
+        return get(entry, (c_int * 22)(2, 0, *location))
+    return get(entry, (c_int * 2)(*location), 2)
+
+
+def keep_freed_memory(pool):
+    call("cuMemPoolSetAttribute", pool, 4, byref(c_uint64(2**64 - 1)))
+
+
+def alloc_from_pool(size, pool, stream=0):
+    return get("cuMemAllocFromPoolAsync", size, pool, stream)
+
+
 def free(address):
     call("cuMemFree_v2", address)
 
@@ -200,6 +219,10 @@ def launch(kernel, nanoseconds, stream=0, entry="cuLaunchKernel", address=None):
     parameters = (c_void_p * 1)(ctypes.addressof(duration))
     if "KernelEx" in entry:
         call(address or entry, byref(_LaunchConfig((1,) * 6, 0, stream)), kernel, parameters, None)
+    elif "MultiDevice" in entry:
+        ones = 1 << 32 | 1
+        only = (c_uint64 * 7)(kernel, ones, ones, ones, 0, stream, ctypes.addressof(parameters))
+        call(address or entry, only, 1, 0)
     else:
         call(address or entry, kernel, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None)
 

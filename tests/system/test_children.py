@@ -16,7 +16,8 @@ WARNING = "programs started from here are outside the quota"
 
 
 def limits(kind, folder):
-    return {"hami": {"CUDA_DEVICE_MEMORY_LIMIT": "2048m", "CUDA_DEVICE_MEMORY_SHARED_CACHE": folder / "a.cache"},
+    return {"hami": {"CUDA_DEVICE_MEMORY_LIMIT": "2048m",
+                     "CUDA_DEVICE_MEMORY_SHARED_CACHE": folder / "a.cache"},
             "own": {"GPUQUOTA_MEMORY": "2G", "GPUQUOTA_LEDGER": folder / "a.ledger"}}[kind]
 
 
@@ -37,7 +38,8 @@ def test_each_missing_variable_is_restored(machine, tmp_path, kind):
 
 
 @pytest.mark.parametrize("size", [1000, 60_000, 125_000])
-@pytest.mark.parametrize("call", ["libc.system(command)", "libc.pclose(ctypes.c_void_p(libc.popen(command, b'w')))"],
+@pytest.mark.parametrize("call", ["libc.system(command)",
+                                  "libc.pclose(ctypes.c_void_p(libc.popen(command, b'w')))"],
                          ids=["system", "popen"])
 def test_a_long_shell_command_full_of_quotes(machine, call, size):
     result = machine.run(*QUOTA, *python(f"""
@@ -52,7 +54,8 @@ print({call} >> 8)"""))
 
 def test_a_shell_command_with_no_room_for_the_variables_says_so(machine):
     longest = 32 * os.sysconf("SC_PAGESIZE") - 1
-    result = machine.run(*QUOTA, *python(f"os.environ.clear(); print(os.system(':' + ' ' * {longest - 1}) >> 8)"))
+    code = f"os.environ.clear(); print(os.system(':' + ' ' * {longest - 1}) >> 8)"
+    result = machine.run(*QUOTA, *python(code))
     assert output(result) == "127\n" and "leaves no room" in result.stderr
 
 

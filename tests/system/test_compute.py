@@ -64,6 +64,7 @@ LAUNCHES = {
     "plain": LAUNCH,
     "legacy-stream": "cuda.launch(kernel, 2 * MS)",
     "ex": "cuda.launch(kernel, 2 * MS, stream, 'cuLaunchKernelEx')",
+    "multi-device": "cuda.launch(kernel, 2 * MS, stream, 'cuLaunchCooperativeKernelMultiDevice')",
     "cooperative": "cuda.launch(kernel, 2 * MS, stream, 'cuLaunchCooperativeKernel')",
     "per-thread": "cuda.launch(kernel, 2 * MS, 0, 'cuLaunchKernel_ptsz')",
     "by-address": "cuda.launch(kernel, 2 * MS, address=cuda.proc_address('cuLaunchKernel', per_thread=True))",

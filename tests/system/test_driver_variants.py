@@ -94,4 +94,5 @@ def test_memory_imported_on_a_unified_gpu_is_counted(new_machine):
 def test_the_simulator_can_refuse_tags_as_gvisor_does(new_machine):
     worker = new_machine("--no-tags").worker()
     worker("c = rm.Client(); handle, _ = c.allocate(MIB)")
-    assert all(worker(f"rm.status_of({call})") for call in ("c.set_tag, handle, 1", "c.get_tag, handle", "c.heap_info"))
+    for call in "c.set_tag, handle, 1", "c.get_tag, handle", "c.heap_info":
+        assert worker(f"rm.status_of({call})") != 0

@@ -42,7 +42,8 @@ static struct {
  * that turns one kind of call into another, such as a plain allocation into a managed one, is handled for
  * both. */
 static THREAD_LOCAL struct {
-    bool AS_DATA, MANAGED, FREEING, PACED, WAITING, QUERYING, DELEGATE, REPLACING;
+    bool AS_DATA, MANAGED, FROM_POOL, NOTING_POOL, RELEASING, FREEING, PACED, WAITING, QUERYING, DELEGATE,
+        REPLACING;
 } is_inside;
 
 int cuda_hook_index(const char *name)
@@ -180,6 +181,7 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
 
 #define ALWAYS true
 #define IF_TIMED compute_may_be_on()
+#define IF_POOLS pools_are_in_use()
 #define IF_MANAGED managed_is_in_use()
 
 /* This only labels memory for the reports; the ioctl hook does the counting. */
@@ -191,13 +193,13 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
         call_result;                                                            \
     })
 
-#define FREEING(call, address)                          \
-    __extension__({                                     \
-        uint64_t ticket = managed_before_free(address); \
-        CUresult call_result = (call);                  \
-        if (ticket && call_result == CUDA_SUCCESS)      \
-            managed_after_free(address, ticket);        \
-        call_result;                                    \
+#define FREEING(call, address, is_synchronous)                   \
+    __extension__({                                              \
+        uint64_t ticket = managed_before_free(address);          \
+        CUresult call_result = (call);                           \
+        if (ticket && call_result == CUDA_SUCCESS)               \
+            managed_after_free(address, ticket, is_synchronous); \
+        call_result;                                             \
     })
 
 /* The shape and stream are evaluated only for a valid call. */
@@ -218,6 +220,17 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
         if (call_result == CUDA_SUCCESS) \
             correct(__VA_ARGS__);        \
         call_result;                     \
+    })
+
+#define FROM_POOL(call, size, ...) \
+    AS_DATA(pools_are_in_use() ? pool_allocate(real, __VA_ARGS__) : (call), size)
+#define NOTING_POOL(call, ...) pool_note(call, __VA_ARGS__)
+
+#define RELEASING(call, unused)        \
+    __extension__({                    \
+        CUresult call_result = (call); \
+        pools_refund_released();       \
+        call_result;                   \
     })
 
 #define REPLACING(call, function) replace_function(call, function)

@@ -92,6 +92,23 @@ request_handler sharing_on_duplicate, sharing_on_share, sharing_on_export, shari
 /* Locked. For the last release of an allocation that has a tag. */
 void sharing_forget(const struct allocation *allocation);
 
+/* ---- managed.c and pools.c */
+
+struct pool;
+
+static inline int managed_fd(const struct allocation *allocation)
+{
+    return allocation->account->client->fd;
+}
+
+/* Raises a pending charge of managed memory to this size. It makes the allocation if *allocation is NULL, and
+ * the caller releases that. */
+enum admission managed_charge(struct allocation **allocation, const uint8_t uuid[16], uint64_t bytes);
+
+/* Locked. A pointer from a pool holds a reference to it, which its free drops together with its bytes. */
+void managed_add_pooled(CUdeviceptr address, struct pool *pool, uint64_t bytes);
+void pool_release(struct pool *pool, uint64_t bytes);
+
 /* ---- query.c */
 
 request_handler query_on_memory, query_on_processes;

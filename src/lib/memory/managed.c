@@ -10,6 +10,8 @@ struct range {
     uint64_t ticket;            /* tells it from a later range at the same address */
     CUcontext context;
     struct allocation *allocation;
+    struct pool *pool; /* in place of the last two, since a pool outlives its contexts */
+    uint64_t pooled_bytes;
 };
 
 _Atomic size_t managed_range_count;
@@ -30,31 +32,34 @@ static void unlock_and_leave(struct caller_state caller)
     runtime_leave(caller);
 }
 
-static int fd_of(const struct allocation *allocation)
-{
-    return allocation->account->client->fd;
-}
-
 static void drop_range(struct range *range)
 {
     hashtable_remove(&ranges, &range->node);
     managed_range_count = ranges.count;
-    allocation_release(range->allocation, fd_of(range->allocation));
+    if (range->pool)
+        pool_release(range->pool, range->pooled_bytes);
+    else
+        allocation_release(range->allocation, managed_fd(range->allocation));
     free(range);
 }
 
 /* Without memory for the range, the allocation stays charged, which is the safe side. */
-static void add_range(CUdeviceptr address, CUcontext context, struct allocation *allocation)
+static void add_range(CUdeviceptr address, struct range new)
 {
     struct range *range = hashtable_find(&ranges, address);
-    allocation->references++;
     if (range)
         drop_range(range);
     if (!(range = malloc(sizeof *range)))
         return;
-    *range = (struct range){.ticket = ++last_ticket, .context = context, .allocation = allocation};
+    *range = new;
+    range->ticket = ++last_ticket;
     hashtable_insert(&ranges, &range->node, address);
     managed_range_count = ranges.count;
+}
+
+void managed_add_pooled(CUdeviceptr address, struct pool *pool, uint64_t bytes)
+{
+    add_range(address, (struct range){.pool = pool, .pooled_bytes = bytes});
 }
 
 /* An inner quota cannot exempt itself from an outer one's limit. */
@@ -72,8 +77,7 @@ static bool is_ignored(struct hierarchy *hierarchy, const struct gpu *gpu)
     return ignored;
 }
 
-/* The caller releases the allocation, if it gets one. */
-static enum admission charge(struct allocation **allocation, const uint8_t uuid[16], size_t bytes)
+enum admission managed_charge(struct allocation **allocation, const uint8_t uuid[16], uint64_t bytes)
 {
     struct error error;
     struct hierarchy *hierarchy = runtime_start(-1, &error);
@@ -85,16 +89,12 @@ static enum admission charge(struct allocation **allocation, const uint8_t uuid[
     bool ignored = client && is_ignored(hierarchy, gpu);
     if (!client)
         fail(&error, "managed memory was requested on a GPU that the library did not see being opened");
-    else if (!ignored)
+    else if (!ignored && !*allocation)
         *allocation = allocation_new(client, gpu, client->fd, KIND_MANAGED, &error);
     runtime_unlock();
     if (!*allocation)
         return ignored ? UNCOUNTED : admit_uncounted(error.text);
-    call_context.bytes = bytes;
-    enum admission admission =
-        allocation_charge(*allocation, fd_of(*allocation), round_up(bytes, LEDGER_PAGE));
-    call_context.bytes = 0;
-    return admission;
+    return allocation_charge(*allocation, managed_fd(*allocation), round_up(bytes, LEDGER_PAGE));
 }
 
 CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned), CUdeviceptr *address,
@@ -108,16 +108,19 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
 
     struct allocation *allocation = NULL;
     struct caller_state caller = runtime_enter();
-    enum admission admission = charge(&allocation, uuid, bytes);
+    struct call_context outer = call_context;
+    call_context.bytes = bytes;
+    enum admission admission = managed_charge(&allocation, uuid, bytes);
+    call_context = outer;
     CUresult result = admission == REFUSED ? CUDA_ERROR_OUT_OF_MEMORY : allocate(address, bytes, flags);
     bool is_charged = admission == ADMITTED && result == CUDA_SUCCESS;
     if (is_charged)
         allocation_commit(allocation, allocation->pending);
     runtime_lock();
     if (is_charged)
-        add_range(*address, context, allocation);
-    if (allocation)
-        allocation_release(allocation, fd_of(allocation));
+        add_range(*address, (struct range){.context = context, .allocation = allocation});
+    else if (allocation)
+        allocation_release(allocation, managed_fd(allocation));
     unlock_and_leave(caller);
     return result;
 }
@@ -131,13 +134,15 @@ uint64_t managed_before_free(CUdeviceptr address)
     return ticket;
 }
 
-void managed_after_free(CUdeviceptr address, uint64_t ticket)
+void managed_after_free(CUdeviceptr address, uint64_t ticket, bool is_synchronous)
 {
     struct caller_state caller = enter_and_lock();
     struct range *range = hashtable_find(&ranges, address);
     if (range && range->ticket == ticket)
         drop_range(range);
     unlock_and_leave(caller);
+    if (is_synchronous && pools_are_in_use())
+        pools_refund_released();
 }
 
 static void drop_if_in_context(void *range, void *context)

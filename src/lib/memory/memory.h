@@ -6,6 +6,7 @@
  *   oom.c           the record and the message of a failed request
  *   sharing.c       exports, imports and duplicates
  *   managed.c       managed memory, which is counted at the CUDA calls
+ *   pools.c         managed memory pools, likewise
  *   query.c         totals, free memory and process lists
  *   profile.c       the log for `run --profile`
  *   frameworks.c    what a process has loaded, for the advice in reports
@@ -56,9 +57,30 @@ static inline bool managed_is_in_use(void)
 
 /* Around a call that frees a pointer. The ticket is 0 for any pointer that is not managed. */
 uint64_t managed_before_free(CUdeviceptr address);
-void managed_after_free(CUdeviceptr address, uint64_t ticket);
+void managed_after_free(CUdeviceptr address, uint64_t ticket, bool is_synchronous);
 
 void managed_context_is_gone(CUcontext context);
+
+/* ---- Managed pools */
+
+extern _Atomic size_t managed_pool_count;
+
+static inline bool pools_are_in_use(void)
+{
+    return atomic_load_explicit(&managed_pool_count, memory_order_relaxed) > 0;
+}
+
+/* With the result of any call that returns a pool. */
+CUresult pool_note(CUresult result, const CUmemoryPool *handle, const CUmemLocation *location, int type);
+CUresult pool_destroy(CUresult (*destroy)(CUmemoryPool), CUmemoryPool handle);
+
+/* For any kind of pool. A null stream means stream_0. */
+typedef CUresult pool_allocator(CUdeviceptr *address, size_t bytes, CUmemoryPool handle, CUstream stream);
+CUresult pool_allocate(pool_allocator *allocate, CUdeviceptr *address, size_t bytes, CUmemoryPool handle,
+                       CUstream stream, CUstream stream_0);
+
+/* After a call in which pools may have released memory. */
+void pools_refund_released(void);
 
 /* ---- Profiles */
 
