@@ -60,7 +60,9 @@ static dlsym_function *find_libc_dlsym(void)
         map = map->l_prev;
     for (; map && !found; map = map->l_next)
         found = dynamic_section_libc_dlsym(map->l_addr, map->l_ld);
-    return cached = found ? found : musl_dlsym();
+    found = found ? found : musl_dlsym();
+    cached = found;
+    return found;
 }
 
 void *libc_dlsym(void *handle, const char *name)
@@ -126,7 +128,7 @@ static void *dlsym_of_hook(void *handle, const char *name)
 
 static void *hide_libc_dlsym(void *found)
 {
-    return found == find_libc_dlsym() ? dlsym_in_libc : found;
+    return found == find_libc_dlsym() ? (void *)dlsym_in_libc : found;
 }
 
 static void *dlsym_of_dlsym(void *handle, const char *name)
@@ -184,14 +186,14 @@ void *choose_dlsym(const struct lookup *lookup)
 void *choose_dlsym_in_libc(const struct lookup *lookup)
 {
     dlsym_function *next = find_libc_dlsym();
-    return is_bypassed || !lookup->name ? next : choose_with_redirect(lookup, next);
+    return is_bypassed || !lookup->name ? (void *)next : choose_with_redirect(lookup, next);
 }
 
 void *choose_dlvsym(const struct lookup *lookup)
 {
     if (is_bypassed || !lookup->name)
         return next_dlvsym();
-    return symbol_names_equal(lookup->name, "dlsym") ? dlvsym_of_dlsym
+    return symbol_names_equal(lookup->name, "dlsym") ? (void *)dlvsym_of_dlsym
                                                      : choose_with_redirect(lookup, next_dlvsym());
 }
 
@@ -253,7 +255,7 @@ static void *dlopen_in_main_namespace(const char *file, int flags)
 
 void *choose_dlopen_in_namespace(struct load *load)
 {
-    return is_libcuda(load->file) ? dlopen_in_main_namespace : choose_dlopen(load);
+    return is_libcuda(load->file) ? (void *)dlopen_in_main_namespace : choose_dlopen(load);
 }
 
 void dlsym_hooks_init(void)

@@ -113,7 +113,7 @@ CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned),
     enum admission admission = managed_charge(&allocation, uuid, bytes);
     call_context = outer;
     CUresult result = admission == REFUSED ? CUDA_ERROR_OUT_OF_MEMORY : allocate(address, bytes, flags);
-    bool is_charged = admission == ADMITTED && result == CUDA_SUCCESS;
+    bool is_charged = allocation && admission == ADMITTED && result == CUDA_SUCCESS;
     if (is_charged)
         allocation_commit(allocation, allocation->pending);
     runtime_lock();
