@@ -178,10 +178,12 @@ static struct cache *open_cache(void)
 static void start(int fd)
 {
     static const struct monitor_ops monitor = {is_capping, may_launch, report};
-    hierarchy = runtime_hierarchy();
-    ledger = hierarchy->hami;
-    if (!ledger)
+    static atomic_bool has_started;
+    struct hierarchy *opened_in = runtime_hierarchy();
+    if (!opened_in || !opened_in->hami || atomic_exchange(&has_started, true))
         return;
+    hierarchy = opened_in;
+    ledger = hierarchy->hami;
     if (runtime_hami_env()->log_level >= INFORMATIVE_LOG_LEVEL)
         announce();
     struct cache *opened = open_cache();

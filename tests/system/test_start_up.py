@@ -1,12 +1,14 @@
 """The library's start: beside the dynamic loader, after a passing fault, and after a change of user."""
 
+import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, cuda, rm
-from harness.host import SIMULATED
+from harness.host import SIMULATED, USERS
 from harness.machine import preloading
 from harness.paths import LIBRARY, PROGRAMS
 from harness.process import output, wait_until
 
 RACE = [PROGRAMS / "loader_race", PROGRAMS / "libstarts_in_constructor.so"]
+FILL = "sum(cuda.code_of(cuda.alloc, 512 * MIB) == 0 for _ in range(16))"
 
 
 def test_a_constructor_starts_nvml_while_another_preload_looks_up_ioctl(machine):
@@ -62,7 +64,7 @@ def test_a_passing_lack_of_descriptors_is_tried_again(machine):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         c.device, c.subdevice = c.attach(0)""")
     [line] = job.stderr()
-    assert "Too many open files" in line
+    assert "Too many open files" in line and "gpuquota.conf" not in line
     assert job("[rm.status_of(c.allocate, 8 * MIB) for _ in range(3)]") == [0, 0, rm.NO_MEMORY]
 
 
@@ -75,3 +77,34 @@ def test_queries_of_every_mig_instance_take_no_room_in_the_ledger(new_machine):
     assert job("cuda.start(); cuda.code_of(cuda.alloc, GIB)") == cuda.OUT_OF_MEMORY
     instances = [gpu for gpu in machine.quota()["gpus"] if gpu["mig_instance"] is not None]
     assert [(gpu["index"], gpu["used_bytes"]) for gpu in instances] == [(7, CONTEXT_BYTES)]
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_a_server_that_becomes_a_user_enters_that_users_quota(host, forks):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 2G\n[user root]\nmemory = none\n")
+    host.preload()
+    server = host.worker()
+    server("nvml.memory()")
+    if forks:
+        server("pid = os.fork()\nif pid: os.waitpid(pid, 0); os._exit(0)")
+    server(f"os.setuid({USERS['alice']}); cuda.start()")
+    assert server("cuda.memory_info()[1]") == 2 * GIB
+    assert server(FILL) == 2
+    [gpu] = [gpu for gpu in host.quota(f"/dev/shm/gpuquota-user-{USERS['alice']}.ledger")["gpus"]
+             if gpu["used_bytes"]]
+    assert gpu["used_bytes"] == CONTEXT_BYTES + GIB
+
+
+def test_a_client_made_by_root_is_charged_to_the_user_that_goes_on_with_it(host):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 16M\n[user root]\nmemory = none\n")
+    host.preload()
+    server = host.worker()
+    server(f"c = rm.Client(); handle, _ = c.allocate(GIB); os.setuid({USERS['alice']})")
+    assert server("[rm.status_of(c.allocate, 8 * MIB) for _ in range(3)]") == [0, 0, rm.NO_MEMORY]
+    assert server("c.free(handle); rm.status_of(c.allocate, 8 * MIB)") == rm.NO_MEMORY
+
+
+def test_dropping_root_changes_nothing_without_quotas_for_users(host):
+    server = host.worker(*preloading("/stage/libgpuquota.so"), env={"GPUQUOTA_MEMORY": "2G"})
+    server(f"cuda.start(); os.setuid({USERS['alice']})")
+    assert server(FILL) == 2

@@ -59,6 +59,13 @@ static void last_tick(int64_t now)
     tokens_tick(now);
 }
 
+/* Whether launches are timed depends on the quotas, which may be others now. */
+static void start(int fd)
+{
+    (void)fd;
+    compute_set_monitor(compute_monitor);
+}
+
 static void after_fork(void)
 {
     stream_states_after_fork();
@@ -66,4 +73,5 @@ static void after_fork(void)
     tokens_after_fork();
 }
 
-const struct module compute_module = {.after_fork = after_fork, .tick = tick, .last_tick = last_tick};
+const struct module compute_module = {
+    .start = start, .after_fork = after_fork, .tick = tick, .last_tick = last_tick};

@@ -180,11 +180,12 @@ __attribute__((cold)) static void correct_unified_info(size_t *free_bytes, size_
     int fd;
     struct caller_state caller = runtime_enter();
     struct gpu *gpu = cuda_current_gpu(&context, uuid) ? gpu_in_use(uuid, &fd) : NULL;
-    if (gpu && gpu->is_unified) {
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    if (hierarchy && gpu && gpu->is_unified) {
         runtime_lock();
-        gpu_reap(runtime_hierarchy(), gpu, fd, REAP_IF_CHEAP);
+        gpu_reap(hierarchy, gpu, fd, REAP_IF_CHEAP);
         runtime_unlock();
-        uint64_t limit, left = free_in_hierarchy(runtime_hierarchy(), gpu, &limit);
+        uint64_t limit, left = free_in_hierarchy(hierarchy, gpu, &limit);
         if (free_bytes)
             *free_bytes = min_u64(*free_bytes, left);
         if (total && left != NO_LIMIT)

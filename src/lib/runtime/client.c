@@ -61,7 +61,9 @@ struct client *client_find(struct rm_client rm)
     struct handle *handle = handle_find(rm.client, rm.client);
     if (!handle || handle->type != OBJECT_CLIENT)
         return NULL;
-    if (handle->client && client_is_ours(handle->client))
+    const struct hierarchy *joined = handle->client ? handle->client->hierarchy : NULL,
+                           *now = runtime_hierarchy();
+    if (handle->client && client_is_ours(handle->client) && (!joined || !now || joined == now))
         return handle->client;
     if (handle->client)
         client_release(handle->client, rm.fd);
@@ -97,16 +99,18 @@ static bool is_better(const struct client *client, const struct client *other)
 struct client *client_using_gpu(const uint8_t uuid[16], struct gpu **gpu)
 {
     struct client *best = NULL;
+    uint32_t number = 0;
     for (const struct handle *top = handle_first_client(); top; top = top->next)
         for (const struct handle *child = top->first_child; top->client && child; child = child->next) {
             struct gpu *used = child->type == OBJECT_DEVICE ? child->device.gpu : NULL;
             if (used && memcmp(used->id.uuid, uuid, sizeof used->id.uuid) == 0 &&
                 is_better(top->client, best)) {
                 best = top->client;
+                number = (uint32_t)top->node.key;
                 *gpu = used;
             }
         }
-    return best && client_is_ours(best) ? best : NULL;
+    return best && client_is_ours(best) ? client_find((struct rm_client){best->fd, number}) : NULL;
 }
 
 void client_add_engine(struct client *client, uint32_t engine)

@@ -22,7 +22,7 @@ typedef void request_handler(struct request *request);
 
 /* Every member is optional. */
 struct module {
-    /* Called once, when the ledgers are open. The descriptor is that of the first request. */
+    /* Called when the ledgers are open, and again after a change of user. The descriptor is the request's. */
     void (*start)(int fd);
     request_handler *handlers[REQUEST_UNREADABLE + 1];
     /* Locked. Called in a child of any kind of fork, before it uses the library. */
@@ -58,7 +58,7 @@ struct caller_state {
 struct caller_state runtime_enter(void);
 void runtime_leave(struct caller_state caller);
 
-/* Opens the ledgers if they are not open yet. Returns the same as runtime_hierarchy. */
+/* Opens the ledgers if they are not open for the present user. Returns the same as runtime_hierarchy. */
 struct hierarchy *runtime_start(int fd, struct error *error);
 
 /* The quotas that this process is in, or NULL while they are not open. Never freed. Needs no lock. */
@@ -142,7 +142,8 @@ struct client {
     struct account *accounts;
 };
 
-/* The record of a driver client, or NULL. A forked child gets a record of its own. */
+/* The record of a driver client, or NULL. A forked child gets a record of its own, and so does a process
+ * whose change of user has put it in other quotas. */
 struct client *client_find(struct rm_client rm);
 
 /* The client that has memory on a GPU, for what is known only through CUDA; or NULL. */

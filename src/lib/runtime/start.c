@@ -2,7 +2,8 @@
  *
  * Reading the settings can enter the dynamic loader, so no thread may wait for another to do it. Threads that
  * start together each do all the work, as processes do. The first to finish publishes its result.
- * A start that fails is tried again, since the cause may pass. */
+ * A start that fails is tried again, since the cause may pass. So is any start once the process has
+ * changed user, because each user may have a quota. */
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -21,14 +22,18 @@
 
 /* On the heap: it is too large for a host's small stacks. Never freed once published. */
 struct membership {
-    struct hierarchy hierarchy;
+    struct membership *previous; /* of the user that the process was before */
+    uid_t user;
+    struct hierarchy *hierarchy; /* `opened`, or the previous one if that has the same quotas */
+    struct hierarchy opened;
     struct hami_env hami;
 };
 
-static struct membership *_Atomic current;
+static struct membership *_Atomic newest, *_Atomic current;
 
 /* Locked. What the last attempt found. */
 static struct {
+    uid_t user;
     bool fails_open;
     int64_t retry_at;
     struct error error;
@@ -37,12 +42,12 @@ static struct {
 struct hierarchy *runtime_hierarchy(void)
 {
     struct membership *membership = current;
-    return membership ? &membership->hierarchy : NULL;
+    return membership ? membership->hierarchy : NULL;
 }
 
 const struct hami_env *runtime_hami_env(void)
 {
-    return &current->hami;
+    return &newest->hami;
 }
 
 bool fail_for_damage(const struct ledger *ledger, struct error *error)
@@ -101,7 +106,28 @@ static void note_failed_start(const struct effective_config *config, const char 
     }
 }
 
-static struct membership *open_membership(bool *fails_open, struct error *error)
+static bool have_same_levels(const struct hierarchy *a, const struct hierarchy *b)
+{
+    bool are_same = a->depth == b->depth;
+    for (int level = 0; are_same && level < a->depth; level++)
+        are_same = a->levels[level].identity == b->levels[level].identity;
+    return are_same;
+}
+
+static bool open_hierarchy(struct membership *membership, const struct effective_config *config,
+                           struct error *error)
+{
+    struct hierarchy *before = membership->previous ? membership->previous->hierarchy : NULL;
+    if (before ? !hierarchy_open_for_user(&membership->opened, before, config, error)
+               : !hierarchy_open(&membership->opened, config, error))
+        return false;
+    /* The process then keeps its slots, which the new user might not be allowed to take. */
+    membership->hierarchy =
+        before && have_same_levels(before, &membership->opened) ? before : &membership->opened;
+    return true;
+}
+
+static struct membership *open_membership(uid_t user, bool *fails_open, struct error *error)
 {
     static atomic_bool has_read;
     struct effective_config *config = malloc(sizeof *config);
@@ -111,9 +137,11 @@ static struct membership *open_membership(bool *fails_open, struct error *error)
         config_read(config);
         if (!atomic_exchange(&has_read, true) && !*config->linked_ledger) /* otherwise `run` has warned */
             environment_warn_of_unknown();
+        membership->previous = newest;
+        membership->user = user;
         membership->hami = config->hami;
         *fails_open = config_fails_open(config);
-        is_open = hierarchy_open(&membership->hierarchy, config, error);
+        is_open = open_hierarchy(membership, config, error);
         if (!is_open)
             note_failed_start(config, error->text, !*fails_open);
     }
@@ -124,43 +152,60 @@ static struct membership *open_membership(bool *fails_open, struct error *error)
     return NULL;
 }
 
-static void start(int fd, struct error *error)
+/* Locked. Makes this user's membership the current one, or none. True if there is one. */
+static bool switch_to(uid_t user)
+{
+    struct membership *membership = newest;
+    while (membership && membership->user != user)
+        membership = membership->previous;
+    if (membership != current)
+        handles_epoch++; /* no answer to a query may be repeated */
+    current = membership;
+    return membership != NULL;
+}
+
+/* True if this thread has published a new membership. */
+static bool join(uid_t user, struct error *error)
 {
     bool fails_open = false;
-    struct membership *opened = open_membership(&fails_open, error);
+    struct membership *opened = open_membership(user, &fails_open, error);
     runtime_lock();
-    bool is_first = !current;
-    if (is_first) {
+    bool is_first = !switch_to(user);
+    if (is_first)
         last.fails_open = fails_open;
-        current = opened;
-    }
-    if (is_first && !opened) {
+    if (is_first && opened) {
+        opened->previous = newest;
+        newest = opened;
+        switch_to(user);
+    } else if (is_first) {
+        last.user = user;
         last.error = *error;
         last.retry_at = fails_open ? clock_ns(CLOCK_MONOTONIC) + RETRY_PERIOD : 0;
         runtime_cannot_count(error->text);
     }
     runtime_unlock();
-
     if (opened && !is_first) {
-        hierarchy_close(&opened->hierarchy);
+        hierarchy_close(&opened->opened);
         free(opened);
-    } else if (opened) {
-        FOR_EACH_MODULE (module)
-            if ((*module)->start)
-                (*module)->start(fd);
     }
+    return opened && is_first;
 }
 
 struct hierarchy *runtime_start(int fd, struct error *error)
 {
-    if (current)
-        return runtime_hierarchy();
+    uid_t user = geteuid();
+    const struct membership *membership = current;
+    if (membership && membership->user == user)
+        return membership->hierarchy;
     runtime_lock();
-    bool is_due = clock_ns(CLOCK_MONOTONIC) >= last.retry_at;
+    bool was_known = switch_to(user);
+    bool is_due = !was_known && (last.user != user || clock_ns(CLOCK_MONOTONIC) >= last.retry_at);
     *error = last.error;
     runtime_unlock();
-    if (is_due)
-        start(fd, error);
+    if (was_known || (is_due && join(user, error)))
+        FOR_EACH_MODULE (module)
+            if ((*module)->start)
+                (*module)->start(fd);
     return runtime_hierarchy();
 }
 
