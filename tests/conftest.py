@@ -38,6 +38,7 @@ def isolated_settings(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     # Not in tmp_path, which tests hand to the simulator or expect to be empty.
     monkeypatch.setenv("GPUQUOTA_DIR", str(tmp_path_factory.mktemp("quotas")))
+    monkeypatch.setenv("GPUQUOTA_NODE_DIR", str(tmp_path_factory.mktemp("node")))
     if SANITIZER_RUNTIME:
         # Python and the shell leak by design. The unit tests are checked for leaks.
         monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0:handle_segv=0")

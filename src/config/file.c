@@ -181,9 +181,10 @@ static bool parse_assignment(char *line, struct parser *parser, struct error *er
     const struct setting *setting = setting_of_key(str_trim(line), error);
     if (!setting || !apply_value(setting, str_trim(equals + 1), settings, error))
         return false;
-    if (settings == parser->file || (!*settings->ledger && !*settings->dir && !settings->locked))
+    if (settings == parser->file ||
+        (!*settings->ledger && !*settings->dir && !*settings->node_dir && !settings->locked))
         return true;
-    *settings->ledger = *settings->dir = '\0';
+    *settings->ledger = *settings->dir = *settings->node_dir = '\0';
     settings->locked = 0;
     return fail(error, "%s cannot be set for a user; move it above the first section", setting->name);
 }
@@ -220,16 +221,22 @@ static bool inherit_gpu_limits(struct limits *limits, const struct limits *defau
     return true;
 }
 
-static bool resolve_user_limits(struct parser *parser)
+static bool resolve_user_limits(struct parser *parser, struct error *error)
 {
     struct limits *limits = &parser->this_user.limits;
     bool has_room = inherit_gpu_limits(limits, &parser->every_user.limits);
     settings_default_to(&parser->this_user, &parser->every_user);
     settings_default_modes_to(&parser->this_user, parser->file);
+    bool is_valid = settings_complete_reserve(&parser->this_user, error);
     drop_none(limits);
     if (limits_have_any(limits))
         parser->file->user = *limits;
-    return has_room;
+    uint64_t *max = &parser->file->max_reserve;
+    *max = parser->every_user.max_reserve ? parser->every_user.max_reserve : *max;
+    *max = (parser->this_user.max_reserve ? parser->this_user.max_reserve : *max) & ~LIMIT_NONE;
+    return has_room ? is_valid
+                    : fail(error, "with [users], user %u has limits for more than %d single GPUs",
+                           (unsigned)parser->user.uid, GPU_LIMITS_MAX);
 }
 
 static void report_line(struct parser *parser, const char *path, unsigned number, const struct error *cause)
@@ -267,11 +274,12 @@ static bool parse_text(struct parser *parser, const char *path, char *text, stru
         else if (is_valid)
             is_valid = fail(error, "%s, line %u: %s", path, number, cause.text);
     }
+    struct error cause;
+    bool is_complete = settings_complete_reserve(parser->file, &cause);
     if (parser->file->has_none)
         drop_none(&parser->file->limits);
-    if (!resolve_user_limits(parser) && is_valid)
-        return fail(error, "%s: with [users], user %u has limits for more than %d single GPUs", path,
-                    (unsigned)parser->user.uid, GPU_LIMITS_MAX);
+    if (!(resolve_user_limits(parser, &cause) && is_complete) && is_valid)
+        return fail(error, "%s: %s", path, cause.text);
     return is_valid;
 }
 

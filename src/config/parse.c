@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "util/clock.h"
 #include "util/math.h"
 
 #define BYTES_MAX (16384 * GIB)
@@ -239,7 +240,18 @@ bool parse_memory(const char *text, struct limits *limits, struct error *error)
     return true;
 }
 
-bool check_no_mig_uuid(const struct limits *limits, struct error *error)
+bool parse_memory_or_none(const char *text, struct limits *limits, struct error *error)
+{
+    char copy[32];
+    str_copy(copy, sizeof copy, text);
+    replace_typography(copy);
+    if (strcasecmp(str_trim(copy), "none") != 0)
+        return parse_memory(text, limits, error);
+    limits_copy_memory(limits, &(struct limits){.memory = LIMIT_NONE});
+    return true;
+}
+
+static bool check_selectors(const struct limits *limits, struct error *error)
 {
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         if (limits->gpu_limits[i].gpu.digits && limits->gpu_limits[i].gpu.index == SELECTOR_MIG_UUID)
@@ -248,6 +260,62 @@ bool check_no_mig_uuid(const struct limits *limits, struct error *error)
                 "only gpuquota run and set can look up %s; here, name the instance by its GPU's UUID and "
                 "its GPU instance ID, as in GPU-2ef8/1=4G",
                 selector_text(&limits->gpu_limits[i].gpu).text);
+    return true;
+}
+
+bool check_no_mig_uuid(const struct limits *limits, struct error *error)
+{
+    struct limits reserved = reserve_as_limits(&limits->reserve);
+    return check_selectors(limits, error) && check_selectors(&reserved, error);
+}
+
+/* Returns 0 for an unknown unit. */
+static int64_t unit_nanoseconds(const char *unit, size_t length)
+{
+    static const struct {
+        const char *names;
+        int64_t nanoseconds;
+    } units[] = {{" ms msec ", MILLISECOND},
+                 {"  s sec second seconds ", SECOND},
+                 {" m min minute minutes ", 60 * SECOND},
+                 {" h hr hour hours ", 3600 * SECOND},
+                 {" d day days ", 86400 * SECOND},
+                 {" w week weeks ", 7 * (86400 * SECOND)}};
+    char word[24];
+    str_format(word, sizeof word, " %.*s ", (int)length, unit);
+    for (size_t i = 0; i < COUNT_OF(units); i++)
+        if (strstr(units[i].names, word))
+            return units[i].nanoseconds;
+    return 0;
+}
+
+bool parse_duration(const char *text, int64_t *nanoseconds, struct error *error)
+{
+    const int64_t max = 3650 * (86400 * SECOND);
+    char copy[128];
+    if (!str_copy(copy, sizeof copy, text))
+        return fail(error, "it is too long; write it like 90s, 10m or 1h30m");
+    replace_typography(copy);
+    const char *start = str_trim(copy), *at = start;
+    *nanoseconds = 0;
+    do {
+        struct number number;
+        bool is_first = at == start;
+        if (!parse_number(at, "90s, 10m or 1h30m", &number, error))
+            return false;
+        at += strspn(at, "0123456789");
+        at += *at == '.' ? 1 + strspn(at + 1, "0123456789") : 0;
+        at += strspn(at, " \t");
+        size_t length = strcspn(at, "0123456789 \t");
+        int64_t unit = unit_nanoseconds(at, length);
+        if (!unit)
+            return fail(error, "\"%.*s\" is not a unit; use s, m, h or d, as in 1h30m", (int)length, at);
+        if (!length && (*at || !is_first))
+            return fail(error, "each of its numbers needs a unit, as in 1h30m");
+        if (number.whole > (uint64_t)(max / unit) || (*nanoseconds += (int64_t)scaled(&number, unit)) > max)
+            return fail(error, "it is too long; the most is 10 years");
+        at += length + strspn(at + length, " \t");
+    } while (*at);
     return true;
 }
 

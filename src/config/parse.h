@@ -13,11 +13,17 @@ bool parse_size(const char *text, uint64_t *bytes, struct error *error);
 /* Adds "SIZE", "PERCENT%", "GPU=SIZE", or a comma-separated list with at least one "GPU=". */
 bool parse_memory(const char *text, struct limits *limits, struct error *error);
 
+/* The same, or "none" for LIMIT_NONE. */
+bool parse_memory_or_none(const char *text, struct limits *limits, struct error *error);
+
 /* For limits that are used without NVML, which alone can tell what instance a MIG UUID names. */
 bool check_no_mig_uuid(const struct limits *limits, struct error *error);
 
 /* "25" or "25%", from 1 to 100. */
 bool parse_share(const char *text, uint32_t *share, struct error *error);
+
+/* "90", "90s", "0.5s", "10m", "10min", "1h30m", "7d": seconds by default, up to 10 years. */
+bool parse_duration(const char *text, int64_t *nanoseconds, struct error *error);
 
 /* The path must be absolute. */
 bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);

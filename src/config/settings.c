@@ -12,6 +12,28 @@ static bool set_memory(const struct setting *setting, const char *text, struct s
     return parse_memory(text, &to->limits, error);
 }
 
+static bool set_reserve(const struct setting *setting, const char *text, struct settings *to,
+                        struct error *error)
+{
+    (void)setting;
+    struct limits amounts = reserve_as_limits(&to->limits.reserve);
+    if (!parse_memory_or_none(text, &amounts, error))
+        return false;
+    reserve_from_limits(&to->limits.reserve, &amounts);
+    return true;
+}
+
+static bool set_max_reserve(const struct setting *setting, const char *text, struct settings *to,
+                            struct error *error)
+{
+    (void)setting;
+    struct limits amounts = {0};
+    if (!parse_memory_or_none(text, &amounts, error))
+        return false;
+    to->max_reserve = amounts.memory;
+    return !amounts.gpu_limit_count || fail(error, "it is one size for every GPU, such as 20G or 25%%");
+}
+
 static bool set_compute(const struct setting *setting, const char *text, struct settings *to,
                         struct error *error)
 {
@@ -59,6 +81,13 @@ static bool set_dir(const struct setting *setting, const char *text, struct sett
     return parse_path(text, to->dir, error);
 }
 
+static bool set_node_dir(const struct setting *setting, const char *text, struct settings *to,
+                         struct error *error)
+{
+    (void)setting;
+    return parse_path(text, to->node_dir, error);
+}
+
 static bool is_lockable(const struct setting *setting)
 {
     return setting->parse == set_option || setting->parse == set_headroom;
@@ -95,6 +124,11 @@ const struct setting setting_table[] = {
       "the limit on each GPU, such as 4G, 512M, 1.5GiB or 25%; with GPU= (an NVML index, a UUID or its "
       "prefix), on that GPU"},
      .parse = set_memory},
+    {"GPUQUOTA_RESERVE",
+     {"reserve", "[GPU=]SIZE",
+      "memory that stays the job's even while it is not in use, or none; without --memory it is also the "
+      "limit"},
+     .parse = set_reserve},
     {"GPUQUOTA_COMPUTE",
      {"compute", "PERCENT", "the share of each GPU's time, from 1 to 100"},
      .parse = set_compute},
@@ -111,6 +145,8 @@ const struct setting setting_table[] = {
     {"GPUQUOTA_TIMING", {0}, set_option, OPTION_TIMING, {"off", "on"}},
     {"GPUQUOTA_LEDGER", {0}, .parse = set_ledger},
     {"GPUQUOTA_DIR", {0}, .parse = set_dir},
+    {"GPUQUOTA_NODE_DIR", {0}, .parse = set_node_dir},
+    {"GPUQUOTA_MAX_RESERVE", {0}, .parse = set_max_reserve},
     {"GPUQUOTA_LOCK", {0}, .parse = set_lock},
 };
 const size_t setting_count = COUNT_OF(setting_table);
@@ -196,6 +232,35 @@ uint32_t settings_apply_locks(struct settings *settings, const struct settings *
     return overruled;
 }
 
+static bool check_reserve_fits(const struct limits *reserved, const struct limits *limits,
+                               const struct gpu_selector *selector, struct error *error)
+{
+    uint64_t amount = limits_find_gpu(reserved, selector), limit = limits_find_gpu(limits, selector);
+    amount = amount ? amount : reserved->memory;
+    limit = limit ? limit : limits->gpu_limit_count ? 0 : limits->memory;
+    bool are_comparable = limit && !((amount | limit) & LIMIT_NONE) && !((amount ^ limit) & LIMIT_FRACTION);
+    return !are_comparable || amount <= limit ||
+           fail(error,
+                "the reservation of %s is more than the memory limit of %s; raise the limit or reserve less",
+                limit_value_text(amount).text, limit_value_text(limit).text);
+}
+
+bool settings_complete_reserve(struct settings *settings, struct error *error)
+{
+    struct limits *limits = &settings->limits, reserved = reserve_as_limits(&limits->reserve);
+    reserved.memory &= ~LIMIT_NONE;
+    if (!limits_have_memory(&reserved))
+        return true;
+    if (!limits_have_memory(limits) || settings->memory_is_implied) {
+        limits_copy_memory(limits, &reserved);
+        return settings->memory_is_implied = true;
+    }
+    for (uint32_t i = 0; i < reserved.gpu_limit_count; i++)
+        if (!check_reserve_fits(&reserved, limits, &reserved.gpu_limits[i].gpu, error))
+            return false;
+    return check_reserve_fits(&reserved, limits, &(struct gpu_selector){.index = -1}, error);
+}
+
 struct short_text setting_mode_text(const struct setting *setting, const struct limits *limits)
 {
     struct short_text result = size_text(limits->headroom);
@@ -218,6 +283,8 @@ struct limits_summary limits_summary(const struct limits *limits)
         APPEND(summary, "%s %.12s=%s", i || limits->memory ? "," : "",
                selector_text(&limits->gpu_limits[i].gpu).text,
                limit_value_text(limits->gpu_limits[i].amount).text);
+    if (limits->reserve.amount & ~LIMIT_NONE)
+        APPEND(summary, ", reserve %s", limit_value_text(limits->reserve.amount).text);
     if (limits->headroom)
         APPEND(summary, ", headroom %s", size_text(limits->headroom).text);
     if (limits->compute)
@@ -246,13 +313,17 @@ void settings_default_modes_to(struct settings *settings, const struct settings 
 void settings_default_to(struct settings *settings, const struct settings *defaults)
 {
     struct limits *limits = &settings->limits;
-    if (!limits_have_memory(limits))
+    if (!limits_give_reserve(limits))
+        limits->reserve = defaults->limits.reserve;
+    if (!defaults->memory_is_implied && !limits_have_memory(limits))
         limits_copy_memory(limits, &defaults->limits);
-    if (!limits->memory)
+    if (!defaults->memory_is_implied && !limits->memory)
         limits->memory = defaults->limits.memory;
     if (!limits->compute)
         limits->compute = defaults->limits.compute;
     settings_default_modes_to(settings, defaults);
     if (!*settings->dir)
         str_copy(settings->dir, sizeof settings->dir, defaults->dir);
+    if (!*settings->node_dir)
+        str_copy(settings->node_dir, sizeof settings->node_dir, defaults->node_dir);
 }

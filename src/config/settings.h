@@ -21,12 +21,14 @@
 
 struct settings {
     struct limits limits;
-    struct limits user; /* what the config file's sections allow the user of this process */
-    bool has_headroom;  /* so that a headroom of 0 overrides a default */
-    bool has_sections;  /* the config file has [users] or [user NAME] */
-    bool has_none;      /* the config file says `none` above its first section */
-    uint32_t locked;    /* by GPUQUOTA_LOCK: a bit for each row of the table */
-    char ledger[LEDGER_PATH], dir[LEDGER_PATH];
+    struct limits user;     /* what the config file's sections allow the user of this process */
+    bool has_headroom;      /* so that a headroom of 0 overrides a default */
+    bool has_sections;      /* the config file has [users] or [user NAME] */
+    bool has_none;          /* the config file says `none` above its first section */
+    uint32_t locked;        /* by GPUQUOTA_LOCK: a bit for each row of the table */
+    bool memory_is_implied; /* the memory limits are only those that the reservation implies */
+    uint64_t max_reserve;   /* what this user may reserve on a GPU in all, as an amount; 0 for no cap */
+    char ledger[LEDGER_PATH], dir[LEDGER_PATH], node_dir[LEDGER_PATH];
 };
 
 struct setting {
@@ -59,6 +61,9 @@ bool setting_apply(const struct setting *setting, const char *origin, const char
 /* Gives the settings that `locks` has locked the values that it has. Returns the bits of those that had been
  * set to something else. */
 uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks);
+
+/* A reservation without a memory limit also sets that limit. False if it is certainly above a given one. */
+bool settings_complete_reserve(struct settings *settings, struct error *error);
 
 /* The value of an option, or of the headroom. */
 struct short_text setting_mode_text(const struct setting *setting, const struct limits *limits);

@@ -53,6 +53,15 @@ struct ledger_run {
     char command[LEDGER_RUN_COMMAND];
 };
 
+/* What the quota wants reserved, and which GPUs it may use. */
+struct ledger_placement {
+    _Atomic uint64_t reserve, max_reserve;
+    _Atomic uint32_t gpu_reserve_count;
+    _Atomic uint32_t is_placed;                  /* set after `assigned` */
+    _Atomic uint64_t assigned[LEDGER_GPUS / 64]; /* a bit for each GPU entry */
+    struct ledger_gpu_limit gpu_reserves[GPU_LIMITS_MAX];
+};
+
 /* Assigned to reservations and suspension. Nothing writes these fields yet. */
 struct ledger_schedule {
     _Atomic int64_t last_active_at; /* clock_host_ns of the last GPU work */
@@ -85,7 +94,8 @@ struct ledger_header {
     _Atomic int64_t uncounted_at;
     char uncounted_reason[LEDGER_REASON];
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
-    char reserved[3152];
+    char reserved[1832];
+    struct ledger_placement placement;
     struct ledger_schedule schedule;
     _Atomic uint64_t boot_id;   /* a hash of the boot to which the stored instants belong */
     _Atomic uint64_t extension; /* EXTENSION_MAGIC once the file has its extension */
@@ -202,6 +212,7 @@ ASSERT_OFFSET(ledger_header, gpu_limits, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, generation, 2800);
 ASSERT_OFFSET(ledger_header, lookup_sequences, 2812);
+ASSERT_OFFSET(ledger_header, placement, 5304);
 ASSERT_OFFSET(ledger_header, schedule, 6624);
 ASSERT_OFFSET(ledger_header, boot_id, 8176);
 ASSERT_SIZE(ledger_gpu, 256);

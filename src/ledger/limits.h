@@ -1,6 +1,7 @@
 /* What a quota allows: its limits and modes. Everywhere here, 0 means "not given". */
 #pragma once
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "util/gpu_id.h"
@@ -66,6 +67,14 @@ struct gpu_limit {
     uint64_t amount;
 };
 
+/* The memory to reserve, in the same form as the limits. LIMIT_NONE takes a reservation off. */
+struct reserve {
+    uint64_t amount;
+    uint64_t max; /* the config file's cap, as an amount */
+    uint32_t gpu_count, padding;
+    struct gpu_limit gpus[GPU_LIMITS_MAX];
+};
+
 struct limits {
     uint64_t memory; /* the amount for every GPU that has no limit of its own */
     uint64_t headroom;
@@ -74,6 +83,7 @@ struct limits {
     uint32_t options[OPTIONS_MAX];
     uint32_t gpu_limit_count;
     struct gpu_limit gpu_limits[GPU_LIMITS_MAX];
+    struct reserve reserve; /* the fields from here on are newer than release 0.1 */
 };
 
 enum limits_change {
@@ -94,6 +104,16 @@ bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_
 /* The amount that was given for exactly this selector, and the one that applies to a GPU; 0 if none. */
 uint64_t limits_find_gpu(const struct limits *limits, const struct gpu_selector *selector);
 uint64_t limits_value_on(const struct limits *limits, const struct gpu_id *gpu);
+
+/* Whether a reservation is given at all, be it `none`. */
+bool limits_give_reserve(const struct limits *limits);
+
+/* A reservation as memory limits and back, so that one set of functions parses and matches both. */
+struct limits reserve_as_limits(const struct reserve *reserve);
+void reserve_from_limits(struct reserve *reserve, const struct limits *limits);
+
+/* An amount in bytes; a fraction is of `whole`. 0 for LIMIT_NONE. */
+uint64_t amount_bytes(uint64_t amount, uint64_t whole);
 
 /* Whether `inner` certainly allows nothing that `outer` does not: on any GPU, or by its modes or headroom. */
 bool limits_are_within(const struct limits *inner, const struct limits *outer);
@@ -118,3 +138,13 @@ uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *
 
 /* The limit in bytes on this GPU, headroom included, or NO_LIMIT. A fraction is of the parent's limit. */
 uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit);
+
+/* The bytes that the quota wants reserved on this GPU, or 0. Never more than its limit or the config file's
+ * cap. ledger_wants_reserve is a cheap test for any GPU. */
+uint64_t ledger_reserve(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit);
+bool ledger_wants_reserve(const struct ledger *ledger);
+
+/* Placement assigns GPUs to a quota, once. Every other GPU is then closed to it: its limit there is 0. */
+bool ledger_assign_gpus(struct ledger *ledger, const struct gpu_id *gpus, size_t count);
+bool ledger_is_placed(const struct ledger *ledger);
+bool ledger_gpu_is_closed(const struct ledger *ledger, const struct gpu_id *gpu);

@@ -63,8 +63,11 @@ static void resolve(const struct effective_config *config, struct settings *sett
         settings_default_to(settings, &config->file);
     else if (!*settings->dir)
         str_copy(settings->dir, LEDGER_PATH, config->file.dir);
+    if (!*settings->node_dir)
+        str_copy(settings->node_dir, LEDGER_PATH, config->file.node_dir);
     settings_default_modes_to(settings, &config->embedded);
     settings_apply_locks(settings, &config->file);
+    settings->limits.reserve.max = config->file.max_reserve;
 }
 
 /* The container's quota is what it was started with. A process that asks for less gets a quota inside it. */
@@ -130,7 +133,12 @@ void config_read(struct effective_config *config)
         WARN_ONCE("GPUQUOTA_LOCK has no effect as a variable; put it in " CONFIG_PATH ", or bake it");
     if (!*config->linked_ledger) /* else `run` has warned */
         config_apply_locks(config, &config->environment);
+    if (config->environment.max_reserve)
+        WARN_ONCE("GPUQUOTA_MAX_RESERVE has no effect as a variable; put it in " CONFIG_PATH);
     resolve(config, &config->environment);
+    if (config->environment_is_valid)
+        config->environment_is_valid =
+            settings_complete_reserve(&config->environment, &config->environment_error);
     str_copy(config->default_name, sizeof config->default_name, DEFAULT_QUOTA_NAME);
     config->differs_from_start = false;
     read_scheduler(config, &environment);
