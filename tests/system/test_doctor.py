@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness import GIB, MIB
 from harness.deploy import copy_libraries
-from harness.host import STAGED_LIBRARY, PrivateHost
+from harness.host import BOB, STAGED_CLI, STAGED_LIBRARY, PrivateHost
 from harness.ledger import ledger_path
 from harness.machine import NEW_PID_NAMESPACE, hold, preloading
 from harness.needs import needs_namespaces
@@ -152,7 +152,8 @@ def test_memory_that_passes_the_library_unseen(machine):
 def test_mps(machine, tmp_path):
     passes(doctor(machine, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)))
     os.mkfifo(tmp_path / "control")
-    fails(doctor(machine, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "platform: .*MPS")
+    passes(doctor(machine, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "warning platform: .*MPS",
+           "ok enforcement")
 
 
 def test_wsl(host):
@@ -181,6 +182,64 @@ def test_a_driver_that_hangs(machine, tmp_path, library, function, check):
 def test_a_driver_that_crashes(machine, tmp_path):
     fails(doctor(machine, *broken_driver(tmp_path, "libnvidia-ml.so.1", "nvmlInit_v2")),
           "driver: the check crashed in NVML")
+
+
+def test_checks_that_never_ran_have_not_passed(machine, tmp_path):
+    fails(doctor(machine, *broken_driver(tmp_path, "libnvidia-ml.so.1", "nvmlInit_v2"),
+                 BROKEN_DRIVER_EXITS="1"), r"driver: the check crashed in NVML \(it exited\)")
+
+
+def test_warn_mode_would_not_hold_in_a_new_quota(machine):
+    fails(doctor(machine, GPUQUOTA_MODE="warn"), "settings: the mode is warn")
+
+
+def test_gaps_in_a_limit_get_warnings(machine):
+    passes(doctor(machine, GPUQUOTA_MEMROY="1G"), "warning settings: GPUQUOTA_MEMROY")
+    passes(doctor(machine, *in_quota("--memory", "1G"), GPUQUOTA_MANAGED="ignore"),
+           "warning limit: .*managed memory")
+    assert machine.cli("run", "--", CLI, "doctor").stdout.endswith("read the warnings above.\n")
+    ledger_path("bad").write_text("garbage")
+    passes(doctor(machine), "warning capacity: .*bad.ledger")
+
+
+@pytest.mark.parametrize("text, cause", [
+    ("[user alcie]\nmemory = 4G\n", "alcie"),
+    ("[user bob]\nmemroy = 4G\n", "MEMROY"),
+    (f"[user bob]\nmemory = 4G\n[user {BOB}]\nmemory = 8G\n", "line"),
+])
+def test_the_config_file_is_checked_for_every_user(host, text, cause):
+    host.write("/etc/gpuquota.conf", f"[users]\nmemory = 2G\n{text}")
+    host.preload()
+    for user, code in (None, 2), ("alice", 0):
+        fails(host.cli("doctor", "--json", user=user), f"config: .*{cause}")
+        done = host.cli("status", user=user)
+        assert done.returncode == code and re.search(f"gpuquota.conf.*{cause}", done.stderr, re.I)
+
+
+@pytest.mark.parametrize("change, cause", [
+    ("rm /etc/ld.so.preload", "not in force: /etc/ld.so.preload: No such file"),
+    ("sed -i '1s/^/# /' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
+    ("sed -i '1s/stage/gone/' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
+    (r"sed -i '1s/$/\r/' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
+    ("sed -i '1s|^/||' /etc/ld.so.preload", "give its full path"),
+    ("chmod 600 /etc/ld.so.preload", r"chmod a\+r /etc/ld.so.preload"),
+    ("chmod 600 /etc/gpuquota.conf", r"chmod a\+r /etc/gpuquota.conf"),
+    (f"chmod 750 {STAGED_LIBRARY}", rf"chmod a\+r {STAGED_LIBRARY}"),
+    (f"chmod 700 /root; cp {STAGED_LIBRARY} /root; ln -sf /root/libgpuquota.so /stage", r"chmod a\+x /root$"),
+    ("sed -i '1i mode = warn' /etc/gpuquota.conf", "mode = warn"),
+])
+def test_limits_that_are_not_in_force_for_everyone(host, change, cause):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 2G\n[user root]\nmemory = none\n")
+    host.preload()
+    passes(host.cli("doctor", "--json"), "ok config: .*in force")
+    host.check(change)
+    fails(host.cli("doctor", "--json"), f"config: .*{cause}")
+    fails(host.cli("run", "--memory", "1G", "--", STAGED_CLI, "doctor", "--json"), "config: ")
+
+
+def test_a_config_file_without_limits_needs_no_preload(host):
+    host.write("/etc/gpuquota.conf", "compute_policy = burst\n")
+    passes(host.cli("doctor", "--json"), "ok config: .*sets no limit")
 
 
 def test_text_ends_with_the_verdict(machine):

@@ -1,4 +1,4 @@
-/* gpuquota doctor: would a limit hold here? This file watches over the checks, and prints what they find. */
+/* gpuquota doctor: would a limit hold here? This file supervises the checks, and prints their results. */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -26,7 +26,7 @@ enum {
 struct doctor {
     bool as_json;
     double timeout;
-    size_t usage, failures;
+    size_t count, failures, warnings;
     struct check_result results[RESULTS_MAX];
     struct check_result pending;
 };
@@ -47,7 +47,7 @@ static const struct option_group doctor_options = {
     },
     apply_option};
 
-/* Hidden, so that top and metrics pass it by. */
+/* Its name begins with a dot, so that top and metrics skip it. */
 static bool make_scratch_in(struct scratch *scratch, const char *directory)
 {
     if (!preload_link_check_directory(directory, &scratch->error))
@@ -63,7 +63,8 @@ static bool make_scratch_in(struct scratch *scratch, const char *directory)
     return false;
 }
 
-/* Outside a quota it goes where `run` would put one, as that is under test. Inside, anywhere will do. */
+/* Outside a quota it goes where `run` would put a quota, since that place is under test. Inside, any place
+ * will do. */
 static void make_scratch(struct scratch *scratch)
 {
     const struct settings *settings = &ctx->config.environment;
@@ -88,21 +89,22 @@ static void remove_scratch(const struct scratch *scratch)
 
 static void add_result(struct doctor *doctor, struct check_result result)
 {
-    if (result.status == CHECK_STARTED) {
+    if (result.status == CHECK_STARTED || result.status == CHECK_FINISHED) {
         doctor->pending = result;
         return;
     }
-    str_sanitize(result.message.text);
+    str_sanitize(result.message);
     doctor->failures += result.status == CHECK_FAILED;
-    if (doctor->usage < RESULTS_MAX)
-        doctor->results[doctor->usage++] = result;
+    doctor->warnings += result.status == CHECK_WARNING;
+    if (doctor->count < RESULTS_MAX)
+        doctor->results[doctor->count++] = result;
     if (!doctor->as_json) {
-        printf("%-8s %-12s %s\n", status_words[result.status], result.check, result.message.text);
+        printf("%-8s %-12s %s\n", status_words[result.status], result.check, result.message);
         fflush(stdout);
     }
 }
 
-/* The child keeps none of our descriptors, so that one stuck in the driver holds up no reader of ours. */
+/* The child closes our standard streams, so that if it hangs in the driver, a reader still sees their end. */
 static pid_t start_checks(const struct scratch *scratch, int *results)
 {
     int ends[2];
@@ -143,16 +145,17 @@ static void examine(struct doctor *doctor, const struct scratch *scratch)
     pid_t child = start_checks(scratch, &pipe);
     bool has_ended = child > 0 && collect_results(doctor, pipe);
     struct check_result failure = doctor->pending;
+    const char *subject = doctor->pending.message;
     failure.status = CHECK_FAILED;
     if (child < 0) {
-        fail(&failure.message, "cannot start a process: %s", strerror(errno));
+        str_format(failure.message, sizeof failure.message, "cannot start a process: %s", strerror(errno));
     } else if (!has_ended) {
-        kill(child, SIGKILL); /* and no waiting: it may be stuck in the driver for good */
-        fail(&failure.message, "%s gave no answer within %g s; the driver may be hung (see --timeout)",
-             failure.message.text, doctor->timeout);
-    } else if (waitpid(child, &status, 0) != child || status != 0) {
-        fail(&failure.message, "the check crashed in %s (%s)", failure.message.text,
-             WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited");
+        kill(child, SIGKILL); /* without waiting, since it may never leave the driver */
+        str_format(failure.message, sizeof failure.message,
+                   "%s gave no answer within %g s and may be hung (see --timeout)", subject, doctor->timeout);
+    } else if (waitpid(child, &status, 0) != child || doctor->pending.status != CHECK_FINISHED) {
+        str_format(failure.message, sizeof failure.message, "the check crashed in %s (%s)", subject,
+                   WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited");
     } else {
         return;
     }
@@ -167,12 +170,12 @@ static void print_json(const struct doctor *doctor)
     json_bool(&json, "ok", doctor->failures == 0);
     json_bool(&json, "in_quota", ctx->is_preloaded);
     json_begin(&json, "checks", '[');
-    for (const struct check_result *result = doctor->results; result < doctor->results + doctor->usage;
+    for (const struct check_result *result = doctor->results; result < doctor->results + doctor->count;
          result++) {
         json_begin(&json, NULL, '{');
         json_text(&json, "name", result->check);
         json_text(&json, "status", status_words[result->status]);
-        json_text(&json, "message", result->message.text);
+        json_text(&json, "message", result->message);
         json_end(&json, '}');
     }
     json_end(&json, ']');
@@ -188,7 +191,7 @@ static int doctor_main(const struct command *command, int argc, char **argv)
 {
     static const int interruptions[] = {SIGHUP, SIGINT, SIGTERM, SIGPIPE};
     static struct doctor doctor = {.timeout = DEFAULT_TIMEOUT,
-                                   .pending = {"settings", CHECK_STARTED, {"the first check"}}};
+                                   .pending = {"settings", CHECK_STARTED, "the first check"}};
     static struct scratch scratch;
     if (!parse_options(command, argc, argv, &doctor))
         return EXIT_USAGE;
@@ -205,6 +208,8 @@ static int doctor_main(const struct command *command, int argc, char **argv)
         print_json(&doctor);
     else if (doctor.failures)
         printf("A limit cannot be relied on here.\n");
+    else if (doctor.warnings)
+        printf("No check failed, but read the warnings above.\n");
     else
         printf(ctx->is_preloaded ? "This process's quota is in working order.\n"
                                  : "This process is in no quota; one made by gpuquota run would hold.\n");

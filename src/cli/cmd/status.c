@@ -5,6 +5,7 @@
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/text.h"
+#include "config/file.h"
 #include "node/quotas.h"
 #include "quota/paths.h"
 #include "util/clock.h"
@@ -65,12 +66,20 @@ static void print_json(const struct quota_list *list)
     json_end(&json, '}');
 }
 
+static void warn_of_config(const char *problem, void *unused)
+{
+    (void)unused;
+    log_msg("warning: %s", problem);
+}
+
 static int status_main(const struct command *command, int argc, char **argv)
 {
     bool as_json = false;
     char **operands = parse_options(command, argc, argv, &as_json);
     if (!operands || !config_is_valid())
         return EXIT_USAGE;
+    /* A fault in another user's section fails the command only for root, who can correct it. */
+    bool has_failed_config = config_file_check(CONFIG_PATH, warn_of_config, NULL) && geteuid() == 0;
     const char *name = operands[0];
     struct quota_list list = {0};
     struct error error;
@@ -87,7 +96,7 @@ static int status_main(const struct command *command, int argc, char **argv)
     else
         print_text(&list);
     quotas_free(&list);
-    return found ? 0 : EXIT_TROUBLE;
+    return has_failed_config ? EXIT_USAGE : found ? 0 : EXIT_TROUBLE;
 }
 
 const struct command status_command = {

@@ -6,10 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "cli/doctor/selftest.h"
 #include "cli/run/preflight.h"
 #include "config/env.h"
 #include "node/overview.h"
@@ -25,7 +25,7 @@ bool report_check(const char *check, enum check_status status, const char *forma
     str_copy(result.check, sizeof result.check, check);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(result.message.text, sizeof result.message.text, format, arguments);
+    vsnprintf(result.message, sizeof result.message, format, arguments);
     va_end(arguments);
     return write(result_pipe, &result, sizeof result) == sizeof result && status != CHECK_FAILED;
 }
@@ -38,6 +38,18 @@ static bool is_quota_configured(void)
            *config->environment.ledger || *config->hami.settings.ledger || config_file_ledger(config, path);
 }
 
+/* A misspelt variable may have been meant to set a limit. */
+static void check_variable_names(void)
+{
+    for (char **entry = environ; *entry; entry++) {
+        char name[64];
+        str_format(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+        if (strncasecmp(name, SETTING_PREFIX, strlen(SETTING_PREFIX)) == 0 && !setting_named(name))
+            report_check("settings", CHECK_WARNING, "%s is not a setting and has no effect; did you mean %s?",
+                         name, setting_nearest(name)->name);
+    }
+}
+
 static bool check_settings(void)
 {
     const struct effective_config *config = &ctx->config;
@@ -46,6 +58,10 @@ static bool check_settings(void)
                             config->file_is_valid ? config->environment_error.text : config->file_error.text);
     if (!config->hami.is_valid)
         return report_check("settings", CHECK_FAILED, "%s", config->hami.error.text);
+    if (!ctx->is_preloaded && config->environment.limits.options[OPTION_MODE] == MODE_WARN)
+        return report_check("settings", CHECK_FAILED,
+                            "the mode is warn, so a quota made here would refuse nothing");
+    check_variable_names();
     return report_check("settings", CHECK_OK, "they are well formed, and put this process in %s quota",
                         is_quota_configured() ? "a" : "no");
 }
@@ -57,7 +73,7 @@ static bool is_wsl(void)
     return access("/dev/dxg", F_OK) == 0 || strcasestr(release, "microsoft");
 }
 
-/* A client reaches the daemon by this file alone. */
+/* A CUDA program uses MPS if it finds the daemon's control file. */
 static bool check_platform(void)
 {
     char control[PATH_MAX];
@@ -68,11 +84,10 @@ static bool check_platform(void)
                             "this is WSL, where CUDA goes through /dev/dxg and no memory can be counted");
     if (access(control, F_OK) == 0)
         return report_check(
-            "platform", CHECK_FAILED,
-            "CUDA programs here would use MPS (%s exists), whose server acts for them outside "
-            "the quota; stop MPS, or remove the file if it is left over",
+            "platform", CHECK_WARNING,
+            "CUDA programs here would use MPS (%s exists), under which a compute share is not exact",
             control);
-    return report_check("platform", CHECK_OK, "neither WSL nor MPS is in the way");
+    return report_check("platform", CHECK_OK, "this is not WSL, and MPS is not in use");
 }
 
 static bool check_driver(void)
@@ -94,12 +109,13 @@ static bool check_driver(void)
                             version, OLDEST_KNOWN_DRIVER);
     if (release > NEWEST_KNOWN_DRIVER)
         return report_check("driver", CHECK_WARNING,
-                            "NVIDIA driver %s is newer than this gpuquota knows (%d); the proof decides",
+                            "NVIDIA driver %s is newer than this gpuquota knows (%d); the enforcement check "
+                            "shows whether it works",
                             version, NEWEST_KNOWN_DRIVER);
     return report_check("driver", CHECK_OK, "NVIDIA driver %s, whose request layouts are known", version);
 }
 
-/* This process has loaded no CUDA, so whoever defines that function is the preload. */
+/* This process has not loaded CUDA, so only the preload library can define that function. */
 static bool find_loaded_library(char path[PATH_MAX])
 {
     Dl_info place;
@@ -139,8 +155,11 @@ static void check_capacity(void)
     for (size_t i = 0; i < overview.gpu_count; i++)
         if (gpu_state_is_overcommitted(&overview.gpus[i], message))
             fits = !report_check("capacity", CHECK_WARNING, "%s; a job can fail within its limit", message);
-    if (fits)
-        report_check("capacity", CHECK_OK, "the limits of the active quotas in sight fit their cards");
+    if (*overview.scan.warning.text)
+        report_check("capacity", CHECK_WARNING, "%s", overview.scan.warning.text);
+    else if (fits)
+        report_check("capacity", CHECK_OK,
+                     "the limits of the active quotas that this user can read fit their GPUs");
     overview_free(&overview);
 }
 
@@ -149,13 +168,15 @@ void doctor_run_checks(int pipe, const struct scratch *scratch)
     char library[PATH_MAX];
     result_pipe = pipe;
     bool can_test = check_settings();
+    check_system_config();
     can_test &= check_library(library);
     can_test &= check_platform();
-    if (!check_driver())
-        return;
-    if (can_test && !*scratch->path)
-        report_check("ledger", CHECK_FAILED, "%s", scratch->error.text);
-    else if (can_test)
-        selftest_run(library, scratch->path);
-    check_capacity();
+    if (check_driver()) {
+        if (can_test && !*scratch->path)
+            report_check("ledger", CHECK_FAILED, "%s", scratch->error.text);
+        else if (can_test)
+            selftest_run(library, scratch->path);
+        check_capacity();
+    }
+    report_check("doctor", CHECK_FINISHED, "the end of the checks");
 }

@@ -1,23 +1,23 @@
-/* Doctor's checks. They run in a child process, since a driver in trouble may never answer, and send what
- * they find through a pipe. */
+/* The checks of `gpuquota doctor`. They run in a child process, since a hung driver may never return, and
+ * send their results through a pipe. */
 #pragma once
 #include "ledger/ledger.h"
-#include "util/error.h"
 
 enum check_status {
     CHECK_OK,
     CHECK_WARNING,
     CHECK_FAILED,
-    CHECK_STARTED, /* no finding: the text says what is being waited for */
+    CHECK_STARTED,  /* not a result: the message names what is being waited for */
+    CHECK_FINISHED, /* not a result: every check has run */
 };
 
 struct check_result {
     char check[16];
     enum check_status status;
-    struct error message;
+    char message[sizeof(struct error)];
 };
 
-/* A temporary folder, which outlives the child so that it can be removed whatever becomes of that. */
+/* A temporary directory. The parent owns it, so that it is removed even if the child hangs or crashes. */
 struct scratch {
     char path[LEDGER_PATH]; /* "" if none could be made */
     struct error error;
@@ -25,6 +25,12 @@ struct scratch {
 
 void doctor_run_checks(int pipe, const struct scratch *scratch);
 
-/* False for a failure. */
+/* Returns false for CHECK_FAILED. */
 bool report_check(const char *check, enum check_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+
+/* Whether the config file is right for every user, and its limits reach every process (system_config.c). */
+void check_system_config(void);
+
+/* Tests with real allocations, in a temporary quota in this directory (selftest.c). */
+void selftest_run(const char *library, const char *directory);

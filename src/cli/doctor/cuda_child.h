@@ -1,4 +1,4 @@
-/* A CUDA program for doctor to try the library on: this same program, started again under another name. */
+/* The CUDA program that doctor tests the library with: this same executable, started under another name. */
 #pragma once
 #include <sys/types.h>
 
@@ -8,7 +8,7 @@
 #define TEST_BLOCK (UINT64_C(8) << 20)
 
 enum child_command {
-    CHILD_DESCRIBE, /* fails for an ordinal past the last */
+    CHILD_DESCRIBE, /* gives CUDA_ERROR_INVALID_DEVICE for an ordinal past the last */
     CHILD_OPEN_CONTEXT,
     CHILD_ALLOCATE, /* one more block, of two at most; it needs no context */
     CHILD_FREE,     /* the blocks */

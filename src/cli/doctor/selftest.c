@@ -1,5 +1,9 @@
-#include "cli/doctor/selftest.h"
-
+/* Tests on the real driver that memory is counted and refused.
+ *
+ * Inside a quota, a first child starts CUDA with the environment unchanged, and shows what total CUDA
+ * reports. A second child allocates in a temporary quota nested in the real one. The real quota is charged,
+ * but only the temporary one refuses, so no failure is recorded for the job. That child makes no context,
+ * which would take half a gigabyte from a job that is just starting. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -10,6 +14,7 @@
 
 #include "cli/doctor/checks.h"
 #include "cli/doctor/cuda_child.h"
+#include "cli/output/text.h"
 #include "config/env.h"
 #include "hami/read.h"
 #include "node/overview.h"
@@ -22,7 +27,7 @@
 #define ROOM_FOR_CONTEXT (2 * GIB)
 
 enum {
-    ROUNDS = 50 /* neighbours move the card's figure, so a reading may have to be taken again */
+    ROUNDS = 50 /* other jobs change the GPU's figure, so a reading may have to be repeated */
 };
 
 struct selftest {
@@ -30,15 +35,15 @@ struct selftest {
     size_t level_count; /* of the quota that doctor is in */
     char levels[LEVELS_MAX][LEDGER_PATH];
     struct ledger temporary;
-    struct nvml_gpu_list inventory;
+    struct nvml_gpu_list gpus;
     int ordinal;
-    struct nvml_gpu card; /* the one at hand */
+    struct nvml_gpu gpu; /* the GPU under test */
     struct short_text label;
 };
 
-/* What a ledger says of the card at hand. */
+/* What a ledger says of the GPU under test. */
 struct gpu_usage {
-    bool is_known, only_warns;
+    bool is_known, only_warns, ignores_managed;
     uint64_t limit, used, child_used, refusals;
 };
 
@@ -49,14 +54,18 @@ static struct gpu_usage read_usage(const struct selftest *self, const char *path
     struct gpu_usage usage = {.limit = NO_LIMIT};
     if (!snapshot_read(&snapshot, locate_ledger(path), control_file(), 0, &ignored))
         return usage;
-    for (const struct gpu_snapshot *gpu = snapshot.gpus; gpu < snapshot.gpus + snapshot.gpu_count; gpu++) {
-        if (!gpu_id_equal(&gpu->id, &self->card.id))
-            continue;
-        usage = (struct gpu_usage){
-            true, snapshot.limits.options[OPTION_MODE] == MODE_WARN, gpu->limit, gpu->used, 0, gpu->refusals};
-        for (size_t i = 0; i < gpu->process_count; i++)
-            usage.child_used += gpu->processes[i].pid == self->child.pid ? gpu->processes[i].used : 0;
-    }
+    const struct gpu_snapshot *gpu = snapshot_gpu(&snapshot, &self->gpu.id);
+    const uint32_t *options = snapshot.limits.options;
+    if (gpu)
+        usage = (struct gpu_usage){true,
+                                   options[OPTION_MODE] == MODE_WARN,
+                                   options[OPTION_MANAGED] == MANAGED_IGNORE,
+                                   gpu->limit,
+                                   gpu->used,
+                                   0,
+                                   gpu->refusals};
+    for (size_t i = 0; gpu && i < gpu->process_count; i++)
+        usage.child_used += gpu->processes[i].pid == self->child.pid ? gpu->processes[i].used : 0;
     snapshot_free(&snapshot);
     return usage;
 }
@@ -92,10 +101,10 @@ static bool call_failed(struct selftest *self, const char *step, CUresult status
 static bool select_gpu(struct selftest *self, const uint8_t uuid[16])
 {
     struct error ignored;
-    nvml_list_gpus(&self->inventory, &ignored);
-    const struct nvml_gpu *gpu = nvml_find_gpu(&self->inventory, uuid);
+    nvml_list_gpus(&self->gpus, &ignored);
+    const struct nvml_gpu *gpu = nvml_find_gpu(&self->gpus, uuid);
     if (gpu) {
-        self->card = *gpu;
+        self->gpu = *gpu;
         self->label = gpu_label(&gpu->id);
     }
     return gpu != NULL;
@@ -107,10 +116,10 @@ static bool for_each_gpu(struct selftest *self, bool (*test)(struct selftest *se
     for (self->ordinal = 0;; self->ordinal++) {
         self->label = (struct short_text){""};
         struct child_reply reply = cuda_child_call(&self->child, CHILD_DESCRIBE, self->ordinal);
-        if (reply.status == CHILD_DIED || (reply.status != CUDA_SUCCESS && self->ordinal == 0))
-            return call_failed(self, "starting CUDA", reply.status);
-        if (reply.status != CUDA_SUCCESS)
+        if (reply.status == CUDA_ERROR_INVALID_DEVICE && self->ordinal > 0)
             return passed;
+        if (reply.status != CUDA_SUCCESS)
+            return call_failed(self, self->ordinal ? "listing the GPUs" : "starting CUDA", reply.status);
         if (!select_gpu(self, reply.uuid))
             return report_failure(self, CHECK, "CUDA has a GPU that NVML does not list");
         passed &= test(self, reply.total);
@@ -139,6 +148,10 @@ static bool check_limit(struct selftest *self, uint64_t total)
                                   usage.is_known
                                       ? "only warns (GPUQUOTA_MODE=warn), so its limit is not enforced"
                                       : "has no valid count for this GPU");
+        if (usage.ignores_managed && usage.limit != NO_LIMIT)
+            report_check("limit", CHECK_WARNING,
+                         "%s: the quota %s does not limit managed memory (GPUQUOTA_MANAGED=ignore)",
+                         self->label.text, quota_name(self->levels[i]).text);
         limit = min_u64(limit, usage.limit);
     }
     if (limit == NO_LIMIT)
@@ -151,6 +164,17 @@ static bool check_limit(struct selftest *self, uint64_t total)
                         size_text(limit).text);
 }
 
+static void report_level(const char *path)
+{
+    struct quota_list list = {0};
+    struct error ignored;
+    report_check("ledger", CHECK_OK, "a CUDA program here joins %s", path);
+    if (quotas_add(&list, path, SNAPSHOT_NO_PIDS, &ignored) && list.items->has_uncounted)
+        report_check("ledger", CHECK_WARNING, "earlier in the quota %s, %s: %s", quota_name(path).text,
+                     uncounted_summary(list.items), list.items->uncounted.reason);
+    quotas_free(&list);
+}
+
 static bool check_own_quota(struct selftest *self)
 {
     CUresult status = cuda_child_call(&self->child, CHILD_DESCRIBE, 0).status;
@@ -159,7 +183,7 @@ static bool check_own_quota(struct selftest *self)
         return status == CUDA_SUCCESS ? report_failure(self, "ledger", "a CUDA program here joins no quota")
                                       : call_failed(self, "starting CUDA", status);
     for (size_t i = 0; i < self->level_count; i++)
-        report_check("ledger", CHECK_OK, "a CUDA program here joins %s", self->levels[i]);
+        report_level(self->levels[i]);
     return for_each_gpu(self, check_limit);
 }
 
@@ -170,7 +194,7 @@ static void set_temporary_limit(struct selftest *self, uint64_t limit)
 
 static uint64_t room_left(const struct selftest *self)
 {
-    uint64_t room = self->card.free_bytes;
+    uint64_t room = self->gpu.free_bytes;
     for (size_t i = 0; i < self->level_count; i++) {
         struct gpu_usage usage = read_usage(self, self->levels[i]);
         room = min_u64(room, saturating_sub(usage.limit, usage.used));
@@ -178,9 +202,9 @@ static uint64_t room_left(const struct selftest *self)
     return room;
 }
 
-/* The driver's figures: for the probe, or 0 where it gives none, and for the card. */
+/* The driver's figures: for the child, or 0 where it gives none, and for the card. */
 struct driver_usage {
-    uint64_t process, card;
+    uint64_t process, device;
 };
 
 static struct driver_usage read_driver_usage(struct selftest *self)
@@ -189,19 +213,19 @@ static struct driver_usage read_driver_usage(struct selftest *self)
     struct driver_usage figures = {0};
     static struct nvml_process processes[NVML_PROCESSES_MAX];
     size_t count;
-    nvml_list_processes(&self->card, processes, &count);
+    nvml_list_processes(&self->gpu, processes, &count);
     for (size_t i = 0; i < count; i++)
         if (processes[i].pid == self->child.pid && processes[i].bytes != UINT64_MAX)
             figures.process = processes[i].bytes;
 
-    nvml_list_gpus(&self->inventory, &ignored);
-    for (size_t i = 0; i < self->inventory.count; i++)
-        if (gpu_id_equal(&self->inventory.items[i].id, &self->card.id))
-            figures.card = self->card.id.size - self->inventory.items[i].free_bytes;
+    nvml_list_gpus(&self->gpus, &ignored);
+    for (size_t i = 0; i < self->gpus.count; i++)
+        if (gpu_id_equal(&self->gpus.items[i].id, &self->gpu.id))
+            figures.device = self->gpu.id.size - self->gpus.items[i].free_bytes;
     return figures;
 }
 
-/* Without a context, or in some PID namespaces, the driver does not list the probe. Then the card's figure
+/* Without a context, or in some PID namespaces, the driver does not list the child. Then the card's figure
  * must move by what the count does. Returns CUDA's status, and leaves a block taken. */
 static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, uint64_t *drivers)
 {
@@ -216,7 +240,7 @@ static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, ui
         struct driver_usage after = read_driver_usage(self);
         *counted =
             saturating_sub(read_usage(self, self->temporary.path).used, after.process ? 0 : counted_before);
-        *drivers = after.process ? after.process : saturating_sub(after.card, before.card);
+        *drivers = after.process ? after.process : saturating_sub(after.device, before.device);
         if (is_near(*counted, *drivers) && *counted >= TEST_BLOCK)
             break;
     }
@@ -241,7 +265,7 @@ static bool check_refusal(struct selftest *self, struct gpu_usage before)
     if (status != CUDA_ERROR_OUT_OF_MEMORY ||
         read_usage(self, self->temporary.path).refusals == before.refusals)
         return call_failed(self, "an allocation past the limit", status);
-    cuda_child_last_message(&self->child); /* they are about this refusal */
+    cuda_child_last_message(&self->child); /* discards the message about this refusal */
     return true;
 }
 
@@ -296,15 +320,15 @@ static bool check_enforcement(struct selftest *self, uint64_t total)
     return passed;
 }
 
-/* As `run` does it. The link leads to the library that is loaded already, if one is. */
-static bool enter_temporary_quota(struct selftest *self, const char *library, const char *folder,
+/* Joins the quota through a preload link, as `run` does. */
+static bool enter_temporary_quota(struct selftest *self, const char *library, const char *directory,
                                   struct error *error)
 {
     char path[LEDGER_PATH], link[LEDGER_PATH], parent[LEDGER_PATH] = "", *preload = NULL;
     const char *others = environment_get("LD_PRELOAD");
     if (self->level_count && !own_ledger(parent))
         return fail(error, "cannot tell which quota this process is in");
-    str_format(path, sizeof path, "%s/doctor" LEDGER_SUFFIX, folder);
+    str_format(path, sizeof path, "%s/doctor" LEDGER_SUFFIX, directory);
     str_format(link, sizeof link, "%s" LINK_SUFFIX, path);
     struct ledger_params params = {&(struct limits){.memory = LIMIT_FRACTION | LIMIT_WHOLE}, parent, 0600,
                                    true};
@@ -317,7 +341,7 @@ static bool enter_temporary_quota(struct selftest *self, const char *library, co
     return entered || fail(error, "cannot preload the link %s: %s", link, strerror(errno));
 }
 
-void selftest_run(const char *library, const char *folder)
+void selftest_run(const char *library, const char *directory)
 {
     static struct selftest self;
     struct error error;
@@ -332,13 +356,13 @@ void selftest_run(const char *library, const char *folder)
         if (!passed)
             return;
     }
-    if (!enter_temporary_quota(&self, library, folder, &error) || !cuda_child_start(&self.child, &error)) {
+    if (!enter_temporary_quota(&self, library, directory, &error) || !cuda_child_start(&self.child, &error)) {
         report_check("ledger", CHECK_FAILED, "%s", error.text);
         return;
     }
     if (!ctx->is_preloaded)
         report_check("ledger", CHECK_OK, "a temporary quota was made in %.*s",
-                     (int)(strrchr(folder, '/') - folder), folder);
+                     (int)(strrchr(directory, '/') - directory), directory);
     for_each_gpu(&self, check_enforcement);
     cuda_child_stop(&self.child);
 }
