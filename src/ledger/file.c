@@ -202,11 +202,21 @@ static bool is_shorter_than(const struct ledger *ledger, off_t size)
            path_identity(ledger->path) == ledger->identity;
 }
 
+static bool is_truncated(const struct ledger *ledger)
+{
+    uint64_t extension;
+    if (is_shorter_than(ledger, LEDGER_FILE_SIZE))
+        return true;
+    if (!ledger->is_multi_user)
+        extension = ledger->file->header.extension;
+    else if (!copy_without_fault(&extension, &ledger->file->header.extension, sizeof extension))
+        return true;
+    return extension == EXTENSION_MAGIC && is_shorter_than(ledger, LEDGER_EXTENDED_SIZE);
+}
+
 bool ledger_guard(struct ledger *ledger)
 {
-    if (ledger->is_detached ||
-        !(is_shorter_than(ledger, LEDGER_FILE_SIZE) ||
-          (ledger_is_extended(ledger) && is_shorter_than(ledger, LEDGER_EXTENDED_SIZE))))
+    if (ledger->is_detached || !is_truncated(ledger))
         return true;
     ledger->is_detached = mmap(ledger->file, sizeof *ledger->file, PROT_READ | PROT_WRITE,
                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED;

@@ -140,7 +140,7 @@ struct ledger_watch ledger_watch_start(const struct ledger *ledger, int gpu)
     /* Every release counts a change of limits in the first entry, but not every one in the extension. */
     const _Atomic uint64_t *changes =
         &gpu_entry(ledger, gpu >= 0 && gpu < BASE_GPUS ? gpu : 0)->limit_changes;
-    struct ledger_watch watch = {{changes, changes}, {*changes, *changes}};
+    struct ledger_watch watch = {{changes, changes}, {*changes, *changes}, ledger->original != NULL};
     int count = gpu < 0 ? ledger_gpu_count(ledger) : 0;
     if (gpu >= 0) {
         watch.words[1] = &gpu_entry(ledger, gpu)->head;
@@ -150,6 +150,8 @@ struct ledger_watch ledger_watch_start(const struct ledger *ledger, int gpu)
         watch.words[1] = must_extend ? &ledger->file->header.extension : &gpu_entry(ledger, count)->key;
         watch.values[1] = 0;
     }
+    for (int i = 0; ledger->original && i < 2; i++)
+        watch.words[i] = original_of(ledger, watch.words[i]);
     return watch;
 }
 

@@ -16,6 +16,11 @@ static inline off_t section_offset(const struct ledger *ledger, const void *sect
     return ledger->offset + ((const char *)section - (const char *)ledger->file);
 }
 
+static inline const void *original_of(const struct ledger *copy, const void *section)
+{
+    return (const char *)copy->original->file + ((const char *)section - (const char *)copy->file);
+}
+
 /* file.c */
 extern const struct ledger_layout ledger_layout;
 bool ledger_check(int fd, struct ledger_location location, struct error *error);
@@ -33,6 +38,10 @@ bool ledger_embed(int fd, struct ledger_location location, const struct ledger_p
 
 /* For the holder of a presence lock. False if the path leads to another file by now, or is about to. */
 bool ledger_advance_generation(const struct ledger *ledger);
+
+/* multi_user.c. A word that has been cut off reads as 0. */
+bool copy_without_fault(void *to, const void *from, size_t size);
+uint32_t ledger_load_u32(const struct ledger *ledger, const _Atomic uint32_t *word);
 
 /* oom_log.c. The holder count must be in range. */
 uint64_t failure_checksum(const struct ledger_failure *failure);

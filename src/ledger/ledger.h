@@ -75,14 +75,17 @@ struct ledger_location {
     int32_t host_magic; /* an existing host file must begin with this, or with zeros */
 };
 
-/* Callers may read identity and path. A zeroed one is closed. */
+/* Callers may read identity, path and the flags, and set is_multi_user. A zeroed one is closed. */
 struct ledger {
     struct ledger_file *file;
     uint64_t identity; /* of the inode */
     off_t offset;
-    bool is_copy;     /* a reader's private copy */
-    bool is_detached; /* by ledger_guard */
-    int kept_fd;      /* see file_keep_locks; for a copy, the reader's descriptor */
+    bool is_multi_user;            /* other users could truncate it; see multi_user.c */
+    bool is_copy;                  /* a reader's private copy */
+    bool is_detached;              /* by ledger_guard */
+    int kept_fd;                   /* see file_keep_locks; for a snapshot's copy, the reader's descriptor */
+    const struct ledger *original; /* for ledger_copy's result */
+    _Atomic int64_t untimed_at;    /* for ledger_is_timed */
     char path[LEDGER_PATH];
 };
 
@@ -102,6 +105,11 @@ static inline bool ledger_is_open(const struct ledger *ledger)
 {
     return ledger->file != NULL;
 }
+
+/* Makes a private copy of the limits, slots and counts, without touching the mapping. Every function works on
+ * it, and a watch that is started on it watches the original. The copy of a truncated ledger is all zeros.
+ * False for lack of memory. Close it with ledger_close. */
+bool ledger_copy(struct ledger *copy, const struct ledger *original);
 
 /* Whether any process has the ledger open. False if there is no such file, true when in doubt. */
 bool ledger_is_in_use(const char *path);
@@ -137,7 +145,8 @@ void ledger_note_run_end(struct ledger *ledger, int wait_status);
 void ledger_note_uncounted(struct ledger *ledger, const char *reason, bool was_refused);
 bool ledger_has_uncounted(const struct ledger *ledger);
 
-/* A word that is nonzero once launches have to be timed. Valid while the ledger is open. */
+/* Whether launches have to be timed. The flag is the word that says so, or NULL for a multi-user ledger. */
+bool ledger_is_timed(struct ledger *ledger);
 const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger);
 
 /* ---- GPU entries (gpu.c). They are numbered from 0 in order of arrival, and never removed. ---- */
@@ -170,12 +179,16 @@ uint64_t ledger_gpu_version(const struct ledger *ledger, int gpu); /* rises with
 struct ledger_watch {
     const _Atomic uint64_t *words[2];
     uint64_t values[2];
+    bool is_multi_user;
 };
 
 struct ledger_watch ledger_watch_start(const struct ledger *ledger, int gpu);
+bool ledger_multi_user_watch_has_changed(const struct ledger_watch *watch);
 
 static inline bool ledger_watch_has_changed(const struct ledger_watch *watch)
 {
+    if (watch->is_multi_user)
+        return ledger_multi_user_watch_has_changed(watch);
     return *watch->words[0] != watch->values[0] || *watch->words[1] != watch->values[1];
 }
 

@@ -277,7 +277,7 @@ static void change_compute(struct ledger_header *header, const struct limits *li
 
 uint32_t ledger_option(const struct ledger *ledger, enum quota_option option)
 {
-    return atomic_load_explicit(&ledger->file->header.options[option], memory_order_relaxed);
+    return ledger_load_u32(ledger, &ledger->file->header.options[option]);
 }
 
 /* The index that the GPU's entry has, which is the one that its limits were given for. A later process may
@@ -297,6 +297,8 @@ static uint32_t indexed_share(const struct ledger_header *header, int32_t index)
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu)
 {
     const struct ledger_header *header = &ledger->file->header;
+    if (ledger->is_multi_user) /* the config file gives no shares by index */
+        return min_u64(ledger_load_u32(ledger, &header->compute), SHARE_WHOLE);
     uint32_t share = indexed_share(header, gpu->index), any = 0;
     for (int index = 0; index < INDEXED_SHARES_MAX; index++)
         any |= header->compute_by_index[index];

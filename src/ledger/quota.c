@@ -50,8 +50,3 @@ bool ledger_has_uncounted(const struct ledger *ledger)
 {
     return ledger->file->header.has_uncounted;
 }
-
-const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger)
-{
-    return &ledger->file->header.is_timed;
-}

@@ -28,6 +28,7 @@ struct rate_limit {
     uint32_t slot_index;
     struct ledger_row *row;
     int64_t clock_offset;
+    bool is_multi_user;
 };
 
 /* The caller fills in the share. */

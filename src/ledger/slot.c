@@ -60,10 +60,15 @@ static bool can_see_liveness_lock(const struct ctl_file *ctl, const struct slot_
     return ctl->node && record->liveness_lock && record->node == ctl->node;
 }
 
+static bool has_readers_fd(const struct ledger *ledger)
+{
+    return ledger->is_copy && !ledger->original;
+}
+
 struct liveness_check liveness_check_start(const struct ledger *ledger, const struct ctl_file *ctl)
 {
     return (struct liveness_check){
-        .ledger = ledger, .ctl = ctl, .fd = ledger->is_copy ? ledger->kept_fd : NOT_OPENED};
+        .ledger = ledger, .ctl = ctl, .fd = has_readers_fd(ledger) ? ledger->kept_fd : NOT_OPENED};
 }
 
 static bool slot_is_locked(struct liveness_check *check, uint32_t slot_index)
@@ -85,7 +90,7 @@ bool slot_is_alive(struct liveness_check *check, uint32_t slot_index)
 
 void liveness_check_end(struct liveness_check *check)
 {
-    if (!check->ledger->is_copy)
+    if (!has_readers_fd(check->ledger))
         file_close(check->fd);
 }
 

@@ -19,6 +19,8 @@ enum {
 
 static bool copy_part(const struct ledger *copy, int fd, void *part, size_t size)
 {
+    if (copy->original)
+        return copy_without_fault(part, original_of(copy, part), size);
     return pread(fd, part, size, section_offset(copy, part)) == (ssize_t)size;
 }
 
@@ -55,6 +57,29 @@ static bool copy_file(const struct ledger *copy, int fd, unsigned flags)
             return false;
     return copy_part(copy, fd, file->slots, ledger_slot_count(copy) * sizeof(struct slot_record)) &&
            (!(flags & SNAPSHOT_FAILURES) || copy_part(copy, fd, file->failures, sizeof file->failures));
+}
+
+static bool map_copy(struct ledger *copy)
+{
+    void *space = mmap(NULL, sizeof *copy->file, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (space == MAP_FAILED)
+        return false;
+    madvise(space, sizeof *copy->file, MADV_NOHUGEPAGE); /* only a few pages are ever touched */
+    copy->file = space;
+    return true;
+}
+
+bool ledger_copy(struct ledger *copy, const struct ledger *original)
+{
+    *copy = (struct ledger){
+        .identity = original->identity, .offset = original->offset, .is_copy = true, .original = original};
+    memcpy(copy->path, original->path, sizeof copy->path);
+    if (!map_copy(copy))
+        return false;
+    if (!copy_file(copy, -1, 0))
+        madvise(copy->file, sizeof *copy->file, MADV_DONTNEED);
+    return true;
 }
 
 static void copy_text(char *to, const char *from, size_t size)
@@ -206,11 +231,8 @@ bool snapshot_read_fd(struct quota_snapshot *snapshot, int fd, struct ledger_loc
         return fail(error, "cannot read the ledger %s: %s", location.path, errno_text(errno));
     struct ledger copy = {.offset = location.offset, .is_copy = true, .kept_fd = fd};
     str_copy(copy.path, sizeof copy.path, location.path);
-    copy.file = mmap(NULL, sizeof *copy.file, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (copy.file == MAP_FAILED)
+    if (!map_copy(&copy))
         return fail(error, "no memory to read the ledger %s", location.path);
-    madvise(copy.file, sizeof *copy.file, MADV_NOHUGEPAGE); /* only a few pages are ever touched */
     bool done = ledger_check(fd, location, error) && read_copy(snapshot, &copy, fd, ctl, flags, error);
     munmap(copy.file, sizeof *copy.file);
     if (!done)

@@ -3,8 +3,6 @@
 #include "ledger/snapshot.h"
 #include "quota/hierarchy.h"
 
-#define CDI_LEDGER "container.ledger"
-
 /* A process and its settings, which decide where quotas are looked for. */
 struct cli_context {
     struct effective_config config;

@@ -46,6 +46,13 @@ static mode_t mode_for(enum quota_kind kind, const char *path)
     return 0600 | writers | writers << 1;
 }
 
+static bool other_users_may_write(const char *path)
+{
+    struct stat status;
+    return !str_ends_with(path, "/" CDI_LEDGER) && stat(path, &status) == 0 &&
+           status.st_mode & (S_IWGRP | S_IWOTH);
+}
+
 static bool open_ledger(struct ledger *ledger, enum quota_kind kind, const char *path,
                         const struct effective_config *config, struct error *error)
 {
@@ -65,6 +72,7 @@ static bool join_quota(struct ledger *ledger, enum quota_kind kind, const char *
 {
     *was_idle = !ledger_is_in_use(path);
     if (open_ledger(ledger, kind, path, config, error)) {
+        ledger->is_multi_user = kind == MACHINE_QUOTA && other_users_may_write(path);
         if (apply_limits(ledger, kind, config, *was_idle, error))
             return true;
         ledger_close(ledger);

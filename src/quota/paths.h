@@ -8,6 +8,7 @@
 #define LINK_SUFFIX ".so"
 #define DEFAULT_QUOTA_NAME "default"
 #define MACHINE_LEDGER "gpuquota-system" LEDGER_SUFFIX
+#define CDI_LEDGER "container.ledger"       /* which the OCI hook mounts into one container */
 #define USER_LEDGER_PREFIX "gpuquota-user-" /* then the user's number */
 #define USER_DIRECTORY_PREFIX "gpuquota-"   /* then the user's number */
 

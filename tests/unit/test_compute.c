@@ -28,7 +28,7 @@ static void work(uint32_t share, struct worker *workers, size_t count, int64_t d
             next = workers[i].ready < next->ready ? &workers[i] : next;
         if (next->ready >= START + duration)
             return;
-        struct rate_limit limit = {&gpu, share, (uint32_t)(next - workers), NULL, 0};
+        struct rate_limit limit = {&gpu, share, (uint32_t)(next - workers), NULL, 0, false};
         int64_t quantum = rate_limit_quantum(limit, next->ready, next->cost, false);
         int64_t pause = rate_limit_book(limit, next->ready, quantum) - next->ready;
         next->longest_pause = pause > next->longest_pause ? pause : next->longest_pause;
@@ -68,7 +68,7 @@ TEST(short_kernels_do_not_starve_beside_long_ones_of_the_same_quota)
 TEST(idle_time_earns_the_stated_credit_and_no_more)
 {
     struct ledger_gpu gpu = {0};
-    struct rate_limit limit = {&gpu, 2500, 0, NULL, 0};
+    struct rate_limit limit = {&gpu, 2500, 0, NULL, 0, false};
     int64_t free_of_charge = 0;
     while (rate_limit_book(limit, START, MILLISECOND) < START)
         free_of_charge += MILLISECOND;
@@ -78,7 +78,7 @@ TEST(idle_time_earns_the_stated_credit_and_no_more)
 TEST(a_light_service_never_waits)
 {
     struct ledger_gpu gpu = {0};
-    struct rate_limit limit = {&gpu, 2500, 0, NULL, 0};
+    struct rate_limit limit = {&gpu, 2500, 0, NULL, 0, false};
     for (int64_t now = START; now < START + 10 * SECOND; now += 50 * MILLISECOND)
         for (int launch = 0; launch < 10; launch++)
             assert_true(rate_limit_book(limit, now, MILLISECOND) <= now);
@@ -87,7 +87,7 @@ TEST(a_light_service_never_waits)
 TEST(a_wrong_estimate_is_charged_or_refunded)
 {
     struct ledger_gpu gpu = {.paid_until = START};
-    struct rate_limit limit = {&gpu, 2500, 0, NULL, 0};
+    struct rate_limit limit = {&gpu, 2500, 0, NULL, 0, false};
     rate_limit_book(limit, START, MILLISECOND);
     rate_limit_correct(limit, START + SECOND, SECOND - MILLISECOND);
     assert_int_equal(gpu.paid_until, START + 4 * SECOND);
@@ -98,7 +98,7 @@ TEST(a_wrong_estimate_is_charged_or_refunded)
 TEST(no_debt_makes_a_wait_longer_than_the_bound)
 {
     struct ledger_gpu gpu = {0};
-    struct rate_limit limit = {&gpu, 100, 1, NULL, 0};
+    struct rate_limit limit = {&gpu, 100, 1, NULL, 0, false};
     rate_limit_correct(limit, START, 3600 * SECOND);
     for (int64_t now = START; now < START + 100 * SECOND; now += 10 * SECOND) {
         assert_int_equal(rate_limit_book(limit, now, 3600 * SECOND), now + RATE_WAIT_MAX);
@@ -112,7 +112,7 @@ TEST(timestamps_of_another_clock_count_for_nothing)
     FOR_EACH (value, foreign) {
         struct ledger_gpu gpu = {
             .paid_until = *value, .capped_until = *value, .longest_turn = SECOND, .longest_until = *value};
-        struct rate_limit limit = {&gpu, 2500, 1, NULL, 0};
+        struct rate_limit limit = {&gpu, 2500, 1, NULL, 0, false};
         assert_false(rate_limit_has_neighbour(limit, START));
         assert_int_equal(rate_limit_quantum(limit, START, MICROSECOND, false), MILLISECOND);
         rate_limit_quantum(limit, START, 10 * MILLISECOND, false);
@@ -127,7 +127,8 @@ TEST(timestamps_of_another_clock_count_for_nothing)
 TEST(processes_in_different_time_namespaces_agree)
 {
     struct ledger_gpu gpu = {.paid_until = START};
-    struct rate_limit ahead = {&gpu, 2500, 0, NULL, 10 * SECOND}, behind = {&gpu, 2500, 1, NULL, -SECOND};
+    struct rate_limit ahead = {&gpu, 2500, 0, NULL, 10 * SECOND, false},
+                      behind = {&gpu, 2500, 1, NULL, -SECOND, false};
     rate_limit_note_neighbour(ahead, START + 10 * SECOND);
     assert_true(rate_limit_has_neighbour(behind, START - SECOND + CONTENTION_TIMEOUT));
     assert_false(rate_limit_has_neighbour(behind, START - SECOND + CONTENTION_TIMEOUT + 1));

@@ -21,6 +21,7 @@
 #include "hami/read.h"
 #include "ledger/snapshot.h"
 #include "node/quotas.h"
+#include "quota/paths.h"
 #include "util/clock.h"
 #include "util/file.h"
 

@@ -24,14 +24,14 @@ bool compute_is_on(void)
 {
     if (compute_enabled_flag != &undecided)
         return compute_may_be_on();
-    const struct hierarchy *hierarchy = runtime_hierarchy();
+    struct hierarchy *hierarchy = runtime_hierarchy();
     if (!hierarchy)
         return false;
     bool is_on = compute_monitor != NULL;
-    if (!is_on && hierarchy->depth == 1)
+    if (!is_on && hierarchy->depth == 1 && ledger_timing_flag(&hierarchy->levels[0]))
         compute_enabled_flag = ledger_timing_flag(&hierarchy->levels[0]);
     for (int level = 0; level < hierarchy->depth; level++)
-        is_on |= *ledger_timing_flag(&hierarchy->levels[level]) != 0;
+        is_on |= ledger_is_timed(&hierarchy->levels[level]);
     return is_on;
 }
 

@@ -76,12 +76,39 @@ static void give_answer(const struct request *request, struct answer *answer)
 }
 
 /* NULL if the driver's answer stands. */
-static struct gpu *forward_query(struct request *request, struct hierarchy **hierarchy)
+static struct gpu *forward_query(struct request *request)
 {
-    *hierarchy = runtime_hierarchy();
-    return request_forward(request) == REQUEST_DONE && *hierarchy
+    return request_forward(request) == REQUEST_DONE && runtime_hierarchy()
                ? gpu_of_handle(rm_client_of(request), request->object)
                : NULL;
+}
+
+/* The hierarchy to answer a query from, or NULL. A ledger that another user could truncate is replaced by a
+ * copy. */
+static struct hierarchy *begin_query(void)
+{
+    struct hierarchy *live = runtime_hierarchy();
+    if (!live)
+        return NULL;
+    int top = live->depth - 1;
+    struct hierarchy *safe = live->levels[top].is_multi_user ? calloc(1, sizeof *safe) : NULL;
+    if (!safe || !ledger_copy(&safe->levels[top], &live->levels[top])) {
+        free(safe);
+        return live;
+    }
+    safe->depth = live->depth;
+    for (int level = 0; level < top; level++)
+        safe->levels[level] = live->levels[level];
+    return safe;
+}
+
+static void end_query(struct hierarchy *hierarchy)
+{
+    struct ledger *top = &hierarchy->levels[hierarchy->depth - 1];
+    if (top->is_copy) {
+        ledger_close(top);
+        free(hierarchy);
+    }
 }
 
 /* NO_LIMIT if no level has a limit. */
@@ -107,10 +134,10 @@ static void note_shown_total(struct gpu *gpu, uint64_t total)
 
 void query_on_memory(struct request *request)
 {
-    struct hierarchy *hierarchy;
     unsigned epoch = handles_epoch;
-    struct gpu *gpu = forward_query(request, &hierarchy);
-    if (!gpu)
+    struct gpu *gpu = forward_query(request);
+    struct hierarchy *hierarchy = gpu ? begin_query() : NULL;
+    if (!hierarchy)
         return;
     struct answer answer = {.client = request->client,
                             .object = request->object,
@@ -127,6 +154,7 @@ void query_on_memory(struct request *request)
     runtime_unlock();
 
     answer.free_bytes = free_in_hierarchy(hierarchy, gpu, &answer.total);
+    end_query(hierarchy);
     if (answer.free_bytes != NO_LIMIT)
         note_shown_total(gpu, max_u64(answer.total, 1));
     last_answer = answer;
@@ -180,12 +208,13 @@ __attribute__((cold)) static void correct_unified_info(size_t *free_bytes, size_
     int fd;
     struct caller_state caller = runtime_enter();
     struct gpu *gpu = cuda_current_gpu(&context, uuid) ? gpu_in_use(uuid, &fd) : NULL;
-    struct hierarchy *hierarchy = runtime_hierarchy();
-    if (hierarchy && gpu && gpu->is_unified) {
+    struct hierarchy *hierarchy = gpu && gpu->is_unified ? begin_query() : NULL;
+    if (hierarchy) {
         runtime_lock();
         gpu_reap(hierarchy, gpu, fd, REAP_IF_CHEAP);
         runtime_unlock();
         uint64_t limit, left = free_in_hierarchy(hierarchy, gpu, &limit);
+        end_query(hierarchy);
         if (free_bytes)
             *free_bytes = min_u64(*free_bytes, left);
         if (total && left != NO_LIMIT)
@@ -237,8 +266,10 @@ void memory_correct_total(size_t *total, CUdevice device)
     struct caller_state caller = runtime_enter();
     struct gpu *gpu =
         total && cuda()->cuDeviceGetUuid(uuid, device) == CUDA_SUCCESS ? gpu_in_use(uuid, &fd) : NULL;
-    if (gpu) {
-        uint64_t limits[LEVELS_MAX], limit = gpu_limits(runtime_hierarchy(), gpu, limits);
+    struct hierarchy *hierarchy = gpu ? begin_query() : NULL;
+    if (hierarchy) {
+        uint64_t limits[LEVELS_MAX], limit = gpu_limits(hierarchy, gpu, limits);
+        end_query(hierarchy);
         uint64_t corrected = corrected_total(gpu, *total, min_u64(limit, gpu->id.size), limit != NO_LIMIT);
         bool may_pass_cap = corrected > *total && driver_release(fd) >= FIRST_DRIVER_WITH_CGROUP_LIMIT;
         *total = may_pass_cap ? total_by_query(uuid, *total) : corrected;
@@ -257,11 +288,9 @@ static const struct ledger *limiting_ledger(struct hierarchy *hierarchy, const s
     return NULL;
 }
 
-void query_on_processes(struct request *request)
+static void show_processes(const struct request *request, struct hierarchy *hierarchy, const struct gpu *gpu)
 {
-    struct hierarchy *hierarchy;
-    struct gpu *gpu = forward_query(request, &hierarchy);
-    const struct ledger *ledger = gpu ? limiting_ledger(hierarchy, gpu) : NULL;
+    const struct ledger *ledger = limiting_ledger(hierarchy, gpu);
     if (!ledger)
         return;
     int entries[LEDGER_GPUS];
@@ -290,4 +319,14 @@ void query_on_processes(struct request *request)
     rm_rewrite_processes(request, listed, visible);
     free(listed);
     free(all);
+}
+
+void query_on_processes(struct request *request)
+{
+    const struct gpu *gpu = forward_query(request);
+    struct hierarchy *hierarchy = gpu ? begin_query() : NULL;
+    if (!hierarchy)
+        return;
+    show_processes(request, hierarchy, gpu);
+    end_query(hierarchy);
 }

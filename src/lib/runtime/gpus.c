@@ -47,8 +47,10 @@ bool gpu_identify(struct rm_client rm, uint32_t handle, struct device *device, s
     /* With an entry, `status` and HAMi's monitor show the GPU's limit before any memory is taken. NVML
      * opens every MIG instance of the machine, so those get theirs only when they are used. */
     struct hierarchy *hierarchy = is_known ? runtime_hierarchy() : NULL;
+    runtime_lock(); /* for its check for truncation */
     for (int level = 0; hierarchy && !id->instance && level < hierarchy->depth; level++)
         ledger_add_gpu(&hierarchy->levels[level], id);
+    runtime_unlock();
     if (ledger) /* an entry cannot say that its GPU is unified, so each process asks about those */
         ledger_lookup_finish(ledger, &lookup, is_known && !device->is_unified ? id : NULL, driver_id);
     return is_known;
@@ -100,6 +102,8 @@ int64_t gpu_next_reap(const struct gpu *gpu)
 
 void gpu_reap(struct hierarchy *hierarchy, struct gpu *gpu, int fd, enum reap_urgency urgency)
 {
+    if (hierarchy->levels[hierarchy->depth - 1].is_copy) /* no earlier pass has reached it */
+        urgency = REAP_NOW;
     int64_t start = clock_ns(CLOCK_MONOTONIC);
     bool is_due = start > gpu_next_reap(gpu);
     if (urgency != REAP_NOW && !is_due && (urgency == REAP_IF_DUE || gpu->reap_cost > CHEAP_REAP))

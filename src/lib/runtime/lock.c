@@ -45,6 +45,7 @@ void runtime_lock(void)
 {
     pthread_mutex_lock(&lock);
     notice_fork();
+    guard_multi_user_ledger();
 }
 
 bool runtime_trylock(void)

@@ -209,19 +209,34 @@ struct hierarchy *runtime_start(int fd, struct error *error)
     return runtime_hierarchy();
 }
 
-/* Touching a ledger that has been cut short raises SIGBUS, so this looks for one now and then. */
-static void check_for_truncation(struct hierarchy *hierarchy)
+static void guard_level(struct ledger *ledger)
+{
+    struct error error;
+    if (!ledger_guard(ledger) && !fail_for_damage(ledger, &error))
+        runtime_cannot_count(error.text);
+}
+
+void guard_multi_user_ledger(void)
+{
+    int saved_errno = errno;
+    for (const struct membership *membership = newest; membership; membership = membership->previous) {
+        struct ledger *outermost = &membership->hierarchy->levels[membership->hierarchy->depth - 1];
+        if (outermost->is_multi_user)
+            guard_level(outermost);
+    }
+    errno = saved_errno;
+}
+
+void check_for_truncation(void)
 {
     static _Atomic int64_t checked_at;
+    struct hierarchy *hierarchy = runtime_hierarchy();
     int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE);
-    if (now - checked_at < TRUNCATION_CHECK_PERIOD)
+    if (!hierarchy || now - checked_at < TRUNCATION_CHECK_PERIOD)
         return;
     runtime_lock();
-    for (int level = 0; level < hierarchy->depth; level++) {
-        struct error error;
-        if (!ledger_guard(&hierarchy->levels[level]) && !fail_for_damage(&hierarchy->levels[level], &error))
-            runtime_cannot_count(error.text);
-    }
+    for (int level = 0; level < hierarchy->depth; level++)
+        guard_level(&hierarchy->levels[level]);
     checked_at = now;
     runtime_unlock();
 }
@@ -236,9 +251,7 @@ struct caller_state runtime_enter(void)
         lock_init();
         is_active_copy = true;
     }
-    struct hierarchy *hierarchy = runtime_hierarchy();
-    if (hierarchy)
-        check_for_truncation(hierarchy);
+    check_for_truncation();
     return caller;
 }
 

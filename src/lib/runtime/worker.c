@@ -16,6 +16,7 @@ static unsigned started_in;
 static int64_t tick(void)
 {
     int64_t pause = SECOND;
+    check_for_truncation();
     FOR_EACH_MODULE (module)
         if ((*module)->tick)
             pause = min_i64(pause, (*module)->tick(clock_ns(CLOCK_MONOTONIC)));
