@@ -1,4 +1,5 @@
-/* A scheduler's cache files, seen from outside. One that only HAMi-core has used holds no ledger. */
+/* Recognises and reads HAMi's cache files without mapping them. One that only HAMi-core has used holds no
+ * ledger. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
@@ -13,8 +14,8 @@ struct ledger_location locate_ledger(const char *path);
 
 bool is_named_as_a_cache(const char *name);
 
-/* The name is relative to the folder, which may be AT_FDCWD. Links are not followed. */
-bool cache_holds_ledger(int folder, const char *name);
+/* The name is relative to the directory, which may be AT_FDCWD. Links are not followed. */
+bool cache_holds_ledger(int directory, const char *name);
 
-/* Seconds since 1970, as the container tells it; 0 if it has launched nothing. */
-int64_t cache_last_launch(int folder, const char *name);
+/* Seconds since 1970, by the container's clock; 0 if it has launched nothing. */
+int64_t cache_last_launch(int directory, const char *name);

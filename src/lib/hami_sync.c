@@ -17,7 +17,7 @@ enum {
     HEARTBEAT_BIT = 1 << 30,
 };
 
-static struct cache *_Atomic cache; /* set last */
+static struct shared_region *_Atomic cache; /* set last */
 static struct hierarchy *hierarchy;
 static const struct ledger *ledger;
 
@@ -28,7 +28,7 @@ static int64_t reaped_at;
 
 static bool any_gpu_has_a_share(void)
 {
-    for (int index = 0; index < CACHE_GPUS; index++) {
+    for (int index = 0; index < REGION_GPUS; index++) {
         uint32_t share = ledger_compute_share(ledger, &(struct gpu_id){.index = index});
         if (share && share < SHARE_WHOLE)
             return true;
@@ -47,7 +47,7 @@ static void reap_and_update(void)
             gpu_reap(hierarchy, gpu, driver_fd, REAP_IF_CHEAP);
     }
     reaped_at = clock_ns(CLOCK_MONOTONIC_COARSE);
-    reflect(cache, ledger, scratch);
+    region_update(cache, ledger, scratch);
 }
 
 static bool reap_is_due(void)
@@ -62,7 +62,7 @@ static void on_change(const struct account *account, bool is_charge)
     if (is_charge && reap_is_due())
         reap_and_update();
     else
-        reflect(cache, ledger, scratch);
+        region_update(cache, ledger, scratch);
 }
 
 /* The next of this process's slots from here on, or LEDGER_SLOTS. It has one for each driver client. */
@@ -84,12 +84,12 @@ static void report(const struct gpu_id *gpu, unsigned percent)
             reap_and_update();
         runtime_unlock();
     }
-    if ((uint32_t)gpu->index >= CACHE_GPUS)
+    if ((uint32_t)gpu->index >= REGION_GPUS)
         return;
     struct process_id self = process_self();
     for (uint32_t slot_index = 0; (slot_index = next_own_slot(slot_index, &self)) < LEDGER_SLOTS;
          slot_index++) {
-        struct cache_slot *slot = slot_of(cache, slot_index);
+        struct region_slot *slot = region_slot_of(cache, slot_index);
         if (slot->memory[gpu->index].total) {
             slot->utilization[gpu->index].sm = percent;
             percent = 0; /* the monitor adds the slots up */
@@ -106,7 +106,7 @@ static bool is_capping(void)
 /* The monitor writes "wait" only once, but each of its passes resets utilization_switch to 0 or 1. So a
  * waiting process stores the time there, which still reads as "on". If that value stays, the monitor has
  * stopped. Only one caller gets true. */
-static bool monitor_has_stopped(struct cache *shared)
+static bool monitor_has_stopped(struct shared_region *shared)
 {
     int32_t seen = shared->utilization_switch;
     int32_t heartbeat = HEARTBEAT_BIT | (int32_t)(time(NULL) % HEARTBEAT_BIT);
@@ -120,7 +120,7 @@ static bool monitor_has_stopped(struct cache *shared)
 
 /* Priorities apply with or without a compute share, as in HAMi 2.7.1. Later versions of HAMi-core skip
  * containers without a share, but their monitor decides in the same way. */
-static bool monitor_allows_launch(struct cache *shared)
+static bool monitor_allows_launch(struct shared_region *shared)
 {
     int32_t recent = atomic_load_explicit(&shared->recent_kernel, memory_order_relaxed);
     if (recent >= 0 && recent != RECENTLY_LAUNCHED) /* never over the monitor's "wait" */
@@ -137,7 +137,7 @@ static bool monitor_allows_launch(struct cache *shared)
 
 static bool may_launch(void)
 {
-    struct cache *shared = cache;
+    struct shared_region *shared = cache;
     if (!monitor_allows_launch(shared))
         return false;
     int64_t now = time(NULL);
@@ -159,14 +159,14 @@ static void announce(void)
         option_word(OPTION_MODE, limits.options[OPTION_MODE]));
 }
 
-static struct cache *open_cache(void)
+static struct shared_region *open_cache(void)
 {
     struct error error = {"no memory to keep the cache file"};
     struct stat status;
     mode_t mode = stat(ledger->path, &status) == 0 ? status.st_mode & 0666 : 0600;
     scratch = malloc(sizeof *scratch);
-    struct cache *opened =
-        scratch ? cache_open(runtime_hami_env()->cache, mode, runtime_hami_env()->priority, &error) : NULL;
+    struct shared_region *opened =
+        scratch ? region_open(runtime_hami_env()->cache, mode, runtime_hami_env()->priority, &error) : NULL;
     if (!opened)
         log_msg("warning: %s. The limits hold, but the scheduler's monitor will not see this container",
                 error.text);
@@ -186,13 +186,13 @@ static void start(int fd)
     ledger = hierarchy->hami;
     if (runtime_hami_env()->log_level >= INFORMATIVE_LOG_LEVEL)
         announce();
-    struct cache *opened = open_cache();
+    struct shared_region *opened = open_cache();
     if (!opened)
         return;
     runtime_lock();
     cache = opened;
     driver_fd = fd;
-    reflect_at_start(opened, ledger);
+    region_update_at_start(opened, ledger);
     reap_and_update();
     memory_listener = on_change;
     runtime_unlock();
@@ -212,7 +212,7 @@ __attribute__((destructor)) static void mark_exited(void)
     struct process_id self = process_self();
     for (uint32_t slot_index = 0; (slot_index = next_own_slot(slot_index, &self)) < LEDGER_SLOTS;
          slot_index++)
-        reflect_farewell(cache, ledger, slot_index);
+        region_mark_exited(cache, ledger, slot_index);
     if (runtime_trylock()) {
         reap_and_update();
         runtime_unlock();

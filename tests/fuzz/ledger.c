@@ -36,7 +36,7 @@ static struct ledger ledger;
 static char pristine[COUNT_OF(parts)][2048];
 static FILE *sink;
 
-static void add_member(int rank)
+static void add_slot(int rank)
 {
     static const struct ctl_file nobody = {.fd = -1};
     struct slot_params params = {
@@ -71,14 +71,14 @@ static void set_up(void)
     EXPECT(sink && freopen("/dev/null", "w", stdout) && mkdtemp(folder));
     str_format(path, sizeof path, "%s/q.ledger", folder);
     atexit(tear_down);
-    struct ledger_params plan = {&(struct limits){.memory = 4 * GIB, .compute = 5000}, "", 0600, true};
-    EXPECT(ledger_open(&ledger, locate_ledger(path), &plan, &error));
+    struct ledger_params params = {&(struct limits){.memory = 4 * GIB, .compute = 5000}, "", 0600, true};
+    EXPECT(ledger_open(&ledger, locate_ledger(path), &params, &error));
     for (int gpu = 0; gpu < 2; gpu++)
         EXPECT(ledger_add_gpu(&ledger, &(struct gpu_id){.uuid = {gpu + 1}, .index = gpu, .size = 16 * GIB}) ==
                    gpu &&
                ledger_prepare_rows(&ledger, gpu, &error) && ledger_prepare_shared_mem(&ledger, gpu, &error));
     for (int rank = 0; rank < 4; rank++)
-        add_member(rank);
+        add_slot(rank);
     for (int i = 0; i < LEDGER_FAILURES; i++) /* or readers would drop every damaged record */
         ledger.file->failures[i].facts.checksum = 0;
     for (size_t i = 0; i < COUNT_OF(parts); i++)
@@ -103,7 +103,7 @@ static void check_text(const char *text, size_t size)
         EXPECT((unsigned char)*text >= ' ' && *text != 0x7F);
 }
 
-static void check_view(const struct quota_snapshot *snapshot)
+static void check_snapshot(const struct quota_snapshot *snapshot)
 {
     check_text(snapshot->command, sizeof snapshot->command);
     EXPECT(snapshot->gpu_count <= LEDGER_GPUS && snapshot->limits.gpu_limit_count <= GPU_LIMITS_MAX);
@@ -146,7 +146,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     bool is_readable = ancestors_read(&ancestors, path, &error);
     EXPECT(is_readable || size);
     if (is_readable) {
-        check_view(ancestors.items);
+        check_snapshot(ancestors.items);
         report_as_text(sink, &ancestors, 1);
         report_as_json(sink, &ancestors, 1);
         show_in_overview(ancestors.items);

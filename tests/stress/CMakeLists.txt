@@ -1,7 +1,7 @@
 set(sim ${PROJECT_SOURCE_DIR}/sim)
 include_directories(${sim})
 
-add_library(stress_util STATIC oracle.c tenant.c ${sim}/client/rm.c)
+add_library(stress_util STATIC oracle.c workload.c ${sim}/client/rm.c)
 target_link_libraries(stress_util PUBLIC gpuquota_common gpusim-kernel)
 foreach(program kills drift cuda_threads)
   add_executable(${program} ${program}.c)

@@ -7,7 +7,7 @@
 #include "cuda_calls.h"
 #include "util.h"
 
-#define MUST(call) ((call) == 0 ? (void)0 : give_up("%s failed", #call))
+#define MUST(call) ((call) == 0 ? (void)0 : die("%s failed", #call))
 
 enum {
     THREADS = 6,
@@ -33,12 +33,12 @@ static struct fixture make_scene(int device)
     return fixture;
 }
 
-static void make_a_call(const struct fixture *fixture, void *own_stream, uint64_t *dice)
+static void make_a_call(const struct fixture *fixture, void *own_stream, uint64_t *rng)
 {
-    uint64_t address, nanoseconds = 1000 << roll(dice, 8);
-    size_t free_bytes, total, size = 1 + roll(dice, 32 << 20);
-    uint32_t kind = roll(dice, 16);
-    void *stream = (void *[]){fixture->stream, own_stream, NULL}[roll(dice, 3)];
+    uint64_t address, nanoseconds = 1000 << random_below(rng, 8);
+    size_t free_bytes, total, size = 1 + random_below(rng, 32 << 20);
+    uint32_t kind = random_below(rng, 16);
+    void *stream = (void *[]){fixture->stream, own_stream, NULL}[random_below(rng, 3)];
     if (kind < 9) {
         MUST(cuLaunchKernel(fixture->kernel, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&nanoseconds}, NULL));
         launches++;
@@ -49,7 +49,7 @@ static void make_a_call(const struct fixture *fixture, void *own_stream, uint64_
     } else if (kind < 15) {
         MUST(cuMemGetInfo_v2(&free_bytes, &total));
         if (total != expected_limit())
-            give_up("the quota is not in force");
+            die("the quota is not in force");
     } else {
         MUST(cuStreamSynchronize(stream));
     }
@@ -57,15 +57,15 @@ static void make_a_call(const struct fixture *fixture, void *own_stream, uint64_
 
 static void *run(void *number)
 {
-    uint64_t dice = new_dice(seed, (uintptr_t)number);
+    uint64_t rng = rng_seed(seed, (uintptr_t)number);
     bool has_its_own = (uintptr_t)number >= THREADS / 2;
     for (uint64_t round = 0; round < rounds; round++) {
-        struct fixture fixture = has_its_own ? make_scene((int)roll(&dice, 2)) : common;
+        struct fixture fixture = has_its_own ? make_scene((int)random_below(&rng, 2)) : common;
         void *stream;
         MUST(cuCtxSetCurrent(fixture.context));
         MUST(cuStreamCreate(&stream, 1));
         for (int i = 0; i < CALLS_PER_ROUND; i++)
-            make_a_call(&fixture, stream, &dice);
+            make_a_call(&fixture, stream, &rng);
         MUST(has_its_own ? cuCtxDestroy_v2(fixture.context) : cuStreamDestroy_v2(stream));
     }
     return NULL;
@@ -74,7 +74,7 @@ static void *run(void *number)
 int main(int argc, char **argv)
 {
     if (argc != 3)
-        give_up("usage: cuda_threads SEED ROUNDS");
+        die("usage: cuda_threads SEED ROUNDS");
     seed = strtoull(argv[1], NULL, 10);
     rounds = strtoull(argv[2], NULL, 10);
     MUST(cuInit(0));
@@ -87,7 +87,7 @@ int main(int argc, char **argv)
     size_t free_bytes, total;
     MUST(cuMemGetInfo_v2(&free_bytes, &total));
     if (total - free_bytes != driver_used(0))
-        give_up("the quota counts %zu bytes, the driver %zu", total - free_bytes, (size_t)driver_used(0));
+        die("the quota counts %zu bytes, the driver %zu", total - free_bytes, (size_t)driver_used(0));
     printf("{\"launches\": %ju, \"allocations\": %ju}\n", (uintmax_t)launches, (uintmax_t)allocations);
     return 0;
 }

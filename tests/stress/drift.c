@@ -1,6 +1,6 @@
-/* drift SEED OPERATIONS forks|threads: random acts from many threads and processes, with figures as JSON.
- * Every thousand acts all come to rest and the count is checked. With "forks", threads also fork and exec
- * while the others act. */
+/* drift SEED OPERATIONS forks|threads: random operations from many threads and processes, with figures as
+ * JSON. Every thousand operations all threads pause and the count is checked. With "forks", threads also fork
+ * and exec while the others act. */
 #include <inttypes.h>
 #include <pthread.h>
 #include <signal.h>
@@ -18,20 +18,20 @@
 enum {
     PROCESSES = 5,
     THREADS = 4,
-    ACTS_PER_TURN = 50, /* of one thread, between two checks */
+    OPS_PER_ROUND = 50, /* of one thread, between two checks */
     ACTS_PER_FORK = 400,
     FORKS_PER_EXEC = 4,
-    PATIENCE_SECONDS = 120,
+    TIMEOUT_SECONDS = 120,
     SHARED_FD = 100, /* survives exec */
 };
 
 struct thread {
-    uint64_t dice;
+    uint64_t rng;
     int acts_left;
 };
 
 static struct {
-    struct commons commons;
+    struct shared_state shared_state;
     bool may_fork;
     _Atomic uint64_t forks, execs;
     struct thread threads[PROCESSES][THREADS];
@@ -39,22 +39,22 @@ static struct {
 
 static char *again[] = {"/proc/self/exe", NULL, NULL};
 
-static void fork_or_exec(uint64_t *dice)
+static void fork_or_exec(uint64_t *rng)
 {
-    uint64_t childs_dice = new_dice(*dice, 0);
-    if (roll(dice, FORKS_PER_EXEC + 1) == 0) {
+    uint64_t childs_dice = rng_seed(*rng, 0);
+    if (random_below(rng, FORKS_PER_EXEC + 1) == 0) {
         shared->execs++;
         execv(again[0], again);
-        give_up("cannot exec");
+        die("cannot exec");
     }
     shared->forks++;
     if (fork() != 0)
         return;
     /* It keeps its parent's descriptors, and with them the parent's memory. */
-    tenant_start(&shared->commons);
+    workload_start(&shared->shared_state);
     for (int i = 0; i < 20; i++)
-        tenant_act(tenant_choose(&childs_dice), &childs_dice);
-    if (roll(&childs_dice, 2))
+        workload_run(workload_choose(&childs_dice), &childs_dice);
+    if (random_below(&childs_dice, 2))
         execl("/bin/true", "true", NULL);
     _exit(0);
 }
@@ -63,10 +63,10 @@ static void *take_turn(void *argument)
 {
     struct thread *thread = argument;
     while (thread->acts_left-- > 0) {
-        if (roll(&thread->dice, ACTS_PER_FORK) == 0 && shared->may_fork)
-            fork_or_exec(&thread->dice);
+        if (random_below(&thread->rng, ACTS_PER_FORK) == 0 && shared->may_fork)
+            fork_or_exec(&thread->rng);
         else
-            tenant_act(tenant_choose(&thread->dice), &thread->dice);
+            workload_run(workload_choose(&thread->rng), &thread->rng);
     }
     return NULL;
 }
@@ -75,17 +75,17 @@ static void work(char *number)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     again[1] = number;
-    tenant_start(&shared->commons);
+    workload_start(&shared->shared_state);
     for (;;) {
         pthread_t threads[THREADS];
         for (int i = 0; i < THREADS; i++)
             if (pthread_create(&threads[i], NULL, take_turn, &shared->threads[*number - '0'][i]) != 0)
-                give_up("cannot start a thread");
+                die("cannot start a thread");
         for (int i = 0; i < THREADS; i++)
             pthread_join(threads[i], NULL);
         for (int status; wait(&status) > 0;)
             if (status != 0)
-                give_up("a forked child ended with status %#x", status);
+                die("a forked child ended with status %#x", status);
         raise(SIGSTOP);
     }
 }
@@ -94,7 +94,7 @@ static pid_t start_process(int number)
 {
     pid_t pid = fork();
     if (pid < 0)
-        give_up("cannot fork");
+        die("cannot fork");
     if (pid == 0)
         work((char[]){(char)('0' + number), '\0'});
     return pid;
@@ -102,10 +102,10 @@ static pid_t start_process(int number)
 
 static void play_turn(pid_t pids[PROCESSES])
 {
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     for (int number = 0; number < PROCESSES; number++) {
         for (int i = 0; i < THREADS; i++)
-            shared->threads[number][i].acts_left = ACTS_PER_TURN;
+            shared->threads[number][i].acts_left = OPS_PER_ROUND;
         if (pids[number])
             kill(pids[number], SIGCONT);
         else
@@ -113,14 +113,14 @@ static void play_turn(pid_t pids[PROCESSES])
     }
     for (int number = 0, status = 0; number < PROCESSES; number++)
         if (waitpid(pids[number], &status, WUNTRACED) < 0 || !WIFSTOPPED(status))
-            give_up("a process ended with status %#x", status);
+            die("a process ended with status %#x", status);
 }
 
 static uint64_t acts_done(void)
 {
     uint64_t sum = 0;
-    for (int act = 0; act < ACT_COUNT; act++)
-        sum += shared->commons.done[act];
+    for (int op = 0; op < OP_COUNT; op++)
+        sum += shared->shared_state.done[op];
     return sum;
 }
 
@@ -128,28 +128,28 @@ static void supervise(uint64_t seed, uint64_t operations)
 {
     pid_t pids[PROCESSES] = {0};
     uint64_t checks = 0;
-    commons_open(&shared->commons);
+    shared_state_open(&shared->shared_state);
     for (int number = 0; number < PROCESSES * THREADS; number++)
-        shared->threads[number / THREADS][number % THREADS].dice = new_dice(seed, number);
+        shared->threads[number / THREADS][number % THREADS].rng = rng_seed(seed, number);
     while (acts_done() < operations) {
         char when[48];
         play_turn(pids);
         snprintf(when, sizeof when, "at check %" PRIu64, ++checks);
-        check_counts(&shared->commons, when);
+        check_counts(&shared->shared_state, when);
     }
     for (int number = 0; number < PROCESSES; number++)
         if (kill(pids[number], SIGKILL) == 0)
             waitpid(pids[number], NULL, 0);
-    commons_empty_post(&shared->commons);
-    if (check_counts(&shared->commons, "at the end"))
-        give_up("the simulator still holds memory");
+    shared_state_drain(&shared->shared_state);
+    if (check_counts(&shared->shared_state, "at the end"))
+        die("the simulator still holds memory");
 
     printf("{\"operations\": %" PRIu64 ", \"checks\": %" PRIu64 ", \"forks\": %" PRIu64
            ", \"execs\": %" PRIu64 ", \"succeeded_of\": {",
            acts_done(), checks, shared->forks, shared->execs);
-    for (int act = 0; act < ACT_COUNT; act++)
-        printf("%s\"%s\": [%" PRIu64 ", %" PRIu64 "]", act ? ", " : "", act_names[act],
-               shared->commons.succeeded[act], shared->commons.done[act]);
+    for (int op = 0; op < OP_COUNT; op++)
+        printf("%s\"%s\": [%" PRIu64 ", %" PRIu64 "]", op ? ", " : "", op_names[op],
+               shared->shared_state.succeeded[op], shared->shared_state.done[op]);
     printf("}}\n");
 }
 
@@ -157,10 +157,10 @@ int main(int argc, char **argv)
 {
     if (argc == 4 && (dup2((int)syscall(SYS_memfd_create, "drift", 0), SHARED_FD) < 0 ||
                       ftruncate(SHARED_FD, sizeof *shared) != 0))
-        give_up("no shared memory");
+        die("no shared memory");
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, SHARED_FD, 0);
     if (shared == MAP_FAILED)
-        give_up("usage: drift SEED OPERATIONS forks|threads");
+        die("usage: drift SEED OPERATIONS forks|threads");
     if (argc == 2)
         work(argv[1]);
     shared->may_fork = strcmp(argv[3], "forks") == 0;

@@ -15,9 +15,9 @@
 #include "client/rm.h"
 #include "cuda_calls.h"
 
-#define MUST(condition) ((condition) ? (void)0 : give_up(#condition, __LINE__))
+#define MUST(condition) ((condition) ? (void)0 : die(#condition, __LINE__))
 
-static void give_up(const char *condition, int line)
+static void die(const char *condition, int line)
 {
     fprintf(stderr, "FAULT: line %d: not true: %s\n", line, condition);
     _exit(1);
@@ -155,9 +155,9 @@ static void orphan(void)
     check_raw();
     close(client.session.fd);
     close(client.gpu.fd);
-    struct client heir;
-    open_client(&heir);
-    while (gpusim_usage(0).used || take(&heir, 10, GIB) != NV_OK) /* the parent may still be exiting */
+    struct client successor;
+    open_client(&successor);
+    while (gpusim_usage(0).used || take(&successor, 10, GIB) != NV_OK) /* the parent may still be exiting */
         usleep(1000);
     puts("the orphan got the whole quota");
 }
@@ -191,7 +191,7 @@ static void dup2_over_everything(void)
     replace_descriptors(true);
 }
 
-static void *babble(void *unused)
+static void *print_forever(void *unused)
 {
     while (!is_over)
         (void)!write(STDOUT_FILENO, "what a program prints", 21);
@@ -205,7 +205,7 @@ static void print_to_a_closed_stdout(void)
     pthread_t thread;
     open_client(&client);
     close(STDOUT_FILENO);
-    pthread_create(&thread, NULL, babble, NULL);
+    pthread_create(&thread, NULL, print_forever, NULL);
     for (int i = 0; i < 3000; i++) {
         struct rm_alloc request = {.class_id = CLASS_CLIENT};
         MUST(rm_free(&client.session, client.session.client) == NV_OK);

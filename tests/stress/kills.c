@@ -1,8 +1,8 @@
-/* kills SEED SIGNALS: kills and stops tenants at random instructions, and prints figures as JSON.
+/* kills SEED SIGNALS: kills and stops workers at random instructions, and prints figures as JSON.
  *
  * Each worker sets a timer that sends it the signal, which therefore lands wherever it happens to be running.
  * While a worker is stopped, a new process must get all its work done. An epoch has two halves: in the first
- * the workers create, replace and remove the ledger, and in the second they fight over the quota. */
+ * the workers create, replace and remove the ledger, and in the second they compete for the quota. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -18,15 +18,15 @@
 
 enum {
     WORKERS = 4,
-    NEWCOMER = WORKERS,
+    NEW_PROCESS = WORKERS,
     FIRST_HALF_SIGNALS = 8,
     SECOND_HALF_SIGNALS = 24,
-    PATIENCE_SECONDS = 60,
+    TIMEOUT_SECONDS = 60,
 };
 
-/* Where a worker is: in an act, or in one of these. */
+/* Where a worker is: in an operation, or in one of these. */
 enum {
-    AT_OPENING = ACT_COUNT,
+    AT_OPENING = OP_COUNT,
     AT_REPLACING,
     AT_REMOVING,
     AT_STARTING,
@@ -37,16 +37,16 @@ enum {
 static const char *const place_names[] = {"open_or_create", "replace", "remove", "start", "other"};
 
 static struct {
-    struct commons commons;
+    struct shared_state shared_state;
     atomic_bool is_first_half, must_rest;
     _Atomic int64_t longest_ns;
-    _Atomic uint64_t meddled[3];
+    _Atomic uint64_t lifecycle_steps[3];
     struct {
         _Atomic uint32_t place, continuations;
     } workers[WORKERS + 1];
 } * shared;
 
-static uint64_t seed, births, signals, stops, checks, landed[PLACES];
+static uint64_t seed, started, signals, stops, checks, landed[PLACES];
 static struct {
     pid_t pid;
     bool is_stopped;
@@ -60,7 +60,7 @@ static int64_t own_time(void)
     for (int64_t before = -1, now = 0;;) {
         char text[96] = "", *end;
         if (pread(schedstat, text, sizeof text - 1, 0) <= 0)
-            give_up("this kernel has no /proc/self/schedstat");
+            die("this kernel has no /proc/self/schedstat");
         strtoull(text, &end, 10);
         int64_t runnable = strtoll(end, NULL, 10);
         if (runnable == before)
@@ -70,18 +70,18 @@ static int64_t own_time(void)
     }
 }
 
-static void do_timed(uint32_t place, uint64_t *dice)
+static void do_timed(uint32_t place, uint64_t *rng)
 {
     uint32_t continuations = shared->workers[self].continuations;
     int64_t start = own_time();
     shared->workers[self].place = place;
-    if (place < ACT_COUNT) {
-        tenant_act(place, dice);
+    if (place < OP_COUNT) {
+        workload_run(place, rng);
     } else if (place == AT_STARTING) {
-        tenant_start(&shared->commons);
-        tenant_take_a_little(roll(dice, STRESS_GPUS));
+        workload_start(&shared->shared_state);
+        workload_allocate_once(random_below(rng, STRESS_GPUS));
     } else {
-        shared->meddled[place - AT_OPENING] += meddle_with_ledger(place - AT_OPENING);
+        shared->lifecycle_steps[place - AT_OPENING] += ledger_lifecycle_step(place - AT_OPENING);
     }
     shared->workers[self].place = AT_OTHER;
     int64_t took = own_time() - start, longest = shared->longest_ns;
@@ -90,35 +90,37 @@ static void do_timed(uint32_t place, uint64_t *dice)
     }
 }
 
-static timer_t set_alarm(uint64_t *dice)
+static timer_t set_alarm(uint64_t *rng)
 {
     timer_t timer;
-    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = roll(dice, 2) ? SIGKILL : SIGSTOP};
-    uint32_t span = 50 * MICROSECOND << roll(dice, shared->is_first_half ? 6 : 7);
-    struct itimerspec when = {.it_value.tv_nsec = 1 + roll(dice, span)};
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL,
+                             .sigev_signo = random_below(rng, 2) ? SIGKILL : SIGSTOP};
+    uint32_t span = 50 * MICROSECOND << random_below(rng, shared->is_first_half ? 6 : 7);
+    struct itimerspec when = {.it_value.tv_nsec = 1 + random_below(rng, span)};
     if (timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 || timer_settime(timer, 0, &when, NULL) != 0)
-        give_up("no timer");
+        die("no timer");
     return timer;
 }
 
-static void work(uint64_t *dice)
+static void work(uint64_t *rng)
 {
-    uint64_t alarm_dice = new_dice(*dice, 1);
-    bool has_started = !shared->is_first_half && roll(dice, 8); /* or most would die before their first act */
+    uint64_t alarm_dice = rng_seed(*rng, 1);
+    bool has_started =
+        !shared->is_first_half && random_below(rng, 8); /* or most would die before their first operation */
     if (has_started)
-        do_timed(AT_STARTING, dice);
-    for (uint32_t chores = shared->is_first_half ? roll(dice, 12) : 0;;) {
+        do_timed(AT_STARTING, rng);
+    for (uint32_t chores = shared->is_first_half ? random_below(rng, 12) : 0;;) {
         uint32_t continuations = shared->workers[self].continuations;
         timer_t timer = set_alarm(&alarm_dice);
         while (!shared->must_rest && continuations == shared->workers[self].continuations) {
             if (chores && shared->is_first_half) {
                 chores--;
-                do_timed(AT_OPENING + roll(dice, 3), dice);
+                do_timed(AT_OPENING + random_below(rng, 3), rng);
             } else if (!has_started) {
-                do_timed(AT_STARTING, dice);
+                do_timed(AT_STARTING, rng);
                 has_started = true;
             } else if (!shared->is_first_half) {
-                do_timed(tenant_choose(dice), dice);
+                do_timed(workload_choose(rng), rng);
             } else {
                 _exit(0); /* or the ledger would never be idle again */
             }
@@ -132,13 +134,13 @@ static void work(uint64_t *dice)
     }
 }
 
-static pid_t spawn(int number, uint64_t *dice)
+static pid_t spawn(int number, uint64_t *rng)
 {
-    *dice = new_dice(seed, ++births);
+    *rng = rng_seed(seed, ++started);
     shared->workers[number].place = AT_OTHER;
     pid_t pid = fork();
     if (pid < 0)
-        give_up("cannot fork");
+        die("cannot fork");
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         self = number;
@@ -149,26 +151,26 @@ static pid_t spawn(int number, uint64_t *dice)
 
 static void start_worker(int number)
 {
-    uint64_t dice;
+    uint64_t rng;
     workers[number].is_stopped = false;
-    if ((workers[number].pid = spawn(number, &dice)) == 0)
-        work(&dice);
+    if ((workers[number].pid = spawn(number, &rng)) == 0)
+        work(&rng);
 }
 
 static void send_a_newcomer(void)
 {
-    uint64_t dice;
-    pid_t pid = spawn(NEWCOMER, &dice);
+    uint64_t rng;
+    pid_t pid = spawn(NEW_PROCESS, &rng);
     if (pid == 0) {
-        alarm(PATIENCE_SECONDS);
-        do_timed(AT_STARTING, &dice);
+        alarm(TIMEOUT_SECONDS);
+        do_timed(AT_STARTING, &rng);
         for (int i = 0; i < 16 && !shared->is_first_half; i++)
-            do_timed(tenant_choose(&dice), &dice);
+            do_timed(workload_choose(&rng), &rng);
         _exit(0);
     }
     int status;
     if (waitpid(pid, &status, 0) != pid || status != 0)
-        give_up("beside a stopped process, a new one hung or failed (status %#x)", status);
+        die("beside a stopped process, a new one hung or failed (status %#x)", status);
 }
 
 static void resume(int number)
@@ -182,13 +184,13 @@ static void resume(int number)
 static int next_event(void)
 {
     int status, number = 0;
-    alarm(2 * PATIENCE_SECONDS);
+    alarm(2 * TIMEOUT_SECONDS);
     pid_t pid = waitpid(-1, &status, WUNTRACED);
     while (number < WORKERS && workers[number].pid != pid)
         number++;
     bool is_stopped = WIFSTOPPED(status), is_killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
     if (number == WORKERS || (status != 0 && !is_stopped && !is_killed))
-        give_up("a worker ended with status %#x", status);
+        die("a worker ended with status %#x", status);
     uint32_t place = shared->workers[number].place;
     workers[number].is_stopped = is_stopped;
     workers[number].pid = is_stopped ? pid : 0;
@@ -202,7 +204,7 @@ static int next_event(void)
     return number;
 }
 
-/* Leaves every worker dead, or stopped between two acts. */
+/* Leaves every worker dead, or stopped between two operations. */
 static void bring_to_rest(void)
 {
     shared->must_rest = true;
@@ -216,7 +218,7 @@ static void bring_to_rest(void)
     shared->must_rest = false;
 }
 
-/* One worker at a time stays stopped while the others go on, so that it wakes up to a changed world. */
+/* One worker at a time stays stopped while the others go on, so that it resumes with stale values. */
 static void play_half(bool is_first)
 {
     shared->is_first_half = is_first;
@@ -247,12 +249,12 @@ static void kill_all(void)
 static uint64_t check(const char *when)
 {
     checks++;
-    /* A duplicate is never refused, and is charged after the call. So only descriptors keep this promise. */
+    /* A duplicate is never refused, and is charged after the call. So only descriptors stay within the limit.
+     */
     for (uint32_t gpu = 0; gpu < FIRST_DUP_GPU; gpu++)
         if (driver_peak(gpu) > expected_limit())
-            give_up("%s: GPU %u has held %" PRIu64 " bytes, more than the limit", when, gpu,
-                    driver_peak(gpu));
-    return check_counts(&shared->commons, when);
+            die("%s: GPU %u has held %" PRIu64 " bytes, more than the limit", when, gpu, driver_peak(gpu));
+    return check_counts(&shared->shared_state, when);
 }
 
 static void play_epoch(void)
@@ -264,19 +266,19 @@ static void play_epoch(void)
     check("after the quota was fought over");
     kill_all();
     check("with descriptors alone");
-    commons_empty_post(&shared->commons);
+    shared_state_drain(&shared->shared_state);
     if (check("with everyone dead"))
-        give_up("the simulator still holds memory");
+        die("the simulator still holds memory");
     hold_ledger(false);
 }
 
 int main(int argc, char **argv)
 {
     if (argc != 3)
-        give_up("usage: kills SEED SIGNALS");
+        die("usage: kills SEED SIGNALS");
     seed = strtoull(argv[1], NULL, 10);
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    commons_open(&shared->commons);
+    shared_state_open(&shared->shared_state);
     while (signals < strtoull(argv[2], NULL, 10))
         play_epoch();
 
@@ -284,10 +286,10 @@ int main(int argc, char **argv)
            ", \"longest_ms\": %.2f, "
            "\"peak_mib\": %.2f, \"replaced\": %" PRIu64 ", \"removed\": %" PRIu64 ", \"landed_in\": {",
            signals, stops, checks, (double)shared->longest_ns / MILLISECOND,
-           (double)driver_peak(0) / (1 << 20), shared->meddled[1], shared->meddled[2]);
+           (double)driver_peak(0) / (1 << 20), shared->lifecycle_steps[1], shared->lifecycle_steps[2]);
     for (int place = 0; place < AT_REST; place++)
         printf("%s\"%s\": %" PRIu64, place ? ", " : "",
-               place < ACT_COUNT ? act_names[place] : place_names[place - ACT_COUNT], landed[place]);
+               place < OP_COUNT ? op_names[place] : place_names[place - OP_COUNT], landed[place]);
     printf("}}\n");
     return 0;
 }

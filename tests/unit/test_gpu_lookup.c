@@ -1,9 +1,9 @@
 /* One process asks which GPU a device is, and the answer serves those for whom it is sure to hold. */
 #include <pthread.h>
 
+#include "fixture.h"
 #include "ledger/format.h"
 #include "lib/runtime/private.h"
-#include "scene.h"
 #include "util/clock.h"
 
 enum {
@@ -57,8 +57,8 @@ struct hierarchy *__wrap_runtime_hierarchy(void)
 
 static int set_up(void **state)
 {
-    int result = scene_set_up(state);
-    hierarchy.levels[0] = scene.ledger;
+    int result = fixture_set_up(state);
+    hierarchy.levels[0] = fixture.ledger;
     driver.name = 7;
     driver.size = 16 * GIB;
     driver.delay = 0;
@@ -69,8 +69,8 @@ static int set_up(void **state)
 static struct device make_device(uint32_t instance)
 {
     return (struct device){.instance = instance,
-                           .lookup_ledger = &scene.ledger,
-                           .lookup_sequence = ledger_lookup_sequence(&scene.ledger, instance)};
+                           .lookup_ledger = &fixture.ledger,
+                           .lookup_sequence = ledger_lookup_sequence(&fixture.ledger, instance)};
 }
 
 static struct gpu_id identify(struct device device, int container)
@@ -84,7 +84,7 @@ static struct ledger_lookup begin_lookup(struct device device)
 {
     struct ledger_lookup lookup;
     uint32_t value;
-    assert_int_equal(ledger_lookup_wait(&scene.ledger, INSTANCE, device.lookup_sequence, &lookup, &value),
+    assert_int_equal(ledger_lookup_wait(&fixture.ledger, INSTANCE, device.lookup_sequence, &lookup, &value),
                      -1);
     return lookup;
 }
@@ -103,7 +103,7 @@ TEST(an_answer_serves_earlier_devices_each_with_its_own_index)
 TEST(an_instance_number_that_has_passed_to_another_gpu_is_asked_about_again)
 {
     /* The count wraps on the way. */
-    scene.ledger.file->header.lookup_sequences[INSTANCE] = UINT32_MAX - 5;
+    fixture.ledger.file->header.lookup_sequences[INSTANCE] = UINT32_MAX - 5;
     for (driver.name = 1; driver.name < 8; driver.name++) {
         struct device first = make_device(INSTANCE), second = make_device(INSTANCE);
         assert_int_equal(identify(first, 0).uuid[0], driver.name);
@@ -118,8 +118,8 @@ TEST(a_lookup_that_was_under_way_does_not_serve_a_new_device)
     struct ledger_lookup lookup = begin_lookup(make_device(INSTANCE));
     driver.name = 8;
     struct device second = make_device(INSTANCE);
-    ledger_add_gpu(&scene.ledger, &id);
-    ledger_lookup_finish(&scene.ledger, &lookup, &id, 7);
+    ledger_add_gpu(&fixture.ledger, &id);
+    ledger_lookup_finish(&fixture.ledger, &lookup, &id, 7);
     assert_int_equal(identify(second, 0).uuid[0], 8);
 }
 
@@ -149,11 +149,11 @@ TEST(a_lookup_that_fails_or_never_ends_is_made_again)
     struct device device = make_device(INSTANCE);
     driver.name = 0;
     assert_int_equal(identify(device, 0).size, 0);
-    assert_int_equal(ledger_lookup_sequence(&scene.ledger, INSTANCE) % 2, 0);
+    assert_int_equal(ledger_lookup_sequence(&fixture.ledger, INSTANCE) % 2, 0);
     driver.name = 7;
     begin_lookup(device);
     assert_int_equal(identify(device, 0).uuid[0], 7);
-    assert_int_equal(ledger_lookup_sequence(&scene.ledger, INSTANCE) % 2, 0);
+    assert_int_equal(ledger_lookup_sequence(&fixture.ledger, INSTANCE) % 2, 0);
 }
 
 static void *identify_in_thread(void *device)
@@ -165,7 +165,7 @@ TEST(many_threads_wait_out_a_slow_driver)
 {
     pthread_t threads[THREADS];
     struct device device = make_device(INSTANCE);
-    ledger_add_gpu(&scene.ledger, &(struct gpu_id){.uuid = {7}, .size = driver.size});
+    ledger_add_gpu(&fixture.ledger, &(struct gpu_id){.uuid = {7}, .size = driver.size});
     driver.delay = 100 * MILLISECOND;
     FOR_EACH (thread, threads)
         assert_int_equal(pthread_create(thread, NULL, identify_in_thread, &device), 0);
@@ -177,7 +177,7 @@ TEST(many_threads_wait_out_a_slow_driver)
     assert_in_range(driver.questions, 1, THREADS / 2); /* one for each 40 ms */
 }
 
-#define LOOKUP_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, scene_tear_down)
+#define LOOKUP_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, fixture_tear_down)
 
 int main(void)
 {
