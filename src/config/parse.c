@@ -150,7 +150,8 @@ static bool parse_uuid(const char *text, struct gpu_selector *selector)
     char uuid[64];
     bool is_mig = strncasecmp(text, "MIG-", 4) == 0;
     const char *slash = strchr(text, '/'), *dash = strchr(text, '-');
-    if (dash && dash - text != 8 && !is_mig && strncasecmp(text, "GPU-", 4) != 0)
+    bool has_prefix = is_mig || strncasecmp(text, "GPU-", 4) == 0;
+    if (!has_prefix && (slash || (dash && dash - text != 8))) /* such as 0/1 or 0-1-2 */
         return false;
     if (slash &&
         !parse_index(slash + 1, is_mig ? strcspn(slash + 1, "/") : strlen(slash + 1), &selector->index))

@@ -169,6 +169,7 @@ static bool add_levels(struct hierarchy *hierarchy, struct ledger ledgers[SYSTEM
     }
     warn_of_scheduler(&ledgers[SCHEDULER_QUOTA], config);
     hierarchy->own_depth = hierarchy->depth;
+    hierarchy->is_implicit = !has_system_quota && !config_names_a_quota(config);
     for (int kind = 0; kind < SYSTEM_QUOTAS; kind++) {
         uint64_t identity = ledgers[kind].identity;
         if (!ledger_is_open(&ledgers[kind]))
@@ -217,6 +218,8 @@ bool hierarchy_open_for_user(struct hierarchy *next, const struct hierarchy *pre
     struct system_quotas system;
     struct ledger user = {0};
     bool was_idle;
+    if (previous->is_implicit)
+        return hierarchy_open(next, config, error);
     memset(next, 0, sizeof *next);
     if (!config->file_is_valid)
         return fail(error, "%s", config->file_error.text);

@@ -15,6 +15,7 @@ struct hierarchy {
     struct ledger levels[LEVELS_MAX];
     const struct ledger *hami; /* the level that is the scheduler's quota, or NULL */
     bool hami_was_idle;
+    bool is_implicit;  /* no setting asked for a quota, so the one level is the user's default quota */
     unsigned borrowed; /* a bit for each level that another hierarchy has opened */
 };
 
@@ -28,8 +29,8 @@ bool hierarchy_open(struct hierarchy *hierarchy, const struct effective_config *
 void hierarchy_close(struct hierarchy *hierarchy);
 
 /* For a process that has changed its effective user, with a config that was read since. Keeps the levels of
- * `previous`, which the new user may not be allowed to open, but swaps the user's quota. `previous` must stay
- * open: closing `next` leaves the shared levels alone. */
+ * `previous`, which the new user may not be allowed to open, but swaps the user's quota, or an implicit
+ * default one. `previous` must stay open: closing `next` leaves the shared levels alone. */
 bool hierarchy_open_for_user(struct hierarchy *next, const struct hierarchy *previous,
                              const struct effective_config *config, struct error *error);
 

@@ -19,10 +19,20 @@ static void check_limit_value(uint64_t amount)
     EXPECT(!amount || amount == LIMIT_NONE || parse_memory(limit_value_text(amount).text, &again, &error));
 }
 
+static void check_selector(const struct gpu_selector *selector)
+{
+    char text[64];
+    struct limits again = {0};
+    struct error error;
+    str_format(text, sizeof text, "%s=1G", selector_text(selector).text);
+    EXPECT(parse_memory(text, &again, &error) && limits_find_gpu(&again, selector));
+}
+
 static void check_limits(const struct limits *limits)
 {
     EXPECT(limits->gpu_limit_count <= GPU_LIMITS_MAX && limits->compute <= SHARE_WHOLE);
     EXPECT(limits->headroom < LIMIT_FRACTION);
+    EXPECT(limits_are_within(limits, limits) && *limits_summary(limits).text);
     for (int i = 0; i < OPTIONS_MAX; i++)
         EXPECT(limits->options[i] <= 2);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
@@ -49,6 +59,8 @@ static void read_as_values(const char *text)
         check(is_valid, &settings, &error);
         if (is_valid && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
             check_limit_value(settings.limits.memory);
+        for (uint32_t i = 0; is_valid && i < settings.limits.gpu_limit_count; i++)
+            check_selector(&settings.limits.gpu_limits[i].gpu);
     }
     EXPECT(setting_nearest(text));
 }

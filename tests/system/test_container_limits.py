@@ -142,7 +142,8 @@ def test_with_sshd_as_pid_1_the_first_gpu_program_may_come_through_sudo(node):
     node.allow_sudo("alice")
     login = node.start_sshd("alice").replace("2222", "2223")
     node.check("sed -i s/2222/2223/ /stage/sshd.conf /stage/known_hosts && rm /run/sshd.pid")
-    container = Container(node, variables(2048, SECRET="hunter2"), "exec /usr/sbin/sshd -D -f /stage/sshd.conf")
+    sshd = "exec /usr/sbin/sshd -D -f /stage/sshd.conf"
+    container = Container(node, variables(2048, SECRET="hunter2"), sshd)
     wait_until(node.path("/run/sshd.pid").exists)
     assert os.listdir(node.path(ON_THE_NODE)) == []
     assert node.total(f"{login} sudo") == 2048

@@ -24,7 +24,8 @@ def test_typographic_characters_are_read_as_plain_ones(machine, text):
 
 @pytest.mark.parametrize("text, cause", [
     ("0:4G", "joined by =, not by a colon"), ("1-0=2G", "runs backwards"), ("0-1-2=2G", "names no GPU"),
-    ("0=2G 1=2G", "separated by commas"), ("MIG-ffff=2G", "no MIG instance MIG-ffff")])
+    ("0/1=2G", "names no GPU"), ("0=2G 1=2G", "separated by commas"),
+    ("MIG-ffff=2G", "no MIG instance MIG-ffff")])
 def test_a_mistyped_limit_names_its_cause(machine, text, cause):
     result = machine.cli("run", "--memory", text, "--", "true")
     assert result.returncode == 125 and cause in result.stderr

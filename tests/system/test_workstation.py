@@ -156,8 +156,9 @@ def test_a_limit_for_one_gpu_keeps_the_others(host, every_user):
 @pytest.mark.parametrize("machine_limit", ["", "memory = 12G\n"])
 def test_roots_change_of_a_users_quota_lasts_until_the_file_changes(host, machine_limit):
     configure(host, machine_limit + PER_USER)
-    host.worker(user="alice")("cuda.start()")
+    assert host.total(user="alice") == 2048
     assert host.cli("set", ALICES_LEDGER, "--memory", "1536M").returncode == 0
+    host.worker(user="alice")("cuda.start()")
     assert host.total(user="alice") == 1536
     for prefix in "", f"GPUQUOTA_LEDGER={ALICES_LEDGER} GPUQUOTA_MEMORY=8G":
         result = host.shell(f"{prefix} /stage/gpuquota set {ALICES_LEDGER} --memory 8G", "alice")

@@ -92,6 +92,44 @@ TEST(a_full_table_of_gpu_limits_is_reported)
     }
 }
 
+TEST(limits_are_within_others_only_if_no_gpu_gains)
+{
+    static const struct {
+        const char *inner, *outer;
+        bool is_within;
+    } cases[] = {{"1G", "2G", true},
+                 {"2G", "1G", false},
+                 {"0=1G", "2G", false},
+                 {"2G", "0=2G", true},
+                 {"1G,1=3G", "2G", false},
+                 {"2G", "4G,1=1G", false},
+                 {"10%", "20%", true},
+                 {"10%", "8G", false},
+                 {"1G", "90%", false},
+                 {"0-1=1G", "1=2G", true},
+                 {"4G,GPU-ab=1G", "GPU-a=2G", false}};
+    FOR_EACH (row, cases) {
+        struct limits inner = memory(row->inner), outer = memory(row->outer);
+        assert_int_equal(limits_are_within(&inner, &outer), row->is_within);
+    }
+}
+
+TEST(a_limit_by_index_stays_with_its_gpu_until_the_container_restarts)
+{
+    start("0=2G,1=8G");
+    struct gpu_id id = {.uuid = {0xAB}, .index = 0};
+    ledger_note_container_start(&ledger, 1);
+    assert_int_equal(ledger_add_gpu(&ledger, &id), 0);
+    id.index = 1;
+    ledger_add_gpu(&ledger, &id);
+    ledger_note_container_start(&ledger, 1);
+    assert_int_equal(limit(1, "ab"), 2 * GIB);
+    assert_int_equal(limit(5, "ab"), 2 * GIB);
+    assert_int_equal(limit(1, "cd"), 8 * GIB);
+    ledger_note_container_start(&ledger, 2);
+    assert_int_equal(limit(1, "ab"), 8 * GIB);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -100,6 +138,8 @@ int main(void)
         cmocka_unit_test(filling_in_lifts_nothing),
         cmocka_unit_test(an_update_outlasts_the_same_limits_but_not_new_ones),
         cmocka_unit_test(a_full_table_of_gpu_limits_is_reported),
+        cmocka_unit_test(limits_are_within_others_only_if_no_gpu_gains),
+        cmocka_unit_test(a_limit_by_index_stays_with_its_gpu_until_the_container_restarts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

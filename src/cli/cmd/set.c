@@ -114,7 +114,9 @@ static bool apply(struct change *change, const char *path, struct error *error)
 {
     struct limits *limits = &change->settings.limits;
     struct ledger ledger;
-    if (!is_running(path, error) || (change->changes_limits && !may_change(path, &change->settings, error)) ||
+    bool outlives_its_processes = is_user_ledger_path(path) || comes_from_config_file(path);
+    if ((!outlives_its_processes && !is_running(path, error)) ||
+        (change->changes_limits && !may_change(path, &change->settings, error)) ||
         !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, locate_ledger(path), NULL, error))
         return false;
     bool done = (!change->changes_limits || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
