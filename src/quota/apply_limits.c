@@ -15,11 +15,18 @@ static bool are_equivalent(const struct limits *one, const struct limits *other)
 /* The stored limits, with those that a process gives laid over them. */
 static struct limits overlay(const struct limits *stored, const struct limits *given)
 {
-    struct settings result = {.limits = *given}, defaults = {.limits = *stored};
-    settings_default_to(&result, &defaults);
+    struct limits result = *given;
+    if (!limits_have_memory(given))
+        limits_copy_memory(&result, stored);
     if (!given->compute)
-        limits_copy_compute(&result.limits, stored);
-    return result.limits;
+        limits_copy_compute(&result, stored);
+    if (!limits_give_reserve(given))
+        result.reserve = stored->reserve;
+    result.memory = result.memory ? result.memory : stored->memory;
+    result.headroom = result.headroom ? result.headroom : stored->headroom;
+    for (int option = 0; option < OPTIONS_MAX; option++)
+        result.options[option] = result.options[option] ? result.options[option] : stored->options[option];
+    return result;
 }
 
 static void warn_of_kept_limits(const struct ledger *ledger, const struct limits *given, const char *reason)

@@ -229,10 +229,7 @@ bool hierarchy_open_for_user(struct hierarchy *next, const struct hierarchy *pre
         return false;
 
     int level = 0, inner_depth = previous->hami ? (int)(previous->hami - previous->levels) + 1 : 0;
-    /* A process that is in no quota is measured in its user's default one, which the new user cannot join. */
-    if (*path && !config_names_a_quota(config))
-        level = previous->own_depth;
-    next->own_depth = previous->own_depth - level;
+    next->own_depth = previous->own_depth;
     for (; level < previous->own_depth || level < inner_depth; level++)
         borrow_level(next, previous, level);
     if (*path && !add_level(next, &user, error))
