@@ -22,6 +22,10 @@ void stderr_hooks_init(void)
     int saved_errno = errno;
 #define FIND(name) next_##name = next_dlsym(RTLD_NEXT, #name);
     FUNCTIONS(FIND)
+    if (!next_freopen64) { /* musl */
+        dlerror();
+        next_freopen64 = next_freopen;
+    }
     log_accept_stderr(0);
     has_found = true;
     errno = saved_errno;
@@ -78,5 +82,5 @@ EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream)
 EXPORT FILE *freopen64(const char *path, const char *mode, FILE *stream)
 {
     stderr_hooks_init();
-    return after_freopen((next_freopen64 ? next_freopen64 : next_freopen)(path, mode, stream)); /* musl */
+    return after_freopen(next_freopen64(path, mode, stream));
 }
