@@ -52,7 +52,8 @@ def test_the_lock_tests_of_a_thousand_joins_are_linear(machine):
     job = machine.job("2G", inside=preloading(PROGRAMS / "libcount_lock_tests.so"))
     job("c = rm.Client(); c.free(c.allocate(2 * GIB)[0])")
     job(JOIN)
-    assert 1000 <= job("import ctypes; ctypes.c_long.in_dll(ctypes.CDLL(None), 'lock_tests').value") < 20 * 1000
+    lock_tests = job("import ctypes; ctypes.c_long.in_dll(ctypes.CDLL(None), 'lock_tests').value")
+    assert 1000 <= lock_tests < 20 * 1000
     assert machine.agreed() == 1000 * MIB
 
 

@@ -26,7 +26,8 @@ def truncate_as_bob(host, size):
 
 
 @pytest.mark.parametrize("size", [0, 20000])
-@pytest.mark.parametrize("config", ["memory = 20G\n", "memory = 20G\ncompute = 50\n"], ids=["memory", "share"])
+@pytest.mark.parametrize("config", ["memory = 20G\n", "memory = 20G\ncompute = 50\n"],
+                         ids=["memory", "share"])
 def test_truncation_kills_nobody_in_a_launch_or_a_query(host, config, size):
     configure(host, config)
     workers = [host.worker(user="alice") for _ in CALLS]
@@ -47,7 +48,8 @@ def test_truncation_kills_nobody_in_a_launch_or_a_query(host, config, size):
         assert "cut short or overwritten while in use" in line
 
 
-@pytest.mark.parametrize("call", ["cuda.code_of(cuda.alloc, 64 * MIB)", "cuda.free(held)"], ids=["alloc", "free"])
+@pytest.mark.parametrize("call", ["cuda.code_of(cuda.alloc, 64 * MIB)", "cuda.free(held)"],
+                         ids=["alloc", "free"])
 def test_an_allocation_looks_for_truncation_however_recently_the_last_did(host, call):
     configure(host, "memory = 20G\n")
     worker = host.worker(user="alice")

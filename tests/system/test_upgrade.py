@@ -381,3 +381,22 @@ def test_a_config_file_and_its_running_quotas_survive_a_new_system_wide_preload(
     assert host.worker(user="alice")("cuda.start(); cuda.code_of(cuda.alloc, GIB)") == cuda.OUT_OF_MEMORY
     assert host.worker()("cuda.start(); cuda.memory_info()[0]") == 5 * GIB - 3 * CONTEXT_BYTES
     assert running.stderr() == []
+
+
+def test_the_released_build_shares_a_ledger_that_has_more_than_32_gpus(new_machine):
+    split = [word for gpu in range(1, 6) for word in ("--mig", f"{gpu}=" + ",".join(["1G"] * 7))]
+    machine = new_machine("--gpus", "6", *split)
+    new = run_job(machine, NEW, "--memory", "64M")
+    new("clients = [rm.Client(0)]; clients[0].allocate(32 * MIB)")
+    for gpu in range(1, 6):
+        for instance in machine.gpu(gpu)["mig"]:
+            new(f"c = rm.Client({gpu}); c.subscribe({instance['swizz_id']}); clients.append(c)")
+            new("c.allocate(MIB)")
+    old = run_job(machine, OLD)
+    old("c = rm.Client(0)")
+    assert old("[rm.status_of(c.allocate, size) == 0 for size in (32 * MIB, 1)]") == [True, False]
+    assert account(machine, OLD)["used_bytes"] == 64 * MIB
+    cli(machine, OLD, "set", "q", "--memory", "32M")
+    assert new("rm.status_of(c.allocate, 32 * MIB)") != 0
+    [quota] = report(machine, NEW, "status", "q")["quotas"]
+    assert sum(gpu["used_bytes"] for gpu in quota["gpus"]) == (64 + 35) * MIB
