@@ -26,7 +26,8 @@ def is_within(path: str, part: str) -> bool:
 
 
 def part_of(path: str) -> str | None:
-    return max((part for part in PARTS if is_within(path, part)), key=len, default=None)
+    matches = [part for part in PARTS if is_within(path, part)]
+    return max(matches) if matches else None  # cli/cmd sorts after cli
 
 
 def parts_below(part: str) -> set[str]:

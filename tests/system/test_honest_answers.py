@@ -91,6 +91,15 @@ def test_a_damaged_enclosing_ledger_is_the_cause(machine):
     assert found["cause"] == "cannot_count" and str(ledger_path()) in found["explanation"]
 
 
+def test_a_healthy_quota_does_not_answer_for_a_damaged_one(machine):
+    machine.cli("run", "--name", "earlier", "--", *python("cuda.start()"))
+    assert run(machine, "sh", "-c", 'printf garbage! | dd of="$0" conv=notrunc; exec "$@"', ledger_path(),
+               *python("cuda.start()")).returncode == 1
+    for words in [], ["q"]:
+        done = machine.cli("explain", *words)
+        assert (done.returncode, done.stdout) == (1, "") and str(ledger_path()) in done.stderr
+
+
 def test_memory_that_was_let_through_uncounted_is_told_of(new_machine):
     machine = new_machine("--driver", "620.10", "--grow-alloc", "8")
     done = machine.cli("run", "--name", "q", "--report", "--", *python("cuda.start()"))

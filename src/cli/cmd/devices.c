@@ -8,14 +8,14 @@
 #include "nvidia/nvml.h"
 #include "util/math.h"
 
-struct device {
+struct device_row {
     const struct nvml_gpu *card;
     int ordinal; /* CUDA's; -1 if CUDA does not offer it here */
     uint64_t limit, used, free_bytes;
 };
 
 /* Only CUDA knows its own order. Starting it makes no context. */
-static void find_ordinals(struct device *devices, const struct nvml_gpu_list *inventory)
+static void find_ordinals(struct device_row *devices, const struct nvml_gpu_list *gpus)
 {
     if (!cuda_load() || cuda()->cuInit(0) != CUDA_SUCCESS)
         return;
@@ -24,16 +24,17 @@ static void find_ordinals(struct device *devices, const struct nvml_gpu_list *in
     for (int ordinal = 0; cuda()->cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
                           cuda()->cuDeviceGetUuid_v2(uuid, device) == CUDA_SUCCESS;
          ordinal++) {
-        const struct nvml_gpu *gpu = nvml_find_gpu(inventory, uuid);
+        const struct nvml_gpu *gpu = nvml_find_gpu(gpus, uuid);
         if (gpu)
-            devices[gpu - inventory->items].ordinal = ordinal;
+            devices[gpu - gpus->items].ordinal = ordinal;
     }
 }
 
-static void add_figures(struct device *device, const struct hierarchy *chain, const struct quota_list *levels)
+static void add_figures(struct device_row *device, const struct hierarchy *hierarchy,
+                        const struct quota_list *levels)
 {
     const struct gpu_id *id = &device->card->id;
-    uint64_t limits[LEVELS_MAX], tightest = hierarchy_limits(chain, id, limits);
+    uint64_t limits[LEVELS_MAX], tightest = hierarchy_limits(hierarchy, id, limits);
     device->limit = tightest == NO_LIMIT ? NO_LIMIT : min_u64(tightest, id->size);
     device->free_bytes = device->card->free_bytes;
     device->used = tightest == NO_LIMIT ? saturating_sub(id->size, device->free_bytes) : 0;
@@ -47,30 +48,30 @@ static void add_figures(struct device *device, const struct hierarchy *chain, co
     }
 }
 
-static bool collect(struct device *devices, const struct nvml_gpu_list *inventory, struct error *error)
+static bool collect(struct device_row *devices, const struct nvml_gpu_list *gpus, struct error *error)
 {
-    static struct hierarchy chain;
+    static struct hierarchy hierarchy;
     struct quota_list levels = {0};
     char path[LEDGER_PATH];
-    bool good = !own_ledger(path) || hierarchy_open(&chain, &ctx->config, error);
-    for (int level = 0; good && level < chain.depth; level++)
-        good = quotas_add(&levels, chain.levels[level].path, 0, error);
-    for (size_t i = 0; good && i < inventory->count; i++) {
-        devices[i] = (struct device){.card = &inventory->items[i], .ordinal = -1};
-        add_figures(&devices[i], &chain, &levels);
+    bool ok = !own_ledger(path) || hierarchy_open(&hierarchy, &ctx->config, error);
+    for (int level = 0; ok && level < hierarchy.depth; level++)
+        ok = quotas_add(&levels, hierarchy.levels[level].path, 0, error);
+    for (size_t i = 0; ok && i < gpus->count; i++) {
+        devices[i] = (struct device_row){.card = &gpus->items[i], .ordinal = -1};
+        add_figures(&devices[i], &hierarchy, &levels);
     }
-    if (good)
-        find_ordinals(devices, inventory);
+    if (ok)
+        find_ordinals(devices, gpus);
     quotas_free(&levels);
-    hierarchy_close(&chain);
-    return good;
+    hierarchy_close(&hierarchy);
+    return ok;
 }
 
-static void print_text(const struct device *devices, size_t count)
+static void print_text(const struct device_row *devices, size_t count)
 {
     static const char row[] = "%4s %4s %5s  %-40s  %-16s %9s %9s %9s %9s  %s\n";
     printf(row, "CUDA", "NVML", "MINOR", "UUID", "PCI", "SIZE", "LIMIT", "USED", "FREE", "NAME");
-    for (const struct device *device = devices; device < devices + count; device++) {
+    for (const struct device_row *device = devices; device < devices + count; device++) {
         const struct nvml_gpu *card = device->card;
         printf(row, number_text(device->ordinal).text, number_text(card->id.index).text,
                number_text(card->minor).text, card->uuid, card->pci, size_text(card->id.size).text,
@@ -79,12 +80,12 @@ static void print_text(const struct device *devices, size_t count)
     }
 }
 
-static void print_json(const struct device *devices, size_t count)
+static void print_json(const struct device_row *devices, size_t count)
 {
     struct json json = {.out = stdout};
     json_begin(&json, NULL, '{');
     json_begin(&json, "devices", '[');
-    for (const struct device *device = devices; device < devices + count; device++) {
+    for (const struct device_row *device = devices; device < devices + count; device++) {
         const struct nvml_gpu *card = device->card;
         json_begin(&json, NULL, '{');
         json_index(&json, "cuda_ordinal", device->ordinal);
@@ -105,17 +106,17 @@ static void print_json(const struct device *devices, size_t count)
 
 static int devices_main(const struct command *command, int argc, char **argv)
 {
-    static struct nvml_gpu_list inventory;
-    static struct device devices[NVML_GPUS_MAX];
+    static struct nvml_gpu_list gpus;
+    static struct device_row devices[NVML_GPUS_MAX];
     bool as_json = false;
     struct error error;
     if (!parse_options(command, argc, argv, &as_json) || !config_is_valid())
         return EXIT_USAGE;
-    if (!nvml_list_gpus(&inventory, &error) || !collect(devices, &inventory, &error)) {
+    if (!nvml_list_gpus(&gpus, &error) || !collect(devices, &gpus, &error)) {
         log_msg("%s", error.text);
         return EXIT_TROUBLE;
     }
-    (as_json ? print_json : print_text)(devices, inventory.count);
+    (as_json ? print_json : print_text)(devices, gpus.count);
     return 0;
 }
 

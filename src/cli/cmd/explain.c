@@ -54,7 +54,8 @@ static void print_outcome(const struct diagnosis *diagnosis)
         (diagnosis->quota->has_uncounted || refused_inside(diagnosis->quota)))
         printf("\nThis quota's limit has refused nothing, but see the note below.\n");
     else if (diagnosis->outcome == OUTCOME_HEALTHY)
-        printf("\nNo request for GPU memory has failed.\n");
+        printf("\nNo request for GPU memory has failed.%s\n",
+               diagnosis->quota->gpu_count ? "" : " No process has opened a GPU under this quota.");
     else if (diagnosis->outcome == OUTCOME_RECOVERED)
         printf("\nNothing to fix: the program recovered from its last refusal, at %s.", when);
     else if (diagnosis->outcome == OUTCOME_OVER_LIMIT)

@@ -73,11 +73,11 @@ static int metrics_main(const struct command *command, int argc, char **argv)
         .write = write_page,
         .context = &exporter,
     };
-    bool is_sound = http_parse_address(exporter.address, &address, &error);
-    if (is_sound && http_serve(&address, &page, &error))
+    bool is_valid = http_parse_address(exporter.address, &address, &error);
+    if (is_valid && http_serve(&address, &page, &error))
         return 0;
     log_msg("%s", error.text);
-    return is_sound ? EXIT_TROUBLE : EXIT_USAGE;
+    return is_valid ? EXIT_TROUBLE : EXIT_USAGE;
 }
 
 const struct command metrics_command = {

@@ -92,12 +92,12 @@ static bool check_platform(void)
 
 static bool check_driver(void)
 {
-    static struct nvml_gpu_list inventory;
+    static struct nvml_gpu_list gpus;
     struct error error;
     report_check("driver", CHECK_STARTED, "NVML");
-    if (!nvml_list_gpus(&inventory, &error))
+    if (!nvml_list_gpus(&gpus, &error))
         return report_check("driver", CHECK_FAILED, "%s", error.text);
-    if (inventory.count == 0)
+    if (gpus.count == 0)
         return report_check("driver", CHECK_FAILED, "the driver shows this process no GPU");
     char version[96] = "";
     if (!nvml_driver_version(version, sizeof version))
@@ -118,9 +118,9 @@ static bool check_driver(void)
 /* This process has not loaded CUDA, so only the preload library can define that function. */
 static bool find_loaded_library(char path[PATH_MAX])
 {
-    Dl_info place;
+    Dl_info info;
     void *hook = dlsym(RTLD_DEFAULT, "cuMemAllocManaged");
-    return hook && dladdr(hook, &place) && realpath(place.dli_fname, path);
+    return hook && dladdr(hook, &info) && realpath(info.dli_fname, path);
 }
 
 static bool check_library(char path[PATH_MAX])

@@ -13,7 +13,7 @@
 
 #include "util/str.h"
 
-#define CHILD_NAME "gpuquota-doctor-probe"
+#define CHILD_NAME "gpuquota-doctor-child"
 
 struct child_request {
     enum child_command command;

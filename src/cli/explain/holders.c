@@ -43,9 +43,10 @@ static const struct gpu_snapshot *own_gpu_elsewhere(const struct holders *holder
 {
     const struct holder *end = holders->items + holders->count;
     for (struct holder *top = holders->items; top < holders->items + holders->count; top++) {
-        bool leads = (top == holders->items || top[-1].gpu != top->gpu) &&
-                     (top + 1 == end || top[1].gpu != top->gpu || top[1].process.used < top->process.used);
-        if (leads && top->gpu != holder->gpu && same_process(&top->process.id, &holder->process.id))
+        bool is_largest =
+            (top == holders->items || top[-1].gpu != top->gpu) &&
+            (top + 1 == end || top[1].gpu != top->gpu || top[1].process.used < top->process.used);
+        if (is_largest && top->gpu != holder->gpu && same_process(&top->process.id, &holder->process.id))
             return top->gpu;
     }
     return NULL;

@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/explain/explain.h"
 #include "node/walk.h"
 #include "util/clock.h"
 
@@ -45,7 +44,7 @@ static int relevance(const struct quota_list *list, struct quota_snapshot *quota
                                                                : quota->gpu_count > 0 || quota->has_uncounted;
 }
 
-static bool choose(struct quota_list *list, char path[LEDGER_PATH])
+static bool choose(struct quota_list *list, char path[LEDGER_PATH], struct error *error)
 {
     const struct quota_snapshot *best = NULL;
     int best_relevance = 0;
@@ -58,19 +57,22 @@ static bool choose(struct quota_list *list, char path[LEDGER_PATH])
             best_relevance = found;
         }
     }
-    bool found = best && str_copy(path, LEDGER_PATH, best->path);
+    bool found = list->unreadable && best_relevance < OUTCOME_OVER_LIMIT
+                     ? fail(error, "a ledger cannot be read, so its job's GPU memory may have been refused; "
+                                   "remove it, or name another quota to explain")
+                     : best && str_copy(path, LEDGER_PATH, best->path);
     quotas_free(list);
     return found;
 }
 
-struct candidates {
+struct selection {
     struct quota_list list;
     struct error *error;
 };
 
 static void add_candidate(const struct walk_entry *file, void *context)
 {
-    struct candidates *candidates = context;
+    struct selection *candidates = context;
     quotas_add(&candidates->list, file->path, SNAPSHOT_FAILURES, candidates->error);
 }
 
@@ -82,10 +84,10 @@ static bool find_at_path(const char *argument, char path[LEDGER_PATH], struct er
         return fail(error, "cannot read %s: %s", argument, strerror(errno));
     if (!S_ISDIR(status.st_mode))
         return find_quota(absolute, path, error);
-    struct candidates candidates = {.error = error};
-    fail(error, "there is no ledger in %s, nor up to %d folders below it", argument, DEPTH_MAX);
+    struct selection candidates = {.error = error};
+    fail(error, "there is no ledger in %s, nor up to %d levels below it", argument, DEPTH_MAX);
     walk_ledgers(absolute, &(struct walk){add_candidate, &candidates, DEPTH_MAX, .flags = WALK_ANY_NAME});
-    return choose(&candidates.list, path);
+    return choose(&candidates.list, path, error);
 }
 
 bool select_quota(const char *argument, char path[LEDGER_PATH], struct error *error)
@@ -99,6 +101,6 @@ bool select_quota(const char *argument, char path[LEDGER_PATH], struct error *er
         return true;
     struct quota_list list = {0};
     quotas_add_all(&list, SNAPSHOT_FAILURES);
-    return choose(&list, path) ||
-           fail(error, "there is no quota to explain; start the job with gpuquota run -- COMMAND");
+    fail(error, "there is no quota to explain; start the job with gpuquota run -- COMMAND");
+    return choose(&list, path, error);
 }

@@ -13,13 +13,11 @@
 #include "util/str.h"
 
 #define MICROHTTPD_LIBRARY "libmicrohttpd.so.12"
-#define MHD_FUNCTIONS(F)                                                                                  \
-    F(start_daemon)                                                                                       \
-    F(stop_daemon)                                                                                        \
-    F(get_fdset2)                                                                                         \
-    F(get_timeout)                                                                                        \
-    F(run) F(get_connection_info) F(create_response_from_buffer) F(add_response_header) F(queue_response) \
-        F(destroy_response)
+/* clang-format off */
+#define MHD_FUNCTIONS(F) \
+    F(start_daemon) F(stop_daemon) F(get_fdset2) F(get_timeout) F(run) F(get_connection_info) \
+    F(create_response_from_buffer) F(add_response_header) F(queue_response) F(destroy_response)
+/* clang-format on */
 
 /* For the whole request and the whole response. libmicrohttpd's own timeout restarts with every byte. */
 #define REQUEST_TIMEOUT (2 * SECOND)

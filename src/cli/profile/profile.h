@@ -17,7 +17,7 @@ struct recorded_event {
 struct recorder {
     struct ledger *ledger;
     int log; /* open for reading */
-    int64_t started_at, looked_at;
+    int64_t started_at, polled_at;
     size_t count;
     struct recorded_event *events;
 

@@ -25,9 +25,9 @@ static const struct framework *pool_on(const struct gpu_snapshot *gpu)
     return NULL;
 }
 
-static void print_gpu(FILE *out, const struct quota_list *lineage, const struct gpu_snapshot *gpu)
+static void print_gpu(FILE *out, const struct quota_list *ancestors, const struct gpu_snapshot *gpu)
 {
-    uint64_t limit = ancestors_limit(lineage, 0, &gpu->id), excess = excess_on(lineage->items, gpu);
+    uint64_t limit = ancestors_limit(ancestors, 0, &gpu->id), excess = excess_on(ancestors->items, gpu);
     fprintf(out, "  %s: peak %s (%" PRIu64 " bytes)", gpu_label(&gpu->id).text, size_text(gpu->peak).text,
             gpu->peak);
     if (limit != NO_LIMIT)
@@ -50,14 +50,14 @@ static void print_gpu(FILE *out, const struct quota_list *lineage, const struct 
                 pool->pool_advice);
 }
 
-void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
+void report_as_text(FILE *out, const struct quota_list *ancestors, double seconds)
 {
-    const struct quota_snapshot *quota = lineage->items;
+    const struct quota_snapshot *quota = ancestors->items;
     bool used_any = false;
     fprintf(out, "gpuquota report for %s: %.2f s elapsed\n", quota_name(quota->path).text, seconds);
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
         if (gpu->process_count || gpu->peak || gpu->driver_failures) {
-            print_gpu(out, lineage, gpu);
+            print_gpu(out, ancestors, gpu);
             used_any = true;
         }
     print_uncounted(out, quota);
@@ -65,9 +65,9 @@ void report_as_text(FILE *out, const struct quota_list *lineage, double seconds)
         fprintf(out, "  No GPU memory was used.\n");
 }
 
-void report_as_json(FILE *out, const struct quota_list *lineage, double seconds)
+void report_as_json(FILE *out, const struct quota_list *ancestors, double seconds)
 {
-    const struct quota_snapshot *quota = lineage->items;
+    const struct quota_snapshot *quota = ancestors->items;
     struct json json = {.out = out};
     json_begin(&json, NULL, '{');
     json_quota(&json, quota, true);

@@ -4,5 +4,5 @@
 
 #include "node/quotas.h"
 
-void report_as_text(FILE *out, const struct quota_list *lineage, double seconds);
-void report_as_json(FILE *out, const struct quota_list *lineage, double seconds);
+void report_as_text(FILE *out, const struct quota_list *ancestors, double seconds);
+void report_as_json(FILE *out, const struct quota_list *ancestors, double seconds);
