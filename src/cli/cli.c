@@ -2,8 +2,10 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "config/env.h"
@@ -35,8 +37,23 @@ static void handle_sigbus(void)
         sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = map_zeros, .sa_flags = SA_SIGINFO}, NULL);
 }
 
-void cli_init(void)
+static char *arguments_end; /* the strings lie one after another, from program_invocation_name */
+
+void set_process_title(const char *name, char *const *words)
 {
+    char title[4096];
+    str_copy(title, sizeof title, name);
+    for (; *words; words++)
+        str_format(title + strlen(title), sizeof title - strlen(title), " %s", *words);
+    size_t size = (size_t)(arguments_end - program_invocation_name);
+    memset(program_invocation_name, 0, size);
+    str_copy(program_invocation_name, size, title);
+    prctl(PR_SET_NAME, name);
+}
+
+void cli_init(int argc, char **argv)
+{
+    arguments_end = strchr(argv[argc - 1], '\0') + 1;
     /* Inside a quota, the CLI still needs the driver's real answers. */
     bool is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
     handle_sigbus();

@@ -13,7 +13,11 @@ enum {
 };
 
 /* Runs before any subcommand. */
-void cli_init(void);
+void cli_init(int argc, char **argv);
+
+/* What ps and pkill see of a helper process: its name, and then as many of the words as fit. It overwrites
+ * the strings of argv. */
+void set_process_title(const char *name, char *const *words);
 
 /* Prints what is wrong with the variables or the config file. */
 bool config_is_valid(void);

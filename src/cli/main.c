@@ -8,12 +8,15 @@
 #include "cli/cli.h"
 
 extern const struct command run_command, status_command, explain_command, top_command, set_command,
-    devices_command, doctor_command, metrics_command, cdi_command, bake_command, prepare_command;
+    devices_command, doctor_command, metrics_command, cdi_command, bake_command, prepare_command,
+    keep_command;
 
 /* In the order of --help. */
 static const struct command *const commands[] = {
-    &run_command,    &status_command,  &explain_command, &top_command,  &set_command,     &devices_command,
-    &doctor_command, &metrics_command, &cdi_command,     &bake_command, &prepare_command, NULL,
+    &run_command, &status_command,  &explain_command, &top_command,
+    &set_command, &devices_command, &doctor_command,  &metrics_command,
+    &cdi_command, &bake_command,    &prepare_command, &keep_command,
+    NULL,
 };
 
 static void print_help(FILE *out)
@@ -42,7 +45,7 @@ static int run_subcommand(int argc, char **argv)
     const char *hint = argv[0][0] == '-' ? "to put a subcommand such as run first" : NULL;
     for (const struct command *const *command = commands; *command; command++) {
         if (strcmp(argv[0], (*command)->name) == 0) {
-            cli_init();
+            cli_init(argc, argv);
             return (*command)->main(*command, argc, argv);
         }
         if (!hint && !(*command)->is_unlisted && is_typo_of(argv[0], (*command)->name))

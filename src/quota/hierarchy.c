@@ -7,6 +7,7 @@
 #include "config/parse.h"
 #include "hami/read.h"
 #include "quota/apply_limits.h"
+#include "quota/keeper_socket.h"
 #include "quota/paths.h"
 #include "quota/scheduler.h"
 #include "util/math.h"
@@ -53,6 +54,13 @@ static bool other_users_may_write(const char *path)
            status.st_mode & (S_IWGRP | S_IWOTH);
 }
 
+/* Opens a ledger that `run` has created. */
+static bool open_linked(struct ledger *ledger, const char *path, struct error *error)
+{
+    keeper_request_access(path);
+    return ledger_open(ledger, locate_ledger(path), NULL, error);
+}
+
 static bool open_ledger(struct ledger *ledger, enum quota_kind kind, const char *path,
                         const struct effective_config *config, struct error *error)
 {
@@ -63,7 +71,8 @@ static bool open_ledger(struct ledger *ledger, enum quota_kind kind, const char 
         return false;
     bool is_private = kind == USER_QUOTA || kind == DEFAULT_QUOTA;
     struct ledger_params params = {config_limits(config, kind), "", mode_for(kind, path), is_private};
-    return ledger_open(ledger, locate_ledger(path), kind == LINKED_QUOTA ? NULL : &params, error);
+    return kind == LINKED_QUOTA ? open_linked(ledger, path, error)
+                                : ledger_open(ledger, locate_ledger(path), &params, error);
 }
 
 /* Opens a quota that the settings describe, and applies their limits to it. */
@@ -126,7 +135,7 @@ static bool add_own_levels(struct hierarchy *hierarchy, const struct system_quot
         ledger_parent(&hierarchy->levels[level], path);
         if (hierarchy_parent(system, hierarchy->levels[level].path, path, path) &&
             system_kind_of(system, path) == SYSTEM_QUOTAS &&
-            !(ledger_open(&ledger, locate_ledger(path), NULL, error) && add_level(hierarchy, &ledger, error)))
+            !(open_linked(&ledger, path, error) && add_level(hierarchy, &ledger, error)))
             return false;
     }
     return true;

@@ -18,6 +18,13 @@ static inline int64_t clock_ns(clockid_t clock)
 int64_t clock_host_ns(void);
 int64_t clock_namespace_offset(void); /* CLOCK_MONOTONIC minus clock_host_ns */
 
+/* For poll: rounded up, and 0 once the CLOCK_MONOTONIC deadline has passed. */
+static inline int milliseconds_until(int64_t deadline)
+{
+    int64_t left = deadline - clock_ns(CLOCK_MONOTONIC);
+    return left > 0 ? (int)((left + MILLISECOND - 1) / MILLISECOND) : 0;
+}
+
 /* A signal may end the sleep early. */
 static inline void sleep_ns(int64_t duration)
 {

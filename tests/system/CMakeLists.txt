@@ -6,6 +6,8 @@ link_libraries(${CMAKE_DL_LIBS})
 
 add_executable(static programs/empty.c)
 target_link_options(static PRIVATE -static)
+add_executable(become programs/become.c)
+target_link_options(become PRIVATE -static)
 
 add_library(neighbour SHARED programs/neighbour.c)
 add_library(replay_driver SHARED programs/replay_driver.c)

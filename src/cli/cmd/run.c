@@ -1,27 +1,17 @@
 /* gpuquota run: a command inside a quota. */
-#include <fcntl.h>
-#include <string.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/run/exit_report.h"
 #include "cli/run/gc.h"
 #include "cli/run/preflight.h"
-#include "cli/run/setup.h"
 #include "cli/run/supervise.h"
 #include "cli/run/unmetered_scan.h"
 #include "quota/paths.h"
-#include "util/clock.h"
-#include "util/hash.h"
 
 struct run {
-    struct settings settings;
-    const char *name; /* NULL if none was given */
-    char **command;
-    struct ledger ledger;
-    struct preload_link link;
+    struct job job;
+    struct job_quota quota;
     struct exit_report report;
     struct unmetered_scan scan;
 };
@@ -37,7 +27,7 @@ static bool apply_option(int key, const char *value, void *target)
     struct run *run = target;
     if (key != KEY_NAME)
         return exit_report_add(&run->report, value, key == KEY_PROFILE);
-    run->name = value;
+    run->quota.name = value;
     if (*value == '/')
         log_msg("--name cannot start with /, which marks a path; GPUQUOTA_DIR says where quotas live");
     else if (!*value)
@@ -57,78 +47,61 @@ static const struct option_group run_options = {
     },
     apply_option};
 
-static bool parse_arguments(const struct command *command, int argc, char **argv, struct run *run)
+static bool start(struct run *run, char **command, struct error *error)
 {
-    if (!(run->command = parse_options(command, argc, argv, run)))
+    if (!exit_report_check(&run->report, command, error) || !job_init(&run->job, command, error) ||
+        !job_start_observer(&run->job, error) || !job_quota_enter(&run->quota, ctx, error) ||
+        !exit_report_prepare(&run->report, &run->quota.ledger, error))
         return false;
-    return *run->command || usage_error(command, "no command was given");
+    warn_if_unlimitable(command[0]);
+    ledger_note_run_start(&run->quota.ledger, command);
+    if (!supervise_start(&run->job, &run->quota, error))
+        return false;
+    if (run->report.has_profile) {
+        /* The thread inherits the mask, and reads a ledger that may be truncated. */
+        set_signal_blocked(SIGBUS, false);
+        recorder_start(&run->report.recorder);
+        set_signal_blocked(SIGBUS, true);
+    }
+    return true;
 }
 
-static void watch(void *context)
+static void warn_if_idle(struct run *run, struct job_result result)
 {
-    struct run *run = context;
-    preload_link_repair(&run->link, &run->settings);
-    unmetered_scan_run(&run->scan);
-}
-
-static void note_end(struct run *run, int wait_status)
-{
-    ledger_note_run_end(&run->ledger, wait_status);
-    utimensat(AT_FDCWD, run->ledger.path, NULL, AT_SYMLINK_NOFOLLOW); /* the clean-up goes by this */
-}
-
-static void warn_if_idle(const struct run *run, int wait_status)
-{
-    int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
-    if (limits_have_any(&run->settings.limits) && !ledger_gpu_count(&run->ledger) && !run->scan.warnings &&
-        (code < EXIT_NOT_RUN || code > EXIT_NOT_FOUND) && !ledger_has_uncounted(&run->ledger) &&
-        !child_has_survivors())
+    struct ledger *ledger = &run->quota.ledger;
+    int code = WIFEXITED(result.wait_status) ? WEXITSTATUS(result.wait_status) : 0;
+    if (!limits_have_any(&run->quota.settings.limits) || (code >= EXIT_NOT_RUN && code <= EXIT_NOT_FOUND) ||
+        result.has_survivors || result.has_warnings || run->scan.warnings)
+        return;
+    if (!ledger_was_deleted(ledger) && ledger_guard(ledger) && ledger_is_intact(ledger) &&
+        !ledger_gpu_count(ledger) && !ledger_has_uncounted(ledger))
         log_msg("note: nothing under this quota opened a GPU, so the limit had no effect. If %s is only a "
                 "client, run its server under gpuquota",
-                run->command[0]);
-}
-
-static void tidy(struct run *run)
-{
-    bool saw_a_gpu = ledger_gpu_count(&run->ledger) != 0 || ledger_has_uncounted(&run->ledger);
-    ledger_close(&run->ledger);
-    remove_profile_log(run->ledger.path);
-    if (!run->name && !saw_a_gpu && !child_has_survivors())
-        remove_quota(run->ledger.path);
-    remove_old_quotas(&run->settings);
+                run->job.command[0]);
 }
 
 static int run_main(const struct command *command, int argc, char **argv)
 {
     static struct run run;
-    if (!parse_arguments(command, argc, argv, &run) || !config_is_valid())
-        return EXIT_NOT_RUN;
-    char own_name[QUOTA_NAME_MAX];
-    str_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
-
     struct error error;
-    pid_t child = -1;
-    if (exit_report_check(&run.report, run.command, &error) &&
-        enter_quota(ctx, &run.ledger, &run.link, run.name ? run.name : own_name, &run.settings, &error) &&
-        exit_report_prepare(&run.report, &run.ledger, &error)) {
-        warn_if_unlimitable(run.command[0]);
-        ledger_note_run_start(&run.ledger, run.command);
-        child = child_start(run.command, &error);
-    }
-    if (child < 0) {
+    char **words = parse_options(command, argc, argv, &run);
+    if (!words || !(*words || usage_error(command, "no command was given")) || !config_is_valid())
+        return EXIT_NOT_RUN;
+    if (!start(&run, words, &error)) {
         log_msg("%s", error.text);
+        supervise_finish(&run.job, true);
         return EXIT_NOT_RUN;
     }
-    if (run.report.has_profile)
-        recorder_start(&run.report.recorder);
-    bool has_driver = unmetered_scan_init(&run.scan, run.link.library);
-    int wait_status = child_wait(child, has_driver ? watch : NULL, &run);
-    note_end(&run, wait_status);
-    bool is_written = exit_report_write(&run.report, &run.ledger, wait_status);
-    if (has_driver && ledger_guard(&run.ledger) && ledger_is_intact(&run.ledger))
-        warn_if_idle(&run, wait_status);
-    tidy(&run);
-    return is_written || wait_status != 0 ? child_imitate(wait_status) : EXIT_NOT_RUN;
+    bool has_driver = unmetered_scan_init(&run.scan, run.quota.link.library);
+    struct job_result result = supervise_wait(&run.job, &run.quota, has_driver ? &run.scan : NULL);
+    bool is_written = exit_report_write(&run.report, &run.quota.ledger, result.wait_status);
+    if (has_driver)
+        warn_if_idle(&run, result);
+    job_quota_close(&run.quota, result.has_survivors);
+    remove_profile_log(run.quota.ledger.path);
+    remove_old_quotas(&run.quota.settings);
+    supervise_finish(&run.job, result.has_survivors);
+    return is_written || result.wait_status != 0 ? exit_like(result.wait_status) : EXIT_NOT_RUN;
 }
 
 const struct command run_command = {
@@ -138,6 +111,6 @@ const struct command run_command = {
     .usage = "-- COMMAND...",
     .notes = "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed), "
              "126 (the command cannot be executed) or 127 (the command was not found).",
-    .groups = {{&limit_options, offsetof(struct run, settings)}, {&run_options, 0}},
+    .groups = {{&limit_options, offsetof(struct run, quota.settings)}, {&run_options, 0}},
     .main = run_main,
 };

@@ -4,8 +4,12 @@
 
 #include "cli/explain/explain.h"
 #include "cli/run/report.h"
+#include "cli/run/setup.h"
+#include "hami/read.h"
 #include "ledger/profile_format.h"
+#include "util/array.h"
 #include "util/clock.h"
+#include "util/file.h"
 
 static bool is_report_or_profile(const char *start)
 {
@@ -51,6 +55,7 @@ bool exit_report_check(struct exit_report *report, char *const *command, struct 
 bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error)
 {
     report->started_at = clock_ns(CLOCK_REALTIME);
+    report->ledger_fd = file_open(ledger->path, O_RDONLY | O_UNTRUSTED, 0);
     if (report->has_report)
         ledger_change_limits(ledger, &(struct limits){.options[OPTION_TIMING] = OPTION_ON}, LIMITS_UPDATE);
     return !report->has_profile || recorder_open(&report->recorder, ledger, error);
@@ -103,6 +108,25 @@ static void explain_failure(const struct quota_list *quotas, int64_t since)
     diagnosis_free(&diagnosis);
 }
 
+/* Processes that started after the deletion were refused, or joined a new ledger of the same name. */
+static bool read_deleted(const struct exit_report *report, const struct ledger *ledger,
+                         struct quota_list *quotas, struct error *error)
+{
+    *quotas = (struct quota_list){0};
+    struct quota_snapshot *snapshot =
+        ledger_gpu_count(ledger) ? ARRAY_PUSH(quotas->items, quotas->count) : NULL;
+    if (!snapshot)
+        return fail(error, "the ledger %s was deleted while the job ran, so the job's GPU use is unknown",
+                    ledger->path);
+    if (report->has_report || report->has_profile)
+        log_msg(
+            "warning: the ledger %s was deleted while the job ran; processes that opened a GPU after that "
+            "are missing from the report",
+            ledger->path);
+    return snapshot_read_fd(snapshot, report->ledger_fd, locate_ledger(ledger->path), control_file(),
+                            SNAPSHOT_FAILURES, error);
+}
+
 bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status)
 {
     double seconds = (double)(clock_ns(CLOCK_REALTIME) - report->started_at) / SECOND;
@@ -113,7 +137,8 @@ bool exit_report_write(struct exit_report *report, const struct ledger *ledger, 
         recorder_stop(&report->recorder);
     struct quota_list quotas;
     struct error error;
-    if (!ancestors_read(&quotas, ledger->path, &error)) {
+    if (!(ledger_was_deleted(ledger) ? read_deleted(report, ledger, &quotas, &error)
+                                     : ancestors_read(&quotas, ledger->path, &error))) {
         if (is_wanted)
             log_msg("%s", error.text);
         quotas_free(&quotas);

@@ -11,6 +11,7 @@ struct exit_report {
         bool is_profile;
     } outputs[OUTPUTS_MAX];
     struct recorder recorder;
+    int ledger_fd;      /* still readable if the ledger is deleted */
     int64_t started_at; /* nanoseconds since 1970 */
 };
 

@@ -1,6 +1,5 @@
 #include "cli/run/gc.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +11,7 @@
 #include "ledger/profile_format.h"
 #include "node/walk.h"
 #include "quota/paths.h"
+#include "util/array.h"
 #include "util/file.h"
 
 enum {
@@ -22,7 +22,7 @@ enum {
 struct ended {
     char path[LEDGER_PATH];
     struct timespec at;
-    bool is_named_by_a_process;
+    bool is_prepared, is_named_by_a_process;
 };
 
 struct ended_list {
@@ -30,10 +30,23 @@ struct ended_list {
     struct ended *items;
 };
 
-void remove_quota(const char *path)
+static void remove_quota(const char *path)
 {
     static const char *const companions[] = {LINK_SUFFIX, PROFILE_SUFFIX};
     ledger_remove(locate_ledger(path), companions, COUNT_OF(companions));
+}
+
+void job_quota_close(struct job_quota *quota, bool has_survivors)
+{
+    const char *path = quota->ledger.path;
+    bool was_deleted = ledger_was_deleted(&quota->ledger);
+    bool saw_a_gpu = ledger_gpu_count(&quota->ledger) != 0 || ledger_has_uncounted(&quota->ledger);
+    ledger_close(&quota->ledger);
+    if (was_deleted) /* the path may be another quota's by now */
+        return;
+    utimensat(AT_FDCWD, path, NULL, AT_SYMLINK_NOFOLLOW); /* its age counts from now */
+    if (!quota->name && !saw_a_gpu && !has_survivors)
+        remove_quota(path);
 }
 
 void remove_profile_log(const char *path)
@@ -60,11 +73,10 @@ static void note_if_ended(const struct walk_entry *file, void *context)
     if (lstat(link, &link_status) != 0 || ledger_is_in_use(ended.path))
         return;
     ended.at = status.st_mtim;
-    struct ended *items = realloc(list->items, (list->count + 1) * sizeof *items);
-    if (items) {
-        list->items = items;
-        items[list->count++] = ended;
-    }
+    ended.is_prepared = status.st_mode & S_ISVTX;
+    struct ended *added = ARRAY_PUSH(list->items, list->count);
+    if (added)
+        *added = ended;
 }
 
 static int newest_first(const void *left, const void *right)
@@ -75,21 +87,18 @@ static int newest_first(const void *left, const void *right)
     return (a->tv_nsec < b->tv_nsec) - (a->tv_nsec > b->tv_nsec);
 }
 
-/* A daemon that has not opened a GPU yet holds no lock, but its environment names the ledger. */
-static void mark_named(struct ended *items, size_t count)
+/* A job of an older release, or one whose keeper was killed, holds no lock until it opens a GPU. Its
+ * environment usually still names the ledger. */
+static bool mark_named(int32_t pid, void *context)
 {
-    DIR *proc = opendir("/proc");
-    char *text = malloc(ENVIRONMENT_MAX), path[300];
-    for (struct dirent *entry; proc && text && (entry = readdir(proc));) {
-        str_format(path, sizeof path, "/proc/%s/environ", entry->d_name);
-        ssize_t length = entry->d_name[0] <= '9' ? file_read(path, text, ENVIRONMENT_MAX) : 0;
-        for (size_t i = 0; length > 0 && i < count; i++)
-            items[i].is_named_by_a_process |=
-                memmem(text, length, items[i].path, strlen(items[i].path)) != NULL;
-    }
-    free(text);
-    if (proc)
-        closedir(proc);
+    static char text[ENVIRONMENT_MAX];
+    struct ended_list *list = context;
+    char path[32];
+    str_format(path, sizeof path, "/proc/%d/environ", pid);
+    ssize_t length = file_read(path, text, sizeof text);
+    for (struct ended *ended = list->items; length > 0 && ended < list->items + list->count; ended++)
+        ended->is_named_by_a_process |= memmem(text, length, ended->path, strlen(ended->path)) != NULL;
+    return true;
 }
 
 void remove_old_quotas(const struct settings *settings)
@@ -101,13 +110,15 @@ void remove_old_quotas(const struct settings *settings)
     if (list.count == 0)
         return;
     qsort(list.items, list.count, sizeof *list.items, newest_first);
-    size_t kept = 0;
-    while (kept < list.count && kept < KEPT_MAX &&
-           time(NULL) - list.items[kept].at.tv_sec < KEPT_HOURS * 3600)
-        kept++;
-    if (kept < list.count)
-        mark_named(list.items + kept, list.count - kept);
-    for (size_t i = kept; i < list.count; i++)
+    size_t kept = 0, kept_prepared = 0, expired = 0;
+    for (const struct ended *ended = list.items; ended < list.items + list.count; ended++)
+        if (time(NULL) - ended->at.tv_sec >= KEPT_HOURS * 3600 ||
+            (ended->is_prepared ? ++kept_prepared > PREPARED_KEPT_MAX : ++kept > KEPT_MAX))
+            list.items[expired++] = *ended;
+    list.count = expired;
+    if (expired)
+        proc_walk("/proc", mark_named, &list);
+    for (size_t i = 0; i < expired; i++)
         if (!list.items[i].is_named_by_a_process)
             remove_quota(list.items[i].path);
     free(list.items);

@@ -136,6 +136,7 @@ void warn_if_unlimitable(const char *command)
         is_script = false;
         const char *obstacle = find_obstacle(path, &is_script);
         if (obstacle)
-            log_msg("warning: %s %s and cannot be limited", path, obstacle);
+            log_msg("warning: %s %s and cannot be limited%s", path, obstacle,
+                    strstr(obstacle, "LD_PRELOAD") ? "" : " itself; the programs that it starts can be");
     }
 }

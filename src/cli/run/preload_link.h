@@ -6,11 +6,20 @@
 
 struct preload_link {
     char path[LEDGER_PATH], library[PATH_MAX];
+    int library_fd;
+    bool leads_to_fd; /* because the library has been deleted */
     bool has_warned;
 };
 
 bool preload_link_check_directory(const char *directory, struct error *error);
-bool preload_link_create(const struct preload_link *link, struct error *error);
 
-/* Puts it back if it has been deleted, since a program that starts without it is in no quota. */
+/* Finds the library. */
+bool preload_link_init(struct preload_link *link, const char *ledger_path, struct error *error);
+bool preload_link_create(struct preload_link *link, struct error *error);
+
+/* A program that starts while the link or the library is missing is in no quota. This restores the link, and
+ * warns once. While the library is missing, the link leads to this process's descriptor for it. */
 void preload_link_repair(struct preload_link *link, const struct settings *settings);
+
+/* For the end of the job: only warns, and stops leading to a descriptor of this process. */
+void preload_link_release(struct preload_link *link);

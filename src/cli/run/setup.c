@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/gpu_limits.h"
 #include "cli/run/preflight.h"
@@ -10,6 +11,14 @@
 #include "config/parse.h"
 #include "hami/read.h"
 #include "quota/paths.h"
+#include "util/clock.h"
+#include "util/file.h"
+#include "util/hash.h"
+
+#define CONFLICT_PAUSE (25 * MILLISECOND)
+enum {
+    CONFLICT_ATTEMPTS = 12
+};
 
 static struct hierarchy enclosing; /* stays open, so that no level is cleaned up under the command */
 
@@ -101,22 +110,51 @@ static bool set_environment(const char *link, const char *ledger, struct error *
     return done || fail(error, "no memory for the command's environment");
 }
 
-bool enter_quota(const struct cli_context *caller, struct ledger *ledger, struct preload_link *link,
-                 const char *name, struct settings *flags, struct error *error)
+/* The last processes of the previous run of this name may still be exiting, so a conflict is retried. */
+static bool open_ledger(struct ledger *ledger, const char *path, const struct ledger_params *params,
+                        struct error *error)
 {
-    char path[LEDGER_PATH], parent[LEDGER_PATH];
-    take_defaults(caller, flags);
-    if (!quota_path(flags, name, path, error) || !resolve_gpu_limits(&flags->limits, true, error) ||
-        !find_library(link->library, error) || !library_loads(link->library, error))
-        return false;
-    if (!preload_link_check_directory(flags->dir, error) || !find_parent(caller, path, parent, error) ||
-        !quota_make_directory(flags, error))
-        return false;
+    for (int attempt = 1;; attempt++) {
+        ledger_replace(locate_ledger(path), params); /* if there is an ended quota of this name */
+        if (!ledger_open(ledger, locate_ledger(path), params, error))
+            return false;
+        if (check_same_limits(ledger, params, error))
+            return true;
+        ledger_close(ledger);
+        if (attempt == CONFLICT_ATTEMPTS)
+            return false;
+        sleep_ns(CONFLICT_PAUSE);
+    }
+}
 
-    struct ledger_params params = {&flags->limits, parent, 0600, true};
-    ledger_replace(locate_ledger(path), &params); /* if there is an ended quota of this name */
-    str_format(link->path, sizeof link->path, "%s" LINK_SUFFIX, path);
-    return ledger_open(ledger, locate_ledger(path), &params, error) &&
-           check_same_limits(ledger, &params, error) && preload_link_create(link, error) &&
-           set_environment(link->path, path, error);
+bool job_quota_enter(struct job_quota *quota, const struct cli_context *caller, struct error *error)
+{
+    char own_name[QUOTA_NAME_MAX], path[LEDGER_PATH], parent[LEDGER_PATH];
+    struct settings *settings = &quota->settings;
+    str_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
+    take_defaults(caller, settings);
+    if (!quota_path(settings, quota->name ? quota->name : own_name, path, error) ||
+        !resolve_gpu_limits(&settings->limits, true, error) ||
+        !preload_link_init(&quota->link, path, error) || !library_loads(quota->link.library, error))
+        return false;
+    if (!preload_link_check_directory(settings->dir, error) || !find_parent(caller, path, parent, error) ||
+        !quota_make_directory(settings, error))
+        return false;
+    struct ledger_params params = {&settings->limits, parent, 0600, true};
+    return open_ledger(&quota->ledger, path, &params, error) && preload_link_create(&quota->link, error) &&
+           set_environment(quota->link.path, path, error);
+}
+
+bool job_quota_open(struct job_quota *quota, struct error *error)
+{
+    char path[LEDGER_PATH];
+    take_defaults(ctx, &quota->settings);
+    return quota_path(&quota->settings, quota->name, path, error) &&
+           preload_link_init(&quota->link, path, error) &&
+           ledger_open(&quota->ledger, locate_ledger(path), NULL, error);
+}
+
+bool ledger_was_deleted(const struct ledger *ledger)
+{
+    return path_identity(ledger->path) != ledger->identity;
 }

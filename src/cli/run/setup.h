@@ -3,7 +3,19 @@
 #include "cli/cli.h"
 #include "cli/run/preload_link.h"
 
-/* Opens or creates the named quota inside the caller's own, and sets the environment so that every child of
- * this process is in it. The variables supply what the flags leave out. */
-bool enter_quota(const struct cli_context *caller, struct ledger *ledger, struct preload_link *link,
-                 const char *name, struct settings *flags, struct error *error);
+struct job_quota {
+    const char *name; /* NULL for one of this run's own */
+    struct settings settings;
+    struct ledger ledger;
+    struct preload_link link;
+};
+
+/* Opens or creates the quota inside the caller's own, and sets the environment so that every child of this
+ * process is in it. The caller's variables supply the settings that the flags have left out. */
+bool job_quota_enter(struct job_quota *quota, const struct cli_context *caller, struct error *error);
+
+/* Opens an existing quota, and changes nothing. */
+bool job_quota_open(struct job_quota *quota, struct error *error);
+
+/* Whether the ledger's path no longer leads to the file that is open. */
+bool ledger_was_deleted(const struct ledger *ledger);

@@ -1,98 +1,157 @@
 #include "cli/run/supervise.h"
 
 #include <errno.h>
-#include <signal.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/cli.h"
+#include "util/clock.h"
+#include "util/str.h"
 
-/* Job control stops the whole process group by itself, and faults are our own. */
-static sigset_t awaited_signals(void)
+/* A pipe or socket that the command closes must close for its peer too. Closing a regular file could drop a
+ * POSIX lock that the caller took for the job. */
+static bool is_runs(int fd, const void *context)
 {
-    static const int left_alone[] = {SIGTSTP, SIGTTIN, SIGTTOU, SIGSEGV, SIGBUS,
-                                     SIGFPE,  SIGILL,  SIGTRAP, SIGSYS};
-    sigset_t set;
-    sigfillset(&set);
-    for (size_t i = 0; i < COUNT_OF(left_alone); i++)
-        sigdelset(&set, left_alone[i]);
-    return set;
+    (void)context;
+    struct stat status;
+    return fd == STDERR_FILENO || fcntl(fd, F_GETFD) == FD_CLOEXEC ||
+           (fstat(fd, &status) == 0 && S_ISREG(status.st_mode));
 }
 
-pid_t child_start(char **command, struct error *error)
+bool supervise_start(struct job *job, struct job_quota *quota, struct error *error)
 {
-    sigset_t awaited = awaited_signals(), inherited_mask;
-    sigprocmask(SIG_BLOCK, &awaited, &inherited_mask);
-    sighandler_t inherited_action = signal(SIGCHLD, SIG_DFL);
-    prctl(PR_SET_CHILD_SUBREAPER, 1); /* so that daemons stay our descendants */
-    /* vfork hands this core to the child; after fork it would wait for another to wake. */
-    // NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
-    pid_t child = vfork();
-    if (child < 0)
-        fail(error, "cannot start a process: %s", strerror(errno));
-    if (child != 0)
-        return child;
-    signal(SIGCHLD, inherited_action);
-    sigprocmask(SIG_SETMASK, &inherited_mask, NULL);
-    execvp(command[0], command);
-    log_msg("cannot run %s: %s", command[0], strerror(errno));
-    _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE);
-    // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+    job_block_signals(job);
+    prctl(PR_SET_CHILD_SUBREAPER, 1); /* if the keeper is killed, the command becomes our child */
+    /* PID 1 outlives every other process anyway, and remains the command's parent. */
+    if (job->run == 1 ? !keeper_follow(quota, job, 1) || !job_spawn(job) : !keeper_start(quota, job))
+        return fail(error, "cannot start a process: %s", strerror(errno));
+    close_descriptors(is_runs, NULL);
+    return true;
 }
 
-/* The terminal's signals reach the child by themselves, as do those that it sends to its own group. */
-static bool should_pass_on(const siginfo_t *info, pid_t child)
+static void raise_with_default_action(int number)
 {
-    int number = info->si_signo;
-    bool from_terminal =
-        info->si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT || number == SIGWINCH);
-    if (from_terminal)
-        return getpgid(child) != getpgrp();
-    return number != SIGCHLD && (info->si_code > 0 || (info->si_pid != child && info->si_pid != getpid()));
+    signal(number, SIG_DFL);
+    kill(getpid(), number);
+    set_signal_blocked(number, false);
+    set_signal_blocked(number, true);
 }
 
-int child_wait(pid_t child, void (*watcher)(void *context), void *context)
+/* The news may be stale: `run` may have been stopped and continued together with the command. */
+static void stop_with_command(const struct job *job, int number)
 {
-    sigset_t awaited = awaited_signals();
+    bool is_stopped;
+    do /* a stop signal discards a pending SIGCONT, so the last step before it is to take that */
+        is_stopped = process_is_stopped(job->pid);
+    while (job_forward_signals(job, false));
+    if (is_stopped) {
+        raise_with_default_action(number);
+        job_forward_signals(job, false);
+    }
+    send(job->run_end, &(char){MESSAGE_RUN_RESUMED}, 1, MSG_NOSIGNAL);
+}
+
+/* These two return true once the command has ended. */
+static bool hear_from_keeper(const struct job *job, struct pollfd *polled, struct job_result *result)
+{
+    union {
+        struct keeper_event event;
+        char line[2048];
+    } message;
+    ssize_t size = read(polled->fd, &message, sizeof message);
+    if (size == 0) {
+        polled->fd = -1;
+    } else if (size > (ssize_t)sizeof message.event) {
+        result->has_warnings = true;
+        fwrite(message.line, 1, size, stderr);
+    } else if (size > 0 && message.event.kind == EVENT_STOPPED) {
+        stop_with_command(job, message.event.value);
+    } else if (size > 0) {
+        result->wait_status = message.event.value;
+        result->has_survivors = message.event.has_survivors;
+        return true;
+    }
+    return false;
+}
+
+static bool reap_children(struct job *job, struct job_quota *quota, struct job_result *result)
+{
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
+        if (WIFSTOPPED(status)) {
+            if (pid == job->pid)
+                stop_with_command(job, WSTOPSIG(status));
+        } else if (pid == job->observer) {
+            job->observer = 0;
+        } else if (pid == job->keeper) {
+            job->keeper = 0;
+        } else if (pid == job->pid) {
+            if (job->keeper)
+                kill(job->keeper, SIGKILL);
+            supervise_finish(job, false);
+            while ((pid = waitpid(-1, NULL, WNOHANG)) > 0) {
+            }
+            result->wait_status = status;
+            result->has_survivors = pid == 0;
+            set_signal_blocked(SIGBUS, false);
+            record_command_end(quota, status, result->has_survivors);
+            return true;
+        }
+    }
+    return false;
+}
+
+struct job_result supervise_wait(struct job *job, struct job_quota *quota, struct unmetered_scan *scan)
+{
+    sigset_t all;
+    sigfillset(&all);
+    struct pollfd polled[] = {{job->run_end, POLLIN, 0}, {signalfd(-1, &all, SFD_CLOEXEC), POLLIN, 0}};
+    struct job_result result = {0};
+    int64_t due = clock_ns(CLOCK_MONOTONIC) + SECOND;
     for (;;) {
-        int status;
-        for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;)
-            if (ended == child)
-                return status;
-        siginfo_t info;
-        int number = sigtimedwait(&awaited, &info, watcher ? &(struct timespec){.tv_sec = 1} : NULL);
-        if (number > 0 && should_pass_on(&info, child))
-            kill(child, number);
-        else if (number < 0 && watcher)
-            watcher(context);
+        poll(polled, COUNT_OF(polled), milliseconds_until(due));
+        if (polled[0].revents && hear_from_keeper(job, &polled[0], &result))
+            break;
+        bool is_due = milliseconds_until(due) == 0;
+        job_forward_signals(job, is_due);
+        if (reap_children(job, quota, &result))
+            break;
+        if (is_due) {
+            if (scan)
+                unmetered_scan_run(scan);
+            due = clock_ns(CLOCK_MONOTONIC) + SECOND;
+        }
     }
+    if (job->observer)
+        kill(job->observer, SIGKILL);  /* it exits while the reports are written */
+    set_signal_blocked(SIGBUS, false); /* its handler covers a truncated ledger */
+    return result;
 }
 
-bool child_has_survivors(void)
+void supervise_finish(struct job *job, bool has_survivors)
 {
-    pid_t ended;
-    while ((ended = waitpid(-1, NULL, WNOHANG)) > 0) {
-    }
-    return ended == 0;
+    if (job->observer && kill(job->observer, SIGKILL) == 0)
+        waitpid(job->observer, NULL, 0);
+    if (job->keeper && !has_survivors)
+        waitpid(job->keeper, NULL, 0);
+    job->observer = job->keeper = 0;
 }
 
-int child_imitate(int wait_status)
+int exit_like(int wait_status)
 {
     if (!WIFSIGNALED(wait_status))
         return WEXITSTATUS(wait_status);
-    int number = WTERMSIG(wait_status);
-    sigset_t only;
-    sigemptyset(&only);
-    sigaddset(&only, number);
     fflush(NULL);
-    setrlimit(RLIMIT_CORE, &(struct rlimit){0}); /* the core worth having is the child's */
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0}); /* the core worth having is the command's */
     prctl(PR_SET_DUMPABLE, 0);
-    signal(number, SIG_DFL);
-    sigprocmask(SIG_UNBLOCK, &only, NULL);
-    kill(getpid(), number);
-    return 128 + number; /* PID 1 cannot signal itself */
+    raise_with_default_action(WTERMSIG(wait_status));
+    return 128 + WTERMSIG(wait_status); /* PID 1 cannot signal itself */
 }

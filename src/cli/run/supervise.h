@@ -1,19 +1,23 @@
-/* Runs a command as a child: passes signals on, and reaps orphans as PID 1 must. */
+/* The process `run` while the command runs. It stands in for the command: it forwards signals, stops when the
+ * command stops, and ends as the command ended. */
 #pragma once
-#include <stdbool.h>
-#include <sys/types.h>
+#include "cli/run/keeper.h"
+#include "cli/run/unmetered_scan.h"
 
-#include "util/error.h"
+struct job_result {
+    int wait_status;
+    bool has_survivors; /* the command has left processes behind */
+    bool has_warnings;  /* from the keeper */
+};
 
-/* The child gets this process's environment. If it cannot be executed, it says so and exits 126 or 127. */
-pid_t child_start(char **command, struct error *error);
+/* Starts the keeper and the command. Every signal is blocked from here on. */
+bool supervise_start(struct job *job, struct job_quota *quota, struct error *error);
 
-/* Returns its wait status. Meanwhile it calls the watcher, if there is one, about once a second. */
-int child_wait(pid_t child, void (*watcher)(void *context), void *context);
+/* Waits for the command, and runs the scan, if there is one, once a second. */
+struct job_result supervise_wait(struct job *job, struct job_quota *quota, struct unmetered_scan *scan);
 
-/* Whether the command has left processes behind. */
-bool child_has_survivors(void);
+/* Reaps the observer, and the keeper unless it stays for survivors. */
+void supervise_finish(struct job *job, bool has_survivors);
 
-/* Ends this process as the child ended, by the same signal if that is possible. Else returns the
- * exit code. */
-int child_imitate(int wait_status);
+/* Dies of the command's signal if that is possible. Otherwise returns the exit code. */
+int exit_like(int wait_status);

@@ -9,6 +9,7 @@
 
 #include "config/env.h"
 #include "hami/env.h"
+#include "quota/keeper_socket.h"
 #include "quota/paths.h"
 
 #define VARIABLE "LD_PRELOAD="
@@ -151,11 +152,14 @@ void exec_env_check_preload(void)
     int saved_errno = errno;
     if (access(path_of(preload, path), R_OK) != 0) {
         restore_link(path);
-        if (access(path, R_OK) != 0)
+        if (access(path, R_OK) != 0) {
             log_once(
                 &once,
                 "warning: programs started from here are outside the quota, because %s cannot be loaded: %s",
                 path, errno_text(errno));
+            if (innermost.length && ledger_of(innermost, path))
+                keeper_note_escape(path);
+        }
     }
     errno = saved_errno;
 }
