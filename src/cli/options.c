@@ -139,6 +139,8 @@ static void report_bad_option(const struct command *command, const char *word)
                 matches = option->name[length - 2] ? matches + 1 : 1;
                 match = option;
             }
+    while (match && match->flags & OPTION_ALIAS)
+        match--;
     if (matches == 1)
         usage_error(command, "--%s %s", match->name, match->arg ? "needs a value" : "takes no value");
     else if (matches)

@@ -13,6 +13,12 @@ enum {
     OPTION_GROUPS_MAX = 4,
 };
 
+/* After an option's row: keeps a released abbreviation of it, which a newer option would make ambiguous. */
+#define ABBREVIATION(prefix)                          \
+    {                                                 \
+        prefix, .flags = OPTION_ALIAS | OPTION_HIDDEN \
+    }
+
 /* Becomes one argp child parser. The completions offer files for a value named FILE or DIR, and the
  * alternatives for one named "a|b". */
 struct option_group {

@@ -79,6 +79,21 @@ def test_released_spellings_still_work(folder, words, written):
     assert set(contents(folder)) == {*FILES, "link.json", written}
 
 
+@pytest.mark.parametrize("command, released", [
+    ("run", "memory=1G compute=5 compute-policy=cap name=q report profile=p"),
+    ("set", "memory=1G compute=5 compute-policy=cap reset-peak json"),
+    ("prepare", "memory=1G compute=5 compute-policy=cap"),
+    ("top", "once json interval=1 sort=gpu all dir=/ pod-logs=/"),
+    ("metrics", "json listen=1 hami-names dir=/ pod-logs=/"), ("doctor", "json timeout=1"),
+    ("cdi", "memory=1G compute=5 output=x on-create=x on-stop"), ("bake", "clear json"), ("status", "json")])
+def test_no_new_option_makes_a_released_abbreviation_ambiguous(command, released):
+    options = [word.partition("=") for word in released.split()]
+    for name, equals, value in options:
+        for prefix in (name[:length] for length in range(1, len(name) + 1)):
+            if prefix == name or sum(other.startswith(prefix) for other, _, _ in options) == 1:
+                assert output(run(CLI, command, f"--{prefix}{equals}{value}", "-h")).startswith("Usage")
+
+
 def test_every_output_is_written_in_the_format_of_its_name(folder):
     for _ in range(2):
         output(shell(folder, "gpuquota run --profile a.htm --profile b.HTML --profile c --report=d "

@@ -36,8 +36,7 @@ static const struct option_group metrics_options = {
              "serve /metrics over HTTP at IP:PORT, [IPv6]:PORT or a loopback port (default: " DEFAULT_ADDRESS
              ")"},
         {"hami-names", KEY_HAMI_NAMES, .doc = "add the metrics that HAMi's dashboards read"},
-        {"h", .flags = OPTION_ALIAS |
-                       OPTION_HIDDEN /* a released abbreviation, which --help would make ambiguous */},
+        ABBREVIATION("h"),
         {0},
     },
     apply_option};

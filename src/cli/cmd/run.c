@@ -40,9 +40,13 @@ static const struct option_group run_options = {
         {"name", KEY_NAME, "NAME", .doc = "runs with the same name share one quota"},
         {"report", KEY_REPORT, "FILE", OPTION_ARG_OPTIONAL,
          .doc = "at the end, print peaks, refusals and GPU time, or write them to FILE as JSON"},
+        ABBREVIATION("r"),
+        ABBREVIATION("re"),
         {"profile", KEY_PROFILE, "FILE",
          .doc = "record memory over time by library: a Perfetto trace, or a web page if FILE ends in .html; "
                 "may be repeated"},
+        ABBREVIATION("p"),
+        ABBREVIATION("pr"),
         {0},
     },
     apply_option};

@@ -28,6 +28,10 @@ static bool apply_option(int key, const char *value, void *target)
 static const struct option_group set_options = {
     (const struct argp_option[]){
         {"reset-peak", KEY_FIRST, .doc = "lower the peaks to the current use, to start a new phase"},
+        ABBREVIATION("r"),
+        ABBREVIATION("re"),
+        ABBREVIATION("res"),
+        ABBREVIATION("rese"),
         {0},
     },
     apply_option};
