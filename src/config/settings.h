@@ -3,21 +3,12 @@
  * flag with the help text, and its parser. A setting of two words needs only a new enum quota_option; the
  * ledger then stores it, and ledger_option reads it. quota/effective_config.h says which source wins. */
 #pragma once
-#include <stdatomic.h>
 #include <stddef.h>
 
 #include "ledger/ledger.h"
 #include "util/error.h"
 
 #define SETTING_PREFIX "GPUQUOTA_"
-
-/* The library may read its settings several times, and in two threads at once. */
-#define WARN_ONCE(...)                              \
-    do {                                            \
-        static atomic_flag has_warned;              \
-        if (!atomic_flag_test_and_set(&has_warned)) \
-            log_msg("warning: " __VA_ARGS__);       \
-    } while (0)
 
 struct settings {
     struct limits limits;

@@ -10,7 +10,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "util/clock.h"
 #include "util/file.h"
 #include "util/math.h"
 #include "util/str.h"
@@ -62,12 +61,15 @@ static bool write_raises_signal(void)
             (rlim_t)max_i64(status.st_size, lseek(STDERR_FILENO, 0, SEEK_CUR)) >= limit.rlim_cur);
 }
 
-__attribute__((format(printf, 1, 0))) static void log_line(const char *format, va_list arguments)
+void log_msg(const char *format, ...)
 {
     int saved_errno = errno;
     char line[1024] = "gpuquota: ";
     size_t length = strlen(line);
+    va_list arguments;
+    va_start(arguments, format);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);
+    va_end(arguments);
     str_sanitize(line);
     length = strlen(line);
     line[length++] = '\n';
@@ -75,33 +77,4 @@ __attribute__((format(printf, 1, 0))) static void log_line(const char *format, v
            errno == EINTR) {
     }
     errno = saved_errno;
-}
-
-void log_msg(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    log_line(format, arguments);
-    va_end(arguments);
-}
-
-void log_once(struct log_limit *limit, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    if (atomic_exchange(&limit->quiet_until, INT64_MAX) != INT64_MAX)
-        log_line(format, arguments);
-    va_end(arguments);
-}
-
-void log_each_minute(struct log_limit *limit, const char *format, ...)
-{
-    int64_t now = clock_ns(CLOCK_MONOTONIC), until = limit->quiet_until;
-    bool is_new_process = atomic_exchange(&limit->pid, getpid()) != getpid();
-    va_list arguments;
-    va_start(arguments, format);
-    if ((is_new_process || now >= until) &&
-        atomic_compare_exchange_strong(&limit->quiet_until, &until, now + 60 * SECOND))
-        log_line(format, arguments);
-    va_end(arguments);
 }

@@ -23,12 +23,10 @@ void log_msg(const char *format, ...) __attribute__((format(printf, 1, 2)));
  * it replaced, or 0. That file stays accepted, because a vfork child shares this record with its parent. */
 void log_accept_stderr(uint64_t previous);
 
-/* Keeps a message from being repeated. Each message has a static one. */
-struct log_limit {
-    _Atomic int64_t quiet_until;
-    _Atomic int32_t pid;
-};
-
-/* A forked child inherits the silence of log_once, but gets a minute of its own. */
-void log_once(struct log_limit *limit, const char *format, ...) __attribute__((format(printf, 2, 3)));
-void log_each_minute(struct log_limit *limit, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Warns the first time that this line is reached, by whichever thread. A forked child does not repeat it. */
+#define WARN_ONCE(...)                              \
+    do {                                            \
+        static atomic_flag has_warned;              \
+        if (!atomic_flag_test_and_set(&has_warned)) \
+            log_msg("warning: " __VA_ARGS__);       \
+    } while (0)

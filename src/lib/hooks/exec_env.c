@@ -144,7 +144,6 @@ static void restore_link(const char *link)
 
 void exec_env_check_preload(void)
 {
-    static struct log_limit once;
     struct item preload = innermost.length ? innermost : own_preload;
     if (!preload.length || !memchr(preload.name, '/', preload.length))
         return;
@@ -153,10 +152,8 @@ void exec_env_check_preload(void)
     if (access(path_of(preload, path), R_OK) != 0) {
         restore_link(path);
         if (access(path, R_OK) != 0) {
-            log_once(
-                &once,
-                "warning: programs started from here are outside the quota, because %s cannot be loaded: %s",
-                path, errno_text(errno));
+            WARN_ONCE("programs started from here are outside the quota, because %s cannot be loaded: %s",
+                      path, errno_text(errno));
             if (innermost.length && ledger_of(innermost, path))
                 keeper_note_escape(path);
         }

@@ -57,7 +57,6 @@ static int page_protection(const ElfW(Ehdr) * header, uintptr_t page, uintptr_t 
 static void patch_word(const void *address, uintptr_t value)
 {
     static _Atomic pid_t lock;
-    static atomic_bool has_warned;
     uintptr_t *word = (uintptr_t *)address;
     Dl_info object;
     if (__atomic_load_n(word, __ATOMIC_RELAXED) == value || !dladdr(word, &object))
@@ -74,9 +73,9 @@ static void patch_word(const void *address, uintptr_t value)
         syscall(SYS_mprotect, page, page_size, protection);
     }
     lock = 0;
-    if (error && !atomic_exchange(&has_warned, true))
-        log_msg("warning: some GPU calls may bypass the quota, because %s cannot be patched: %s",
-                object.dli_fname, strerror(error));
+    if (error)
+        WARN_ONCE("some GPU calls may bypass the quota, because %s cannot be patched: %s", object.dli_fname,
+                  errno_text(error));
     pthread_setcancelstate(cancel_state, NULL);
 }
 
@@ -124,7 +123,7 @@ static bool forward_libcuda(void *library, const struct link_map *map)
 
 struct pass {
     Lmid_t namespace;
-    const struct link_map *member; /* any object in it */
+    const struct link_map *object; /* any one in it */
     bool forwards_cuda;
     size_t position; /* of the object to find */
     char name[1024];
@@ -167,7 +166,7 @@ static int copy_name(struct dl_phdr_info *unused, size_t size, void *context)
 {
     (void)unused, (void)size;
     struct pass *pass = context;
-    const struct link_map *map = pass->member;
+    const struct link_map *map = pass->object;
     while (map->l_prev)
         map = map->l_prev;
     for (size_t i = 0; map && i < pass->position; i++)
@@ -198,7 +197,7 @@ static size_t patch_from(size_t first, void *handle, Lmid_t namespace)
         pass.forwards_cuda = forward_libcuda(library, map);
         dlclose(library);
     }
-    dlinfo(handle ? handle : dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, (void *)&pass.member);
+    dlinfo(handle ? handle : dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, (void *)&pass.object);
     for (pass.position = first; dl_iterate_phdr(copy_name, &pass) > 0; pass.position++)
         if ((library = open_loaded(namespace, pass.name, &map))) {
             patch_object(&pass, map);
