@@ -36,7 +36,7 @@ struct check {
 };
 
 /* Lines are stored in `current`: the file's own settings at first, then the section's. */
-struct parser {
+struct file_parser {
     struct settings *file, *current;
     struct settings every_user, this_user, another_user;
     struct user user;
@@ -48,12 +48,9 @@ struct parser {
 /* Not with fgetpwent_r: on musl, which lacks it, the library would stop every program from starting. */
 static bool find_in_passwd_file(struct user *user, char *buffer)
 {
-    int fd = file_open("/etc/passwd", O_RDONLY, 0);
-    FILE *file = fd >= 0 ? fdopen(fd, "r") : NULL;
-    if (!file) {
-        file_close(fd);
+    FILE *file = file_open_stream("/etc/passwd");
+    if (!file)
         return false;
-    }
     char number[16];
     str_format(number, sizeof number, ":%u:", (unsigned)user->uid);
     while (!*user->name && fgets(buffer, PASSWD_ENTRY_MAX, file)) {
@@ -123,7 +120,7 @@ static bool starts_with_word(const char *line, const char *word)
     return strncasecmp(line, word, length) == 0 && (line[length] == ' ' || line[length] == '\t');
 }
 
-static bool parse_heading(char *line, struct parser *parser, struct error *error)
+static bool parse_heading(char *line, struct file_parser *parser, struct error *error)
 {
     /* Whatever is wrong with the heading, its lines must not land in the section before. */
     parser->another_user = (struct settings){0};
@@ -169,7 +166,7 @@ static bool apply_value(const struct setting *setting, const char *value, struct
     return settings->has_none = true;
 }
 
-static bool parse_assignment(char *line, struct parser *parser, struct error *error)
+static bool parse_assignment(char *line, struct file_parser *parser, struct error *error)
 {
     if (starts_with_word(line, "export"))
         line += strlen("export ");
@@ -190,7 +187,7 @@ static bool parse_assignment(char *line, struct parser *parser, struct error *er
 }
 
 /* A mistake in another user's section is that user's alone. A bad heading could be meant for anyone. */
-static bool parse_line(char *line, struct parser *parser, struct error *error)
+static bool parse_line(char *line, struct file_parser *parser, struct error *error)
 {
     cut_comment(line);
     line = str_trim(line);
@@ -221,7 +218,7 @@ static bool inherit_gpu_limits(struct limits *limits, const struct limits *defau
     return true;
 }
 
-static bool resolve_user_limits(struct parser *parser, struct error *error)
+static bool resolve_user_limits(struct file_parser *parser, struct error *error)
 {
     struct limits *limits = &parser->this_user.limits;
     bool has_room = inherit_gpu_limits(limits, &parser->every_user.limits);
@@ -239,7 +236,8 @@ static bool resolve_user_limits(struct parser *parser, struct error *error)
                            (unsigned)parser->user.uid, GPU_LIMITS_MAX);
 }
 
-static void report_line(struct parser *parser, const char *path, unsigned number, const struct error *cause)
+static void report_line(struct file_parser *parser, const char *path, unsigned number,
+                        const struct error *cause)
 {
     struct check *check = parser->check;
     struct error problem;
@@ -256,7 +254,7 @@ static void report_line(struct parser *parser, const char *path, unsigned number
     check->report(problem.text, check->context);
 }
 
-static bool parse_text(struct parser *parser, const char *path, char *text, struct error *error)
+static bool parse_text(struct file_parser *parser, const char *path, char *text, struct error *error)
 {
     bool is_valid = true;
     *parser->file = (struct settings){0};
@@ -293,7 +291,7 @@ bool settings_from_text(const char *path, char *text, size_t length, struct sett
                         struct error *error)
 {
     *settings = (struct settings){0};
-    struct parser *parser = calloc(1, sizeof *parser);
+    struct file_parser *parser = calloc(1, sizeof *parser);
     if (!parser)
         return fail(error, "no memory to read %s", path);
     parser->file = settings;
@@ -351,7 +349,7 @@ static bool check_for(uid_t user, const char *path, const char *text, struct che
                       struct error *error)
 {
     struct settings settings;
-    struct parser parser = {.file = &settings, .user.uid = user, .check = check};
+    struct file_parser parser = {.file = &settings, .user.uid = user, .check = check};
     parser.visit_name = user == NO_USER ? collect_user : NULL;
     char *copy = strdup(text);
     bool is_done = copy ? parse_text(&parser, path, copy, error) : fail(error, "no memory to read %s", path);

@@ -33,12 +33,9 @@ static bool is_container_directory(const char *directory)
 /* Inside the container, only the mount table shows which of the node's directories is mounted where. */
 static bool find_mounted_directory(char point[LEDGER_PATH])
 {
-    int fd = file_open("/proc/self/mountinfo", O_RDONLY, 0);
-    FILE *mounts = fd >= 0 ? fdopen(fd, "r") : NULL;
-    if (!mounts) {
-        file_close(fd);
+    FILE *mounts = file_open_stream("/proc/self/mountinfo");
+    if (!mounts)
         return false;
-    }
     char *line = NULL;
     size_t room = 0;
     bool found = false;
@@ -83,12 +80,9 @@ static int is_named_as_hami_core(struct dl_phdr_info *object, size_t size, void 
  * is the current one. */
 static void use_mounted_cache(struct hami_env *hami, const char *point)
 {
-    int fd = file_open(point, O_RDONLY | O_DIRECTORY, 0);
-    DIR *listing = fd >= 0 ? fdopendir(fd) : NULL;
-    if (!listing) {
-        file_close(fd);
+    DIR *listing = file_open_directory(point);
+    if (!listing)
         return;
-    }
     struct stat status;
     time_t newest = 0;
     for (struct dirent *entry; (entry = readdir(listing));) {

@@ -1,6 +1,5 @@
 #include "util/file.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <poll.h>
 #include <sys/resource.h>
@@ -39,6 +38,24 @@ int file_open(const char *path, int flags, mode_t mode)
             (fcntl(placeholders[i], F_GETFL) & (O_PATH | O_RDWR | O_WRONLY)) == O_PATH)
             close(placeholders[i]);
     return fd;
+}
+
+FILE *file_open_stream(const char *path)
+{
+    int fd = file_open(path, O_RDONLY, 0);
+    FILE *stream = fd < 0 ? NULL : fdopen(fd, "r");
+    if (!stream)
+        file_close(fd);
+    return stream;
+}
+
+DIR *file_open_directory(const char *path)
+{
+    int fd = file_open(path, O_RDONLY | O_DIRECTORY, 0);
+    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
+    if (!listing)
+        file_close(fd);
+    return listing;
 }
 
 ssize_t file_read(const char *path, char *text, size_t size)
@@ -93,7 +110,7 @@ uint64_t path_identity(const char *path)
 
 void remove_flat_directory(const char *path)
 {
-    DIR *listing = opendir(path);
+    DIR *listing = file_open_directory(path);
     if (!listing)
         return;
     for (struct dirent *entry; (entry = readdir(listing));)

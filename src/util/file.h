@@ -1,8 +1,10 @@
 /* Opening, reading and identifying files. */
 #pragma once
+#include <dirent.h>
 #include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <sys/types.h>
 
 /* For a file in a directory that others may write to: it could be a link, a FIFO or a terminal. */
@@ -11,6 +13,10 @@
 /* open with O_CLOEXEC. The result is never 0, 1 or 2, where the program's own input and output would go. */
 int file_open(const char *path, int flags, mode_t mode);
 void file_close(int fd); /* keeps errno, and accepts -1 */
+
+/* fopen for reading, and opendir, through file_open. */
+FILE *file_open_stream(const char *path);
+DIR *file_open_directory(const char *path);
 
 /* Reads up to size - 1 bytes and terminates them. Returns the length, or -1 with errno. */
 ssize_t file_read(const char *path, char *text, size_t size);

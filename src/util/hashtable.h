@@ -25,5 +25,5 @@ void hashtable_remove(struct hashtable *table, struct hashtable_node *node);
 /* The visitor may remove the node that it is given, and no other. */
 void hashtable_visit(struct hashtable *table, void (*visit)(void *node, void *context), void *context);
 
-/* Frees the buckets of an empty table. */
+/* Empties the table. The nodes are the caller's. */
 void hashtable_release(struct hashtable *table);

@@ -18,12 +18,9 @@ enum {
 
 bool proc_walk(const char *directory, bool (*visit)(int32_t number, void *context), void *context)
 {
-    int fd = file_open(directory, O_RDONLY | O_DIRECTORY, 0);
-    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
-    if (!listing) {
-        file_close(fd);
+    DIR *listing = file_open_directory(directory);
+    if (!listing)
         return true;
-    }
     bool goes_on = true;
     for (struct dirent *entry; goes_on && (entry = readdir(listing));)
         if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9')

@@ -53,8 +53,7 @@ static bool write_text(const char *path, int how, const char *text, struct error
     bool written = fd >= 0 && write(fd, text, strlen(text)) == (ssize_t)strlen(text);
     if (!written)
         fail(error, "cannot write %s: %s", path, strerror(errno));
-    if (fd >= 0)
-        close(fd);
+    file_close(fd);
     return written;
 }
 
@@ -141,8 +140,7 @@ static bool go_to_mount_point(const char *root, const char *dir, const char *nam
     bool is_there = fd >= 0 && fchdir(fd) == 0;
     if (!is_there)
         fail(error, "the image's /%s must be a directory, and no link: %s", dir, strerror(errno));
-    if (fd >= 0)
-        close(fd);
+    file_close(fd);
     struct stat status;
     if (is_there && lstat(name, &status) == 0)
         return S_ISREG(status.st_mode) ||
@@ -192,9 +190,8 @@ static bool write_ledger(const char *dir, struct error *error)
 
 static bool is_mounted_here(const char *dir, const char *name)
 {
-    struct stat source, here;
-    return stat(path_in(dir, name).text, &source) == 0 && lstat(name, &here) == 0 &&
-           source.st_dev == here.st_dev && source.st_ino == here.st_ino;
+    uint64_t source = path_identity(path_in(dir, name).text);
+    return source && source == path_identity(name);
 }
 
 bool oci_hook_create(const char *setting, struct error *error)

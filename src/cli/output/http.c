@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "util/clock.h"
+#include "util/file.h"
 #include "util/str.h"
 
 #define MICROHTTPD_LIBRARY "libmicrohttpd.so.12"
@@ -122,8 +123,7 @@ static int listen_on(struct http_address *address, struct error *error)
         getsockname(fd, &address->any, &address->size) == 0)
         return fd;
     fail(error, "cannot listen on %s: %s", address_text(address).text, strerror(errno));
-    if (fd >= 0)
-        close(fd);
+    file_close(fd);
     return -1;
 }
 

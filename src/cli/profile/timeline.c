@@ -211,17 +211,6 @@ static void make_steps(const struct timeline_builder *builder)
     qsort(timeline->steps, timeline->step_count, sizeof *timeline->steps, by_time_releases_first);
 }
 
-static void remove_node(void *node, void *table)
-{
-    hashtable_remove(table, node);
-}
-
-static void release_table(struct hashtable *table)
-{
-    hashtable_visit(table, remove_node, table);
-    hashtable_release(table);
-}
-
 static bool is_valid(const struct profile_entry *entry)
 {
     return entry->type >= ENTRY_PROCESS && entry->type <= ENTRY_REFUND && entry->at > 0 &&
@@ -240,8 +229,8 @@ static void build(struct timeline_builder *builder)
             timeline->length = entry->at - timeline->recorder->started_at;
     }
     end_with_their_processes(builder);
-    release_table(&builder->live_allocations);
-    release_table(&builder->owner_table);
+    hashtable_release(&builder->live_allocations);
+    hashtable_release(&builder->owner_table);
     count_shared_once(builder);
     make_steps(builder);
 }
