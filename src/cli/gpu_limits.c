@@ -6,10 +6,6 @@
 #include "config/env.h"
 #include "config/parse.h"
 #include "nvidia/nvml.h"
-#include "util/math.h"
-
-/* Starting NVML takes time, so a limit for every GPU is compared with the cards only if it is above this. */
-#define FITS_ANY_CARD (4 * GIB)
 
 static struct nvml_gpu_list gpus;
 
@@ -123,43 +119,20 @@ static void warn_of_unlimited_gpus(const struct limits *limits, const char *visi
     }
 }
 
-/* A limit for every GPU may well exceed the smaller cards of a machine, so it must exceed them all. The
- * card's nominal size, such as 24G, is no mistake, although the driver keeps a part of it. */
-static void warn_of_oversized_limit(const struct limits *limits, const char *visible)
-{
-    const struct nvml_gpu *oversized = NULL;
-    bool general_limit_fits = false;
-    for (const struct nvml_gpu *gpu = gpus.items; gpu < gpus.items + gpus.count; gpu++) {
-        uint64_t value = limits_value_on(limits, &gpu->id);
-        if (!is_usable(visible, gpu) || !gpu->id.size || value >= LIMIT_FRACTION)
-            continue;
-        if (value <= gpu->id.size + gpu->id.size / 8)
-            general_limit_fits |= value == limits->memory;
-        else if (!oversized || value != limits->memory)
-            oversized = gpu;
-    }
-    uint64_t value = oversized ? limits_value_on(limits, &oversized->id) : 0;
-    if (oversized && (value != limits->memory || !general_limit_fits))
-        log_msg("warning: the limit of %s is more than the %s that %s has, so it holds nothing back",
-                size_text(value).text, size_text(oversized->id.size).text, gpu_label(&oversized->id).text);
-}
-
 bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *error)
 {
-    if (!limits->gpu_limit_count && (limits->memory <= FITS_ANY_CARD || limits->memory >= LIMIT_FRACTION))
+    if (!limits->gpu_limit_count)
         return true;
     if (!nvml_list_gpus(&gpus, error))
-        return !limits->gpu_limit_count || fail(error, "cannot find GPU %s: %s",
-                                                selector_text(&limits->gpu_limits[0].gpu).text, error->text);
+        return fail(error, "cannot find GPU %s: %s", selector_text(&limits->gpu_limits[0].gpu).text,
+                    error->text);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         if (!resolve_selector(&limits->gpu_limits[i].gpu, error))
             return false;
     for (const struct nvml_gpu *gpu = gpus.items; gpu < gpus.items + gpus.count; gpu++)
         if (!check_one_limit(gpu, limits, error))
             return false;
-    const char *visible = is_new_quota ? environment_get("CUDA_VISIBLE_DEVICES") : NULL;
     if (is_new_quota)
-        warn_of_unlimited_gpus(limits, visible);
-    warn_of_oversized_limit(limits, visible);
+        warn_of_unlimited_gpus(limits, environment_get("CUDA_VISIBLE_DEVICES"));
     return true;
 }

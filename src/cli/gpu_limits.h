@@ -4,5 +4,6 @@
 #include "util/error.h"
 
 /* Turns each index, UUID prefix and MIG UUID into a GPU's whole UUID, which means the same in every
- * container. Warns of a limit that is larger than its GPU and, for a new quota, of GPUs without a limit. */
+ * container. For a new quota, warns of GPUs without a limit. Starting NVML is slow, so it is started only
+ * if a limit names a GPU. */
 bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *error);

@@ -94,7 +94,8 @@ struct ledger_header {
     _Atomic int64_t uncounted_at;
     char uncounted_reason[LEDGER_REASON];
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
-    char reserved[1832];
+    _Atomic uint64_t oversized_limit; /* see ledger_note_oversized_limit */
+    char reserved[1824];
     struct ledger_placement placement;
     struct ledger_schedule schedule;
     _Atomic uint64_t boot_id;   /* a hash of the boot to which the stored instants belong */

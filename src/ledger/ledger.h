@@ -145,6 +145,9 @@ void ledger_note_run_end(struct ledger *ledger, int wait_status);
 void ledger_note_uncounted(struct ledger *ledger, const char *reason, bool was_refused);
 bool ledger_has_uncounted(const struct ledger *ledger);
 
+/* Notes a limit that is larger than a GPU. True for the first caller with that value, who then warns. */
+bool ledger_note_oversized_limit(struct ledger *ledger, uint64_t bytes);
+
 /* Whether launches have to be timed. The flag is the word that says so, or NULL for a multi-user ledger. */
 bool ledger_is_timed(struct ledger *ledger);
 const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger);

@@ -50,3 +50,8 @@ bool ledger_has_uncounted(const struct ledger *ledger)
 {
     return ledger->file->header.has_uncounted;
 }
+
+bool ledger_note_oversized_limit(struct ledger *ledger, uint64_t bytes)
+{
+    return atomic_exchange(&ledger->file->header.oversized_limit, bytes) != bytes;
+}

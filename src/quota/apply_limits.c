@@ -166,6 +166,18 @@ void warn_of_scheduler(const struct ledger *ledger, const struct effective_confi
                   hami->mount, hami->cache);
 }
 
+/* A card's nominal size, such as 24G, is no mistake, although the driver keeps a part of it. */
+void warn_of_oversized_limit(struct ledger *ledger, const struct gpu_id *gpu)
+{
+    struct limits limits;
+    ledger_read_limits(ledger, &limits);
+    uint64_t value = limits_value_on(&limits, gpu);
+    if (value < LIMIT_FRACTION && value > gpu->size + gpu->size / 8 &&
+        ledger_note_oversized_limit(ledger, value))
+        log_msg("warning: the limit of %s is more than the %s that %s has, so it holds nothing back there",
+                size_text(value).text, size_text(gpu->size).text, gpu_label(gpu).text);
+}
+
 static void remove_limits(const char *path, const struct limits *none)
 {
     struct ledger ledger;

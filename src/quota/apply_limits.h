@@ -20,5 +20,8 @@ bool apply_limits(struct ledger *ledger, enum quota_kind kind, const struct effe
 /* Says where the scheduler's quota is not what the process might expect. The ledger may be closed. */
 void warn_of_scheduler(const struct ledger *ledger, const struct effective_config *config);
 
+/* Warns, once for the quota, of a limit that is well above the size of this GPU. */
+void warn_of_oversized_limit(struct ledger *ledger, const struct gpu_id *gpu);
+
 /* Where the config file has come to give no limit, takes the old one off the processes that still run. */
 void remove_lifted_limits(const struct system_quotas *system, const struct effective_config *config);

@@ -46,14 +46,29 @@ def test_a_mig_instance_has_a_limit_of_its_own(new_machine):
 
 @pytest.mark.parametrize("memory, visible, warning", [
     ("2=10G", "2", None), ("0=10G", "2", "GPU 2 has no limit, and CUDA_VISIBLE_DEVICES hides"),
-    ("2=10G", "2,3", "GPU 3 has no limit; add a size"), ("16G", "2", None),
-    ("100G", "2", "100 GiB is more than the 15.8 GiB that GPU 2 has"),
-    ("4G,1=100G", "0,1", "100 GiB is more than the 15.8 GiB that GPU 1 has")])
+    ("2=10G", "2,3", "GPU 3 has no limit; add a size")])
 def test_run_warns_of_a_limit_that_holds_nothing_back(new_machine, memory, visible, warning):
     result = new_machine("--gpus", "4").cli("run", "--memory", memory, "--", "true",
                                             env={"CUDA_VISIBLE_DEVICES": visible})
     warnings = [line for line in result.stderr.splitlines() if "warning" in line]
     assert result.returncode == 0 and [warning in line for line in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("memory, warns", [("16G", False), ("100G", True), ("4G,1=100G", True)])
+def test_a_limit_above_the_card_is_reported_once_for_the_quota(new_machine, memory, warns):
+    machine = new_machine("--gpus", "2")
+    first, second = machine.job(memory), machine.job(memory)
+    first("cuda.start(1)"), second("cuda.start(1)")
+    assert ["100 GiB is more than the 15.8 GiB that GPU 1 has" in line for line in first.stderr()] == (
+        [True] if warns else [])
+    assert second.stderr() == []
+    assert "200 GiB is more than the 15.8 GiB" in machine.cli("set", "q", "--memory", "200G").stderr
+
+
+@pytest.mark.parametrize("memory, loads", [("100G", False), ("0=100G", True)])
+def test_run_loads_nvml_only_for_a_limit_that_names_a_gpu(machine, memory, loads):
+    result = machine.cli("run", "--memory", memory, "--", "true", env={"LD_DEBUG": "files"})
+    assert result.returncode == 0 and ("libnvidia-ml" in result.stderr) == loads
 
 
 def test_a_flag_for_one_gpu_keeps_the_variable_for_the_others(machine):

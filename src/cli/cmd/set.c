@@ -10,6 +10,7 @@
 #include "hami/read.h"
 #include "ledger/ledger.h"
 #include "node/quotas.h"
+#include "quota/apply_limits.h"
 #include "quota/paths.h"
 #include "util/file.h"
 
@@ -127,6 +128,10 @@ static bool apply(struct change *change, const char *path, struct error *error)
                  fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
                       GPU_LIMITS_MAX)) &&
                 (!change->resets_peak || reset_peaks(&ledger, error));
+    struct gpu_id id;
+    for (int gpu = 0; gpu < ledger_gpu_count(&ledger); gpu++)
+        if (limits_have_memory(limits) && ledger_gpu_id(&ledger, gpu, &id))
+            warn_of_oversized_limit(&ledger, &id);
     ledger_close(&ledger);
     return done;
 }

@@ -2,6 +2,7 @@
 #include "config/parse.h"
 #include "lib/memory/allocation.h"
 #include "nvidia/rm_ioctl.h"
+#include "quota/apply_limits.h"
 #include "quota/paths.h"
 
 /* Set once the driver has accepted a request that we could not decode: the handle tree may now be wrong. */
@@ -155,7 +156,7 @@ static void allocate_on_gpu(struct request *request, struct gpu *gpu)
 static void on_allocate(struct request *request)
 {
     struct error error;
-    const struct hierarchy *hierarchy = runtime_start(request->fd, &error);
+    struct hierarchy *hierarchy = runtime_start(request->fd, &error);
     if (!hierarchy || driver_is_unreadable) {
         if (!driver_owns(request->fd))
             request_forward(request);
@@ -169,8 +170,11 @@ static void on_allocate(struct request *request)
         allocate_on_unknown_gpu(request);
         return;
     }
-    if (!gpu->has_been_used && !atomic_exchange(&gpu->has_been_used, true))
+    if (!gpu->has_been_used && !atomic_exchange(&gpu->has_been_used, true)) {
         warn_of_unmatched_limit(hierarchy, rm_client_of(request), gpu);
+        for (int level = 0; level < hierarchy->own_depth; level++)
+            warn_of_oversized_limit(&hierarchy->levels[level], &gpu->id);
+    }
     allocate_on_gpu(request, gpu);
 }
 
