@@ -1,5 +1,6 @@
 #include "quota/apply_limits.h"
 
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -38,8 +39,42 @@ static void warn_of_kept_limits(const struct ledger *ledger, const struct limits
               reason);
 }
 
-static bool apply_to_default(struct ledger *ledger, const struct limits *given, bool was_idle)
+static void warn_of_raised_limits(const struct ledger *ledger, const struct limits *wanted,
+                                  const struct limits *stored, const char *state)
 {
+    WARN_ONCE("the quota %s %s, and takes this process's limits (%s) in place of its last (%s)",
+              quota_name(ledger->path).text, state, limits_summary(wanted).text, limits_summary(stored).text);
+}
+
+struct raise {
+    const struct ledger *ledger;
+    const struct settings *given;
+};
+
+/* An ancestor forbids it if it is in the quota, or was started with tighter limits, as a launcher may be. */
+static bool ancestor_allows(int32_t pid, void *context)
+{
+    const struct raise *raise = context;
+    struct environment environment = {0};
+    struct settings started;
+    struct error ignored;
+    char path[32];
+    if (process_maps_file(pid, strrchr(raise->ledger->path, '/')))
+        return false;
+    str_format(path, sizeof path, "/proc/%d/environ", pid);
+    if (!variables_read(&environment.other, path, '\0'))
+        return true;
+    settings_from_environment(&environment, &started, &ignored);
+    variables_free(&environment.other);
+    settings_complete_reserve(&started, &ignored);
+    settings_default_modes_to(&started, raise->given);
+    return limits_are_within(&raise->given->limits, &started.limits);
+}
+
+/* Unrelated jobs share this quota, and the last one's limits hold. But no job raises its own. */
+static bool apply_to_default(struct ledger *ledger, const struct settings *settings, bool was_idle)
+{
+    const struct limits *given = &settings->limits;
     struct limits stored;
     ledger_read_limits(ledger, &stored);
     struct limits wanted = overlay(&stored, given);
@@ -51,8 +86,13 @@ static bool apply_to_default(struct ledger *ledger, const struct limits *given, 
         return true;
     if (limits_are_within(&wanted, &stored))
         return ledger_change_limits(ledger, &wanted, LIMITS_REPLACE);
+    bool can_see_ancestors = access("/proc/self/stat", R_OK) == 0;
+    if (can_see_ancestors && proc_walk_ancestors(ancestor_allows, &(struct raise){ledger, settings})) {
+        warn_of_raised_limits(ledger, &wanted, &stored, "is shared with other jobs");
+        return ledger_change_limits(ledger, &wanted, LIMITS_REPLACE);
+    }
     bool has_room = ledger_change_limits(ledger, given, LIMITS_FILL);
-    warn_of_kept_limits(ledger, given, "it is in use; gpuquota run makes a quota of its own");
+    warn_of_kept_limits(ledger, given, "a job cannot raise its own; gpuquota set can");
     return has_room;
 }
 
@@ -111,9 +151,7 @@ static bool apply_to_scheduler(struct ledger *ledger, const struct hami_env *ham
         return true;
     }
     if (!limits_are_within(&wanted, &stored))
-        WARN_ONCE(
-            "the quota %s was not in use, and takes this process's limits (%s) in place of its last (%s)",
-            quota_name(ledger->path).text, limits_summary(&wanted).text, limits_summary(&stored).text);
+        warn_of_raised_limits(ledger, &wanted, &stored, "was not in use");
     return ledger_change_limits(ledger, &wanted, LIMITS_REPLACE);
 }
 
@@ -130,7 +168,7 @@ bool apply_limits(struct ledger *ledger, enum quota_kind kind, const struct effe
         has_room = apply_to_path(ledger, given, was_idle);
         break;
     case DEFAULT_QUOTA:
-        has_room = apply_to_default(ledger, given, was_idle);
+        has_room = apply_to_default(ledger, &config->environment, was_idle);
         break;
     case SCHEDULER_QUOTA:
         has_room = apply_to_scheduler(ledger, &config->hami, was_idle);

@@ -4,7 +4,8 @@
  *   quota             nobody has the ledger open                  the ledger is in use
  *   run's             keeps its limits                            keeps its limits
  *   GPUQUOTA_LEDGER   keeps its limits                            keeps its limits
- *   default           takes the process's limits                  takes them only if they are tighter
+ *   default           takes the process's limits                  takes them, but not looser ones from a
+ *                                                                 child of a process that has a limit
  *   scheduler's       takes those of the container's start; or    keeps its limits
  *                     else the process's, but not what it omits
  *   user's, machine's take the config file's                      take the config file's

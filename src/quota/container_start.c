@@ -13,7 +13,6 @@
 #include "util/proc.h"
 
 enum {
-    ANCESTORS_MAX = 64,
     SHORT_PATH = 64,
 };
 
@@ -131,20 +130,14 @@ static bool is_transient(int reason)
 }
 
 /* For a container that shares its PID namespace, and for a shell on the host. */
-static void read_oldest_ancestor(struct variables *variables)
+static bool keep_older(int32_t ancestor, void *variables)
 {
-    struct task_state task = {.parent = getppid()};
-    for (int depth = 0; depth < ANCESTORS_MAX && task.parent > 1; depth++) {
-        struct variables older;
-        char name[16];
-        if (read_process(&older, task.parent)) {
-            variables_free(variables);
-            *variables = older;
-        }
-        str_format(name, sizeof name, "%d", (int)task.parent);
-        if (!read_task_state(name, &task))
-            break;
+    struct variables older;
+    if (read_process(&older, ancestor)) {
+        variables_free(variables);
+        *(struct variables *)variables = older;
     }
+    return true;
 }
 
 bool container_start_read(struct variables *variables, bool search, uint64_t *start_id, struct error *error)
@@ -164,7 +157,7 @@ bool container_start_read(struct variables *variables, bool search, uint64_t *st
             return true;
         has_failed = is_transient(errno);
         if (!has_failed)
-            read_oldest_ancestor(variables);
+            proc_walk_ancestors(keep_older, variables);
     }
     *start_id = 0;
     return !has_failed || fail(error, "cannot read the variables that the container was started with: %s",

@@ -1,6 +1,5 @@
 #include "util/proc.h"
 
-#include <dirent.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,6 +11,7 @@
 #define HOST_PID_NAMESPACE UINT64_C(0xEFFFFFFC)
 
 enum {
+    ANCESTORS_MAX = 64,
     NAMESPACE_DEPTH_MAX = 33,
     TASK_FLAG_EXITING = 0x4,
 };
@@ -47,6 +47,34 @@ bool read_task_state(const char *name, struct task_state *task)
     task->threads = values[20];
     task->start_ticks = values[22];
     return true;
+}
+
+bool proc_walk_ancestors(bool (*visit)(int32_t pid, void *context), void *context)
+{
+    struct task_state task;
+    char name[16] = "self";
+    for (int depth = 0; depth < ANCESTORS_MAX && read_task_state(name, &task) && task.parent > 0; depth++) {
+        if (!visit(task.parent, context))
+            return false;
+        str_format(name, sizeof name, "%d", task.parent);
+    }
+    return true;
+}
+
+bool process_maps_file(int32_t pid, const char *ending)
+{
+    char path[32], *line = NULL;
+    size_t capacity = 0;
+    bool found = false;
+    str_format(path, sizeof path, "/proc/%d/maps", pid);
+    FILE *maps = file_open_stream(path);
+    if (!maps)
+        return false;
+    while (!found && getline(&line, &capacity, maps) > 0)
+        found = str_ends_with(str_trim(line), ending);
+    free(line);
+    fclose(maps);
+    return found;
 }
 
 static uint64_t namespace_of(const char *name)

@@ -33,6 +33,12 @@ struct task_state {
  * true. Returns false if a visitor did. */
 bool proc_walk(const char *directory, bool (*visit)(int32_t number, void *context), void *context);
 
+/* The same for this process's ancestors, the parent first. */
+bool proc_walk_ancestors(bool (*visit)(int32_t pid, void *context), void *context);
+
+/* Whether the process has mapped a file whose path ends in this. False if that cannot be read. */
+bool process_maps_file(int32_t pid, const char *ending);
+
 /* Reads /proc/NAME/stat. */
 bool read_task_state(const char *name, struct task_state *task);
 

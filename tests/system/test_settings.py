@@ -3,11 +3,18 @@
 import pytest
 from harness import GIB
 from harness.cuda import OUT_OF_MEMORY
+from harness.machine import python
 from harness.paths import CLI
 
 
 def totals(worker, gpus=1):
     return [worker(f"cuda.start({gpu}); cuda.memory_info()[1]") for gpu in range(gpus)]
+
+
+def childs_total(parent, settings):
+    variables = [f"GPUQUOTA_{name}={value}" for name, value in settings.items()]
+    command = ["env", *variables, *map(str, python("cuda.start(); print(cuda.memory_info()[1])"))]
+    return parent(f"import subprocess; int(subprocess.check_output({command!r}))")
 
 
 def test_a_range_of_gpus_gets_the_limit(new_machine):
@@ -78,13 +85,26 @@ def test_a_flag_for_one_gpu_keeps_the_variable_for_the_others(machine):
 @pytest.mark.parametrize("later, warnings", [
     ({"MEMORY": "8G"}, 1), ({"MEMORY": "2G", "HEADROOM": "4G"}, 1), ({"MEMORY": "2G", "MODE": "warn"}, 1),
     ({"MEMORY": "0=8G"}, 1), ({"MEMORY": "90%"}, 1), ({"COMPUTE": "50"}, 0), ({"MEMORY": "2G"}, 0)])
-def test_a_later_process_never_raises_the_default_quota_in_use(machine, later, warnings):
-    parent = machine.preloaded(MEMORY="2G")
-    parent("cuda.start()")
-    child = machine.preloaded(**later)
-    assert totals(child) == [2 * GIB]
-    assert ["keeps its limits (memory 2 GiB)" in line for line in child.stderr()] == [True] * warnings
+def test_a_child_never_raises_the_default_quota_of_its_parent(machine, later, warnings):
+    parent = machine.preloaded()
+    parent("os.environ['GPUQUOTA_MEMORY'] = '2G'; cuda.start()")
+    assert childs_total(parent, later) == 2 * GIB
+    assert ["keeps its limits (memory 2 GiB)" in line for line in parent.stderr()] == [True] * warnings
     assert parent("cuda.code_of(cuda.alloc, 2 * GIB)") == OUT_OF_MEMORY
+
+
+def test_a_launchers_child_never_raises_the_default_quota_in_use(machine):
+    launcher, rank = machine.preloaded(MEMORY="2G"), machine.preloaded(MEMORY="2G")
+    rank("cuda.start()")
+    assert childs_total(launcher, {"MEMORY": "8G"}) == 2 * GIB
+
+
+def test_another_job_raises_the_default_quota_and_says_so(machine):
+    first, launcher = machine.preloaded(MEMORY="2G"), machine.preloaded(MEMORY="8G")
+    first("cuda.start()")
+    assert childs_total(launcher, {}) == 8 * GIB
+    [line] = launcher.stderr()
+    assert "takes this process's limits (memory 8 GiB) in place of its last (memory 2 GiB)" in line
 
 
 def test_the_default_quota_takes_a_tighter_limit_at_once_and_a_looser_one_when_idle(machine):
