@@ -37,6 +37,11 @@ def test_each_missing_variable_is_restored(machine, tmp_path, kind):
         assert output(shown) == f"{value}\n"
 
 
+def test_a_child_keeps_the_limit_that_a_reservation_implies(machine):
+    command = [*preloading(LIBRARY), "env", "-u", "GPUQUOTA_RESERVE", "LD_PRELOAD=librt.so.1"]
+    assert output(machine.run(*command, *TOTAL, env={"GPUQUOTA_RESERVE": "2G"})) == "2048\n"
+
+
 @pytest.mark.parametrize("size", [1000, 60_000, 125_000])
 @pytest.mark.parametrize("call", ["libc.system(command)",
                                   "libc.pclose(ctypes.c_void_p(libc.popen(command, b'w')))"],

@@ -98,7 +98,7 @@ static struct item item_for(const void *function)
 static bool defines_own_quota(const char *entry)
 {
     return str_starts_with(entry, "GPUQUOTA_MEMORY=") || str_starts_with(entry, "GPUQUOTA_COMPUTE=") ||
-           str_starts_with(entry, "GPUQUOTA_LEDGER=");
+           str_starts_with(entry, "GPUQUOTA_RESERVE=") || str_starts_with(entry, "GPUQUOTA_LEDGER=");
 }
 
 static void remember_link_target(void)
