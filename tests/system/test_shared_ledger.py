@@ -4,7 +4,7 @@ import pytest
 from harness import GIB, MIB, cuda
 from harness.host import STAGED_CLI
 from harness.machine import hold
-from harness.process import wait_until
+from harness.process import TIMEOUT, wait_until
 
 LEDGER = "/dev/shm/gpuquota-system.ledger"
 CALLS = {
@@ -87,3 +87,11 @@ def test_a_share_that_is_set_later_paces_launches_and_counts_their_time(host):
         cuda.synchronize(); time.monotonic() - start""")
     assert seconds > 0.5  # 0.2 s at a quarter, less the credit for idle time
     wait_until(lambda: host.quota(LEDGER)["gpus"][0]["gpu_seconds"] > 0.15)
+
+
+def test_truncation_does_not_kill_a_container_as_it_exits(host):
+    configure(host, "memory = 20G\n")
+    worker = host.worker("env", "CUDA_DEVICE_MEMORY_LIMIT=2g", user="alice")
+    hold(worker, 64)
+    worker.send(f"import ctypes; os.truncate({LEDGER!r}, 0); ctypes.CDLL(None).exit(0)")
+    assert worker.process.wait(TIMEOUT) == 0

@@ -53,6 +53,7 @@ bool runtime_trylock(void)
     if (pthread_mutex_trylock(&lock) != 0)
         return false;
     notice_fork();
+    guard_multi_user_ledger();
     return true;
 }
 
