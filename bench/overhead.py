@@ -23,9 +23,9 @@ LIMIT_MIB = 12288  # room for 16 contexts
 PAIRS = 12
 TURNS = 10
 TURN_SECONDS = 0.008
-# "crowded" is last because its allocations stay.
+# "many-live" is last because its allocations stay.
 CALLS = {"launch": "launch", "small": "allocate + free, 512 B", "large": "allocate + free, 64 MiB",
-         "async": "async allocate + free", "info": "cuMemGetInfo", "crowded": "512 B with 20,000 live"}
+         "async": "async allocate + free", "info": "cuMemGetInfo", "many-live": "512 B with 20,000 live"}
 # Processes at once, name, and the seconds to spend on it.
 STARTS = [(1, "first context", 12), (16, "16 starts at once", 18)]
 LEAST_STARTS = 3

@@ -91,7 +91,7 @@ static const struct timed_case {
 } cases[] = {
     {"launch", need_kernel, launch, 200},       {"small", need_one_alive, small_pair, 200},
     {"large", need_one_alive, large_pair, 8},   {"async", need_stream, async_pair, 500},
-    {"info", need_one_alive, memory_info, 200}, {"crowded", need_many_alive, small_pair, 200},
+    {"info", need_one_alive, memory_info, 200}, {"many-live", need_many_alive, small_pair, 200},
 };
 
 static double time_batch(const struct timed_case *timed)

@@ -20,8 +20,8 @@ from typing import Iterator, Optional
 from workers import Answer, Worker, WorkerError, built, finish, in_quota, private_quotas, save_json
 
 LIMIT_MIB = 3072
-CROWD, MEMBERS = 300, 1000
-CROWD_SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 60, 2, 30
+BATCH_SIZE, PROCESSES = 300, 1000
+BATCH_SECONDS, ROUNDS_MIN, ROUNDS_MAX = 60, 2, 30
 UNITS = {"ms": 1e3, "us": 1e6, "KiB": 1}
 
 
@@ -81,41 +81,41 @@ def noise_of_median(values: list[float]) -> float:
     return 2 * 1.86 * statistics.median(abs(value - middle) for value in values) / math.sqrt(len(values))
 
 
-def measure_crowds() -> Iterator[Row]:
+def measure_batches() -> Iterator[Row]:
     rounds: list[dict[bool, Answer]] = []
-    end = time.monotonic() + CROWD_SECONDS
-    while len(rounds) < LEAST_ROUNDS or (len(rounds) < MOST_ROUNDS and time.monotonic() < end):
+    end = time.monotonic() + BATCH_SECONDS
+    while len(rounds) < ROUNDS_MIN or (len(rounds) < ROUNDS_MAX and time.monotonic() < end):
         order = (True, False) if len(rounds) % 2 else (False, True)
-        rounds.append({side: measure(side, "crowd", CROWD) for side in order})
+        rounds.append({side: measure(side, "batch", BATCH_SIZE) for side in order})
     for key, case, unit, goal in (("p99", "p99 until ready", "ms", 0.010),
                                   ("cpu", "CPU time of each", "us", None)):
         added = [pair[True][key] - pair[False][key] for pair in rounds]
-        yield Row(f"{CROWD} at once, {case} ({len(rounds)} rounds)", unit,
+        yield Row(f"{BATCH_SIZE} at once, {case} ({len(rounds)} rounds)", unit,
                   statistics.median(pair[False][key] for pair in rounds), statistics.median(added), goal,
                   noise_of_median(added))
 
 
 def measure_charges() -> Iterator[Row]:
-    worker = start(True, "charges", MEMBERS)
+    worker = start(True, "charges", PROCESSES)
     try:
-        members = 0
-        while members < MEMBERS:
+        processes = 0
+        while processes < PROCESSES:
             answer = checked(worker.receive())
-            members = answer["members"]
-            yield Row(f"allocate + free, members: {members}", "us", answer["bare"],
+            processes = answer["processes"]
+            yield Row(f"allocate + free, processes: {processes}", "us", answer["bare"],
                       answer["limited"] - answer["bare"])
         status = subprocess.run([built("gpuquota"), "status", "scale", "--json"], stdout=subprocess.PIPE)
         [gpu] = json.loads(status.stdout)["quotas"][0]["gpus"]
-        if (len(gpu["processes"]), gpu["used_bytes"]) != (MEMBERS, MEMBERS * (2 << 20)):
+        if (len(gpu["processes"]), gpu["used_bytes"]) != (PROCESSES, PROCESSES * (2 << 20)):
             raise WorkerError(f"counted {gpu['used_bytes']} bytes in {len(gpu['processes'])} processes")
-        print(f"{MEMBERS} processes share one quota, and its count is exact.")
+        print(f"{PROCESSES} processes share one quota, and its count is exact.")
     finally:
         finish([worker])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["start-up", "crowds", "charges"], help="measure one part")
+    parser.add_argument("--only", choices=["start-up", "batches", "charges"], help="measure one part")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     options = parser.parse_args()
     driver = "the SIMULATED driver" if "GPUSIM_DIR" in os.environ else "the real driver"
@@ -125,7 +125,7 @@ def main() -> int:
     rows = []
     try:
         with private_quotas() as folder:
-            parts = {"start-up": measure_start_up(folder), "crowds": measure_crowds(),
+            parts = {"start-up": measure_start_up(folder), "batches": measure_batches(),
                      "charges": measure_charges()}
             for part in [options.only] if options.only else parts:
                 for row in parts[part]:

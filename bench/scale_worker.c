@@ -28,17 +28,17 @@ enum {
     SAMPLES = 1500,
 };
 
-typedef int door(int fd, unsigned long number, ...);
+typedef int ioctl_function(int fd, unsigned long number, ...);
 
 /* The ioctl beneath the library. */
-static door *bare_ioctl;
+static ioctl_function *bare_ioctl;
 static struct {
     char node[32];
     uint32_t instance;
 } card;
 
 struct client {
-    door *ioctl;
+    ioctl_function *ioctl;
     int fd;
     uint32_t handle;
 };
@@ -84,7 +84,7 @@ static uint64_t total_memory(const struct client *client)
     return (uint64_t)body[7] << 32 | body[6];
 }
 
-static struct client open_client(door *through)
+static struct client open_client(ioctl_function *through)
 {
     struct client client = {through, open("/dev/nvidiactl", O_RDWR | O_CLOEXEC), 0};
     if (client.fd < 0)
@@ -152,18 +152,18 @@ static void await_end_of(int fd)
     }
 }
 
-struct crowd {
+struct batch {
     double began, *ready, *cpu;
 };
 
-static struct crowd start_crowd(int count)
+static struct batch start_batch(int count)
 {
     int go[2], lined_up[2], done[2];
     double *times = mmap(NULL, (2 * count + 1) * sizeof *times, PROT_READ | PROT_WRITE,
                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (times == MAP_FAILED || pipe(go) || pipe(lined_up) || pipe(done))
-        fail("no pipe or memory for the crowd");
-    struct crowd crowd = {0, times, times + count};
+        fail("no pipe or memory for the batch");
+    struct batch batch = {0, times, times + count};
     for (int i = 0; i < count; i++) {
         pid_t child = fork();
         if (child < 0)
@@ -176,30 +176,30 @@ static struct crowd start_crowd(int count)
         await_end_of(go[0]);
         double cpu = cpu_seconds();
         start(&total);
-        crowd.ready[i] = now();
-        crowd.cpu[i] = cpu_seconds() - cpu;
+        batch.ready[i] = now();
+        batch.cpu[i] = cpu_seconds() - cpu;
         close(done[1]);
         await_end_of(stay[0]);
         _exit(0);
     }
     close(lined_up[1]), close(done[1]);
     await_end_of(lined_up[0]);
-    crowd.began = now();
+    batch.began = now();
     close(go[1]);
     await_end_of(done[0]);
     for (int i = 0; i < count; i++)
-        if (!crowd.ready[i])
-            fail("a process of the crowd failed");
-    return crowd;
+        if (!batch.ready[i])
+            fail("a process of the batch failed");
+    return batch;
 }
 
-static void time_crowd(int count)
+static void time_batch(int count)
 {
-    struct crowd crowd = start_crowd(count);
+    struct batch batch = start_batch(count);
     uint64_t total;
     start(&total);
     printf("@{\"total\": %ju, \"p99\": %.9f, \"cpu\": %.9f}\n", (uintmax_t)total,
-           quantile(crowd.ready, count, 0.99) - crowd.began, quantile(crowd.cpu, count, 0.5));
+           quantile(batch.ready, count, 0.99) - batch.began, quantile(batch.cpu, count, 0.5));
 }
 
 /* Anonymous memory and page tables. */
@@ -231,8 +231,8 @@ static void time_charges(int most)
     uint64_t total;
     struct client limited = start(&total), bare = limited;
     bare.ioctl = bare_ioctl;
-    for (int members = 1, goal = 1; goal <= most; members = goal, goal = goal == 1 ? 100 : goal * 10) {
-        start_crowd(goal - members);
+    for (int processes = 1, goal = 1; goal <= most; processes = goal, goal = goal == 1 ? 100 : goal * 10) {
+        start_batch(goal - processes);
         for (int i = 0; i < 2 * SAMPLES; i++) {
             int side = (i ^ i >> 1) & 1;
             double began = now();
@@ -240,11 +240,12 @@ static void time_charges(int most)
             free_memory(side ? &limited : &bare, PASSING_MEMORY);
             seconds[side][i / 2] = now() - began;
         }
-        printf("@{\"total\": %ju, \"members\": %d, \"bare\": %.10f, \"limited\": %.10f}\n", (uintmax_t)total,
-               goal, quantile(seconds[0], SAMPLES, 0.5), quantile(seconds[1], SAMPLES, 0.5));
+        printf("@{\"total\": %ju, \"processes\": %d, \"bare\": %.10f, \"limited\": %.10f}\n",
+               (uintmax_t)total, goal, quantile(seconds[0], SAMPLES, 0.5),
+               quantile(seconds[1], SAMPLES, 0.5));
         fflush(stdout);
     }
-    await_end_of(STDIN_FILENO); /* while the script counts the members */
+    await_end_of(STDIN_FILENO); /* while the script counts the processes */
 }
 
 static void time_true(const char *library)
@@ -271,16 +272,16 @@ static void time_true(const char *library)
 int main(int argc, char **argv)
 {
     if (argc != 3 || pipe(stay))
-        fail("usage: scale_worker crowd COUNT | charges MEMBERS | memory - | true LIBRARY");
+        fail("usage: scale_worker batch COUNT | charges PROCESSES | memory - | true LIBRARY");
     if (strcmp(argv[1], "true") == 0) {
         time_true(argv[2]);
         return 0;
     }
     void *simulator = dlopen("libgpusim.so", RTLD_LAZY | RTLD_NOLOAD);
-    bare_ioctl = (door *)dlsym(simulator ? simulator : dlopen("libc.so.6", RTLD_LAZY), "ioctl");
+    bare_ioctl = (ioctl_function *)dlsym(simulator ? simulator : dlopen("libc.so.6", RTLD_LAZY), "ioctl");
     find_card();
-    if (strcmp(argv[1], "crowd") == 0)
-        time_crowd((int)strtol(argv[2], NULL, 10));
+    if (strcmp(argv[1], "batch") == 0)
+        time_batch((int)strtol(argv[2], NULL, 10));
     else if (strcmp(argv[1], "charges") == 0)
         time_charges((int)strtol(argv[2], NULL, 10));
     else

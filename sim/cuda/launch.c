@@ -7,7 +7,7 @@ enum {
     DEFAULT_KERNEL_NS = 5000,
     NAME_BYTES = 256
 };
-#define LONGEST_KERNEL_NS (UINT64_C(3600) * 1000000000)
+#define KERNEL_NS_MAX (UINT64_C(3600) * 1000000000)
 
 struct function {
     struct header header;
@@ -120,7 +120,7 @@ static result launch(const struct launch_config *config, struct stream *stream,
         const void *duration = first_parameter(parameters, extra);
         REQUIRE(duration, ERROR_INVALID_VALUE);
         memcpy(&nanoseconds, duration, sizeof nanoseconds);
-        REQUIRE(nanoseconds <= LONGEST_KERNEL_NS, ERROR_INVALID_VALUE);
+        REQUIRE(nanoseconds <= KERNEL_NS_MAX, ERROR_INVALID_VALUE);
     }
     return submit(stream, nanoseconds);
 }

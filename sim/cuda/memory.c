@@ -6,8 +6,8 @@ enum {
     ATTACH_GLOBAL = 1,
     ATTACH_HOST = 2
 };
-#define LARGEST_SMALL MIB
-#define LARGEST_REQUEST (UINT64_C(1) << 46)
+#define SMALL_SIZE_MAX MIB
+#define REQUEST_SIZE_MAX (UINT64_C(1) << 46)
 
 /* The real library frees what it can spare after a refusal, and asks once more. */
 static result take_block(struct context *context, uint64_t size, struct block **block)
@@ -30,8 +30,8 @@ static result allocate(uint64_t *address, uint64_t size)
     TRY(current_context(&context));
     REQUIRE(address && size, ERROR_INVALID_VALUE);
     TRY(check_unsafe_call());
-    REQUIRE(size <= LARGEST_REQUEST, ERROR_OUT_OF_MEMORY);
-    bool is_small = size <= LARGEST_SMALL;
+    REQUIRE(size <= REQUEST_SIZE_MAX, ERROR_OUT_OF_MEMORY);
+    bool is_small = size <= SMALL_SIZE_MAX;
     struct block *block = context->small_block;
     if (is_small && block && block->filled + size <= block->size)
         block->users++;
@@ -55,7 +55,7 @@ API(cuMemAllocPitch_v2, uint64_t *address, size_t *pitch, size_t width, size_t h
 {
     ENTER();
     REQUIRE(pitch && (element == 4 || element == 8 || element == 16), ERROR_INVALID_VALUE);
-    REQUIRE(width <= LARGEST_REQUEST / (height ? height : 1), ERROR_OUT_OF_MEMORY);
+    REQUIRE(width <= REQUEST_SIZE_MAX / (height ? height : 1), ERROR_OUT_OF_MEMORY);
     *pitch = round_up(width, SMALL_ALIGNMENT);
     return allocate(address, *pitch * height);
 }
@@ -68,7 +68,7 @@ API(cuMemAllocManaged, uint64_t *address, size_t size, unsigned flags)
     TRY(current_context(&context));
     REQUIRE(address && size && (flags == ATTACH_GLOBAL || flags == ATTACH_HOST), ERROR_INVALID_VALUE);
     TRY(check_unsafe_call());
-    REQUIRE(size <= LARGEST_REQUEST, ERROR_OUT_OF_MEMORY);
+    REQUIRE(size <= REQUEST_SIZE_MAX, ERROR_OUT_OF_MEMORY);
     struct block *block;
     TRY(block_adopt(context, context->device, 0, round_up(size, GRANULE), &block));
     TRY(block_map(block));

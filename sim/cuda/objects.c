@@ -6,7 +6,7 @@
 
 #define HANDLE_BASE 0x5C000000U
 
-static uint32_t *spare_handles, spare_count, spare_room, handles_made;
+static uint32_t *spare_handles, spare_count, spare_capacity, handles_made;
 static struct header *spare_objects[TYPE_END - TYPE_CONTEXT];
 
 /* As in the real library, a freed handle is the next to be used. */
@@ -17,12 +17,12 @@ uint32_t take_handle(void)
 
 void return_handle(uint32_t handle)
 {
-    if (spare_count == spare_room) {
-        uint32_t *grown = realloc(spare_handles, (2 * spare_room + 64) * sizeof *grown);
+    if (spare_count == spare_capacity) {
+        uint32_t *grown = realloc(spare_handles, (2 * spare_capacity + 64) * sizeof *grown);
         if (!grown)
             return;
         spare_handles = grown;
-        spare_room = 2 * spare_room + 64;
+        spare_capacity = 2 * spare_capacity + 64;
     }
     spare_handles[spare_count++] = handle;
 }

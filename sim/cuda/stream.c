@@ -4,7 +4,7 @@
 
 enum {
     SHORTEST_SLEEP_NS = 10000,
-    LONGEST_SLEEP_NS = 50000000,
+    SLEEP_NS_MAX = 50000000,
     HIGHEST_PRIORITY = -5
 };
 
@@ -70,7 +70,7 @@ result wait_for_position(struct context *context, uint64_t position)
 {
     for (uint64_t id = context->id; !has_reached(context, position);) {
         uint64_t remaining = later(position - context->known_progress, SHORTEST_SLEEP_NS);
-        sleep_unlocked(remaining < LONGEST_SLEEP_NS ? remaining : LONGEST_SLEEP_NS);
+        sleep_unlocked(remaining < SLEEP_NS_MAX ? remaining : SLEEP_NS_MAX);
         REQUIRE(context->id == id, ERROR_CONTEXT_IS_DESTROYED);
     }
     return SUCCESS;

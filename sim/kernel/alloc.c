@@ -153,7 +153,7 @@ uint32_t handle_alloc(struct alloc_request *request)
     case CLASS_CLIENT:
         creation.owner = own_identity();
         create = create_client;
-        sweep_if_cheap();
+        reap_if_cheap();
         break;
     case CLASS_DEVICE:
         status = choose_gpu(request->params, &creation.gpu);

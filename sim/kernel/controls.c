@@ -47,7 +47,7 @@ static struct lookup target_of(const struct control_call *call)
 uint32_t view_heap(struct caller caller, uint32_t handle, struct heap_view *view)
 {
     struct lookup lookup = {.caller = caller, .handle = handle};
-    sweep_if_cheap();
+    reap_if_cheap();
     uint32_t status = transact(look_up, &lookup);
     *view = lookup.view;
     if (status == NV_OK && !view->ram_size)

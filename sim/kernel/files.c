@@ -12,7 +12,7 @@
 
 enum {
     FEW_FILES = 256,
-    SWEEP_SPACING = 20,
+    REAP_SPACING = 20,
     STALE_NS = 5000000,
     DESCRIPTORS_SEARCHED = 4096
 };
@@ -127,7 +127,7 @@ static bool is_held_by_a_device(const struct object *file)
     return held;
 }
 
-void sweep_closed_files(void)
+void reap_closed_files(void)
 {
     uint64_t start = gpusim_now();
     int control = open_node(NODE_CONTROL, O_RDONLY | O_CLOEXEC), uvm = -1;
@@ -143,29 +143,29 @@ void sweep_closed_files(void)
     if (uvm >= 0)
         close_file(uvm);
     uint64_t end = gpusim_now();
-    /* A sweep that was stopped half way must not put the next one off for long. */
-    machine->last_sweep_took = end - start < 10 * STALE_NS ? end - start : 10 * STALE_NS;
-    machine->last_sweep_ended = end;
+    /* A pass that was stopped half way must not put the next one off for long. */
+    machine->last_reap_took = end - start < 10 * STALE_NS ? end - start : 10 * STALE_NS;
+    machine->last_reap_ended = end;
 }
 
-/* Whoever moves the time on does the sweep, so that a crowd does not sweep all at once. */
-static bool claim_sweep(uint64_t spacing)
+/* Whoever moves the time on reaps, so that many processes do not all reap at once. */
+static bool claim_reap(uint64_t spacing)
 {
-    uint64_t ended = machine->last_sweep_ended, now = gpusim_now();
-    return now - ended >= spacing && atomic_compare_exchange_strong(&machine->last_sweep_ended, &ended, now);
+    uint64_t ended = machine->last_reap_ended, now = gpusim_now();
+    return now - ended >= spacing && atomic_compare_exchange_strong(&machine->last_reap_ended, &ended, now);
 }
 
-bool sweep_if_cheap(void)
+bool reap_if_cheap(void)
 {
     struct pool files;
     read_row(TABLE_POOL, POOL_FILES, &files);
-    if (files.in_use <= FEW_FILES || claim_sweep(SWEEP_SPACING * machine->last_sweep_took + STALE_NS))
-        sweep_closed_files();
+    if (files.in_use <= FEW_FILES || claim_reap(REAP_SPACING * machine->last_reap_took + STALE_NS))
+        reap_closed_files();
     return files.in_use <= FEW_FILES;
 }
 
-void sweep_if_stale(void)
+void reap_if_stale(void)
 {
-    if (gpusim_now() - machine->last_sweep_ended >= STALE_NS)
-        sweep_if_cheap();
+    if (gpusim_now() - machine->last_reap_ended >= STALE_NS)
+        reap_if_cheap();
 }

@@ -15,8 +15,8 @@ uint32_t file_ensure(struct txn *txn, uint32_t file_id, int node);
 int file_link(int fd, int node, int control_fd);
 bool process_has_open(uint32_t gpu);
 
-void sweep_closed_files(void);
-/* As above on a machine with few files; with many, sweeps are spaced out to a twentieth of the time. */
-bool sweep_if_cheap(void); /* true if it always is */
-/* As above, and only if the last sweep was some milliseconds ago. */
-void sweep_if_stale(void);
+void reap_closed_files(void);
+/* As above on a machine with few files; with many, passes are spaced out to a twentieth of the time. */
+bool reap_if_cheap(void); /* true if it always is */
+/* As above, and only if the last pass was some milliseconds ago. */
+void reap_if_stale(void);

@@ -1,4 +1,4 @@
-/* The driver's door: checks a request's size and node, and hands it to its handler. */
+/* The driver's entry point: checks a request's size and node, and hands it to its handler. */
 #include "files.h"
 #include "machine.h"
 #include "requests.h"

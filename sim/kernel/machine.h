@@ -11,7 +11,7 @@ struct machine {
     struct hardware hardware;
     uint32_t host_namespace;
     _Atomic uint32_t last_file_id, last_process, last_client, failures_due;
-    _Atomic uint64_t last_sweep_ended, last_sweep_took;
+    _Atomic uint64_t last_reap_ended, last_reap_took;
     _Alignas(64) _Atomic uint64_t store[];
 };
 

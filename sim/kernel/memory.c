@@ -11,7 +11,7 @@ enum page {
 #define PHYSICAL_UNIT (64 * KIB)
 /* Ends a transaction that would raise the peak while the memory of the dead may still be counted. */
 enum {
-    STATUS_SWEEP_FIRST = 0x10000
+    STATUS_REAP_FIRST = 0x10000
 };
 
 static uint64_t footprint(const struct memory *memory)
@@ -146,8 +146,8 @@ static void round_to_pages(struct memory_request *request)
 struct allocation {
     const struct memory_request *request;
     struct memory_request result;
-    bool swept, cannot_sweep;
-    uint32_t grants; /* the GPU's count before that sweep */
+    bool has_reaped, cannot_reap;
+    uint32_t grants; /* the GPU's count before that pass */
 };
 
 static uint32_t take_pages(struct txn *txn, struct memory *memory, uint32_t parent,
@@ -168,12 +168,12 @@ static uint32_t take_pages(struct txn *txn, struct memory *memory, uint32_t pare
     if (gpu->used <= gpu->peak)
         return NV_OK;
     gpu->peak = gpu->used;
-    /* Memory granted since the sweep may be the heir of some that was closed since. */
-    if (allocation->cannot_sweep || (allocation->swept && allocation->grants == grants))
+    /* Memory granted since the pass may have replaced some that was closed since. */
+    if (allocation->cannot_reap || (allocation->has_reaped && allocation->grants == grants))
         return NV_OK;
-    allocation->swept = false;
+    allocation->has_reaped = false;
     allocation->grants = grants;
-    return STATUS_SWEEP_FIRST;
+    return STATUS_REAP_FIRST;
 }
 
 /* The class that takes a GPU's memory, and that shows in each process's figure. */
@@ -235,12 +235,12 @@ uint32_t memory_allocate(struct memory_request *request)
     struct allocation allocation = {.request = request};
     uint32_t status = transact(allocate, &allocation);
     for (bool was_full = false;; status = transact(allocate, &allocation)) {
-        if (status == STATUS_SWEEP_FIRST) {
-            allocation.cannot_sweep = !sweep_if_cheap();
-            allocation.swept = true;
+        if (status == STATUS_REAP_FIRST) {
+            allocation.cannot_reap = !reap_if_cheap();
+            allocation.has_reaped = true;
         } else if (!was_full && (status == NV_NO_MEMORY || status == NV_OVER_CGROUP_LIMIT ||
                                  status == NV_INSUFFICIENT_RESOURCES)) {
-            sweep_closed_files();
+            reap_closed_files();
             was_full = true;
         } else {
             break;

@@ -30,5 +30,5 @@ control_handler control_export_object, control_import_object, control_export_inf
     control_export_objects, control_import_objects, control_pids, control_pid_info, control_samples;
 
 struct heap_view;
-/* What the caller sees of the GPU beneath one of its devices or subdevices, with the dead swept away. */
+/* What the caller sees of the GPU beneath one of its devices or subdevices, after reaping. */
 uint32_t view_heap(struct caller caller, uint32_t handle, struct heap_view *view);

@@ -138,7 +138,7 @@ static uint64_t on_channel(struct channel_name name, errand_action *action, uint
                            uint64_t if_gone)
 {
     struct errand errand = {.name = name, .action = action, .argument = argument};
-    sweep_if_stale();
+    reap_if_stale();
     return finish_errand(&errand) ? errand.result : if_gone;
 }
 

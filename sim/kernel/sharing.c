@@ -45,7 +45,7 @@ static uint32_t duplicate(struct txn *txn, void *argument)
 uint32_t handle_dup(uint32_t file_id, struct rm_dup *request)
 {
     struct duplication dup = {{file_id, request->client}, request, own_identity(), 0};
-    sweep_if_cheap();
+    reap_if_cheap();
     uint32_t status = transact(duplicate, &dup);
     if (status == NV_OK)
         request->handle = dup.handle;
@@ -146,7 +146,7 @@ static uint32_t find_export(struct txn *txn, void *argument)
 /* These two need a descriptor that has not been used for an export before. */
 static uint32_t start_export(struct passage *passage)
 {
-    sweep_if_stale();
+    reap_if_stale();
     if (!passage->parent ||
         transact(find_export, &(struct export_lookup){.file_id = passage->file_id}) == NV_OK)
         return NV_INVALID_PARAMETER;
@@ -173,7 +173,7 @@ uint32_t control_export_objects(const struct control_call *call)
     struct passage passage = passage_through(call, params->fd, params->device, 0);
     uint32_t status =
         params->count <= COUNT_OF(params->handles) && params->device ? NV_OK : NV_INVALID_ARGUMENT;
-    sweep_if_stale();
+    reap_if_stale();
     for (uint32_t i = 0; i < params->count && status == NV_OK; i++) {
         passage.slot = params->index + i;
         passage.handle = params->handles[i];

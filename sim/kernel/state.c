@@ -101,7 +101,7 @@ bool gpusim_print_state(FILE *out)
     struct usages *usages = calloc(1, sizeof *usages);
     if (!usages)
         return false;
-    sweep_closed_files();
+    reap_closed_files();
     fprintf(out, "{\"driver\": \"%s\", \"time_ns\": %" PRIu64 ", \"gpus\": [", machine->hardware.driver,
             gpusim_now());
     for (uint32_t gpu = 0; gpu < machine->hardware.gpu_count; gpu++) {
@@ -117,7 +117,7 @@ struct heap_usage gpusim_usage(uint32_t gpu)
 {
     struct gpu state = {0};
     if (gpusim_hardware()) {
-        sweep_closed_files();
+        reap_closed_files();
         read_row(TABLE_GPU, gpu, &state);
     }
     return (struct heap_usage){state.used, state.peak, state.cgroup_charge};
@@ -132,7 +132,7 @@ static uint32_t reset_peak(struct txn *txn, void *gpu)
 
 void gpusim_reset_peaks(void)
 {
-    sweep_closed_files();
+    reap_closed_files();
     for (uint32_t gpu = 0; gpu < machine->hardware.gpu_count; gpu++)
         transact(reset_peak, &gpu);
 }

@@ -120,7 +120,7 @@ struct ledger_gpu {
     /* For rate_limit.c. */
     _Atomic int64_t paid_until, capped_until;
     _Atomic uint64_t gpu_ns, wait_ns;
-    _Atomic int64_t longest_turn, longest_until; /* the longest launch booked recently */
+    _Atomic int64_t longest_cost, longest_until; /* the longest launch booked recently */
     _Atomic uint64_t longest_slot;
     uint64_t reserved_for_compute[9];
 };

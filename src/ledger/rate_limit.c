@@ -102,11 +102,11 @@ int64_t rate_limit_quantum(struct rate_limit limit, int64_t now, int64_t cost, b
     /* Processes are served in order, so one with short kernels would starve unless it books as much as the
      * one with the longest. */
     int64_t longest = unless_foreign(load(limit, &gpu->longest_until), now, LEAD_MAX) > now
-                          ? clamp(load(limit, &gpu->longest_turn), 0, SECOND)
+                          ? clamp(load(limit, &gpu->longest_cost), 0, SECOND)
                           : 0;
     if (cost > quantum &&
         (cost >= longest || (uint32_t)load(limit, &gpu->longest_slot) == limit.slot_index)) {
-        store(limit, &gpu->longest_turn, cost);
+        store(limit, &gpu->longest_cost, cost);
         store(limit, &gpu->longest_slot, limit.slot_index);
         int64_t start =
             clamp(unless_foreign(load(limit, &gpu->paid_until), now, LEAD_MAX), now, now + RATE_WAIT_MAX);

@@ -10,7 +10,7 @@
 enum {
     BLOCK_MIB = 64,
     OUT_OF_MEMORY = 2,
-    LONGEST_WAIT_SECONDS = 120
+    WAIT_SECONDS_MAX = 120
 };
 
 static void *find(const char *name)
@@ -53,7 +53,7 @@ int main(int argc, char **argv)
     printf("total %zu taken %zu\n", total >> 20, taken);
     fflush(stdout);
     for (int turn = 0; argc > 2 && access(argv[2], F_OK) != 0; turn++) {
-        check(turn > 50 * LONGEST_WAIT_SECONDS, "waiting");
+        check(turn > 50 * WAIT_SECONDS_MAX, "waiting");
         usleep(20000);
     }
     return 0;

@@ -19,7 +19,7 @@ LIMIT = 6 * GIB
 TENANTS = 3
 JOBS = 2
 KILLS_PER_ROUND = {"modest": 10, "greedy": 4}
-LONGEST_PAUSE = 2.5  # long enough for a job to get going, while many kills still meet one that is starting
+PAUSE_MAX = 2.5  # long enough for a job to get going, while many kills still meet one that is starting
 
 
 class Tenant:
@@ -46,7 +46,7 @@ class Tenant:
         jobs = [self.started(self.nursery.ask("start", kind, self.dice.getrandbits(30)), kind)
                 for _ in range(JOBS)]
         for _ in range(KILLS_PER_ROUND[kind]):
-            time.sleep(self.dice.uniform(0, LONGEST_PAUSE))
+            time.sleep(self.dice.uniform(0, PAUSE_MAX))
             if time.monotonic() > deadline:
                 break
             place = self.dice.randrange(JOBS)
@@ -69,7 +69,7 @@ class Tenant:
         return sum(reading.get(pid, 0) for pid in dict(self.recent))
 
     def check(self, first, second):
-        """A reading need not be of one instant, and could show memory in both a dying job and its heir.
+        """A reading need not be of one instant, and could show memory in both a dying job and its successor.
         Greedy jobs only grow until they die, so the lesser of two readings was all held in between."""
         lesser = {pid: min(used, second.get(pid, 0)) for pid, used in first.items()}
         self.most = max(self.most, self.held(lesser))

@@ -7,7 +7,7 @@ from harness.gpu import NCCL_SETTINGS, python_workload, record
 # Small, so that a dozen of these tests side by side still have to wait for their share.
 SHARE = 5
 # Alone and unpaced, a workload is near 100. Two threads' kernels overlap, and so count double.
-MOST_PERCENT = 3 * SHARE
+PERCENT_MAX = 3 * SHARE
 KINDS = ["plain", "ex", "cooperative", "graph"]
 FORMS = {api: [f"{api}-{kind}" for kind in KINDS] for api in ("runtime", "driver", "per-thread")}
 FORMS["several"] = ["default-stream", "streams", "threads", "contexts"]
@@ -32,7 +32,7 @@ def assert_paced(quota, workload, forms, label="paced"):
         run = with_times(quota, workload, "saturate", form)
         figures = {key: round(value, 4) for key, value in run.items() if key != "pid"}
         record(f"{label}-{form}", share=SHARE, **figures)
-        if not (0 < run["percent"] < MOST_PERCENT and run["gpu_seconds"] > 0 and run["wait_seconds"] > 0):
+        if not (0 < run["percent"] < PERCENT_MAX and run["gpu_seconds"] > 0 and run["wait_seconds"] > 0):
             unpaced[form] = figures
     assert unpaced == {}
 

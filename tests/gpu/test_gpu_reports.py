@@ -57,7 +57,7 @@ def reported_gpu(path, card):
 
 
 @pytest.mark.lengthy
-def test_a_refusal_is_explained_mended_and_reported(machine, card, tmp_path):
+def test_a_refusal_is_explained_fixed_and_reported(machine, card, tmp_path):
     report = tmp_path / "report.json"
     quota = machine.quota("--memory", f"{QUOTA // MIB}M", f"--report={report}")
     workload = quota.start(python_workload("frameworks.py", "torch", needs=["torch"]))

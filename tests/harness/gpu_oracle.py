@@ -5,7 +5,7 @@ import time
 # Each reading takes the driver's lock, which the workloads of every parallel test need too. So the pause
 # between readings grows with their cost, within these bounds.
 POLL_SECONDS = 0.01
-LONGEST_POLL_SECONDS = 0.15
+POLL_SECONDS_MAX = 0.15
 PAUSE_PER_READING = 40
 
 
@@ -79,7 +79,7 @@ class Oracle:
                 if self.pids:
                     self.by_process()
                 cost = time.monotonic() - began
-                pause = min(POLL_SECONDS + PAUSE_PER_READING * cost, LONGEST_POLL_SECONDS)
+                pause = min(POLL_SECONDS + PAUSE_PER_READING * cost, POLL_SECONDS_MAX)
         except Exception as error:
             self.failure = error
 

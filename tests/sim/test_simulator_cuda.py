@@ -47,7 +47,7 @@ def test_a_container_with_some_of_the_gpus(machine):
     assert worker("list(rm.cards(rm.open_control()))") == [0, 1, 2, 3]
 
 
-def test_cuda_nvml_and_the_truth_agree(machine, program):
+def test_cuda_nvml_and_the_simulators_state_agree(machine, program):
     program("cuda.alloc(GIB)")
     gpu, used = machine.gpu(2), GIB + CONTEXT_BYTES
     free, reserved = gpu["heap_size"] - used, gpu["size"] - gpu["heap_size"]

@@ -1,4 +1,4 @@
-"""The simulated driver's view of processes: PID namespaces, kills, stops and crowds."""
+"""The simulated driver's view of processes: PID namespaces, kills, stops and large numbers."""
 
 import random
 import signal

@@ -23,7 +23,7 @@ def honest(machine):
 
 
 def is_read(machine, path):
-    """Each verb must give sound output or one line. Returns whether they could read it."""
+    """Each command must give valid output or one line. Returns whether they could read it."""
     outcomes = set()
     for words in ["status"], ["explain"], ["status", "--json"], ["explain", "--json"]:
         done = machine.cli(*words, path)
@@ -35,7 +35,7 @@ def is_read(machine, path):
     return all(outcomes)
 
 
-def assert_the_honest_one_is_told_truly(machine):
+def assert_the_intact_one_is_reported_correctly(machine):
     [quota] = [quota for quota in machine.json("status")["quotas"] if quota["ledger"] == str(ledger_path())]
     assert quota["gpus"][0]["used_bytes"] == CONTEXT_BYTES + 100 * MIB
     assert machine.cli("explain").returncode == 0
@@ -52,7 +52,7 @@ def test_files_that_are_no_ledgers(machine, honest):
     os.truncate(copy_ledger(honest, ledger_path("short")), 20000)
     for name in "fifo", "link", "zero", "folder", "huge", "short":
         assert not is_read(machine, ledger_path(name))
-    assert_the_honest_one_is_told_truly(machine)
+    assert_the_intact_one_is_reported_correctly(machine)
 
 
 @pytest.mark.parametrize("parent", ["liar", "fifo", "missing"])
@@ -70,7 +70,7 @@ def test_wild_counts(machine, honest):
         scramble(ledger, dice, 6)
         readable += is_read(machine, ledger)
     assert readable
-    assert_the_honest_one_is_told_truly(machine)
+    assert_the_intact_one_is_reported_correctly(machine)
 
 
 def test_a_file_that_shrinks_under_the_reader(machine, honest):
@@ -78,7 +78,7 @@ def test_a_file_that_shrinks_under_the_reader(machine, honest):
     with shrinking(ledger):
         for _ in range(15):
             is_read(machine, ledger)
-        assert_the_honest_one_is_told_truly(machine)
+        assert_the_intact_one_is_reported_correctly(machine)
 
 
 def run(memory):

@@ -35,7 +35,7 @@ def assert_refused(machine, cause, **options):
     assert_one_line(done.stderr.splitlines(), cause)
 
 
-def member(machine, **settings):
+def start_worker(machine, **settings):
     return machine.preloaded(MEMORY="1G", LEDGER=ledger_path(), **settings)
 
 
@@ -79,19 +79,19 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_file_that_is_found_damaged(machine, kind):
-    first = member(machine)
+    first = start_worker(machine)
     assert first(TAKE(MIB)) == 0 and first.finish() == 0
     damage, cause = DAMAGE[kind]
     damage(ledger_path())
     assert_refused(machine, cause)
     ledger_path().unlink()
-    assert member(machine)(TAKE(GIB)) == 0
+    assert start_worker(machine)(TAKE(GIB)) == 0
 
 
 @pytest.mark.parametrize("policy", ["fail", "allow"])
 @pytest.mark.parametrize("kind", ["empty", "short", "garbage", "zeros"])
 def test_a_file_that_is_damaged_while_in_use(machine, kind, policy):
-    job = member(machine, ON_ERROR=policy)
+    job = start_worker(machine, ON_ERROR=policy)
     job("c = rm.Client(); handle, _ = c.allocate(MIB)")
     DAMAGE[kind][0](ledger_path())
     time.sleep(0.03)  # the library looks at the file's size every 10 ms at most
@@ -186,7 +186,7 @@ print(newcomer()[1])
 
 
 def test_more_shares_than_the_table_holds(machine):
-    job = member(machine)
+    job = start_worker(machine)
     job("c = rm.Client()\nfor _ in range(4096): c.share(c.allocate(1)[0])")
     assert not job.stderr()
     job("for _ in range(3): c.share(c.allocate(1)[0])")

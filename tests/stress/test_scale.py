@@ -11,7 +11,7 @@ from harness.paths import PROGRAMS
 
 
 def test_a_hundred_thousand_handles(machine):
-    """tests/unit/test_table.c shows that the work for each does not grow."""
+    """tests/unit/test_hashtable.c shows that the work for each does not grow."""
     job = machine.job("8G")
     job("c = rm.Client()\nfor _ in range(100000): c.allocate(1)")
     assert machine.agreed() == 100000 * 64 * KIB

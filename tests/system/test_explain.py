@@ -186,9 +186,9 @@ def test_without_a_name_it_takes_its_own_quota_or_the_most_relevant(machine):
     run(machine, "cuda.start()", name="fine")
     assert machine.json("explain")["quota"]["name"] == "crashed"
     assert "Quota own" in machine.cli("run", "--name", "own", "--", CLI, "explain").stdout
-    run(machine, CRASH, "--memory", "4G", name="mended")
+    run(machine, CRASH, "--memory", "4G", name="fixed")
     machine.cli("run", "--name", "idle", "--", "true")
-    assert machine.json("explain")["quota"]["name"] == "mended"
+    assert machine.json("explain")["quota"]["name"] == "fixed"
 
 
 def test_an_operator_gives_a_path_or_a_directory(machine, tmp_path):

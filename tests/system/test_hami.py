@@ -245,9 +245,9 @@ def test_a_cache_without_a_ledger_is_no_damage(pod):
     assert "\ngpuquota_unreadable_ledgers 0\n" in result.stdout
     assert "5d1c" not in result.stdout + result.stderr
     (pod.directory / ".cache").rmdir()
-    for verb in "status", "explain":
+    for subcommand in "status", "explain":
         for path in pod.cache_path, pod.directory:
-            result = pod.cli(verb, path)
+            result = pod.cli(subcommand, path)
             assert result.returncode == 1 and "5d1c.cache holds no ledger" in result.stderr
 
 

@@ -100,7 +100,7 @@ def test_a_healthy_quota_does_not_answer_for_a_damaged_one(machine):
         assert (done.returncode, done.stdout) == (1, "") and str(ledger_path()) in done.stderr
 
 
-def test_memory_that_was_let_through_uncounted_is_told_of(new_machine):
+def test_memory_that_was_let_through_uncounted_is_reported(new_machine):
     machine = new_machine("--driver", "620.10", "--grow-alloc", "8")
     done = machine.cli("run", "--name", "q", "--report", "--", *python("cuda.start()"))
     assert done.returncode == 0 and "No GPU memory was used" not in done.stderr

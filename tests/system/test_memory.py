@@ -55,7 +55,7 @@ def test_cuda_routes(new_machine, driver):
     assert machine.agreed() == 0
 
 
-def test_contexts_are_counted_and_told_from_data(machine):
+def test_contexts_are_counted_apart_from_data(machine):
     job = machine.job("2G")
     job("contexts = [cuda.create_context() for _ in range(3)]; cuda.alloc(64 * MIB)")
     assert job("cuda.code_of(cuda.create_context)") == cuda.OUT_OF_MEMORY
@@ -220,13 +220,13 @@ def test_memory_that_both_a_forked_child_and_its_parent_free_is_refunded_once(ma
 
 
 def test_a_dead_parents_memory_stays_charged_while_its_descriptor_lives(machine):
-    job, heir = machine.job("8M"), machine.job("8M")
+    job, receiver = machine.job("8M"), machine.job("8M")
     job("c = rm.Client(); c.allocate(8 * MIB); fd = c.fd")
-    machine.pass_fd(job, heir)
+    machine.pass_fd(job, receiver)
     machine.kill(job)
-    assert heir("c = rm.Client(); rm.status_of(c.allocate, MIB)") == rm.NO_MEMORY
+    assert receiver("c = rm.Client(); rm.status_of(c.allocate, MIB)") == rm.NO_MEMORY
     assert machine.count() == machine.used() == 8 * MIB
-    assert heir("os.close(fd); rm.status_of(c.allocate, 8 * MIB)") == 0
+    assert receiver("os.close(fd); rm.status_of(c.allocate, 8 * MIB)") == 0
 
 
 @pytest.mark.parametrize("inherited", [False, True])

@@ -34,12 +34,12 @@ def start(script, *prefix):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_help_version_and_mistaken_verbs():
+def test_help_version_and_mistaken_subcommands():
     assert re.fullmatch(r"gpuquota \d+\.\d+\.\d+\n", gpuquota("--version").stdout)
-    for verb in "run", "status", "devices":
-        assert f"\n  {verb} " in gpuquota("--help").stdout
-        assert gpuquota(verb, "--help").stdout.startswith(f"Usage: gpuquota {verb}")
-        assert gpuquota("help", verb).stdout == gpuquota(verb, "--help").stdout
+    for subcommand in "run", "status", "devices":
+        assert f"\n  {subcommand} " in gpuquota("--help").stdout
+        assert gpuquota(subcommand, "--help").stdout.startswith(f"Usage: gpuquota {subcommand}")
+        assert gpuquota("help", subcommand).stdout == gpuquota(subcommand, "--help").stdout
     for words, hint in ([], "Usage"), (["stauts"], "status"), (["status", "--jsn"], "--jsn"):
         result = gpuquota(*words)
         assert (result.returncode, result.stdout) == (2, "") and hint in result.stderr

@@ -32,7 +32,7 @@ def tenant(machine, tmp_path):
 
 
 def survives(machine, tenant):
-    """Both verbs must still tell the truth of the honest quota."""
+    """Both commands must still report the intact quota correctly."""
     place = ["--dir", tenant.parent]
     text = machine.cli("metrics", "--hami-names", *place)
     assert text.returncode == 0
@@ -168,7 +168,7 @@ def test_a_ledger_that_shrinks_under_the_reader(machine, tenant):
             survives(machine, tenant)
 
 
-def test_a_crowded_folder_cuts_off_only_its_own_tenant(machine, tenant):
+def test_an_overfull_directory_cuts_off_only_its_own_tenant(machine, tenant):
     neighbour = copy_ledger(ledger_path(), tenant.parent / f"{POD_UID}_sidecar" / "container.ledger")
     for number in range(3000):
         os.symlink("nowhere", tenant / f"{number}.ledger")

@@ -111,7 +111,7 @@ TEST(timestamps_of_another_clock_count_for_nothing)
     static const int64_t foreign[] = {START + 100 * SECOND, START + 86400 * SECOND, INT64_MAX, 0, INT64_MIN};
     FOR_EACH (value, foreign) {
         struct ledger_gpu gpu = {
-            .paid_until = *value, .capped_until = *value, .longest_turn = SECOND, .longest_until = *value};
+            .paid_until = *value, .capped_until = *value, .longest_cost = SECOND, .longest_until = *value};
         struct rate_limit limit = {&gpu, 2500, 1, NULL, 0, false};
         assert_false(rate_limit_has_neighbour(limit, START));
         assert_int_equal(rate_limit_quantum(limit, START, MICROSECOND, false), MILLISECOND);

@@ -15,7 +15,7 @@ from libcuda import Libcuda
 from protocol import serve
 
 MIB = 1 << 20
-MOST_PROCESSES = 256
+PROCESSES_MAX = 256
 
 
 class ProcessV1(ctypes.Structure):
@@ -81,8 +81,8 @@ class Inspector:
         return {"sources": sources}
 
     def process_list(self, function, entry):
-        count = ctypes.c_uint(MOST_PROCESSES)
-        entries = (entry * MOST_PROCESSES)()
+        count = ctypes.c_uint(PROCESSES_MAX)
+        entries = (entry * PROCESSES_MAX)()
         if result := function(self.gpu, ctypes.byref(count), entries):
             raise RuntimeError(f"{function.__name__} gave NVML error {result}")
         return [[process.pid, process.used] for process in entries[:count.value]]

@@ -44,7 +44,7 @@ static double now()
 
 // A stream and a tally in the context that is current when it is made. It is never freed, so that tests
 // can end its context under it.
-struct Lane {
+struct Launcher {
     CUcontext context;
     cudaStream_t stream;
     CUfunction function;
@@ -54,7 +54,7 @@ struct Lane {
     unsigned number = 1;
     void *parameters[2];
 
-    explicit Lane(unsigned stream_flags = cudaStreamNonBlocking)
+    explicit Launcher(unsigned stream_flags = cudaStreamNonBlocking)
     {
         CHECK(cudaStreamCreateWithFlags(&stream, stream_flags));
         CHECK(cuCtxGetCurrent(&context));
@@ -110,11 +110,11 @@ struct Lane {
 // The shortest of a few runs, since a neighbour can only make one longer.
 static double kernel_seconds()
 {
-    Lane lane;
+    Launcher launcher;
     uint64_t least = UINT64_MAX;
     for (int i = 0; i < 8; i++) {
-        lane.launch_on(lane.stream);
-        least = std::min(least, lane.verify().nanoseconds);
+        launcher.launch_on(launcher.stream);
+        least = std::min(least, launcher.verify().nanoseconds);
     }
     return least * 1e-9;
 }
@@ -128,60 +128,62 @@ template <typename Function> static Function *per_thread(const char *name)
     return reinterpret_cast<Function *>(found);
 }
 
-// The linked call on the lane's stream, or its per-thread twin on the default stream.
+// The linked call on the launcher's stream, or its per-thread twin on the default stream.
 #define ENTRY(name) (PER_THREAD ? per_thread<decltype(name)>(#name) : name)
-#define STREAM (PER_THREAD ? nullptr : lane.stream)
+#define STREAM (PER_THREAD ? nullptr : launcher.stream)
 
-template <bool PER_THREAD> static void driver_plain(Lane &lane)
+template <bool PER_THREAD> static void driver_plain(Launcher &launcher)
 {
-    CHECK(ENTRY(cuLaunchKernel)(lane.function, 1, 1, 1, 1, 1, 1, 0, STREAM, lane.count_launch(), nullptr));
+    CHECK(ENTRY(cuLaunchKernel)(launcher.function, 1, 1, 1, 1, 1, 1, 0, STREAM, launcher.count_launch(),
+                                nullptr));
 }
 
-template <bool PER_THREAD> static void driver_ex(Lane &lane)
+template <bool PER_THREAD> static void driver_ex(Launcher &launcher)
 {
     CUlaunchConfig config = {1, 1, 1, 1, 1, 1, 0, STREAM, nullptr, 0};
-    CHECK(ENTRY(cuLaunchKernelEx)(&config, lane.function, lane.count_launch(), nullptr));
+    CHECK(ENTRY(cuLaunchKernelEx)(&config, launcher.function, launcher.count_launch(), nullptr));
 }
 
-template <bool PER_THREAD> static void driver_cooperative(Lane &lane)
+template <bool PER_THREAD> static void driver_cooperative(Launcher &launcher)
 {
-    CHECK(ENTRY(cuLaunchCooperativeKernel)(lane.function, 1, 1, 1, 1, 1, 1, 0, STREAM, lane.count_launch()));
+    CHECK(ENTRY(cuLaunchCooperativeKernel)(launcher.function, 1, 1, 1, 1, 1, 1, 0, STREAM,
+                                           launcher.count_launch()));
 }
 
-template <bool PER_THREAD> static void driver_graph(Lane &lane)
+template <bool PER_THREAD> static void driver_graph(Launcher &launcher)
 {
-    CHECK(ENTRY(cuGraphLaunch)(lane.count_graph_launch(), STREAM));
+    CHECK(ENTRY(cuGraphLaunch)(launcher.count_graph_launch(), STREAM));
 }
 
-static void runtime_plain(Lane &lane)
+static void runtime_plain(Launcher &launcher)
 {
-    lane.launch_on(lane.stream);
+    launcher.launch_on(launcher.stream);
 }
 
-static void runtime_ex(Lane &lane)
+static void runtime_ex(Launcher &launcher)
 {
-    cudaLaunchConfig_t config = {1, 1, 0, lane.stream, nullptr, 0};
-    CHECK(cudaLaunchKernelExC(&config, reinterpret_cast<void *>(work), lane.count_launch()));
+    cudaLaunchConfig_t config = {1, 1, 0, launcher.stream, nullptr, 0};
+    CHECK(cudaLaunchKernelExC(&config, reinterpret_cast<void *>(work), launcher.count_launch()));
 }
 
-static void runtime_cooperative(Lane &lane)
+static void runtime_cooperative(Launcher &launcher)
 {
-    CHECK(cudaLaunchCooperativeKernel(reinterpret_cast<void *>(work), 1, 1, lane.count_launch(), 0,
-                                      lane.stream));
+    CHECK(cudaLaunchCooperativeKernel(reinterpret_cast<void *>(work), 1, 1, launcher.count_launch(), 0,
+                                      launcher.stream));
 }
 
-static void runtime_graph(Lane &lane)
+static void runtime_graph(Launcher &launcher)
 {
-    CHECK(cudaGraphLaunch(lane.count_graph_launch(), lane.stream));
+    CHECK(cudaGraphLaunch(launcher.count_graph_launch(), launcher.stream));
 }
 
-static void default_stream(Lane &lane)
+static void default_stream(Launcher &launcher)
 {
-    lane.launch_on(nullptr);
+    launcher.launch_on(nullptr);
 }
 
 struct Form {
-    void (*launch)(Lane &);
+    void (*launch)(Launcher &);
     int streams = 1, threads = 1;
     bool second_context = false;
 };
@@ -206,18 +208,18 @@ static const std::map<std::string, Form> forms = {
 };
 
 // Returns how many kernels ended inside the window.
-static int launch_through_window(const Form &form, std::vector<Lane> lanes, double opens)
+static int launch_through_window(const Form &form, std::vector<Launcher> launchers, double opens)
 {
     int ended = 0;
     for (size_t turn = 0; now() < opens + WINDOW; turn++) {
-        Lane &lane = lanes[turn % lanes.size()];
-        CHECK(cuCtxSetCurrent(lane.context));
-        form.launch(lane);
+        Launcher &launcher = launchers[turn % launchers.size()];
+        CHECK(cuCtxSetCurrent(launcher.context));
+        form.launch(launcher);
         CHECK(cuCtxSynchronize());
         ended += now() > opens;
     }
-    for (Lane &lane : lanes)
-        lane.verify();
+    for (Launcher &launcher : launchers)
+        launcher.verify();
     return ended;
 }
 
@@ -226,17 +228,17 @@ static void saturate(Arguments &arguments)
 {
     static const double seconds_each = kernel_seconds();
     const Form &form = forms.at(next<std::string>(arguments));
-    std::vector<std::vector<Lane>> lanes(form.threads);
-    for (auto &of_thread : lanes)
+    std::vector<std::vector<Launcher>> launchers(form.threads);
+    for (auto &of_thread : launchers)
         of_thread.resize(form.streams);
     if (form.second_context) {
         create_context();
-        lanes[0].emplace_back();
+        launchers[0].emplace_back();
         use_primary_context();
     }
     double opens = now() + LEAD_IN;
     std::vector<std::future<int>> threads;
-    for (auto &of_thread : lanes)
+    for (auto &of_thread : launchers)
         threads.push_back(std::async(std::launch::async, launch_through_window, form, of_thread, opens));
     int ended = 0;
     for (auto &thread : threads)
@@ -247,34 +249,35 @@ static void saturate(Arguments &arguments)
 }
 
 // Real work is in flight all through the capture, and its pauses give the pacing thread time to act.
-static void capture_and_replay(Lane &lane, Lane &side, cudaStream_t fork, cudaStreamCaptureMode mode)
+static void capture_and_replay(Launcher &launcher, Launcher &side, cudaStream_t fork,
+                               cudaStreamCaptureMode mode)
 {
     constexpr size_t KERNELS = 3;
     cudaEvent_t event;
     CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    lane.launch_on(lane.stream);
-    CHECK(cudaStreamBeginCapture(lane.stream, mode));
-    cudaStream_t previous = lane.stream;
-    for (cudaStream_t stream : {lane.stream, fork, lane.stream}) {
+    launcher.launch_on(launcher.stream);
+    CHECK(cudaStreamBeginCapture(launcher.stream, mode));
+    cudaStream_t previous = launcher.stream;
+    for (cudaStream_t stream : {launcher.stream, fork, launcher.stream}) {
         if (stream != previous) {
             CHECK(cudaEventRecord(event, previous));
             CHECK(cudaStreamWaitEvent(stream, event, 0));
         }
-        lane.launch_on(stream);
+        launcher.launch_on(stream);
         side.launch_on(side.stream);
         previous = stream;
         std::this_thread::sleep_for(3ms);
     }
     cudaGraph_t graph;
-    CHECK(cudaStreamEndCapture(lane.stream, &graph));
+    CHECK(cudaStreamEndCapture(launcher.stream, &graph));
     size_t nodes = 0;
     CHECK(cudaGraphGetNodes(graph, nullptr, &nodes));
     if (nodes != KERNELS)
         throw std::runtime_error("the graph has " + std::to_string(nodes) + " nodes for 3 kernels");
     cudaGraphExec_t executable;
     CHECK(cudaGraphInstantiateWithFlags(&executable, graph, 0));
-    CHECK(cudaGraphLaunch(executable, lane.stream));
-    CHECK(cudaStreamSynchronize(lane.stream));
+    CHECK(cudaGraphLaunch(executable, launcher.stream));
+    CHECK(cudaStreamSynchronize(launcher.stream));
     CHECK(cudaGraphExecDestroy(executable));
     CHECK(cudaGraphDestroy(graph));
     CHECK(cudaEventDestroy(event));
@@ -289,7 +292,7 @@ static void capture(Arguments &arguments)
         {"relaxed", cudaStreamCaptureModeRelaxed}};
     cudaStreamCaptureMode mode = modes.at(next<std::string>(arguments));
     // Any use of the legacy default stream breaks the capture of a blocking stream.
-    Lane blocking(cudaStreamDefault), on_thread_stream, fork, side, of_other_thread;
+    Launcher blocking(cudaStreamDefault), on_thread_stream, fork, side, of_other_thread;
     on_thread_stream.stream = cudaStreamPerThread;
     double end = now() + LEAD_IN + WINDOW;
     auto other_thread = std::async(std::launch::async, [&] {
@@ -301,26 +304,26 @@ static void capture(Arguments &arguments)
     for (; graphs < 4 || now() < end; graphs++)
         capture_and_replay(graphs % 2 ? on_thread_stream : blocking, side, fork.stream, mode);
     other_thread.get();
-    for (Lane *lane : {&blocking, &on_thread_stream, &side, &of_other_thread})
-        lane->verify();
+    for (Launcher *launcher : {&blocking, &on_thread_stream, &side, &of_other_thread})
+        launcher->verify();
     answer("graphs", graphs);
 }
 
 static void leave_work_in_flight()
 {
-    Lane lane;
+    Launcher launcher;
     for (int i = 0; i < 15; i++)
-        lane.launch_on(lane.stream);
+        launcher.launch_on(launcher.stream);
 }
 
 static void destroy_streams(Arguments &)
 {
-    Lane lane;
-    for (double end = now() + WINDOW; now() < end; lane.verify()) {
+    Launcher launcher;
+    for (double end = now() + WINDOW; now() < end; launcher.verify()) {
         cudaStream_t stream;
         CHECK(cudaStreamCreate(&stream));
         for (int i = 0; i < 3; i++)
-            lane.launch_on(stream);
+            launcher.launch_on(stream);
         CHECK(cudaStreamDestroy(stream));
     }
 }
@@ -349,14 +352,14 @@ static void reset_device(Arguments &)
 // Keeps the GPU busy until the program ends.
 static void stay_busy(Arguments &)
 {
-    Lane first;
+    Launcher first;
     first.launch_on(first.stream);
     first.verify();
-    std::thread([lane = first]() mutable {
-        CHECK(cuCtxSetCurrent(lane.context));
+    std::thread([launcher = first]() mutable {
+        CHECK(cuCtxSetCurrent(launcher.context));
         for (;;) {
-            lane.launch_on(lane.stream);
-            CHECK(cudaStreamSynchronize(lane.stream));
+            launcher.launch_on(launcher.stream);
+            CHECK(cudaStreamSynchronize(launcher.stream));
         }
     }).detach();
 }

@@ -96,15 +96,15 @@ def test_pytorch_total(quota):
 
 def test_vulkan_total_and_graphics_list(machine, quota):
     quota.oracle.graphics = True
-    member = quota.start(vulkan_workload(machine.card))
+    inside = quota.start(vulkan_workload(machine.card))
     neighbour = machine.start(vulkan_workload(machine.card))
-    for workload in member, neighbour:
+    for workload in inside, neighbour:
         workload.ask("init")
         workload.ask("take", "vulkan", 256 * MIB)
-    assert member.ask("memory")["total"] == LIMIT
+    assert inside.ask("memory")["total"] == LIMIT
     assert neighbour.pid in machine.card.processes(graphics=True)
     sources = quota.start(inspector_command(machine)).ask("processes", "Graphics")["sources"]
-    assert_lists(sources, {member.pid: quota.oracle.by_process()[member.pid]})
+    assert_lists(sources, {inside.pid: quota.oracle.by_process()[inside.pid]})
 
 
 def test_devices_command(machine, quota):

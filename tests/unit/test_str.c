@@ -42,7 +42,7 @@ TEST(trimming_takes_spaces_and_matching_quotes)
     }
 }
 
-TEST(defusing_keeps_only_printable_utf8)
+TEST(sanitizing_keeps_only_printable_utf8)
 {
     static const struct {
         const char *given;
@@ -105,7 +105,7 @@ int main(void)
         cmocka_unit_test(sizes_have_three_digits),
         cmocka_unit_test(copies_are_terminated_and_tell_of_a_cut),
         cmocka_unit_test(trimming_takes_spaces_and_matching_quotes),
-        cmocka_unit_test(defusing_keeps_only_printable_utf8),
+        cmocka_unit_test(sanitizing_keeps_only_printable_utf8),
         cmocka_unit_test(distance_counts_edits),
         cmocka_unit_test(the_hash_that_ledgers_store_is_fnv_1a),
         cmocka_unit_test(uuids_go_to_text_and_back),
