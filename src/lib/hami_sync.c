@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "config/parse.h"
-#include "hami/region_update.h"
+#include "hami/shared_region.h"
 #include "lib/compute/compute.h"
 #include "lib/memory/memory.h"
 #include "util/clock.h"

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 
 #include "cli/cli.h"
-#include "cli/oci/hook.h"
+#include "cli/oci/oci.h"
 #include "cli/output/file.h"
 #include "cli/output/json.h"
 #include "cli/run/preflight.h"

@@ -1,7 +1,7 @@
 /* A CDI spec's mounts are the same for every container, so the hook creates each container's own three files
  * in a directory on the host, and mounts them one by one: the ledger, /etc/gpuquota.conf and
  * /etc/ld.so.preload. The container thus reaches no directory of the host, and needs no variable. */
-#include "cli/oci/hook.h"
+#include "cli/oci/oci.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -15,7 +15,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "cli/oci/state.h"
 #include "cli/run/gc.h"
 #include "config/file.h"
 #include "hami/read.h"

@@ -1,4 +1,4 @@
-#include "cli/oci/state.h"
+#include "cli/oci/oci.h"
 
 #include <errno.h>
 #include <jansson.h>

@@ -1,5 +1,7 @@
 /* The two hooks of the CDI spec. The runtime calls them on the host, with the container's state on stdin. */
 #pragma once
+#include <limits.h>
+
 #include "util/error.h"
 
 /* Inside the container. The directory is at the top, so that its path passes no symbolic link of the image.
@@ -12,3 +14,16 @@
 bool oci_hook_create(const char *setting, struct error *error);
 
 bool oci_hook_stop(struct error *error);
+
+/* What the runtime says of the container (state.c). */
+struct oci_container {
+    char id[NAME_MAX + 1]; /* valid as a file name */
+    char bundle[PATH_MAX], root[PATH_MAX];
+    int pid; /* 0 once it has stopped */
+};
+
+/* Reads the state from stdin. It has everything but the root. */
+bool oci_read_state(struct oci_container *container, struct error *error);
+
+/* From the bundle's config.json. */
+bool oci_find_root(struct oci_container *container, struct error *error);
