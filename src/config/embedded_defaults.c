@@ -40,21 +40,36 @@ static const struct defaults_note *find_note(const char *notes, size_t size, siz
     return NULL;
 }
 
+static const struct defaults_note *note_of(const struct dl_phdr_info *object)
+{
+    const struct defaults_note *note = NULL;
+    for (const ElfW(Phdr) *segment = object->dlpi_phdr;
+         !note && segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
+        if (segment->p_type == PT_NOTE && segment->p_vaddr) /* else it is not loaded */
+            note = find_note((const char *)(object->dlpi_addr + segment->p_vaddr), segment->p_memsz,
+                             segment->p_align == 8 ? 8 : 4);
+    return note;
+}
+
 static int copy_first_text(struct dl_phdr_info *object, size_t size, void *text)
 {
     (void)size;
-    for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum;
-         segment++) {
-        if (segment->p_type != PT_NOTE || !segment->p_vaddr) /* not loaded */
-            continue;
-        const struct defaults_note *note = find_note((const char *)(object->dlpi_addr + segment->p_vaddr),
-                                                     segment->p_memsz, segment->p_align == 8 ? 8 : 4);
-        if (note && *note->text) {
-            str_copy(text, DEFAULTS_TEXT_MAX, note->text);
-            return 1;
-        }
-    }
-    return 0;
+    const struct defaults_note *note = note_of(object);
+    if (!note || !*note->text)
+        return 0;
+    str_copy(text, DEFAULTS_TEXT_MAX, note->text);
+    return 1;
+}
+
+static int has_name_and_note(struct dl_phdr_info *object, size_t size, void *name)
+{
+    (void)size;
+    return strcmp(object->dlpi_name, name) == 0 && note_of(object);
+}
+
+bool loaded_object_is_ours(const char *name)
+{
+    return dl_iterate_phdr(has_name_and_note, (void *)name);
 }
 
 bool settings_from_loaded_library(struct settings *settings, struct error *error)

@@ -1,5 +1,6 @@
 /* Defaults that `gpuquota bake` embeds in the library file, for a pod that is given only that file. They are
- * config text in an ELF note, so that the CLI and any other copy of the library in the process can read them. */
+ * config text in an ELF note, so that the CLI and any other copy of the library in the process can read them.
+ */
 #pragma once
 #include "config/settings.h"
 
@@ -20,7 +21,10 @@ extern const struct defaults_note defaults_note;
 
 /* Takes up to DEFAULTS_TEXT_MAX - 1 bytes. Refuses the settings that cannot be embedded: limits and paths. */
 bool settings_from_defaults_text(const char *origin, const char *text, struct settings *settings,
-                              struct error *error);
+                                 struct error *error);
 
 /* From the first loaded copy of the library that has any; else empty. */
 bool settings_from_loaded_library(struct settings *settings, struct error *error);
+
+/* Whether the object that the dynamic linker has under this name is a copy of the library. */
+bool loaded_object_is_ours(const char *name);

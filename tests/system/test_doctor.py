@@ -221,6 +221,7 @@ def test_the_config_file_is_checked_for_every_user(host, text, cause):
     ("sed -i '1s/^/# /' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
     ("sed -i '1s/stage/gone/' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
     (r"sed -i '1s/$/\r/' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
+    ("sed -i '1c /stage/sim/libcuda.so.1' /etc/ld.so.preload", "names no libgpuquota.so that loads"),
     ("sed -i '1s|^/||' /etc/ld.so.preload", "give its full path"),
     ("chmod 600 /etc/ld.so.preload", r"chmod a\+r /etc/ld.so.preload"),
     ("chmod 600 /etc/gpuquota.conf", r"chmod a\+r /etc/gpuquota.conf"),

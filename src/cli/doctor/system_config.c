@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "cli/doctor/checks.h"
+#include "config/embedded_defaults.h"
 #include "config/file.h"
 #include "node/quotas.h"
 #include "util/file.h"
@@ -64,7 +65,8 @@ static const char *find_preloaded(char *list)
     for (char *entry; (entry = strsep(&list, ": \t\n"));) {
         void *library = *entry ? dlopen(entry, RTLD_LAZY | RTLD_NOLOAD) : NULL;
         struct link_map *object;
-        if (library && dlsym(library, "cuMemAllocManaged") && dlinfo(library, RTLD_DI_LINKMAP, &object) == 0)
+        if (library && dlinfo(library, RTLD_DI_LINKMAP, &object) == 0 &&
+            loaded_object_is_ours(object->l_name))
             return *entry == '/' && strchr(entry, '$') ? object->l_name : entry;
     }
     return NULL;
