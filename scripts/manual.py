@@ -61,8 +61,10 @@ def ask(program: str, *words: str) -> str:
 
 
 def read_commands(program: str) -> List[Command]:
-    return [Command(**{**command, "options": [Option(**option) for option in command["options"]] + [HELP]})
-            for command in json.loads(ask(program, "--describe"))]
+    described = json.loads(ask(program, "--describe"))
+    for command in described:
+        command["options"] = [Option(**option) for option in command["options"]] + [HELP]
+    return [Command(**command) for command in described]
 
 
 def roff(text: str) -> str:

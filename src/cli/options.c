@@ -105,7 +105,7 @@ static bool apply_value(const struct child_input *input, const struct argp_optio
                         const char *last_word)
 {
     const struct command *command = input->parser->command;
-    if (value == last_word && (str_starts_with(value, "--") || strcmp(value, "-h") == 0))
+    if (value && value == last_word && (str_starts_with(value, "--") || strcmp(value, "-h") == 0))
         return usage_error(command, "--%s needs a value, but %.100s follows it", option->name, value);
     return input->group->apply(option->key, value, input->target) &&
            (!value || *value ||

@@ -105,6 +105,15 @@ def test_shards_become_a_limit(cluster):
     assert output(cluster.user("srun", "--gres=shard:3", "fill-gpu")) == filled(3 * SHARD_MIB)
 
 
+def test_a_task_without_a_gpu_keeps_its_quota_active_until_the_step_ends(cluster):
+    task = cluster.start(*cluster.submitting("srun", "--gres=shard:1", "sh", "-c", "echo $SLURM_JOB_ID; cat"),
+                         stdin=subprocess.PIPE)
+    job = int(task.stdout.readline())
+    assert cluster.quota_of(job)["active"]
+    task.communicate()
+    wait_until(lambda: not cluster.quota_of(job)["active"])
+
+
 def test_each_gpu_has_its_own_number_of_shards(cluster):
     """With the first GPU taken whole, the shard is one of the second's two."""
     first = cluster.start(*cluster.submitting("srun", "--gres=gpu:fine:1", "sh", "-c", "echo held; cat"),

@@ -312,6 +312,18 @@ def test_hang_up(prefix, terminal, tmp_path, inside, expected):
         assert reader.signals_until_marker(job if prefix else pid) == expected
 
 
+def test_hang_up_of_the_sessions_leader(prefix, started):
+    """As under ssh -t. Only the leader is signalled."""
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(["setsid", "--ctty", *prefix, *COUNTER], stdin=theirs, stdout=subprocess.PIPE)
+    started(process.pid)
+    os.close(theirs)
+    reader = Reader(process.stdout.fileno())
+    started(reader.number("pid"))
+    os.close(ours)
+    assert reader.signals_until_marker(process.pid) == [SIGHUP]
+
+
 @pytest.mark.parametrize("number", [SIGTERM, SIGKILL])
 @pytest.mark.parametrize("script", [[], ["sh", "-c", '"$@"; :', "sh"]], ids=["leader", "member"])
 def test_a_command_behind_setsid_survives_its_old_group(prefix, launch, number, script):

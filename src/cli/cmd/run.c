@@ -43,7 +43,8 @@ static const struct option_group run_options = {
         ABBREVIATION("r"),
         ABBREVIATION("re"),
         {"profile", KEY_PROFILE, "FILE",
-         .doc = "record memory over time by library: a Perfetto trace, or a web page if FILE ends in .html; "
+         .doc = "record memory over time by library: a Perfetto trace, or a web page if FILE ends in .html "
+                "or .htm; "
                 "may be repeated"},
         ABBREVIATION("p"),
         ABBREVIATION("pr"),
