@@ -6,11 +6,11 @@
 #include <sys/auxv.h>
 #include <unistd.h>
 
+#include "config/parse.h"
 #include "util/file.h"
 
 enum {
-    REMEMBERED_MAX = 80,
-    FILE_SIZE_MAX = 1 << 18,
+    REMEMBERED_MAX = 80
 };
 
 static char *remembered[REMEMBERED_MAX + 1]; /* written only by the library's constructor */
@@ -49,29 +49,36 @@ const char *environment_get(const char *name)
     return getauxval(AT_SECURE) ? NULL : getenv(name);
 }
 
+static bool copy_entries(FILE *from, FILE *to, char separator)
+{
+    char *line = NULL;
+    size_t capacity = 0;
+    while (getdelim(&line, &capacity, separator, from) > 0) {
+        if (separator == '\n') /* a person has edited it */
+            replace_typography(line);
+        const char *entry = str_trim(line);
+        fwrite(entry, 1, strlen(entry) + 1, to);
+    }
+    free(line);
+    return feof(from) && !ferror(to) && fflush(to) == 0;
+}
+
 bool variables_read(struct variables *variables, const char *path, char separator)
 {
     *variables = (struct variables){0};
-    char *text = access(path, F_OK) == 0 ? malloc(FILE_SIZE_MAX) : NULL;
-    ssize_t length = text ? file_read(path, text, FILE_SIZE_MAX) : -1;
-    if (length < 0) {
-        int reason = errno;
-        free(text);
-        errno = reason;
-        return false;
-    }
-    variables->text = text;
-    for (char *line = text, *end; line < text + length; line = end + 1) {
-        end = strchrnul(line, separator);
-        *end = '\0';
-        const char *entry = str_trim(line);
-        size_t size = strlen(entry) + 1;
-        if (*entry) {
-            memmove(text + variables->size, entry, size);
-            variables->size += size;
-        }
-    }
-    return true;
+    /* A missing file is found out without a descriptor, which may be hard to get. */
+    FILE *file = access(path, F_OK) == 0 ? file_open_stream(path) : NULL;
+    FILE *copy = file ? open_memstream(&variables->text, &variables->size) : NULL;
+    bool is_read = copy && copy_entries(file, copy, separator);
+    int reason = errno;
+    if (copy)
+        fclose(copy);
+    if (file)
+        fclose(file);
+    if (!is_read)
+        variables_free(variables);
+    errno = reason;
+    return is_read;
 }
 
 void variables_free(struct variables *variables)

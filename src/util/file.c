@@ -42,7 +42,7 @@ int file_open(const char *path, int flags, mode_t mode)
 
 FILE *file_open_stream(const char *path)
 {
-    int fd = file_open(path, O_RDONLY, 0);
+    int fd = file_open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY, 0);
     FILE *stream = fd < 0 ? NULL : fdopen(fd, "r");
     if (!stream)
         file_close(fd);

@@ -231,3 +231,16 @@ def test_an_operator_can_lock_settings_against_a_pod(node, where):
     assert said.count(f"GPUQUOTA_HEADROOM is locked by {where}, and stays 512 MiB") == 1
     assert said.count(f"GPUQUOTA_MODE is locked by {where}, and stays enforce") == 1
     assert node.shell(TOTAL, env={**env, CACHE: "/missing/a.cache"}).returncode != 0
+
+
+def test_the_limit_is_found_behind_many_other_variables(node):
+    """Kubernetes gives a pod variables for every service in its namespace."""
+    services = {f"SERVICE_{number}_PORT": "x" * 100 for number in range(4000)}
+    container = Container(node, {**services, **variables(2048)})
+    assert container.total({}, user="alice") == (2048, "")
+    container.stop()
+
+
+def test_the_override_file_may_begin_with_a_byte_order_mark(node):
+    node.write("/overrideEnv", f"\ufeff{LIMIT}=3g\r\n")
+    assert node.total(env=variables(2048)) == 3072
