@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <pwd.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -46,38 +45,33 @@ struct file_parser {
 };
 
 /* Not with fgetpwent_r: on musl, which lacks it, the library would stop every program from starting. */
-static bool find_in_passwd_file(struct user *user, char *buffer)
+static bool parse_passwd_line(char *line, void *context)
 {
-    FILE *file = file_open_stream("/etc/passwd");
-    if (!file)
-        return false;
+    struct user *user = context;
     char number[16];
     str_format(number, sizeof number, ":%u:", (unsigned)user->uid);
-    while (!*user->name && fgets(buffer, PASSWD_ENTRY_MAX, file)) {
-        const char *password = strchr(buffer, ':'), *uid = password ? strchr(password + 1, ':') : NULL;
-        if (uid && *buffer != '#' && str_starts_with(uid, number))
-            str_format(user->name, sizeof user->name, "%.*s", (int)(password - buffer), buffer);
-    }
-    fclose(file);
+    const char *password = strchr(line, ':'), *uid = password ? strchr(password + 1, ':') : NULL;
+    if (uid && *line != '#' && str_starts_with(uid, number))
+        str_format(user->name, sizeof user->name, "%.*s", (int)(password - line), line);
     return *user->name;
 }
 
 /* Returns 0 or an errno. */
-static int ask_name_service(struct user *user, char *buffer)
+static int ask_name_service(struct user *user)
 {
     struct passwd entry, *found = NULL;
-    int reason = getpwuid_r(user->uid, &entry, buffer, PASSWD_ENTRY_MAX, &found);
+    char *buffer = malloc(PASSWD_ENTRY_MAX);
+    int reason = buffer ? getpwuid_r(user->uid, &entry, buffer, PASSWD_ENTRY_MAX, &found) : ENOMEM;
     if (found)
         str_copy(user->name, sizeof user->name, entry.pw_name);
+    free(buffer);
     return reason == ENOENT || reason == ESRCH ? 0 : reason;
 }
 
 /* The name service loads modules into the host and may go to the network, so it is the last resort. */
 static bool look_up(struct user *user, struct error *error)
 {
-    char *buffer = malloc(PASSWD_ENTRY_MAX);
-    int reason = !buffer ? ENOMEM : find_in_passwd_file(user, buffer) ? 0 : ask_name_service(user, buffer);
-    free(buffer);
+    int reason = file_find_line("/etc/passwd", parse_passwd_line, user) ? 0 : ask_name_service(user);
     user->is_looked_up = true;
     return !reason || fail(error, "cannot find the name of user %u (%s); write users by number",
                            (unsigned)user->uid, errno_text(reason));

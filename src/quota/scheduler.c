@@ -1,11 +1,8 @@
 #include "quota/scheduler.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <link.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -31,25 +28,14 @@ static bool is_container_directory(const char *directory)
 }
 
 /* Inside the container, only the mount table shows which of the node's directories is mounted where. */
-static bool find_mounted_directory(char point[LEDGER_PATH])
+static bool is_container_mount(char *line, void *point)
 {
-    FILE *mounts = file_open_stream("/proc/self/mountinfo");
-    if (!mounts)
-        return false;
-    char *line = NULL;
-    size_t room = 0;
-    bool found = false;
-    while (!found && getline(&line, &room, mounts) > 0) {
-        char *rest, *source = strtok_r(line, " ", &rest);
-        for (int field = 1; field < 4 && source; field++)
-            source = strtok_r(NULL, " ", &rest);
-        const char *target = source ? strtok_r(NULL, " ", &rest) : NULL;
-        found = target && is_container_directory(source) && str_ends_with(target, "/vgpu") &&
-                str_copy(point, LEDGER_PATH, target);
-    }
-    free(line);
-    fclose(mounts);
-    return found;
+    char *rest, *source = strtok_r(line, " ", &rest);
+    for (int field = 1; field < 4 && source; field++)
+        source = strtok_r(NULL, " ", &rest);
+    const char *target = source ? strtok_r(NULL, " ", &rest) : NULL;
+    return target && is_container_directory(source) && str_ends_with(target, "/vgpu") &&
+           str_copy(point, LEDGER_PATH, target);
 }
 
 static bool ledger_of_cache(const char *cache, char ledger[LEDGER_PATH])
@@ -86,7 +72,7 @@ static void use_mounted_cache(struct hami_env *hami, const char *point)
     struct stat status;
     time_t newest = 0;
     for (struct dirent *entry; (entry = readdir(listing));) {
-        if (!str_ends_with(entry->d_name, HAMI_CACHE_SUFFIX) ||
+        if (!is_named_as_a_cache(entry->d_name) ||
             fstatat(dirfd(listing), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
             !S_ISREG(status.st_mode) || status.st_mtime < newest)
             continue;
@@ -135,7 +121,7 @@ static void find_unnamed_cache(struct hami_env *hami)
         return;
     }
     *hami->cache = '\0';
-    if (find_mounted_directory(path)) {
+    if (file_find_line("/proc/self/mountinfo", is_container_mount, path)) {
         use_mounted_cache(hami, path);
         hami->has_lost_variables = !hami->gives_limits;
     }

@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -70,6 +72,23 @@ ssize_t file_read(const char *path, char *text, size_t size)
     file_close(fd);
     text[length] = '\0';
     return got < 0 ? -1 : (ssize_t)length;
+}
+
+bool file_find_line(const char *path, bool (*matches)(char *line, void *context), void *context)
+{
+    FILE *file = file_open_stream(path);
+    if (!file)
+        return false;
+    char *line = NULL;
+    size_t capacity = 0;
+    bool found = false;
+    while (!found && getline(&line, &capacity, file) > 0) {
+        *strchrnul(line, '\n') = '\0';
+        found = matches(line, context);
+    }
+    free(line);
+    fclose(file);
+    return found;
 }
 
 bool file_allocate(int fd, off_t offset, size_t size)

@@ -21,6 +21,10 @@ DIR *file_open_directory(const char *path);
 /* Reads up to size - 1 bytes and terminates them. Returns the length, or -1 with errno. */
 ssize_t file_read(const char *path, char *text, size_t size);
 
+/* Passes each line of a file, without its newline, to `matches` until that returns true. False if none does,
+ * or the file cannot be read. The line may be modified. */
+bool file_find_line(const char *path, bool (*matches)(char *line, void *context), void *context);
+
 /* Allocates disk space, and extends the file if need be, so that a mapping of the range cannot raise SIGBUS.
  * Beyond `ulimit -f` it fails with EFBIG, without SIGXFSZ. */
 bool file_allocate(int fd, off_t offset, size_t size);

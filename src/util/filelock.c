@@ -68,20 +68,23 @@ bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
     return file_find_lock(fd, offset, length, &offset) != 0;
 }
 
+/* Lines such as "lock: 1: OFDLCK ADVISORY READ -1 00:05:97 START END", for this description alone. */
+static bool keep_lowest_name(char *line, void *context)
+{
+    uint64_t *lowest = context;
+    const char *last = str_starts_with(line, "lock:") ? strrchr(line, ' ') : NULL;
+    uint64_t offset = last ? strtoull(last, NULL, 10) : 0;
+    if (offset / FIRST_NAME == 1 && (!*lowest || offset < *lowest))
+        *lowest = offset;
+    return false;
+}
+
 static uint64_t lowest_name(int fd)
 {
-    char path[40], text[4096];
-    str_format(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    char path[40];
     uint64_t lowest = 0;
-    /* Lines such as "lock: 1: OFDLCK ADVISORY READ -1 00:05:97 START END", for this description alone. */
-    for (char *line = file_read(path, text, sizeof text) > 0 ? text : NULL, *end;
-         line && (end = strchr(line, '\n')); line = end + 1) {
-        *end = '\0';
-        const char *last = str_starts_with(line, "lock:") ? strrchr(line, ' ') : NULL;
-        uint64_t offset = last ? strtoull(last, NULL, 10) : 0;
-        if (offset / FIRST_NAME == 1 && (!lowest || offset < lowest))
-            lowest = offset;
-    }
+    str_format(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    file_find_line(path, keep_lowest_name, &lowest);
     return lowest;
 }
 

@@ -61,20 +61,16 @@ bool proc_walk_ancestors(bool (*visit)(int32_t pid, void *context), void *contex
     return true;
 }
 
+static bool has_ending(char *line, void *ending)
+{
+    return str_ends_with(line, ending);
+}
+
 bool process_maps_file(int32_t pid, const char *ending)
 {
-    char path[32], *line = NULL;
-    size_t capacity = 0;
-    bool found = false;
+    char path[32];
     str_format(path, sizeof path, "/proc/%d/maps", pid);
-    FILE *maps = file_open_stream(path);
-    if (!maps)
-        return false;
-    while (!found && getline(&line, &capacity, maps) > 0)
-        found = str_ends_with(str_trim(line), ending);
-    free(line);
-    fclose(maps);
-    return found;
+    return file_find_line(path, has_ending, (void *)ending);
 }
 
 static uint64_t namespace_of(const char *name)
@@ -140,18 +136,28 @@ bool process_is_exiting(const struct process_id *id)
 }
 
 /* A process's PIDs, from the namespace of /proc inwards. */
-static int read_pid_chain(const char *name, int32_t pids[NAMESPACE_DEPTH_MAX])
+struct pid_chain {
+    int depth;
+    int32_t pids[NAMESPACE_DEPTH_MAX];
+};
+
+static bool parse_pid_chain(char *line, void *context)
 {
-    char path[64], text[4096];
+    struct pid_chain *chain = context;
+    if (!str_starts_with(line, "NSpid:"))
+        return false;
+    for (line += strlen("NSpid:"); chain->depth < NAMESPACE_DEPTH_MAX && *line == '\t';)
+        chain->pids[chain->depth++] = (int32_t)strtol(line, &line, 10);
+    return true;
+}
+
+static struct pid_chain read_pid_chain(const char *name)
+{
+    char path[64];
+    struct pid_chain chain = {0};
     str_format(path, sizeof path, "/proc/%s/status", name);
-    char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, "\nNSpid:") : NULL;
-    if (!field)
-        return 0;
-    field += strlen("\nNSpid:");
-    int depth = 0;
-    while (depth < NAMESPACE_DEPTH_MAX && *field == '\t')
-        pids[depth++] = (int32_t)strtol(field, &field, 10);
-    return depth;
+    file_find_line(path, parse_pid_chain, &chain);
+    return chain;
 }
 
 struct translation {
@@ -167,15 +173,14 @@ static bool translate_one(int32_t pid, void *context)
     char name[16];
     str_format(name, sizeof name, "%d", pid);
     uint64_t namespace = namespace_of(name);
-    int32_t chain[NAMESPACE_DEPTH_MAX];
-    int depth = -1;
+    struct pid_chain chain = {.depth = -1};
     for (size_t i = 0; namespace && i < job->count; i++) {
         if (job->pids[i] || job->ids[i]->namespace != namespace)
             continue;
-        if (depth < 0)
-            depth = read_pid_chain(name, chain);
-        if (depth > job->own_depth && chain[depth - 1] == job->ids[i]->pid)
-            job->pids[i] = chain[job->own_depth - 1];
+        if (chain.depth < 0)
+            chain = read_pid_chain(name);
+        if (chain.depth > job->own_depth && chain.pids[chain.depth - 1] == job->ids[i]->pid)
+            job->pids[i] = chain.pids[job->own_depth - 1];
     }
     return true;
 }
@@ -188,8 +193,7 @@ void process_translate(const struct process_id *const *ids, int32_t *pids, size_
         pids[i] = ids[i]->namespace == own ? ids[i]->pid : 0;
         any_foreign |= ids[i]->namespace != own;
     }
-    int32_t chain[NAMESPACE_DEPTH_MAX];
-    struct translation job = {ids, pids, count, any_foreign ? read_pid_chain("self", chain) : 0};
+    struct translation job = {ids, pids, count, any_foreign ? read_pid_chain("self").depth : 0};
     if (job.own_depth)
         proc_walk("/proc", translate_one, &job);
 }

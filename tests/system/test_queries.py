@@ -1,11 +1,12 @@
 """What programs see inside a quota: its memory, its processes and nobody else's, on the right GPU."""
 
 import json
+import os
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, cuda, rm
 from harness.machine import NEW_PID_NAMESPACE
-from harness.needs import needs_namespaces
+from harness.needs import needs_namespaces, require
 from harness.paths import CLI
 
 # One release from each side of every change in how the driver lists processes and samples.
@@ -106,6 +107,15 @@ def test_one_quota_in_two_namespaces_gives_each_caller_its_own_pids(machine):
     inside("cuda.start(); cuda.alloc(GIB)"), outside("cuda.start()")
     assert inside("nvml.processes()") == [(1, CONTEXT_BYTES + GIB)]
     assert dict(outside("nvml.processes()")) == machine.figures()
+    assert machine.holders() == machine.figures()
+
+
+@needs_namespaces
+def test_the_pid_of_a_process_in_many_groups_is_found(machine):
+    require(os.geteuid() == 0, "setting groups needs root")
+    groups = ["setpriv", "--groups", ",".join(map(str, range(60000, 61000)))]
+    job = machine.job("4G", inside=[*groups, "unshare", "--pid", "--kill-child", "--mount-proc"])
+    job("cuda.start()")
     assert machine.holders() == machine.figures()
 
 
