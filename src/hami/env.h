@@ -22,8 +22,8 @@ struct hami_env {
     enum core_policy policy;
     int32_t priority, log_level;
     bool gives_limits; /* some limit variable is set, even if to 0 */
-    uint32_t memory_variables,
-        compute_variables; /* those that are set: bit 0 for NAME, bit 1 for NAME_0... */
+    /* Those that are set: bit 0 for NAME, bit 1 for NAME_0, and so on. */
+    uint32_t memory_variables, compute_variables;
     uint64_t start_id; /* if these are the variables that the container was started with, names that start */
     bool has_lost_variables; /* the scheduler's directory is mounted, but no variable gives a limit */
     bool is_in_fallback;     /* KAI's directory cannot be created, so the cache is elsewhere */

@@ -42,8 +42,8 @@ struct ledger_failure {
     _Atomic uint64_t number;        /* from 1; 0 while it is being written */
     _Atomic uint64_t granted_after; /* the largest request granted to the same slot since */
     struct failure_facts facts;
-    struct failure_holder
-        holders[LEDGER_FAILURE_HOLDERS]; /* the slot that failed, then its GPU, then others */
+    /* The slot that failed, then the others on its GPU, then the rest. */
+    struct failure_holder holders[LEDGER_FAILURE_HOLDERS];
 };
 
 /* The last time that a process's GPU memory could not be counted. */

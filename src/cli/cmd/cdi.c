@@ -16,8 +16,8 @@
 #include "util/math.h"
 
 #define KIND "gpuquota.local/limit"
-#define CDI_VERSION \
-    "0.5.0" /* the first whose names may start with a digit, and the last that podman 4.3 reads */
+/* The first version whose names may start with a digit, and the last that podman 4.3 reads. */
+#define CDI_VERSION "0.5.0"
 
 enum {
     PRESETS_MAX = 256,
@@ -68,9 +68,9 @@ static bool add_memory(struct spec *spec, const char *text, struct error *error)
         preset = percent_preset("mem", "GPUQUOTA_MEMORY", limit_value_text(limits.memory));
     } else {
         uint64_t mebibytes = round_up(limits.memory, MIB) / MIB;
-        bool is_complete = mebibytes % 1024 == 0;
+        bool is_whole_gib = mebibytes % 1024 == 0;
         str_format(preset.name, sizeof preset.name, "%" PRIu64 "%c",
-                   is_complete ? mebibytes / 1024 : mebibytes, is_complete ? 'g' : 'm');
+                   is_whole_gib ? mebibytes / 1024 : mebibytes, is_whole_gib ? 'g' : 'm');
         str_format(preset.setting, sizeof preset.setting, "GPUQUOTA_MEMORY=%s", preset.name);
     }
     return add_preset(spec, &preset, error);
@@ -93,14 +93,14 @@ static bool add_usual_presets(struct spec *spec, struct error *error)
     static const struct preset modes[] = {{"burst", "GPUQUOTA_COMPUTE_POLICY=burst"},
                                           {"warn", "GPUQUOTA_MODE=warn"},
                                           {"measure", "# no limit"}};
-    bool good = true;
-    for (size_t i = 0; good && i < COUNT_OF(sizes); i++)
-        good = add_memory(spec, sizes[i], error);
-    for (size_t i = 0; good && i < COUNT_OF(shares); i++)
-        good = add_compute(spec, shares[i], error);
-    for (size_t i = 0; good && i < COUNT_OF(modes); i++)
-        good = add_preset(spec, &modes[i], error);
-    return good;
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(sizes); i++)
+        ok = add_memory(spec, sizes[i], error);
+    for (size_t i = 0; ok && i < COUNT_OF(shares); i++)
+        ok = add_compute(spec, shares[i], error);
+    for (size_t i = 0; ok && i < COUNT_OF(modes); i++)
+        ok = add_preset(spec, &modes[i], error);
+    return ok;
 }
 
 static bool fits_in_json(const char *path, struct error *error)
@@ -217,11 +217,11 @@ static bool write_spec(const char *const *outputs, struct spec *spec, struct err
     return true;
 }
 
-static int conclude(bool succeeded, const struct error *error, int otherwise)
+static int exit_status(bool succeeded, const struct error *error)
 {
     if (!succeeded)
         log_msg("%s", error->text);
-    return succeeded ? 0 : otherwise;
+    return succeeded ? 0 : EXIT_TROUBLE;
 }
 
 enum {
@@ -278,14 +278,14 @@ static int cdi_main(const struct command *command, int argc, char **argv)
     static struct cdi_arguments arguments;
     struct error error;
     if (!add_usual_presets(&arguments.spec, &error))
-        return conclude(false, &error, EXIT_TROUBLE);
+        return exit_status(false, &error);
     if (!parse_options(command, argc, argv, &arguments))
         return EXIT_USAGE;
     if (arguments.on_create)
-        return conclude(oci_hook_create(arguments.on_create, &error), &error, EXIT_TROUBLE);
+        return exit_status(oci_hook_create(arguments.on_create, &error), &error);
     if (arguments.on_stop)
-        return conclude(oci_hook_stop(&error), &error, EXIT_TROUBLE);
-    return conclude(write_spec(arguments.outputs, &arguments.spec, &error), &error, EXIT_TROUBLE);
+        return exit_status(oci_hook_stop(&error), &error);
+    return exit_status(write_spec(arguments.outputs, &arguments.spec, &error), &error);
 }
 
 const struct command cdi_command = {

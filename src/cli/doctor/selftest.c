@@ -57,13 +57,12 @@ static struct gpu_usage read_usage(const struct selftest *self, const char *path
     const struct gpu_snapshot *gpu = snapshot_gpu(&snapshot, &self->gpu.id);
     const uint32_t *options = snapshot.limits.options;
     if (gpu)
-        usage = (struct gpu_usage){true,
-                                   options[OPTION_MODE] == MODE_WARN,
-                                   options[OPTION_MANAGED] == MANAGED_IGNORE,
-                                   gpu->limit,
-                                   gpu->used,
-                                   0,
-                                   gpu->refusals};
+        usage = (struct gpu_usage){.is_known = true,
+                                   .only_warns = options[OPTION_MODE] == MODE_WARN,
+                                   .ignores_managed = options[OPTION_MANAGED] == MANAGED_IGNORE,
+                                   .limit = gpu->limit,
+                                   .used = gpu->used,
+                                   .refusals = gpu->refusals};
     for (size_t i = 0; gpu && i < gpu->process_count; i++)
         usage.child_used += gpu->processes[i].pid == self->child.pid ? gpu->processes[i].used : 0;
     snapshot_free(&snapshot);
@@ -210,24 +209,24 @@ struct driver_usage {
 static struct driver_usage read_driver_usage(struct selftest *self)
 {
     struct error ignored;
-    struct driver_usage figures = {0};
+    struct driver_usage usage = {0};
     static struct nvml_process processes[NVML_PROCESSES_MAX];
     size_t count;
     nvml_list_processes(&self->gpu, processes, &count);
     for (size_t i = 0; i < count; i++)
         if (processes[i].pid == self->child.pid && processes[i].bytes != UINT64_MAX)
-            figures.process = processes[i].bytes;
+            usage.process = processes[i].bytes;
 
     nvml_list_gpus(&self->gpus, &ignored);
     for (size_t i = 0; i < self->gpus.count; i++)
         if (gpu_id_equal(&self->gpus.items[i].id, &self->gpu.id))
-            figures.device = self->gpu.id.size - self->gpus.items[i].free_bytes;
-    return figures;
+            usage.device = self->gpu.id.size - self->gpus.items[i].free_bytes;
+    return usage;
 }
 
 /* Without a context, or in some PID namespaces, the driver does not list the child. Then the card's figure
  * must move by what the count does. Returns CUDA's status, and leaves a block taken. */
-static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, uint64_t *drivers)
+static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, uint64_t *by_driver)
 {
     for (int round = 0; round < ROUNDS; round++) {
         CUresult status = cuda_child_call(&self->child, CHILD_FREE, self->ordinal).status;
@@ -240,8 +239,8 @@ static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, ui
         struct driver_usage after = read_driver_usage(self);
         *counted =
             saturating_sub(read_usage(self, self->temporary.path).used, after.process ? 0 : counted_before);
-        *drivers = after.process ? after.process : saturating_sub(after.device, before.device);
-        if (is_near(*counted, *drivers) && *counted >= TEST_BLOCK)
+        *by_driver = after.process ? after.process : saturating_sub(after.device, before.device);
+        if (is_near(*counted, *by_driver) && *counted >= TEST_BLOCK)
             break;
     }
     return CUDA_SUCCESS;
@@ -279,11 +278,11 @@ static bool report_no_room(const struct selftest *self, uint64_t room)
 
 static bool try_allocations(struct selftest *self, uint64_t room)
 {
-    uint64_t counted = 0, drivers = 0;
+    uint64_t counted = 0, by_driver = 0;
     CUresult status = CUDA_SUCCESS;
     bool has_context = self->level_count == 0 && room >= ROOM_FOR_CONTEXT;
     if (!has_context)
-        status = compare_with_driver(self, &counted, &drivers);
+        status = compare_with_driver(self, &counted, &by_driver);
     /* Some GPUs have no virtual memory management, and so give no memory without a context. */
     bool needs_context = status > CUDA_SUCCESS && status != CUDA_ERROR_OUT_OF_MEMORY;
     if (needs_context && room < ROOM_FOR_CONTEXT)
@@ -292,14 +291,14 @@ static bool try_allocations(struct selftest *self, uint64_t room)
         if ((status = cuda_child_call(&self->child, CHILD_OPEN_CONTEXT, self->ordinal).status) !=
             CUDA_SUCCESS)
             return call_failed(self, "making a context", status);
-        status = compare_with_driver(self, &counted, &drivers);
+        status = compare_with_driver(self, &counted, &by_driver);
     }
     if (status != CUDA_SUCCESS)
         return call_failed(self, "an allocation within the limit", status);
 
-    if (!is_near(counted, drivers) || counted < TEST_BLOCK)
+    if (!is_near(counted, by_driver) || counted < TEST_BLOCK)
         return report_failure(self, CHECK, "gpuquota counts %s where the driver counts %s",
-                              size_text(counted).text, size_text(drivers).text);
+                              size_text(counted).text, size_text(by_driver).text);
     struct gpu_usage usage = read_usage(self, self->temporary.path);
     return check_levels_are_charged(self, usage.used) && check_refusal(self, usage) &&
            report_check(CHECK, CHECK_OK,

@@ -1,7 +1,6 @@
 /* The CUDA hooks of cuda_hooks.def. Each has three entry points, so that another preload keeps working and
  * never ends up calling itself:
- * - via_plt is exported, for programs that link libcuda. It calls the next definition, which may be a
- * preload's.
+ * - via_plt is exported, for programs that link libcuda. It calls the next definition, maybe a preload's.
  * - via_dlsym is what a lookup returns in place of libcuda's function. It calls only that function.
  * - via_interposer is returned in place of what another preload's dlsym gives for libcuda, and calls that. */
 #include <dlfcn.h>

@@ -203,7 +203,7 @@ static const char *file_name(const char *path)
     return slash ? slash + 1 : path;
 }
 
-bool is_libcuda(const char *path)
+static bool is_libcuda(const char *path)
 {
     return path && str_starts_with(file_name(path), "libcuda.so");
 }

@@ -40,8 +40,8 @@ static bool defines(const struct dynamic_section *section, uint32_t index, const
 
 struct gnu_hash {
     uint32_t bucket_count, first_symbol, bloom_words, bloom_shift;
-    ElfW(
-        Addr) bloom[]; /* followed by the buckets, and by each symbol's hash, which is odd at a chain's end */
+    /* The buckets follow, and then each symbol's hash, which is odd at the end of a chain. */
+    ElfW(Addr) bloom[];
 };
 
 static const uint32_t *buckets_of(const struct gnu_hash *table)

@@ -127,8 +127,8 @@ void exec_env_init(const void *next_ioctl)
         remember_link_target();
     else if (!(own_preload = item_for((const void *)exec_env_init)).length)
         inherited = NULL; /* /etc/ld.so.preload loads the library into every program */
-    if (inherited &&
-        next_item(first_item(inherited)).length) /* dladdr is slow: it reads all of libc's symbols */
+    /* dladdr is slow: it reads all of libc's symbols */
+    if (inherited && next_item(first_item(inherited)).length)
         next_preload = item_for(next_ioctl);
 }
 

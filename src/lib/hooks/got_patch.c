@@ -1,9 +1,10 @@
 /* Rebinds objects that the dynamic linker has bound past our hooks:
  * - A plugin opened with RTLD_DEEPBIND, and the libraries that it links, prefer libc's and libcuda's
- * definitions. Their GOT slots get the values that they would have had without the flag.
+ *   definitions. Their GOT slots get the values that they would have had without the flag.
  * - A namespace made by dlmopen has no preloads. Its objects get our dlopen and dlsym, and the main
- * namespace's libcuda in place of their own copy. The load hooks cannot act after the call, but a program
- * needs dlsym to use a plugin, so this is done there. */
+ *   namespace's libcuda in place of their own copy.
+ *
+ * The load hooks cannot act after the call. But a program needs dlsym to use a plugin, so it is done then. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
@@ -151,8 +152,7 @@ static void patch_object(const struct pass *pass, const struct link_map *map)
         for (size_t i = 0; i < section.relocation_bytes[list] / sizeof(ElfW(Rela)); i++) {
             const ElfW(Rela) *entry = &section.relocations[list][i];
             const ElfW(Sym) *symbol = &section.symbols[ELF64_R_SYM(entry->r_info)];
-            /* An undefined symbol with a value is a PLT entry that a lookup would find, and so call itself.
-             */
+            /* An undefined symbol with a value is a PLT entry, which would end up calling itself. */
             if (!IS_SLOT(ELF64_R_TYPE(entry->r_info)) || symbol->st_shndx != SHN_UNDEF || symbol->st_value)
                 continue;
             void *target = target_for(pass, map, section.names + symbol->st_name);

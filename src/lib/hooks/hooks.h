@@ -32,7 +32,6 @@ void cuda_hook_redirect(int hook);
 /* libc's own dlsym, for musl, which has no dladdr1 to find it with. */
 void *musl_dlsym(void);
 
-bool is_libcuda(const char *path);
 bool is_nvidia_library(const char *path);
 
 /* Patches the GOT of the objects loaded since the last call; see got_patch.c. The handle is that of any
