@@ -98,6 +98,10 @@ static uint32_t create_object(struct txn *txn, void *argument)
     classify(request->class_id, &kind, &parent_kind);
     if (parent_kind != KIND_FREE && object_at(txn, parent)->kind != parent_kind)
         return NV_INVALID_OBJECT_PARENT;
+    /* A real channel takes memory that no request sizes. Here it only needs that much to be free. */
+    if (kind == KIND_CHANNEL && card_of(object_at(txn, parent)->gpu)->heap_size &&
+        heap_view(txn, parent).free < 2 * MIB)
+        return NV_NO_MEMORY;
     creation->handle = request->handle;
     status = add_child(txn, kind, parent, &creation->handle, &index);
     if (status != NV_OK)

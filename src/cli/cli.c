@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "config/env.h"
+#include "nvidia/rm_ioctl.h"
 #include "util/bypass.h"
 
 static uintptr_t page_size;
@@ -56,6 +57,7 @@ void cli_init(int argc, char **argv)
     arguments_end = strchr(argv[argc - 1], '\0') + 1;
     /* Inside a quota, the CLI still needs the driver's real answers. */
     bool is_preloaded = ioctl(-1, BYPASS_REQUEST, NULL) == 0;
+    next_ioctl = ioctl;
     handle_sigbus();
     context_init(is_preloaded);
     environment_warn_of_unknown();

@@ -62,11 +62,11 @@ struct ledger_placement {
     struct ledger_gpu_limit gpu_reserves[GPU_LIMITS_MAX];
 };
 
-/* Assigned to reservations and suspension. Nothing writes these fields yet. */
+/* Assigned to reservations and suspension. Nothing writes those of suspension yet. */
 struct ledger_schedule {
     _Atomic int64_t last_active_at; /* clock_host_ns of the last GPU work */
     _Atomic uint32_t state;         /* waiting, running or suspended */
-    uint32_t unused;
+    _Atomic uint32_t has_inner_reservations;
     struct {
         _Atomic uint32_t reserved, held, suspended; /* held is the unused part of the reservation */
     } pages[LEDGER_GPUS];

@@ -219,3 +219,29 @@ void ledger_lookup_finish(struct ledger *ledger, const struct ledger_lookup *loo
     atomic_compare_exchange_strong(word, &sequence, sequence + 1);
     syscall(SYS_futex, word, FUTEX_OP_WAKE, INT_MAX, NULL, NULL, 0);
 }
+
+void ledger_note_reservation(struct ledger *ledger, int gpu, uint64_t reserved, uint64_t held)
+{
+    ledger->file->header.schedule.pages[gpu].reserved = reserved / LEDGER_PAGE;
+    ledger->file->header.schedule.pages[gpu].held = held / LEDGER_PAGE;
+}
+
+uint64_t ledger_reserved(const struct ledger *ledger, int gpu)
+{
+    return ledger->file->header.schedule.pages[gpu].reserved * LEDGER_PAGE;
+}
+
+uint64_t ledger_held(const struct ledger *ledger, int gpu)
+{
+    return ledger->file->header.schedule.pages[gpu].held * LEDGER_PAGE;
+}
+
+void ledger_note_inner_reservation(struct ledger *ledger)
+{
+    ledger->file->header.schedule.has_inner_reservations = 1;
+}
+
+bool ledger_has_inner_reservations(const struct ledger *ledger)
+{
+    return ledger->file->header.schedule.has_inner_reservations;
+}

@@ -175,6 +175,16 @@ bool ledger_gpu_is_counted(const struct ledger *ledger, int gpu); /* its rows ha
 void ledger_note_parent_limit(struct ledger *ledger, int gpu, uint64_t bytes);
 uint64_t ledger_gpu_limit(const struct ledger *ledger, int gpu);
 
+/* The size of the quota's reservation, and how much of it is being held, as quota/reservation.h last noted.
+ */
+void ledger_note_reservation(struct ledger *ledger, int gpu, uint64_t reserved, uint64_t held);
+uint64_t ledger_reserved(const struct ledger *ledger, int gpu);
+uint64_t ledger_held(const struct ledger *ledger, int gpu);
+
+/* Set, and never cleared, once a quota inside this one has made a reservation. */
+void ledger_note_inner_reservation(struct ledger *ledger);
+bool ledger_has_inner_reservations(const struct ledger *ledger);
+
 uint64_t ledger_gpu_version(const struct ledger *ledger, int gpu); /* rises with every charge and refund */
 
 /* Detects any change to the limits, or to a GPU's counts. For GPU -1, it detects a new entry in place of
@@ -256,6 +266,7 @@ uint32_t ledger_slot_count(const struct ledger *ledger); /* one past the highest
 
 struct slot_info {
     uint64_t generation; /* 0 if the slot was never taken */
+    uint64_t liveness_lock, node;
     struct process_id process;
     int32_t rank, local_rank;
     uint32_t engines, flags;

@@ -217,6 +217,8 @@ void ledger_slot_info(const struct ledger *ledger, uint32_t slot_index, struct s
 {
     const struct slot_record *record = &ledger->file->slots[slot_index];
     *info = (struct slot_info){.generation = record->generation,
+                               .liveness_lock = record->liveness_lock,
+                               .node = record->node,
                                .process = record->process,
                                .rank = record->rank,
                                .local_rank = record->local_rank,

@@ -105,8 +105,8 @@ static bool read_holdings(struct gpu_snapshot *gpu, struct ledger *copy, const s
     return gpu->processes != NULL;
 }
 
-static bool read_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, const struct ctl_file *ctl,
-                     struct error *error)
+static bool read_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, bool is_active,
+                     const struct ctl_file *ctl, struct error *error)
 {
     const struct ledger_gpu *entry = gpu_entry(copy, number);
     *gpu = (struct gpu_snapshot){
@@ -128,6 +128,8 @@ static bool read_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, 
     if (!read_holdings(gpu, copy, ctl))
         return fail(error, "no memory to read the ledger %s", copy->path);
     gpu->peak = max_u64(totals.peak, gpu->used);
+    gpu->reserved = is_active ? ledger_reserved(copy, number) : 0;
+    gpu->held = min_u64(ledger_held(copy, number), saturating_sub(gpu->reserved, gpu->used));
     return true;
 }
 
@@ -211,7 +213,7 @@ static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int 
         read_uncounted(snapshot, header);
     for (int gpu = 0, gpu_count = ledger_gpu_count(copy); gpu < gpu_count; gpu++)
         if (gpu_entry(copy, gpu)->has_id &&
-            !read_gpu(&snapshot->gpus[snapshot->gpu_count++], copy, gpu, ctl, error))
+            !read_gpu(&snapshot->gpus[snapshot->gpu_count++], copy, gpu, snapshot->active, ctl, error))
             return false;
     qsort(snapshot->gpus, snapshot->gpu_count, sizeof snapshot->gpus[0], compare_gpus);
     for (size_t i = 0; !(flags & SNAPSHOT_NO_PIDS) && i < snapshot->gpu_count; i++)

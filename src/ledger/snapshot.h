@@ -32,6 +32,8 @@ struct gpu_snapshot {
     uint64_t limit;   /* this quota's own, at most the card; or NO_LIMIT */
     uint32_t compute; /* its share of this GPU; 0 if it has none */
     uint64_t bytes[KIND_COUNT], used, peak;
+    uint64_t reserved,
+        held; /* promised, and the unused part that is being kept; 0 once the quota has ended */
     uint64_t refusals, overruns, driver_failures, gpu_ns, wait_ns;
     size_t process_count;
     struct process_snapshot *processes;

@@ -17,6 +17,7 @@ enum {
     NV_ESC_RM_SHARE = 0x35,            /* NVOS57 */
     NV_ESC_RM_VID_HEAP_CONTROL = 0x4A, /* NVOS32 */
     NV_ESC_CARD_INFO = 0xC8,           /* nv_ioctl_card_info_t[] */
+    NV_ESC_REGISTER_FD = 0xC9,         /* the control file's descriptor, sent to /dev/nvidiaN */
     NV_ESC_CHECK_VERSION_STR = 0xD2,   /* nv_ioctl_rm_api_version_t */
     NV_ESC_IOCTL_XFER_CMD = 0xD3,      /* nv_ioctl_xfer_t, which wraps any other */
 };
@@ -38,16 +39,17 @@ enum {
     NVOS55_SIZEOF = 28, NVOS55_hParent = 4, NVOS55_hObject = 8, NVOS55_hClientSrc = 12, NVOS55_hObjectSrc = 16,
         NVOS55_status = 24,
     NVOS57_SIZEOF = 24, NVOS57_hObject = 4, NVOS57_status = 20,
+    NVOS64_SIZEOF_MAX = 48,
     CARD_INFO_SIZEOF = 72, CARD_INFO_valid = 0, CARD_INFO_domain = 4, CARD_INFO_bus = 8, CARD_INFO_slot = 9,
         CARD_INFO_gpu_id = 16, CARD_INFO_minor_number = 56,
     API_VERSION_SIZEOF = 72, API_VERSION_cmd = 0, API_VERSION_versionString = 8,
     XFER_SIZEOF = 16, XFER_cmd = 0, XFER_size = 4, XFER_ptr = 8,
 
     /* The parameters of classes. */
-    NV0080_ALLOC_deviceId = 0,
-    NVC637_ALLOCATION_swizzId = 8,
+    NV0080_ALLOC_SIZEOF = 56, NV0080_ALLOC_deviceId = 0, NV0080_ALLOC_hClientShare = 4,
+    NVC637_ALLOCATION_SIZEOF = 16, NVC637_ALLOCATION_capDescriptor = 0, NVC637_ALLOCATION_swizzId = 8,
     NV_MEMORY_ALLOCATION_SIZEOF = 128, NV_MEMORY_ALLOCATION_attr = 24, NV_MEMORY_ALLOCATION_attr2 = 28,
-        NV_MEMORY_ALLOCATION_size = 64,
+        NV_MEMORY_ALLOCATION_owner = 0, NV_MEMORY_ALLOCATION_flags = 8, NV_MEMORY_ALLOCATION_size = 64,
 
     /* The parameters of controls. */
     SHARE_OBJECT_hObject = 0,
@@ -131,7 +133,11 @@ enum {
     NVOS32_FUNCTION_INFO = 5,
     NVOS32_FUNCTION_ALLOC_TILED_PITCH_HEIGHT = 6,
     NVOS32_FUNCTION_ALLOC_SIZE_RANGE = 14,
+    NVOS32_ALLOC_FLAGS_MAP_NOT_REQUIRED = 0x8000,
+    NVOS32_ALLOC_FLAGS_PERSISTENT_VIDMEM = 0x10000,
     NVOS32_ALLOC_FLAGS_VIRTUAL = 0x80000,
+    NVOS32_ATTR_PAGE_SIZE_HUGE = 3 << 23,
+    NVOS32_ATTR_PHYSICALITY_ALLOW_NONCONTIGUOUS = 3 << 27,
     NVOS32_ATTR_LOCATION_VIDMEM = 0,
     NVOS32_ATTR_COHERENCY_CACHED = 1,
     NVOS54_FLAGS_FINN_SERIALIZED = 0x4,
@@ -153,6 +159,26 @@ enum {
 #define NVOS32_ATTR_LOCATION(attr) ((attr) >> 25 & 3)
 #define NVOS32_ATTR_COHERENCY(attr) ((attr) >> 29 & 7)
 #define NVOS32_ATTR2_PAGE_SIZE_HUGE(attr2) ((attr2) >> 20 & 3)
+
+/* The requests to /dev/nvidia-uvm that take video memory for the driver's own use. */
+enum {
+    UVM_REGISTER_GPU_VASPACE = 25,
+    UVM_REGISTER_CHANNEL = 27,
+    UVM_MAP_EXTERNAL_ALLOCATION = 33,
+    UVM_REGISTER_GPU = 37,
+    UVM_MAP_DYNAMIC_PARALLELISM_REGION = 65,
+    UVM_ALLOC_SEMAPHORE_POOL = 68,
+};
+
+/* NV_ESC_RM_ALLOC's struct differs between releases. An offset of 0 means that it has no such field. */
+struct alloc_layout {
+    uint32_t size;
+    unsigned first_release, last_release;
+    uint8_t status, flags, params_size;
+};
+
+/* The installed release's layout of this size, or with a size of 0 its first. NULL if it has none. */
+const struct alloc_layout *rm_alloc_layout(int fd, uint32_t size);
 
 #define ACCESSORS(name, type)                                            \
     static inline type get_##name(const void *base, size_t offset)       \

@@ -4,6 +4,7 @@
 
 #include "nvidia/rm_abi.h"
 #include "nvidia/rm_ioctl.h"
+#include "util/file.h"
 #include "util/math.h"
 
 static bool control(struct rm_client rm, uint32_t object, uint32_t command, void *params, uint32_t size)
@@ -17,18 +18,25 @@ static bool control(struct rm_client rm, uint32_t object, uint32_t command, void
     return rm_ioctl(rm.fd, NV_ESC_RM_CONTROL, body, sizeof body) && get_u32(body, NVOS54_status) == NV_OK;
 }
 
+static bool find_instance(struct rm_client rm, uint32_t gpu_id, uint32_t *device_instance)
+{
+    struct {
+        uint32_t gpuId, gpuFlags, deviceInstance, unused[5];
+    } info = {.gpuId = gpu_id};
+    bool is_found = control(rm, rm.client, NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2, &info, sizeof info);
+    *device_instance = info.deviceInstance;
+    return is_found;
+}
+
 static bool find_gpu_id(struct rm_client rm, uint32_t device_instance, uint32_t *gpu_id)
 {
     uint32_t attached[NV_MAX_DEVICES] = {0};
     if (!control(rm, rm.client, NV0000_CTRL_CMD_GPU_GET_ATTACHED_IDS, attached, sizeof attached))
         return false;
     for (int i = 0; i < NV_MAX_DEVICES && attached[i] != UINT32_MAX; i++) {
-        struct {
-            uint32_t gpuId, gpuFlags, deviceInstance, unused[5];
-        } info = {.gpuId = attached[i]};
+        uint32_t instance;
         *gpu_id = attached[i];
-        if (control(rm, rm.client, NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2, &info, sizeof info) &&
-            info.deviceInstance == device_instance)
+        if (find_instance(rm, *gpu_id, &instance) && instance == device_instance)
             return true;
     }
     return false;
@@ -97,6 +105,32 @@ size_t rm_list_gpus(struct rm_client rm, struct gpu_id ids[NV_MAX_DEVICES])
         find_uuid(rm, gpu_id, id->uuid); /* fails for a GPU that no client has attached */
     }
     return count;
+}
+
+int rm_open_gpu(struct rm_client rm, const uint8_t uuid[16], uint32_t *minor, uint32_t *device_instance)
+{
+    unsigned char cards[NV_MAX_DEVICES][CARD_INFO_SIZEOF] = {{0}};
+    if (!rm_ioctl(rm.fd, NV_ESC_CARD_INFO, cards, sizeof cards))
+        return -1;
+    /* Opening a GPU that nobody uses initialises it, which is slow; but until then it tells no UUID. */
+    for (int i = 0; i < 2 * NV_MAX_DEVICES; i++) {
+        const unsigned char *card = cards[i % NV_MAX_DEVICES];
+        uint32_t gpu_id = get_u32(card, CARD_INFO_gpu_id);
+        uint8_t found[16];
+        if (!may_open(card) ||
+            (find_uuid(rm, gpu_id, found) ? memcmp(found, uuid, sizeof found) != 0 : i < NV_MAX_DEVICES))
+            continue;
+        char node[32];
+        *minor = get_u32(card, CARD_INFO_minor_number);
+        str_format(node, sizeof node, "/dev/nvidia%u", *minor);
+        int fd = file_open(node, O_RDWR, 0);
+        if (fd >= 0 && find_uuid(rm, gpu_id, found) && memcmp(found, uuid, sizeof found) == 0 &&
+            rm_ioctl(fd, NV_ESC_REGISTER_FD, &rm.fd, sizeof rm.fd) &&
+            find_instance(rm, gpu_id, device_instance))
+            return fd;
+        file_close(fd);
+    }
+    return -1;
 }
 
 /* An entry of the lists that FB_GET_INFO and GET_SURFACE_INFO fill in. */

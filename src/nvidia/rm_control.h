@@ -25,6 +25,9 @@ uint32_t rm_get_or_set_tag(struct rm_client rm, uint32_t handle, uint32_t propos
 
 void rm_free(struct rm_client rm, uint32_t handle);
 
+/* Opens the device node of the GPU with this UUID for the client. Returns the descriptor, or -1. */
+int rm_open_gpu(struct rm_client rm, const uint8_t uuid[16], uint32_t *minor, uint32_t *device_instance);
+
 enum {
     NV_MAX_DEVICES = 32
 };

@@ -5,15 +5,11 @@
 
 #include "nvidia/rm_abi.h"
 #include "nvidia/rm_ioctl.h"
+#include "util/file.h"
 #include "util/math.h"
 #include "util/str.h"
 
-/* NV_ESC_RM_ALLOC's struct differs between releases. An offset of 0 means that it has no such field. */
-static const struct alloc_layout {
-    uint32_t size;
-    unsigned first_release, last_release;
-    uint8_t status, flags, params_size;
-} alloc_layouts[] = {
+static const struct alloc_layout alloc_layouts[] = {
     {48, 535, UINT32_MAX, .status = 40, .flags = 36, .params_size = 32}, /* NVOS64 */
     {40, 525, 534, .status = 36, .flags = 32},
     {40, 515, 524, .status = 32},
@@ -85,14 +81,16 @@ static void decode_creation(struct request *request, uint32_t class_id)
     }
 }
 
-static const struct alloc_layout *find_alloc_layout(int fd, uint32_t size)
+const struct alloc_layout *rm_alloc_layout(int fd, uint32_t size)
 {
     unsigned release = driver_release(fd);
-    if (!release && size == alloc_layouts[0].size) /* this size has the same layout in every release */
+    if (!release &&
+        (!size || size == alloc_layouts[0].size)) /* this size has the same layout in every release */
         return &alloc_layouts[0];
     for (const struct alloc_layout *layout = alloc_layouts; layout < alloc_layouts + COUNT_OF(alloc_layouts);
          layout++)
-        if (layout->size == size && release >= layout->first_release && release <= layout->last_release)
+        if ((!size || layout->size == size) && release >= layout->first_release &&
+            release <= layout->last_release)
             return layout;
     return NULL;
 }
@@ -120,7 +118,7 @@ static void decode_memory(struct request *request, const struct alloc_layout *la
 static void decode_alloc(struct request *request, uint32_t size)
 {
     unsigned char *body = request->body;
-    const struct alloc_layout *layout = find_alloc_layout(request->fd, size);
+    const struct alloc_layout *layout = size ? rm_alloc_layout(request->fd, size) : NULL;
     if (!layout) {
         decode_unknown_size(request, size >= NVOS21_pAllocParms &&
                                          get_u32(body, NVOS21_hClass) == NV01_MEMORY_LOCAL_USER);
@@ -316,6 +314,27 @@ static void decode_escape(struct request *request, uint32_t escape, uint32_t siz
     }
 }
 
+/* Only the status is of interest. Two of the structs grew in the course of release 550. */
+static void decode_uvm(struct request *request)
+{
+    static const struct {
+        uint32_t number;
+        uint16_t old_status, status;
+    } layouts[] = {
+        {UVM_REGISTER_GPU_VASPACE, 28, 28},           {UVM_REGISTER_CHANNEL, 48, 48},
+        {UVM_MAP_EXTERNAL_ALLOCATION, 1196, 9260},    {UVM_REGISTER_GPU, 36, 36},
+        {UVM_MAP_DYNAMIC_PARALLELISM_REGION, 32, 32}, {UVM_ALLOC_SEMAPHORE_POOL, 1176, 9240},
+    };
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        if (layouts[i].number != request->number || file_identity(request->fd) != path_identity(UVM_DEVICE))
+            continue;
+        unsigned release = driver_release(-1);
+        if (release && release <= NEWEST_KNOWN_DRIVER &&
+            (release != 550 || layouts[i].status == layouts[i].old_status))
+            request->status = request->body + (release < 550 ? layouts[i].old_status : layouts[i].status);
+    }
+}
+
 void request_decode(struct request *request, int fd, unsigned long number, void *argument)
 {
     static const struct request blank = {.handle_count = 1};
@@ -324,6 +343,8 @@ void request_decode(struct request *request, int fd, unsigned long number, void 
     request->number = number;
     request->body = request->argument = argument;
     uint32_t escape = _IOC_NR(number), size = _IOC_SIZE(number);
+    if (number < UVM_REQUESTS && argument)
+        decode_uvm(request);
     if (_IOC_TYPE(number) != DRIVER_IOCTL_TYPE || !argument)
         return;
     if (escape == NV_ESC_IOCTL_XFER_CMD && size == XFER_SIZEOF) {

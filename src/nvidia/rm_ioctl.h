@@ -4,7 +4,9 @@
 #include <stddef.h>
 
 #define CONTROL_DEVICE "/dev/nvidiactl"
+#define UVM_DEVICE "/dev/nvidia-uvm"
 #define DRIVER_IOCTL_TYPE 'F'
+#define UVM_REQUESTS 128 /* they are bare numbers below this */
 
 enum {
     OLDEST_KNOWN_DRIVER = 515,

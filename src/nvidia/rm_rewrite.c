@@ -6,7 +6,8 @@
 #include "util/proc.h"
 #include "util/str.h"
 
-static uint32_t rewritten_entry(uint32_t index, uint32_t real, uint64_t total, uint64_t free_bytes)
+static uint32_t rewritten_entry(uint32_t index, uint32_t real, uint64_t total, uint64_t free_bytes,
+                                uint64_t held)
 {
     switch (index) {
     case NV2080_CTRL_FB_INFO_INDEX_RAM_SIZE:
@@ -19,7 +20,7 @@ static uint32_t rewritten_entry(uint32_t index, uint32_t real, uint64_t total, u
     case NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE:
     case NV2080_CTRL_FB_INFO_INDEX_LARGEST_FREE_REGION_SIZE_KB:
     case NV2080_CTRL_FB_INFO_INDEX_PROTECTED_MEM_SIZE_FREE_KB:
-        return min_u64(real, free_bytes / KIB);
+        return min_u64(real + held / KIB, min_u64(free_bytes / KIB, UINT32_MAX));
     case NV2080_CTRL_FB_INFO_INDEX_FB_TAX_SIZE_KB: /* callers add it to the total */
         return 0;
     default:
@@ -32,10 +33,11 @@ static void cap_field(unsigned char *body, size_t offset, uint64_t max)
     put_u64(body, offset, min_u64(get_u64(body, offset), max));
 }
 
-uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes)
+uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes, uint64_t held)
 {
     if (!request->command) {
         cap_field(request->body, NVOS32_total, total);
+        put_u64(request->body, NVOS32_free, get_u64(request->body, NVOS32_free) + held);
         cap_field(request->body, NVOS32_free, free_bytes);
         cap_field(request->body, NVOS32_Info_size, free_bytes);
         return get_u64(request->body, NVOS32_free);
@@ -51,7 +53,7 @@ uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64
     uint64_t shown_free = 0;
     for (; entries && count > 0; count--, entries += FB_INFO_SIZEOF) {
         uint32_t index = get_u32(entries, FB_INFO_index);
-        uint32_t data = rewritten_entry(index, get_u32(entries, FB_INFO_data), total, free_bytes);
+        uint32_t data = rewritten_entry(index, get_u32(entries, FB_INFO_data), total, free_bytes, held);
         put_u32(entries, FB_INFO_data, data);
         if (index == NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE)
             shown_free = data * KIB;

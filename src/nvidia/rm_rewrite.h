@@ -4,8 +4,9 @@
 
 #include "nvidia/rm_decode.h"
 
-/* Caps every total and every free figure in the answer. Returns the free bytes that it then shows, or 0. */
-uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes);
+/* Adds `held` to every free figure in the answer, and then caps those and every total. Returns the free bytes
+ * that it then shows, or 0. */
+uint64_t rm_rewrite_memory(const struct request *request, uint64_t total, uint64_t free_bytes, uint64_t held);
 
 struct listed_process {
     int32_t pid; /* in the caller's PID namespace */

@@ -79,7 +79,7 @@ static uint64_t rewrite(const struct request *request, const struct blocks *bloc
     static const struct listed_process processes[] = {
         {1, true, false, GIB}, {2, false, true, MIB}, {300, true, true, 0}};
     if (request->kind == REQUEST_MEMORY_INFO)
-        rm_rewrite_memory(request, 4 * GIB, GIB);
+        rm_rewrite_memory(request, 4 * GIB, GIB, MIB);
     else
         rm_rewrite_processes(request, processes, COUNT_OF(processes));
     return blocks->params ? hash_bytes(blocks->params, blocks->params_size) : 0;

@@ -15,6 +15,12 @@ from harness.paths import CLI, TESTS
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "lengthy: takes many seconds, mostly to import a framework")
+    config.addinivalue_line("markers", "whole_card: fills the card, so it cannot run beside other tests")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("whole_card") and hasattr(item.config, "workerinput"):
+        pytest.skip("it fills the card; run it without -n")
 
 
 def pytest_collection_modifyitems(items):

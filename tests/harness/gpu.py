@@ -118,7 +118,8 @@ class GpuMachine:
         (folder / "quotas").mkdir(mode=0o700)
         self.environment = {name: value for name, value in os.environ.items()
                             if not name.startswith(FOREIGN_SETTINGS)}
-        self.environment.update(GPUQUOTA_DIR=str(folder / "quotas"), CUDA_VISIBLE_DEVICES=card.uuid,
+        self.environment.update(GPUQUOTA_DIR=str(folder / "quotas"), GPUQUOTA_NODE_DIR=str(folder / "quotas"),
+                                CUDA_VISIBLE_DEVICES=card.uuid,
                                 OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
     def start(self, command, settings=None, descriptors=()):

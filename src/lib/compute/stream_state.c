@@ -43,7 +43,7 @@ struct stream_state *stream_state_add(CUcontext context, CUstream stream)
         pthread_setspecific(thread_streams_key, thread_streams);
         thread_streams->seed = (unsigned)clock_ns(CLOCK_MONOTONIC);
     }
-    worker_start();
+    worker_start(&compute_module);
     struct stream_state *oldest = thread_streams->all;
     for (int i = 1; i < STREAMS_PER_THREAD; i++)
         if (thread_streams->all[i].last_launch < oldest->last_launch)

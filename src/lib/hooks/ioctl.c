@@ -33,7 +33,8 @@ EXPORT int ioctl(int fd, unsigned long number, ...)
         return query.result;
     }
     ioctl_hook_init();
-    if (_IOC_TYPE(number) == DRIVER_IOCTL_TYPE && !is_bypassed)
+    if ((_IOC_TYPE(number) == DRIVER_IOCTL_TYPE || (number < UVM_REQUESTS && memory_may_be_reserved)) &&
+        !is_bypassed)
         return runtime_dispatch(fd, number, argument);
     if (number != BYPASS_REQUEST || fd != -1)
         return next_ioctl(fd, number, argument);

@@ -53,14 +53,7 @@ static void allocate_on_unknown_gpu(struct request *request)
 static void record_driver_failure(const struct request *request, const struct allocation *allocation,
                                   enum failure_cause cause)
 {
-    runtime_lock();
-    const struct handle *owner = handle_device(handle_find(request->client, request->object));
-    uint32_t device = owner ? (uint32_t)owner->node.key : 0, subdevice = owner ? owner->device.subdevice : 0;
-    runtime_unlock();
-    if (!owner)
-        return;
-    uint64_t size, card_free = NO_LIMIT;
-    rm_gpu_memory(rm_client_of(request), device, subdevice, &size, &card_free);
+    uint64_t card_free = gpu_free_bytes(rm_client_of(request), request->object);
     runtime_lock();
     gpu_reap(allocation->account->client->hierarchy, allocation->account->gpu, request->fd, REAP_NOW);
     oom_driver_failed(allocation, cause, card_free);
@@ -75,7 +68,7 @@ static bool charge_and_forward(struct request *request, struct allocation *alloc
         refuse_or_forward(request, admission);
         return false;
     }
-    enum request_result result = request_forward(request);
+    enum request_result result = reserve_forward_allocation(allocation->account, request);
     if (result == REQUEST_CARD_FULL || result == REQUEST_CGROUP_FULL)
         record_driver_failure(request, allocation,
                               result == REQUEST_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT);
@@ -198,6 +191,7 @@ static void after_fork(void)
 {
     oom_after_fork();
     refund_tokens_after_fork();
+    reserve_after_fork();
 }
 
 const struct module memory_module = {
@@ -205,6 +199,7 @@ const struct module memory_module = {
         {
             [REQUEST_ALLOCATE] = on_allocate,
             [REQUEST_ALLOCATE_SYSTEM] = on_allocate_system,
+            [REQUEST_FREE] = reserve_on_free,
             [REQUEST_UNREADABLE] = on_unreadable,
             [REQUEST_DUPLICATE] = sharing_on_duplicate,
             [REQUEST_SHARE] = sharing_on_share,
@@ -215,5 +210,8 @@ const struct module memory_module = {
             [REQUEST_PROCESS_MEMORY] = query_on_processes,
             [REQUEST_PROCESS_SAMPLES] = query_on_processes,
         },
+    .start = reserve_start,
+    .forward = reserve_forward,
+    .tick = reserve_tick,
     .after_fork = after_fork,
 };

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "util/clock.h"
+#include "util/math.h"
 
 #define EXIT_WAIT_MAX (40 * MILLISECOND) /* CUDA asks twice before it gives up */
 
@@ -36,11 +37,15 @@ struct allocation *allocation_new(struct client *client, struct gpu *gpu, int fd
 /* Dead processes are reaped before a request is refused, and before their memory could count towards a new
  * peak. If an exiting process holds what is lacking, that is worth a short wait. */
 static enum charge_result charge_level(const struct allocation *allocation, const struct level *level, int fd,
-                                       uint64_t bytes, uint64_t limit)
+                                       uint64_t bytes, uint64_t full_limit)
 {
     const struct account *account = allocation->account;
     struct hierarchy *hierarchy = account->client->hierarchy;
     bool only_warns = ledger_option(level->ledger, OPTION_MODE) == MODE_WARN;
+    uint64_t promised = full_limit == NO_LIMIT ? 0
+                                               : reserve_promised_inside(hierarchy, account->gpu,
+                                                                         (int)(level - account->levels));
+    uint64_t limit = saturating_sub(full_limit, promised);
     struct totals totals;
     runtime_lock();
     enum charge_result result =
@@ -64,7 +69,8 @@ static enum charge_result charge_level(const struct allocation *allocation, cons
     }
 
     if (result == CHARGE_REFUSED) {
-        oom_quota_full(allocation, level, only_warns, bytes, limit, totals.used + totals.pending);
+        oom_quota_full(allocation, level, only_warns, bytes, full_limit,
+                       totals.used + totals.pending + promised);
         if (only_warns)
             result = ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, NO_LIMIT, &totals);
     }
@@ -125,6 +131,7 @@ void allocation_commit(struct allocation *allocation, uint64_t bytes)
         if (level->last_failure)
             ledger_note_grant(level->ledger, level->last_failure, bytes);
     runtime_unlock();
+    reserve_balance(allocation->account);
     frameworks_note(allocation);
 }
 

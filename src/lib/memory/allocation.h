@@ -109,6 +109,24 @@ enum admission managed_charge(struct allocation **allocation, const uint8_t uuid
 void managed_add_pooled(CUdeviceptr address, struct pool *pool, uint64_t bytes);
 void pool_release(struct pool *pool, uint64_t bytes);
 
+/* ---- reserve.c */
+
+/* Passes on a request for memory that has been charged. */
+enum request_result reserve_forward_allocation(const struct account *account, struct request *request);
+
+/* After the account's use has changed. */
+void reserve_balance(const struct account *account);
+
+/* How much of the limit at this level is promised to other quotas inside it. */
+uint64_t reserve_promised_inside(const struct hierarchy *hierarchy, struct gpu *gpu, int level);
+
+/* For the module's table. */
+request_handler reserve_on_free;
+enum request_result reserve_forward(struct request *request);
+void reserve_start(int fd);
+int64_t reserve_tick(int64_t now);
+void reserve_after_fork(void);
+
 /* ---- query.c */
 
 request_handler query_on_memory, query_on_processes;

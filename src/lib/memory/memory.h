@@ -7,6 +7,9 @@
  *   sharing.c       exports, imports and duplicates
  *   managed.c       managed memory, which is counted at the CUDA calls
  *   pools.c         managed memory pools, likewise
+ *   reserve.c       giving up and taking back held memory, and respecting what neighbours have reserved
+ *   reserve_state.c which reservations the process has joined
+ *   retrier.c       repeats a request while the memory for it is being freed
  *   query.c         totals, free memory and process lists
  *   profile.c       the log for `run --profile`
  *   frameworks.c    what a process has loaded, for the advice in reports
@@ -27,6 +30,9 @@ extern THREAD_LOCAL struct call_context call_context;
 
 /* If set, it is called, locked, after each charge and refund. */
 extern void (*memory_listener)(const struct account *account, bool is_charge);
+
+/* If set, the unified memory driver's requests are dispatched too, since they can fail for want of memory. */
+extern atomic_bool memory_may_be_reserved;
 
 /* ---- Queries */
 

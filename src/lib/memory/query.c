@@ -20,6 +20,7 @@ struct answer {
     int64_t good_until; /* 0 if it is not to be repeated; INT64_MAX if there is nobody else who could die */
     const struct gpu *gpu;
     uint64_t total, free_bytes; /* the quota's; the second is NO_LIMIT if there is no limit */
+    uint64_t held;              /* by its reservations, which counts as free */
     uint64_t shown_free;        /* which the card's own figure may have lowered */
     bool may_be_capped;         /* the driver has cgroup limits */
     struct ledger_watch watches[LEVELS_MAX];
@@ -72,7 +73,7 @@ static void give_answer(const struct request *request, struct answer *answer)
 {
     memory_was_queried = true;
     if (answer->gpu->shown_totals[0]) /* there is a limit, or there was one */
-        answer->shown_free = rm_rewrite_memory(request, answer->total, answer->free_bytes);
+        answer->shown_free = rm_rewrite_memory(request, answer->total, answer->free_bytes, answer->held);
 }
 
 /* NULL if the driver's answer stands. */
@@ -112,14 +113,16 @@ static void end_query(struct hierarchy *hierarchy)
 }
 
 /* NO_LIMIT if no level has a limit. */
-static uint64_t free_in_hierarchy(struct hierarchy *hierarchy, const struct gpu *gpu, uint64_t *total)
+static uint64_t free_in_hierarchy(struct hierarchy *hierarchy, struct gpu *gpu, uint64_t *total)
 {
     uint64_t limits[LEVELS_MAX], free_bytes = NO_LIMIT;
     *total = min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size);
     for (int level = 0; level < hierarchy->depth; level++)
         if (limits[level] != NO_LIMIT)
-            free_bytes = min_u64(free_bytes, free_in_quota(&hierarchy->levels[level], &gpu->id,
-                                                           min_u64(limits[level], gpu->id.size)));
+            free_bytes = min_u64(
+                free_bytes, free_in_quota(&hierarchy->levels[level], &gpu->id,
+                                          saturating_sub(min_u64(limits[level], gpu->id.size),
+                                                         reserve_promised_inside(hierarchy, gpu, level))));
     return free_bytes;
 }
 
@@ -154,6 +157,13 @@ void query_on_memory(struct request *request)
     runtime_unlock();
 
     answer.free_bytes = free_in_hierarchy(hierarchy, gpu, &answer.total);
+    for (int level = 0; level < hierarchy->depth; level++) {
+        const struct ledger *ledger = &hierarchy->levels[level];
+        int entry = ledger_wants_reserve(ledger) ? ledger_find_gpu(ledger, &gpu->id) : -1;
+        answer.held = max_u64(answer.held, entry >= 0 ? ledger_held(ledger, entry) : 0);
+        if (entry >= 0 || ledger_has_inner_reservations(ledger))
+            answer.good_until = 0; /* these change without a charge */
+    }
     end_query(hierarchy);
     if (answer.free_bytes != NO_LIMIT)
         note_shown_total(gpu, max_u64(answer.total, 1));

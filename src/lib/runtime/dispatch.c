@@ -60,12 +60,20 @@ static void add_object(const struct request *request, uint32_t number)
     }
 }
 
+static enum request_result forward(struct request *request)
+{
+    FOR_EACH_MODULE (module)
+        if ((*module)->forward)
+            return (*module)->forward(request);
+    return request_forward(request);
+}
+
 static void on_create(struct request *request)
 {
     struct error reported;
     if (request->type == OBJECT_CLIENT)
         runtime_start(request->fd, &reported);
-    if (request_forward(request) != REQUEST_DONE)
+    if (forward(request) != REQUEST_DONE)
         return;
     uint32_t number = request_handle(request, 0);
     if (request->type == OBJECT_CLIENT)
@@ -81,7 +89,7 @@ static void on_create(struct request *request)
     runtime_unlock();
 }
 
-static void on_free(struct request *request)
+void runtime_on_free(struct request *request)
 {
     runtime_lock();
     struct handle_ref freed = handle_ref(handle_find(request->client, request->object));
@@ -100,7 +108,7 @@ static request_handler *handler_for(enum request_kind kind)
     FOR_EACH_MODULE (module)
         if ((*module)->handlers[kind])
             return (*module)->handlers[kind];
-    return kind == REQUEST_CREATE ? on_create : kind == REQUEST_FREE ? on_free : NULL;
+    return kind == REQUEST_CREATE ? on_create : kind == REQUEST_FREE ? runtime_on_free : NULL;
 }
 
 int runtime_dispatch(int fd, unsigned long number, void *argument)
@@ -112,7 +120,7 @@ int runtime_dispatch(int fd, unsigned long number, void *argument)
     if (handler)
         handler(&request);
     else
-        request_forward(&request);
+        forward(&request);
     if (request.result < 0)
         caller.error_number = request.error_number;
     runtime_leave(caller);

@@ -38,6 +38,15 @@ struct handle *handle_device(struct handle *handle)
     return handle;
 }
 
+const struct handle *handle_next_within(const struct handle *handle, const struct handle *top)
+{
+    if (handle->first_child)
+        return handle->first_child;
+    while (handle != top && !handle->next)
+        handle = handle->parent;
+    return handle == top ? NULL : handle->next;
+}
+
 static bool is_within(const struct handle *handle, const struct handle *ancestor)
 {
     while (handle && handle != ancestor)

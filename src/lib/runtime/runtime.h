@@ -8,6 +8,8 @@
  *
  * A function marked "locked" needs the lock and never drops it. All others must be called without it. */
 #pragma once
+#include <pthread.h>
+
 #include "nvidia/rm_control.h"
 #include "nvidia/rm_decode.h"
 #include "quota/hierarchy.h"
@@ -25,6 +27,8 @@ struct module {
     /* Called when the ledgers are open, and again after a change of user. The descriptor is the request's. */
     void (*start)(int fd);
     request_handler *handlers[REQUEST_UNREADABLE + 1];
+    /* Takes the place of request_forward for the requests that have no handler, and for new objects. */
+    enum request_result (*forward)(struct request *request);
     /* Locked. Called in a child of any kind of fork, before it uses the library. */
     void (*after_fork)(void);
     /* Called on the worker thread. Returns the nanoseconds until it wants the next call. */
@@ -38,6 +42,9 @@ extern const struct module *const modules[];
 
 /* Carries out an ioctl of the driver's type, and returns its result. */
 int runtime_dispatch(int fd, unsigned long number, void *argument);
+
+/* The runtime's own handler of REQUEST_FREE, for a module that takes its place. */
+request_handler runtime_on_free;
 
 /* ---- The lock (lock.c) */
 
@@ -64,8 +71,9 @@ struct hierarchy *runtime_start(int fd, struct error *error);
 /* The quotas that this process is in, or NULL while they are not open. Never freed. Needs no lock. */
 struct hierarchy *runtime_hierarchy(void);
 
-/* HAMi's variables as they were when the ledgers were opened. */
+/* HAMi's variables and the node directory, as they were when the ledgers were opened. */
 const struct hami_env *runtime_hami_env(void);
+const char *runtime_node_dir(void);
 
 /* Locked. Reports that memory cannot be counted, at most once a minute. True if it must be refused. */
 bool runtime_cannot_count(const char *reason);
@@ -88,6 +96,9 @@ struct gpu *gpu_register(const struct gpu_id *id);
 
 /* The GPU that a handle belongs to, or NULL. The first call for a device asks the driver. */
 struct gpu *gpu_of_handle(struct rm_client rm, uint32_t handle);
+
+/* The real free memory of that GPU, or NO_LIMIT if the driver does not say. */
+uint64_t gpu_free_bytes(struct rm_client rm, uint32_t handle);
 
 /* Fills in each level's limit, or NO_LIMIT, and returns the tightest. Needs no lock. */
 uint64_t gpu_limits(struct hierarchy *hierarchy, const struct gpu *gpu, uint64_t limits[LEVELS_MAX]);
@@ -201,6 +212,9 @@ struct handle *handle_deref(struct handle_ref ref);
 /* The parent is NULL for a client. Whatever was known under this number is dropped first. May return NULL. */
 struct handle *handle_add(struct rm_client rm, struct handle *parent, uint32_t number, enum object_type type);
 
+/* Steps through `top` and all beneath it. NULL at the end. */
+const struct handle *handle_next_within(const struct handle *handle, const struct handle *top);
+
 /* The device at or above a handle, or NULL. */
 struct handle *handle_device(struct handle *handle);
 
@@ -214,5 +228,8 @@ static inline struct rm_client rm_client_of(const struct request *request)
 
 /* ---- The worker thread (worker.c) */
 
-/* Starts the thread that calls the modules' ticks, unless it runs already. Nothing ever waits for it. */
-void worker_start(void);
+/* Has the module's tick called from now on, and starts the thread if need be. Nothing ever waits for it. */
+void worker_start(const struct module *module);
+
+/* As pthread_create, for a thread that takes none of the program's signals. */
+int runtime_create_thread(pthread_t *thread, void *(*function)(void *), void *argument);

@@ -14,6 +14,7 @@
 #include "hami/read.h"
 #include "lib/runtime/private.h"
 #include "nvidia/rm_ioctl.h"
+#include "quota/node_dir.h"
 #include "util/bypass.h"
 #include "util/clock.h"
 
@@ -27,6 +28,7 @@ struct membership {
     struct hierarchy *hierarchy; /* `opened`, or the previous one if that has the same quotas */
     struct hierarchy opened;
     struct hami_env hami;
+    char node_dir[LEDGER_PATH];
 };
 
 static struct membership *_Atomic newest, *_Atomic current;
@@ -48,6 +50,11 @@ struct hierarchy *runtime_hierarchy(void)
 const struct hami_env *runtime_hami_env(void)
 {
     return &newest->hami;
+}
+
+const char *runtime_node_dir(void)
+{
+    return newest->node_dir;
 }
 
 bool fail_for_damage(const struct ledger *ledger, struct error *error)
@@ -140,6 +147,7 @@ static struct membership *open_membership(uid_t user, bool *fails_open, struct e
         membership->previous = newest;
         membership->user = user;
         membership->hami = config->hami;
+        node_dir_path(&config->environment, membership->node_dir);
         *fails_open = config_fails_open(config);
         is_open = open_hierarchy(membership, config, error);
         if (!is_open)
