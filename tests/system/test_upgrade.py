@@ -321,7 +321,8 @@ def test_a_profile_takes_in_the_other_librarys_events(machine, tmp_path, first, 
     job("cuda.start()")
     guest = preload(machine, second, GPUQUOTA_LEDGER=ledger_path())
     guest("cuda.start(); cuda.free(cuda.alloc(GIB))")
-    job("cuda.alloc(2 * MIB)")  # else the job ends in the profile at the last poll, which may precede the guest
+    # Otherwise the job ends in the profile at the last poll, which may be before the guest began.
+    job("cuda.alloc(2 * MIB)")
     assert (guest.finish(), job.finish()) == (0, 0)
     events = json.loads((tmp_path / "p.json").read_text())["traceEvents"]
     assert max(event["args"]["bytes"] for event in events if event["name"] == "total") == (
