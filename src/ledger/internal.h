@@ -39,6 +39,16 @@ bool ledger_embed(int fd, struct ledger_location location, const struct ledger_p
 /* For the holder of a presence lock. False if the path leads to another file by now, or is about to. */
 bool ledger_advance_generation(const struct ledger *ledger);
 
+/* limits.c. The most specific limit for a GPU wins: a MIG instance's, the longest UUID's, an index's, and
+ * then the one for every GPU, with which the search starts at rank -1. */
+struct best_match {
+    uint64_t amount;
+    int64_t rank;
+};
+
+void best_match_consider(struct best_match *best, const struct gpu_selector *selector, uint64_t amount,
+                         const struct gpu_id *gpu);
+
 /* multi_user.c. A word that has been cut off reads as 0. */
 bool copy_without_fault(void *to, const void *from, size_t size);
 uint32_t ledger_load_u32(const struct ledger *ledger, const _Atomic uint32_t *word);

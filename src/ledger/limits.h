@@ -93,7 +93,7 @@ enum limits_change {
     LIMITS_UPDATE,  /* what is given; an amount for every GPU also clears those for single ones */
 };
 
-struct ledger;
+/* ---- Limits as values (limits.c) ---- */
 
 bool limits_have_memory(const struct limits *limits);
 bool limits_have_any(const struct limits *limits);
@@ -117,6 +117,10 @@ uint64_t amount_bytes(uint64_t amount, uint64_t whole);
 
 /* Whether `inner` certainly allows nothing that `outer` does not: on any GPU, or by its modes or headroom. */
 bool limits_are_within(const struct limits *inner, const struct limits *outer);
+
+/* ---- The limits in a ledger (stored_limits.c) ---- */
+
+struct ledger;
 
 /* False if the ledger has no room for another limit for a single GPU. */
 bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, enum limits_change change);
