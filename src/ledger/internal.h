@@ -52,6 +52,7 @@ void best_match_consider(struct best_match *best, const struct gpu_selector *sel
 /* multi_user.c. A word that has been cut off reads as 0. */
 bool copy_without_fault(void *to, const void *from, size_t size);
 uint32_t ledger_load_u32(const struct ledger *ledger, const _Atomic uint32_t *word);
+uint64_t ledger_load_u64(const struct ledger *ledger, const _Atomic uint64_t *word);
 
 /* oom_log.c. The holder count must be in range. */
 uint64_t failure_checksum(const struct ledger_failure *failure);

@@ -33,6 +33,15 @@ uint32_t ledger_load_u32(const struct ledger *ledger, const _Atomic uint32_t *wo
     return value;
 }
 
+uint64_t ledger_load_u64(const struct ledger *ledger, const _Atomic uint64_t *word)
+{
+    uint64_t value = 0;
+    if (!ledger->is_multi_user)
+        return atomic_load_explicit(word, memory_order_relaxed);
+    copy_without_fault(&value, word, sizeof value);
+    return value;
+}
+
 const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger)
 {
     return ledger->is_multi_user ? NULL : &ledger->file->header.is_timed;

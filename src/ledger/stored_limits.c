@@ -269,7 +269,8 @@ uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uin
 bool ledger_wants_reserve(const struct ledger *ledger)
 {
     const struct ledger_placement *placement = &ledger->file->header.placement;
-    return (placement->reserve & ~LIMIT_NONE) || placement->gpu_reserve_count;
+    return (ledger_load_u64(ledger, &placement->reserve) & ~LIMIT_NONE) ||
+           ledger_load_u32(ledger, &placement->gpu_reserve_count);
 }
 
 uint64_t ledger_reserve(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)
