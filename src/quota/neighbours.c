@@ -65,7 +65,7 @@ uint64_t held_file_wanted(const struct held_file *file)
                                                                : file->reserved;
 }
 
-struct walk {
+struct neighbour_search {
     struct neighbours found;
     const struct gpu_id *gpu;
     const struct ctl_file *ctl;
@@ -83,7 +83,7 @@ static bool read_copy(struct held_file *copy, int fd)
 
 static bool add_neighbour(const struct node_file *file, void *context)
 {
-    struct walk *walk = context;
+    struct neighbour_search *walk = context;
     struct held_file *copy = walk->copy = walk->copy ? walk->copy : malloc(sizeof *copy);
     struct neighbour *neighbour =
         copy && read_copy(copy, file->fd) ? ARRAY_PUSH(walk->found.items, walk->found.count) : NULL;
@@ -103,7 +103,7 @@ static bool add_neighbour(const struct node_file *file, void *context)
 
 struct neighbours neighbours_read(const char *node_dir, const struct gpu_id *gpu, const struct ctl_file *ctl)
 {
-    struct walk walk = {.gpu = gpu, .ctl = ctl};
+    struct neighbour_search walk = {.gpu = gpu, .ctl = ctl};
     node_dir_walk(node_dir, held_file_suffix(gpu).text, add_neighbour, &walk);
     free(walk.copy);
     return walk.found;
