@@ -7,6 +7,7 @@ enum {
     EXIT_TROUBLE = 1,
     EXIT_USAGE = 2,
     /* Of `run`, as with timeout(1). */
+    EXIT_TIMED_OUT = 124,
     EXIT_NOT_RUN = 125,
     EXIT_CANNOT_EXECUTE = 126,
     EXIT_NOT_FOUND = 127,

@@ -119,11 +119,9 @@ static void warn_of_unlimited_gpus(const struct limits *limits, const char *visi
     }
 }
 
-bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *error)
+static bool resolve_selectors(struct limits *limits, struct error *error)
 {
-    if (!limits->gpu_limit_count)
-        return true;
-    if (!nvml_list_gpus(&gpus, error))
+    if (limits->gpu_limit_count && !nvml_list_gpus(&gpus, error))
         return fail(error, "cannot find GPU %s: %s", selector_text(&limits->gpu_limits[0].gpu).text,
                     error->text);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
@@ -132,7 +130,48 @@ bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *
     for (const struct nvml_gpu *gpu = gpus.items; gpu < gpus.items + gpus.count; gpu++)
         if (!check_one_limit(gpu, limits, error))
             return false;
-    if (is_new_quota)
+    return true;
+}
+
+static bool list_gpus(struct visible_gpus *list, const char *visible, struct error *error)
+{
+    if (!gpus.count && !nvml_list_gpus(&gpus, error))
+        return fail(error, "cannot reserve memory or pick a GPU: %s", error->text);
+    *list = (struct visible_gpus){0};
+    for (const struct nvml_gpu *gpu = gpus.items; gpu < gpus.items + gpus.count; gpu++) {
+        list->has_mig |= gpu->id.instance != 0;
+        if (is_usable(visible, gpu))
+            list->items[list->count++] = gpu;
+    }
+    return list->count ||
+           fail(error, "cannot reserve memory or pick a GPU: %s",
+                gpus.count ? "CUDA_VISIBLE_DEVICES hides them all" : "this machine shows none");
+}
+
+bool list_all_gpus(struct visible_gpus *list, struct error *error)
+{
+    return list_gpus(list, NULL, error);
+}
+
+bool list_visible_gpus(struct visible_gpus *list, struct error *error)
+{
+    const char *visible = environment_get("CUDA_VISIBLE_DEVICES");
+    if (!list_gpus(list, visible, error))
+        return false;
+    return !visible || !*visible || visible[strspn(visible, "0123456789, ")] || cuda_numbers_as_nvml() ||
+           fail(error,
+                "the GPUs here are of different models, so it is uncertain which ones "
+                "CUDA_VISIBLE_DEVICES=%.40s means; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs",
+                visible);
+}
+
+bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *error)
+{
+    struct limits reserved = reserve_as_limits(&limits->reserve);
+    if (!resolve_selectors(&reserved, error) || !resolve_selectors(limits, error))
+        return false;
+    reserve_from_limits(&limits->reserve, &reserved);
+    if (is_new_quota && limits->gpu_limit_count)
         warn_of_unlimited_gpus(limits, environment_get("CUDA_VISIBLE_DEVICES"));
     return true;
 }

@@ -35,7 +35,8 @@ static bool apply_limit(int key, const char *value, void *settings)
     char origin[40];
     struct error error;
     str_format(origin, sizeof origin, "--%s", setting->flag.name);
-    if (setting_apply(setting, origin, value, settings, &error))
+    if (setting_apply_none(setting, value, settings) ||
+        setting_apply(setting, origin, value, settings, &error))
         return true;
     log_msg("%s", error.text);
     return false;

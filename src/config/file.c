@@ -149,15 +149,10 @@ static bool parse_heading(char *line, struct file_parser *parser, struct error *
 static bool apply_value(const struct setting *setting, const char *value, struct settings *settings,
                         struct error *error)
 {
-    bool is_none = strcasecmp(value, "none") == 0 || strcasecmp(value, "unlimited") == 0;
-    if (is_none && strcmp(setting->name, "GPUQUOTA_MEMORY") == 0)
-        settings->limits.memory = LIMIT_NONE;
-    else if (is_none && strcmp(setting->name, "GPUQUOTA_COMPUTE") == 0)
-        settings->limits.compute = SHARE_WHOLE;
-    else
-        return setting_apply(setting, setting->name, value, settings, error) &&
-               check_no_mig_uuid(&settings->limits, error);
-    return settings->has_none = true;
+    if (setting_apply_none(setting, value, settings))
+        return settings->has_none = true;
+    return setting_apply(setting, setting->name, value, settings, error) &&
+           check_no_mig_uuid(&settings->limits, error);
 }
 
 static bool parse_assignment(char *line, struct file_parser *parser, struct error *error)

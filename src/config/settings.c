@@ -209,6 +209,17 @@ bool setting_apply(const struct setting *setting, const char *origin, const char
            fail(error, "%s \"%.100s\": %s", origin, text, error->text);
 }
 
+bool setting_apply_none(const struct setting *setting, const char *text, struct settings *settings)
+{
+    if (strcasecmp(text, "none") != 0 && strcasecmp(text, "unlimited") != 0)
+        return false;
+    if (setting->parse == set_memory)
+        settings->limits.memory = LIMIT_NONE;
+    else if (setting->parse == set_compute)
+        settings->limits.compute = SHARE_WHOLE;
+    return setting->parse == set_memory || setting->parse == set_compute;
+}
+
 uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks)
 {
     uint32_t overruled = 0;

@@ -49,6 +49,10 @@ const char *option_word(enum quota_option option, uint32_t value);
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,
                    struct settings *settings, struct error *error);
 
+/* For flags and the config file, where "none" takes the memory limit or the share off. False for other text.
+ */
+bool setting_apply_none(const struct setting *setting, const char *text, struct settings *settings);
+
 /* Gives the settings that `locks` has locked the values that it has. Returns the bits of those that had been
  * set to something else. */
 uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks);

@@ -30,6 +30,10 @@ enum {
     CELL_PENDING = KIND_SHARED
 };
 
+enum {
+    STATE_WAITING = 1
+};
+
 struct ledger_layout {
     char magic[8];
     uint32_t version;
@@ -65,7 +69,7 @@ struct ledger_placement {
 /* Assigned to reservations and suspension. Nothing writes those of suspension yet. */
 struct ledger_schedule {
     _Atomic int64_t last_active_at; /* clock_host_ns of the last GPU work */
-    _Atomic uint32_t state;         /* waiting, running or suspended */
+    _Atomic uint32_t state;         /* STATE_WAITING while its first `run` is in the queue; else 0 */
     _Atomic uint32_t has_inner_reservations;
     struct {
         _Atomic uint32_t reserved, held, suspended; /* held is the unused part of the reservation */

@@ -138,6 +138,7 @@ uint64_t ledger_id(const struct ledger *ledger); /* random, and new for each fil
 void ledger_parent(const struct ledger *ledger, char path[LEDGER_PATH]);
 
 /* What `gpuquota run` leaves for readers. */
+void ledger_note_run_waiting(struct ledger *ledger, char *const *command); /* unless one has started */
 void ledger_note_run_start(struct ledger *ledger, char *const *command);
 void ledger_note_run_end(struct ledger *ledger, int wait_status);
 

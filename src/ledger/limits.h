@@ -148,6 +148,9 @@ uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uin
 uint64_t ledger_reserve(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit);
 bool ledger_wants_reserve(const struct ledger *ledger);
 
+/* The config file's cap in bytes, if the quota asks for a size above it on this GPU; else 0. */
+uint64_t ledger_reserve_cap(const struct ledger *ledger, const struct gpu_id *gpu);
+
 /* Placement assigns GPUs to a quota, once. Every other GPU is then closed to it: its limit there is 0. */
 bool ledger_assign_gpus(struct ledger *ledger, const struct gpu_id *gpus, size_t count);
 bool ledger_is_placed(const struct ledger *ledger);

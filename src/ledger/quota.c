@@ -14,15 +14,29 @@ void ledger_parent(const struct ledger *ledger, char path[LEDGER_PATH])
     str_copy(path, LEDGER_PATH, ledger->file->header.parent);
 }
 
-void ledger_note_run_start(struct ledger *ledger, char *const *command)
+static void store_command(struct ledger_run *run, char *const *command)
 {
-    struct ledger_run *run = &ledger->file->header.run;
     char text[sizeof run->command] = "";
     for (; *command; command++) {
         size_t length = strlen(text);
         str_format(text + length, sizeof text - length, "%s%s", length ? " " : "", *command);
     }
     memcpy(run->command, text, sizeof text);
+}
+
+void ledger_note_run_waiting(struct ledger *ledger, char *const *command)
+{
+    if (ledger->file->header.run.started_at)
+        return;
+    store_command(&ledger->file->header.run, command);
+    ledger->file->header.schedule.state = STATE_WAITING;
+}
+
+void ledger_note_run_start(struct ledger *ledger, char *const *command)
+{
+    struct ledger_run *run = &ledger->file->header.run;
+    store_command(run, command);
+    ledger->file->header.schedule.state = 0;
     run->ended_at = 0;
     run->wait_status = 0;
     run->started_at = clock_ns(CLOCK_REALTIME);

@@ -113,6 +113,7 @@ static bool read_gpu(struct gpu_snapshot *gpu, struct ledger *copy, int number, 
         .id = entry->id,
         .number = number,
         .limit = ledger_gpu_limit(copy, number),
+        .is_closed = ledger_gpu_is_closed(copy, &entry->id),
         .compute = ledger_compute_share(copy, &entry->id),
         .refusals = entry->refusals,
         .overruns = entry->overruns,
@@ -202,6 +203,10 @@ static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int 
     snapshot->owner = status.st_uid;
     snapshot->active = file_range_is_locked(fd, LOCK_PRESENCE, 1);
     snapshot->has_uncounted = header->has_uncounted;
+    snapshot->identity = file_identity(fd);
+    snapshot->is_waiting =
+        snapshot->active && header->schedule.state == STATE_WAITING && !header->run.started_at;
+    snapshot->is_placed = ledger_is_placed(copy);
     snapshot->created_at = header->created_at;
     snapshot->run_started_at = header->run.started_at;
     snapshot->run_ended_at = header->run.ended_at;

@@ -30,6 +30,7 @@ struct gpu_snapshot {
     struct gpu_id id;
     int number;       /* of its entry, as failures name it */
     uint64_t limit;   /* this quota's own, at most the card; or NO_LIMIT */
+    bool is_closed;   /* placement has given the quota other GPUs */
     uint32_t compute; /* its share of this GPU; 0 if it has none */
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t reserved,
@@ -58,6 +59,8 @@ struct uncounted {
 struct quota_snapshot {
     char path[LEDGER_PATH], parent[LEDGER_PATH];
     uint32_t owner;
+    uint64_t identity; /* of the file */
+    bool is_waiting, is_placed;
     bool active;                /* some process has the ledger open */
     bool has_uncounted;         /* see ledger_note_uncounted */
     struct uncounted uncounted; /* if has_uncounted */

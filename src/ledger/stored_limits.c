@@ -285,6 +285,13 @@ uint64_t ledger_reserve(const struct ledger *ledger, const struct gpu_id *gpu, u
     return min_u64(bytes, ledger_limit(ledger, gpu, parent_limit)) & ~(LEDGER_PAGE - 1);
 }
 
+uint64_t ledger_reserve_cap(const struct ledger *ledger, const struct gpu_id *gpu)
+{
+    struct ledger_header *header = &ledger->file->header;
+    uint64_t cap = amount_bytes(header->placement.max_reserve, gpu->size);
+    return amount_bytes(stored_amount_on(stored_reserve(header), gpu), 0) > cap ? cap : 0;
+}
+
 bool ledger_assign_gpus(struct ledger *ledger, const struct gpu_id *gpus, size_t count)
 {
     struct ledger_placement *placement = &ledger->file->header.placement;

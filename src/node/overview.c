@@ -1,6 +1,7 @@
 #include "node/overview.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "node/proc.h"
@@ -104,6 +105,16 @@ static bool is_inside_a_limit(const struct found_quota *quota, const struct gpu_
     return false;
 }
 
+static bool is_inside_a_reservation(const struct found_quota *quota, const struct gpu_id *id)
+{
+    while ((quota = quota->parent)) {
+        const struct gpu_snapshot *gpu = snapshot_gpu(&quota->snapshot, id);
+        if (gpu && gpu->reserved)
+            return true;
+    }
+    return false;
+}
+
 static void add_quota(struct overview *overview, const struct found_quota *quota)
 {
     const struct quota_snapshot *snapshot = &quota->snapshot;
@@ -115,6 +126,78 @@ static void add_quota(struct overview *overview, const struct found_quota *quota
         if (snapshot->active && card->is_listed && gpu->limit != NO_LIMIT &&
             !is_inside_a_limit(quota, &gpu->id))
             card->committed += min_u64(gpu->limit, card->device.id.size);
+        if (gpu->reserved && !is_inside_a_reservation(quota, &gpu->id)) {
+            card->reservations.reserved += gpu->reserved;
+            card->reservations.held += gpu->held;
+        }
+    }
+}
+
+static bool has_ledger(const struct overview *overview, const struct record *record)
+{
+    for (size_t i = 0; i < overview->scan.count; i++)
+        if (overview->scan.quotas[i]->snapshot.identity == record->header.quota)
+            return true;
+    return false;
+}
+
+bool overview_has_only_record(const struct overview *overview, const struct record *record)
+{
+    bool is_first = record == overview->records.items || record_is_queued(&record[-1].header) ||
+                    !record_is_same_quota(record, record - 1);
+    return is_first && !record_is_queued(&record->header) && !has_ledger(overview, record);
+}
+
+const struct record_gpu *overview_record_gpu(const struct overview *overview, const struct record *record,
+                                             const struct gpu_id *id)
+{
+    const struct record_gpu *gpu = record_is_queued(&record->header) ? NULL : record_gpu(record, id);
+    for (const struct record *other = record; gpu && other > overview->records.items &&
+                                              record_is_same_quota(record, --other) &&
+                                              !record_is_queued(&other->header);)
+        gpu = record_gpu(other, id) ? NULL : gpu;
+    return gpu && !has_ledger(overview, record) ? gpu : NULL;
+}
+
+static bool draws_on_another(const struct record_list *records, const struct record *record,
+                             const struct gpu_id *id)
+{
+    for (size_t i = 0; record->header.scope && i < records->count; i++) {
+        const struct record_gpu *gpu = records->items[i].header.quota == record->header.scope
+                                           ? record_occupies(&records->items[i], id)
+                                           : NULL;
+        if (gpu && gpu->reserved)
+            return true;
+    }
+    return false;
+}
+
+static void add_records(struct overview *overview, struct gpu_state *card)
+{
+    const struct record_list *records = &overview->records;
+    const struct gpu_id *id = &card->device.id;
+    for (const struct record *record = records->items; record < records->items + records->count; record++) {
+        const struct record_gpu *gpu = overview_record_gpu(overview, record, id);
+        card->reservations.waiting += record_is_queued(&record->header) && record_gpu(record, id);
+        if (gpu && !draws_on_another(records, record, id)) {
+            card->reservations.reserved += min_u64(gpu->reserved, id->size);
+            card->reservations.held += min_u64(gpu->held, id->size);
+        }
+    }
+}
+
+/* A record is its owner's word. It does not clear a process whose ledger the caller could have read. */
+static void separate_others(const struct overview *overview, struct gpu_state *card)
+{
+    for (size_t i = card->unmetered_count; i-- > 0;) {
+        struct unmetered_process process = card->unmetered[i];
+        process.record = process.is_certain ? NULL : record_of_process(&overview->records, process.pid);
+        if (!process.record || !record_gpu(process.record, &card->device.id) ||
+            has_ledger(overview, process.record))
+            continue;
+        memmove(&card->unmetered[i], &card->unmetered[i + 1], (--card->unmetered_count - i) * sizeof process);
+        card->unmetered[card->unmetered_count] = process;
+        card->other_count++;
     }
 }
 
@@ -140,11 +223,14 @@ void overview_read(struct overview *overview, const struct search_dirs *dirs)
     /* The driver is read first. A process joins its ledger before it takes memory, so it is never missing
      * there. */
     read_gpus(overview);
+    records_read_with_pids(&overview->records); /* first, since a ledger outlives its record */
     scan_quotas(&overview->scan, dirs);
     for (size_t i = 0; i < overview->scan.count; i++)
         add_quota(overview, overview->scan.quotas[i]);
     for (struct gpu_state *gpu = overview->gpus; gpu < overview->gpus + overview->gpu_count; gpu++) {
         describe_unmetered(gpu);
+        separate_others(overview, gpu);
+        add_records(overview, gpu);
         if (gpu->hides_processes && !*overview->scan.warning.text)
             fail(&overview->scan.warning,
                  "NVML does not list the processes on %s, so unmetered ones are not shown",
@@ -158,6 +244,7 @@ void overview_free(struct overview *overview)
         free(overview->gpus[i].unmetered);
     overview->gpu_count = 0;
     scan_free(&overview->scan);
+    records_free(&overview->records);
 }
 
 uint64_t gpu_state_used(const struct gpu_state *card)

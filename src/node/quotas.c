@@ -121,8 +121,14 @@ bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
                fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
     if (*name == '/')
         return find_by_path(name, path, error);
-    return find_by_name(name, path, error) ||
-           (realpath(name, absolute) && find_by_path(absolute, path, error));
+    if (find_by_name(name, path, error))
+        return true;
+    if (realpath(name, absolute))
+        return find_by_path(absolute, path, error);
+    if (*name && strlen(name) <= 9 && !name[strspn(name, "0123456789")])
+        return find_quota_of_process((int32_t)strtol(name, NULL, 10), path, error);
+    note_if_name_is_anothers(name, error);
+    return false;
 }
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)
@@ -223,7 +229,19 @@ const struct gpu_snapshot *snapshot_gpu(const struct quota_snapshot *quota, cons
 
 bool gpu_was_used(const struct gpu_snapshot *gpu)
 {
-    return gpu->peak || gpu->refusals || gpu->driver_failures;
+    return gpu->peak || gpu->reserved || gpu->refusals || gpu->driver_failures;
+}
+
+/* Memory is held in whole pieces, and the two figures are not read at one instant. */
+uint64_t reservation_shortfall(uint64_t reserved, uint64_t used, uint64_t held)
+{
+    uint64_t missing = saturating_sub(reserved, used + held);
+    return missing >= 4 * MIB ? missing : 0;
+}
+
+const char *quota_state_name(const struct quota_snapshot *quota)
+{
+    return quota->is_waiting ? "waiting" : quota->active ? "running" : "ended";
 }
 
 double share_on_gpu(const struct gpu_snapshot *gpu)

@@ -25,8 +25,12 @@ const struct ctl_file *control_file(void);
 bool is_container_quota_file(const char *name);
 
 /* If the name starts with / or no quota has it, it is taken as the path of a ledger, a cache file or a
- * container's directory. NULL stands for the caller's own quota. */
+ * container's directory, or a number as a PID. NULL stands for the caller's own quota. */
 bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error);
+
+/* For find_quota (by_pid.c). The second improves the error if a colleague has a quota of that name. */
+bool find_quota_of_process(int32_t pid, char path[LEDGER_PATH], struct error *error);
+void note_if_name_is_anothers(const char *name, struct error *error);
 
 /* A zeroed list is empty. Free it with quotas_free, also after a failure. */
 struct quota_list {
@@ -54,8 +58,14 @@ uint64_t ancestors_limit(const struct quota_list *ancestors, size_t first, const
 /* NULL if the quota has no entry for the GPU. */
 const struct gpu_snapshot *snapshot_gpu(const struct quota_snapshot *quota, const struct gpu_id *id);
 
-/* Whether the quota has asked the GPU for memory. Merely listing a GPU also gives it an entry. */
+/* Whether the quota has asked the GPU for memory, or reserved some. Merely listing a GPU also gives it an
+ * entry. */
 bool gpu_was_used(const struct gpu_snapshot *gpu);
+
+/* The part of a reservation that is neither used nor held, because another program has taken it. */
+uint64_t reservation_shortfall(uint64_t reserved, uint64_t used, uint64_t held);
+
+const char *quota_state_name(const struct quota_snapshot *quota);
 
 /* The quota's compute share of the GPU, from 0 to 1; NaN if it has none. */
 double share_on_gpu(const struct gpu_snapshot *gpu);

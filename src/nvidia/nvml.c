@@ -155,6 +155,13 @@ bool nvml_driver_version(char *version, unsigned size)
     return nvml.nvmlSystemGetDriverVersion(version, size) == NVML_SUCCESS;
 }
 
+uint64_t nvml_free_bytes(const struct nvml_gpu *gpu)
+{
+    nvmlMemory_v2_t memory = {.version = sizeof memory | 2 << 24};
+    int result = nvml.nvmlDeviceGetMemoryInfo_v2(gpu->handle, &memory);
+    return result == NVML_SUCCESS ? memory.free_bytes : result == NVML_ERROR_NOT_SUPPORTED ? gpu->id.size : 0;
+}
+
 int nvml_utilization(const struct nvml_gpu *gpu)
 {
     nvmlUtilization_t rates;

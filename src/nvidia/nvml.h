@@ -36,6 +36,10 @@ const struct nvml_gpu *nvml_find_gpu(const struct nvml_gpu_list *list, const uin
 
 bool nvml_driver_version(char *version, unsigned size);
 
+/* The GPU's free memory now. All of it for one that has none of its own, and 0 if the driver does not answer.
+ */
+uint64_t nvml_free_bytes(const struct nvml_gpu *gpu);
+
 /* In percent, or -1. */
 int nvml_utilization(const struct nvml_gpu *gpu);
 

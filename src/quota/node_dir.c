@@ -190,7 +190,7 @@ void node_dir_walk(const char *directory, const char *suffix,
         if (!open_regular(path, id, &file))
             continue;
         if (node_file_is_alive(file.fd))
-            goes_on = visit(&file, context);
+            goes_on = !visit || visit(&file, context);
         else
             remove_dead(directory, path, &file);
         close(file.fd);

@@ -51,7 +51,7 @@ struct node_file {
 bool node_file_open(const char *directory, uint64_t id, const char *suffix, struct node_file *file);
 
 /* Visits each live regular file that has the suffix, for as long as the visitor returns true. On the way it
- * deletes the dead ones that this user may delete, each with its FIFO of the suffix NODE_FIFO_SUFFIX. */
+ * deletes the dead ones that this user may delete, each with its FIFO. The visitor may be NULL. */
 #define NODE_FIFO_SUFFIX ".fifo"
 void node_dir_walk(const char *directory, const char *suffix,
                    bool (*visit)(const struct node_file *file, void *context), void *context);

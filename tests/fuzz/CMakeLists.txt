@@ -1,5 +1,5 @@
 # With libFuzzer among the sanitizers these are fuzzers. In any other build they replay the corpus, as tests.
-foreach(target settings ledger request)
+foreach(target settings ledger request record)
   add_executable(fuzz_${target} ${target}.c)
   target_link_libraries(fuzz_${target} PRIVATE gpuquota_common)
   if(GPUQUOTA_SANITIZE MATCHES fuzzer)
@@ -21,3 +21,4 @@ target_compile_options(fuzz_cli PRIVATE -Wno-missing-prototypes)
 target_link_libraries(fuzz_cli PUBLIC gpuquota_cli_deps)
 set_target_properties(fuzz_cli PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(fuzz_ledger PRIVATE fuzz_cli)
+target_link_libraries(fuzz_record PRIVATE fuzz_cli)

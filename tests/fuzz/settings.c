@@ -62,6 +62,9 @@ static void read_as_values(const char *text)
         for (uint32_t i = 0; is_valid && i < settings.limits.gpu_limit_count; i++)
             check_selector(&settings.limits.gpu_limits[i].gpu);
     }
+    int64_t duration;
+    struct error error = {""};
+    EXPECT(parse_duration(text, &duration, &error) ? duration >= 0 : *error.text != '\0');
     EXPECT(setting_nearest(text));
 }
 

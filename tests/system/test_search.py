@@ -11,6 +11,7 @@ from harness.ledger import copy_ledger, field, ledger_path, patch, scramble, set
 from harness.machine import hold, preloading
 from harness.monitoring import POD_UID, check_with_promtool, of_quota, samples, value
 from harness.paths import CLI
+from harness.process import poll
 
 USED = "gpuquota_memory_used_bytes"
 
@@ -64,7 +65,11 @@ def test_root_sees_every_user_and_container_and_a_user_only_their_own(host):
 
     top = host.json("top", user="alice")
     assert [q["owner_uid"] for q in top["quotas"]] == [ALICE] and top["warnings"] == []
-    assert [process["certain"] for process in top["gpus"][0]["unmetered"]] == [False] * 4
+    assert sorted(q["name"] for q in top["other_quotas"]) == ["5d1c", "77e0", "container", "slurm-7"]
+    assert poll(lambda: host.json("top", user="alice")["gpus"][0]["unmetered"], [].__eq__) == []
+    host.check("rm /dev/shm/gpuquota-node-*")
+    unmetered = host.json("top", user="alice")["gpus"][0]["unmetered"]
+    assert len(unmetered) >= 3 and not any(process["certain"] for process in unmetered)  # bob's may be back
 
 
 def test_the_config_files_quota_encloses_the_others_and_counts_once(host):

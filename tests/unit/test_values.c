@@ -32,6 +32,23 @@ TEST(sizes_are_powers_of_1024)
     }
 }
 
+TEST(durations_are_spelled_as_for_timeout_and_systemd)
+{
+    static const struct {
+        const char *text;
+        int64_t milliseconds; /* -1 for an error */
+    } cases[] = {{"90", 90000},     {"90s", 90000},    {"0.5s", 500},      {".5", 500},
+                 {"10m", 600000},   {"10min", 600000}, {"1h30m", 5400000}, {" 1h 30 min ", 5400000},
+                 {"7d", 604800000}, {"250ms", 250},    {"0", 0},           {"", -1},
+                 {"-1", -1},        {"1h30", -1},      {"1 2s", -1},       {"1,5h", -1},
+                 {"1.2.3s", -1},    {"5M", -1},        {"h", -1},          {"99999999999d", -1}};
+    FOR_EACH (row, cases) {
+        int64_t duration = 0;
+        assert_int_equal(parse_duration(row->text, &duration, &error) ? duration / 1000000 : -1,
+                         row->milliseconds);
+    }
+}
+
 TEST(what_is_ambiguous_or_absurd_is_refused_with_its_cause)
 {
     static const char *const cases[][2] = {{"-1", "negative"},
@@ -107,6 +124,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_are_powers_of_1024),
+        cmocka_unit_test(durations_are_spelled_as_for_timeout_and_systemd),
         cmocka_unit_test(what_is_ambiguous_or_absurd_is_refused_with_its_cause),
         cmocka_unit_test(a_list_gives_limits_for_single_gpus),
         cmocka_unit_test(limits_on_length_and_number_are_stated),

@@ -33,12 +33,23 @@ static void print_paragraph(const char *label, const char *text)
 
 static void print_heading(const struct quota_snapshot *quota)
 {
-    printf("Quota %s (%s", quota_name(quota->path).text, quota->active ? "active" : "ended");
+    printf("Quota %s (%s", quota_name(quota->path).text,
+           quota->active && !quota->is_waiting ? "active" : quota_state_name(quota));
     if (quota->run_ended_at && WIFSIGNALED(quota->wait_status))
         printf(", signal %d", WTERMSIG(quota->wait_status));
     else if (quota->run_ended_at)
         printf(", exit code %d", WEXITSTATUS(quota->wait_status));
     printf(")%s%s\n", *quota->command ? ": " : "", quota->command);
+    struct record_list records;
+    records_read_with_pids(&records);
+    print_wait(stdout, quota, &records);
+    records_free(&records);
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        if (gpu->reserved) {
+            printf("  %s: ", gpu_label(&gpu->id).text);
+            print_reservation(stdout, gpu);
+            printf("\n");
+        }
 }
 
 static void print_outcome(const struct diagnosis *diagnosis)
@@ -50,8 +61,10 @@ static void print_outcome(const struct diagnosis *diagnosis)
         at = diagnosis->quota->uncounted.at / SECOND;
     if (localtime_r(&at, &local))
         strftime(when, sizeof when, "%F %T", &local);
-    if (diagnosis->outcome == OUTCOME_HEALTHY &&
-        (diagnosis->quota->has_uncounted || refused_inside(diagnosis->quota)))
+    if (diagnosis->quota->is_waiting)
+        printf("\nIts command has not started. gpuquota top shows who has the memory, and who is ahead.\n");
+    else if (diagnosis->outcome == OUTCOME_HEALTHY &&
+             (diagnosis->quota->has_uncounted || refused_inside(diagnosis->quota)))
         printf("\nThis quota's limit has refused nothing, but see the note below.\n");
     else if (diagnosis->outcome == OUTCOME_HEALTHY)
         printf("\nNo request for GPU memory has failed.%s\n",
@@ -190,6 +203,7 @@ static void print_json(const struct diagnosis *diagnosis, const struct advice *a
         [REASON_FREE_FRACTION] = "free_fraction",
         [REASON_CANNOT_COUNT] = "cannot_count",
         [REASON_RECORD_LOST] = "record_lost",
+        [REASON_GPU_CLOSED] = "gpu_closed",
     };
     struct json json = {.out = stdout};
     json_begin(&json, NULL, '{');
@@ -240,7 +254,8 @@ const struct command explain_command = {
     .summary = "Say who held the memory when it ran out, why, and what to do.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes = "NAME is a quota's name, the path of its ledger or HAMi cache file, or a directory that holds "
+    .notes = "NAME is a quota's name, the PID of one of its processes, the path of its ledger or HAMi cache "
+             "file, or a directory that holds "
              "one. The default is the quota that this shell is in, or else the most relevant recent one.",
     .groups = {{&json_option, 0}},
     .main = explain_main,

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 
 #include "cli/cli.h"
+#include "cli/run/admission.h"
 #include "cli/run/exit_report.h"
 #include "cli/run/gc.h"
 #include "cli/run/preflight.h"
@@ -12,6 +13,7 @@
 struct run {
     struct job job;
     struct job_quota quota;
+    struct admission admission;
     struct exit_report report;
     struct unmetered_scan scan;
 };
@@ -52,13 +54,32 @@ static const struct option_group run_options = {
     },
     apply_option};
 
+static bool enter(struct run *run, char **command, struct error *error)
+{
+    run->quota.reserves_its_limit = run->admission.gpus || run->admission.waits;
+    if (!exit_report_check(&run->report, command, error) || !job_init(&run->job, command, error) ||
+        !job_start_observer(&run->job, error) || !job_quota_enter(&run->quota, ctx, error))
+        return false;
+    claim_init(&run->quota.claim, &run->quota.ledger);
+    warn_if_unlimitable(command[0]);
+    return true;
+}
+
+static int give_up(struct run *run, struct admission_result result, const struct error *error)
+{
+    if (result.how == ADMISSION_FAILED)
+        log_msg("%s", error->text);
+    job_quota_discard(&run->quota);
+    supervise_finish(&run->job, true);
+    if (result.how == ADMISSION_INTERRUPTED)
+        return exit_like(W_EXITCODE(0, result.signal));
+    return result.how == ADMISSION_TIMED_OUT ? EXIT_TIMED_OUT : EXIT_NOT_RUN;
+}
+
 static bool start(struct run *run, char **command, struct error *error)
 {
-    if (!exit_report_check(&run->report, command, error) || !job_init(&run->job, command, error) ||
-        !job_start_observer(&run->job, error) || !job_quota_enter(&run->quota, ctx, error) ||
-        !exit_report_prepare(&run->report, &run->quota.ledger, error))
+    if (!exit_report_prepare(&run->report, &run->quota.ledger, error))
         return false;
-    warn_if_unlimitable(command[0]);
     ledger_note_run_start(&run->quota.ledger, command);
     if (!supervise_start(&run->job, &run->quota, error))
         return false;
@@ -92,8 +113,14 @@ static int run_main(const struct command *command, int argc, char **argv)
     char **words = parse_options(command, argc, argv, &run);
     if (!words || !(*words || usage_error(command, "no command was given")) || !config_is_valid())
         return EXIT_NOT_RUN;
-    if (!start(&run, words, &error)) {
+    bool has_entered = enter(&run, words, &error);
+    struct admission_result admission = {.how = ADMITTED};
+    if (has_entered &&
+        (admission = admit_job(&run.admission, &run.quota.claim, words, &error)).how != ADMITTED)
+        return give_up(&run, admission, &error);
+    if (!has_entered || !start(&run, words, &error)) {
         log_msg("%s", error.text);
+        claim_release(&run.quota.claim, false);
         supervise_finish(&run.job, true);
         return EXIT_NOT_RUN;
     }
@@ -114,8 +141,11 @@ const struct command run_command = {
     .summary = "Run a command, and all that it starts, inside a quota.",
     .operands = OPERANDS_COMMAND,
     .usage = "-- COMMAND...",
-    .notes = "With no limit, run only measures. It exits as the command does, or with 125 (gpuquota failed), "
+    .notes = "With no limit, run only measures. It exits as the command does, or with 124 (--wait-timeout "
+             "ran out), 125 (gpuquota failed, or there is no room), "
              "126 (the command cannot be executed) or 127 (the command was not found).",
-    .groups = {{&limit_options, offsetof(struct run, quota.settings)}, {&run_options, 0}},
+    .groups = {{&limit_options, offsetof(struct run, quota.settings)},
+               {&admission_options, offsetof(struct run, admission)},
+               {&run_options, 0}},
     .main = run_main,
 };

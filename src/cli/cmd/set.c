@@ -6,6 +6,7 @@
 #include "cli/gpu_limits.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/text.h"
+#include "cli/set_reserve.h"
 #include "config/parse.h"
 #include "hami/read.h"
 #include "ledger/ledger.h"
@@ -44,7 +45,8 @@ static bool parse_arguments(const struct command *command, int argc, char **argv
         return false;
     const struct limits *limits = &change->settings.limits;
     change->name = operands[0];
-    change->changes_limits = limits_have_any(limits) || limits->options[OPTION_COMPUTE_POLICY];
+    change->changes_limits =
+        limits_have_any(limits) || limits_give_reserve(limits) || limits->options[OPTION_COMPUTE_POLICY];
     return change->changes_limits || change->resets_peak || usage_error(command, "nothing to change");
 }
 
@@ -87,13 +89,17 @@ static bool may_change(const char *path, const struct settings *settings, struct
                 quota_name(path).text);
 }
 
-static bool is_running(const char *path, struct error *error)
+static bool is_running(const char *path, const struct limits *change, struct error *error)
 {
     struct quota_list list = {0};
-    bool running =
-        quotas_add(&list, path, 0, error) &&
-        (list.items->active ||
-         fail(error, "the quota %s has ended; give the limits to gpuquota run", quota_name(path).text));
+    bool running = quotas_add(&list, path, 0, error);
+    if (running && !list.items->active)
+        running =
+            fail(error, "the quota %s has ended; give the limits to gpuquota run", quota_name(path).text);
+    else if (running && list.items->is_waiting && (limits_have_memory(change) || limits_give_reserve(change)))
+        running =
+            fail(error, "the quota %s is waiting for room; to ask for another size, kill it and run it again",
+                 quota_name(path).text);
     quotas_free(&list);
     return running;
 }
@@ -120,13 +126,11 @@ static bool apply(struct change *change, const char *path, struct error *error)
     struct limits *limits = &change->settings.limits;
     struct ledger ledger;
     bool outlives_its_processes = is_user_ledger_path(path) || comes_from_config_file(path);
-    if ((!outlives_its_processes && !is_running(path, error)) ||
+    if ((!outlives_its_processes && !is_running(path, limits, error)) ||
         (change->changes_limits && !may_change(path, &change->settings, error)) ||
         !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, locate_ledger(path), NULL, error))
         return false;
-    bool done = (!change->changes_limits || ledger_change_limits(&ledger, limits, LIMITS_UPDATE) ||
-                 fail(error, "the ledger %s has no room for more than %d limits for single GPUs", path,
-                      GPU_LIMITS_MAX)) &&
+    bool done = (!change->changes_limits || change_limits_and_reserve(&ledger, limits, error)) &&
                 (!change->resets_peak || reset_peaks(&ledger, error));
     struct gpu_id id;
     for (int gpu = 0; gpu < ledger_gpu_count(&ledger); gpu++)
@@ -190,8 +194,11 @@ const struct command set_command = {
     .summary = "Change the limits of a running quota, or reset its peak.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes = "NAME is a quota's name or the path of its ledger. Inside a quota, the default is that quota. A "
-             "memory limit below the current use takes nothing away, and refuses new requests.",
+    .notes =
+        "NAME is a quota's name, the PID of one of its processes, or the path of its ledger. Inside a quota, "
+        "the default is that quota. A "
+        "memory limit below the current use takes nothing away, and refuses new requests. A reservation is "
+        "changed on all its GPUs or on none.",
     .groups = {{&limit_options, offsetof(struct change, settings)},
                {&set_options, 0},
                {&json_option, offsetof(struct change, as_json)}},

@@ -12,7 +12,8 @@
 
 static void print_heading(const struct quota_snapshot *quota)
 {
-    printf("%s (%s): ", quota_name(quota->path).text, quota->active ? "active" : "ended");
+    printf("%s (%s): ", quota_name(quota->path).text,
+           quota->active && !quota->is_waiting ? "active" : quota_state_name(quota));
     print_limits(stdout, &quota->limits);
     if (*quota->parent)
         printf(", inside %s", quota_name(quota->parent).text);
@@ -21,10 +22,20 @@ static void print_heading(const struct quota_snapshot *quota)
 
 static void print_gpu(const struct gpu_snapshot *gpu)
 {
+    if (gpu->is_closed && !gpu->peak) {
+        if (gpu->refusals)
+            printf("  %s: closed to this quota, %" PRIu64 " refused\n", gpu_label(&gpu->id).text,
+                   gpu->refusals);
+        return;
+    }
     printf("  %s: %s used", gpu_label(&gpu->id).text, size_text(gpu->used).text);
     if (gpu->limit != NO_LIMIT)
         printf(" of %s", size_text(gpu->limit).text);
     printf(", peak %s, %" PRIu64 " refused", size_text(gpu->peak).text, gpu->refusals);
+    if (gpu->reserved) {
+        printf(", ");
+        print_reservation(stdout, gpu);
+    }
     if (gpu->driver_failures)
         printf(", %" PRIu64 " failed in the driver", gpu->driver_failures);
     if (gpu->overruns)
@@ -43,13 +54,17 @@ static void print_text(const struct quota_list *list)
 {
     if (list->count == 0 && list->unreadable == 0)
         printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n");
+    struct record_list records;
+    records_read_with_pids(&records);
     for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++) {
         print_heading(quota);
+        print_wait(stdout, quota, &records);
         print_uncounted(stdout, quota);
         for (size_t i = 0; i < quota->gpu_count; i++)
-            if (quota->active || gpu_was_used(&quota->gpus[i]))
+            if ((quota->active && !quota->is_waiting) || gpu_was_used(&quota->gpus[i]))
                 print_gpu(&quota->gpus[i]);
     }
+    records_free(&records);
 }
 
 static void print_json(const struct quota_list *list)
@@ -104,7 +119,8 @@ const struct command status_command = {
     .summary = "Show the limits and use of a quota, or of all of yours.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes = "NAME is a quota's name, the path of its ledger or HAMi cache file, or a container's directory. "
+    .notes = "NAME is a quota's name, the PID of one of its processes, the path of its ledger or HAMi cache "
+             "file, or a container's directory. "
              "Inside a quota, the default is that quota.",
     .groups = {{&json_option, 0}},
     .main = status_main,

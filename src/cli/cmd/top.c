@@ -8,6 +8,7 @@
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
+#include "cli/output/record_json.h"
 #include "cli/top/screen.h"
 #include "config/env.h"
 #include "node/proc.h"
@@ -71,6 +72,9 @@ static void json_card(struct json *json, const struct gpu_state *card)
     json_index(json, "utilization_percent", card->utilization);
     json_count(json, "committed_bytes", card->is_listed ? card->committed : UINT64_MAX);
     json_bool(json, "overcommitted", card->committed > card->device.id.size);
+    json_count(json, "reserved_bytes", card->reservations.reserved);
+    json_count(json, "held_bytes", card->reservations.held);
+    json_count(json, "waiting_jobs", card->reservations.waiting);
     json_begin(json, "unmetered", '[');
     for (size_t i = 0; i < card->unmetered_count; i++) {
         const struct unmetered_process *process = &card->unmetered[i];
@@ -115,6 +119,12 @@ static void print_json(const struct overview *overview, bool with_ended)
         if (with_ended || scan->quotas[i]->snapshot.active)
             json_found_quota(&json, scan->quotas[i]);
     json_end(&json, ']');
+    json_begin(&json, "other_quotas", '[');
+    for (size_t i = 0; i < overview->records.count; i++)
+        if (overview_has_only_record(overview, &overview->records.items[i]))
+            json_record(&json, &overview->records.items[i]);
+    json_end(&json, ']');
+    json_queue(&json, &overview->records);
     json_begin(&json, "warnings", '[');
     for (size_t i = 0; i < overview->gpu_count; i++)
         if (gpu_state_is_overcommitted(&overview->gpus[i], message))

@@ -113,9 +113,21 @@ static void advise_on_card(struct advice *advice, const struct diagnosis *diagno
     else
         APPEND(advice->cause, "the driver said that the card is full, though %s was free a moment later.",
                SIZE(facts->card_free));
-    APPEND(advice->fix,
-           "find the others with gpuquota top, and stop or limit them, or use another GPU. A quota "
-           "reserves nothing, so a higher limit will not help.");
+    const struct gpu_snapshot *gpu = diagnosis->gpu;
+    struct limits reserve = reserve_as_limits(&diagnosis->quota->limits.reserve);
+    uint64_t reserved = amount_bytes(limits_value_on(&reserve, &gpu->id), gpu->id.size);
+    APPEND(advice->fix, "find the others with gpuquota top, and stop or limit them, or use another GPU. ");
+    if (!reserved)
+        APPEND(advice->fix,
+               "A limit reserves nothing, so a higher one will not help; --reserve keeps memory for a job.");
+    else if (facts->used + facts->requested > reserved)
+        APPEND(advice->fix, "Only the %s that the job reserved were promised to it; reserve %s or more.",
+               SIZE(reserved), flag_size(facts->used + facts->requested).text);
+    else
+        APPEND(advice->fix,
+               "The request was within the reservation of %s, which was short at that moment: a program "
+               "outside gpuquota can take memory while it changes hands.",
+               SIZE(reserved));
 }
 
 static void advise_on_contexts(struct advice *advice, const struct diagnosis *diagnosis)
@@ -196,6 +208,12 @@ static void give_reason(struct advice *advice, const struct diagnosis *diagnosis
         APPEND(advice->fix,
                "raise the limit to %s or more. gpuquota run --report with no limit shows what the job needs.",
                flag_size(max_u64(GIB, facts->used + facts->requested)).text);
+        break;
+    case REASON_GPU_CLOSED:
+        APPEND(advice->cause, "%s is closed to this job, because run --gpus gave it other GPUs.",
+               gpu_label(&diagnosis->gpu->id).text);
+        APPEND(advice->fix,
+               "keep the program from setting CUDA_VISIBLE_DEVICES, or ask for more GPUs with --gpus.");
         break;
     case REASON_MANY_CONTEXTS:
         advise_on_contexts(advice, diagnosis);

@@ -181,6 +181,8 @@ static enum reason reason_of_failure(struct diagnosis *diagnosis)
         return REASON_DRIVER_LIMIT;
     if (facts->cause == CAUSE_CARD_FULL)
         return reason_of_full_card(diagnosis);
+    if (diagnosis->gpu->is_closed)
+        return REASON_GPU_CLOSED;
     uint64_t own_context = diagnosis->failure->holders[0].pages[KIND_CONTEXT] * LEDGER_PAGE;
     if (own_context + (facts->kind == KIND_CONTEXT ? facts->requested : 0) > facts->limit)
         return REASON_QUOTA_BELOW_CONTEXT;

@@ -59,6 +59,7 @@ enum reason {
     REASON_STRAY_RANKS,
     REASON_FREE_FRACTION,
     REASON_CANNOT_COUNT,
+    REASON_GPU_CLOSED,
     REASON_RECORD_LOST, /* later failures have overwritten it */
 };
 

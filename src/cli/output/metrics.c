@@ -73,16 +73,40 @@ static double since_last_launch(const struct series *s)
     return s->last_launch ? (double)saturating_sub(clock_ns(CLOCK_REALTIME) / SECOND, s->last_launch) : NAN;
 }
 
+static double queue_length(const struct series *s)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < s->overview->records.count; i++)
+        count += record_is_queued(&s->overview->records.items[i].header);
+    return (double)count;
+}
+
+static double longest_wait(const struct series *s)
+{
+    int64_t now = clock_host_ns(), longest = 0;
+    for (size_t i = 0; i < s->overview->records.count; i++) {
+        const struct record_header *header = &s->overview->records.items[i].header;
+        if (record_is_queued(header) && !record_is_stopped(header, now))
+            longest = max_i64(longest, now - header->queued_at);
+    }
+    return (double)longest / SECOND;
+}
+
 /* Scope, name, the value for a series s, help text. */
 /* clang-format off */
 #define METRICS(M) \
     M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
+    M(QUOTA, gpuquota_waiting, s->quota->is_waiting, "1 while the quota's command waits in the queue.") \
     M(QUOTA, gpuquota_warn_mode, only_warns(s), "1 if the quota only warns, and refuses nothing.") \
     M(QUOTA, gpuquota_counting_failed, s->quota->has_uncounted, \
       "1 if GPU memory was refused or let through because it could not be counted.") \
     M(QUOTA_GPU, gpuquota_memory_limit_bytes, known(s->gpu->limit), "The quota's memory limit on the GPU.") \
     M(QUOTA_GPU, gpuquota_memory_used_bytes, s->gpu->used, "Memory that the quota holds on the GPU.") \
     M(QUOTA_GPU, gpuquota_memory_peak_bytes, s->gpu->peak, "The most that it has held.") \
+    M(QUOTA_GPU, gpuquota_memory_reserved_bytes, s->gpu->reserved, "Memory that is promised to the quota.") \
+    M(QUOTA_GPU, gpuquota_memory_held_bytes, s->gpu->held, "The unused part of that, which is kept for it.") \
+    M(QUOTA_GPU, gpuquota_memory_shortfall_bytes, reservation_shortfall(s->gpu->reserved, s->gpu->used, s->gpu->held), \
+      "The part of the reservation that another program has taken.") \
     M(QUOTA_GPU, gpuquota_memory_context_bytes, s->gpu->bytes[KIND_CONTEXT], \
       "The part in use for contexts and the runtime.") \
     M(QUOTA_GPU, gpuquota_memory_data_bytes, s->gpu->bytes[KIND_DATA], "The part in use for data.") \
@@ -106,12 +130,20 @@ static double since_last_launch(const struct series *s)
     M(CARD, gpuquota_card_memory_used_bytes, known(gpu_state_used(s->card)), "Memory in use on the card.") \
     M(CARD, gpuquota_card_memory_committed_bytes, s->card->committed, \
       "The sum of the limits of the active quotas that use the card, with nested ones counted once.") \
+    M(CARD, gpuquota_card_memory_reserved_bytes, s->card->reservations.reserved, \
+      "The sum of all users' reservations, with nested ones counted once.") \
+    M(CARD, gpuquota_card_memory_held_bytes, s->card->reservations.held, \
+      "Their unused part, which the driver counts as used and lists under no process.") \
+    M(CARD, gpuquota_card_waiting_jobs, s->card->reservations.waiting, "Queued jobs that the card would suit.") \
     M(CARD, gpuquota_card_memory_unmetered_bytes, if_listed(s, gpu_state_unmetered_bytes(s->card)), \
       "Memory of the processes that no quota counts.") \
     M(CARD, gpuquota_card_unmetered_processes, if_listed(s, s->card->unmetered_count), \
       "Processes that the driver lists and no quota counts.") \
     M(CARD, gpuquota_card_utilization_ratio, utilization(s) / 100, "How busy the card is, from 0 to 1.") \
     M(MACHINE, gpuquota_driver_up, !*s->overview->driver_error.text, "1 if NVML lists the GPUs.") \
+    M(MACHINE, gpuquota_queue_jobs, queue_length(s), "Jobs of all users that wait for room.") \
+    M(MACHINE, gpuquota_queue_longest_wait_seconds, longest_wait(s), \
+      "How long the oldest of them has waited, not counting stopped ones.") \
     M(MACHINE, gpuquota_unreadable_ledgers, s->overview->scan.unreadable, \
       "Files that are named like ledgers and cannot be read as such.") \
     M(MACHINE, gpuquota_truncated_tenants, s->overview->scan.truncated_count, \

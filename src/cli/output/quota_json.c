@@ -5,6 +5,7 @@
 
 #include "config/parse.h"
 #include "config/settings.h"
+#include "node/quotas.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 #include "util/math.h"
@@ -61,6 +62,10 @@ static void json_gpu(struct json *json, const struct gpu_snapshot *gpu, bool wit
     json_count(json, "used_bytes", gpu->used);
     json_count(json, "free_bytes", gpu->limit == NO_LIMIT ? NO_LIMIT : saturating_sub(gpu->limit, gpu->used));
     json_count(json, "peak_bytes", gpu->peak);
+    json_count(json, "reserved_bytes", gpu->reserved);
+    json_count(json, "held_bytes", gpu->held);
+    json_count(json, "shortfall_bytes", reservation_shortfall(gpu->reserved, gpu->used, gpu->held));
+    json_bool(json, "closed", gpu->is_closed);
     json_kinds(json, gpu->bytes);
     json_count(json, "refusals", gpu->refusals);
     json_count(json, "overruns", gpu->overruns);
@@ -88,7 +93,7 @@ static void json_memory_limit(struct json *json, const char *gpu, uint64_t amoun
 static void json_limits(struct json *json, const struct limits *limits)
 {
     json_begin(json, "memory_limits", '[');
-    if (limits->memory)
+    if (limits->memory & ~LIMIT_NONE)
         json_memory_limit(json, NULL, limits->memory);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         json_memory_limit(json, selector_text(&limits->gpu_limits[i].gpu).text, limits->gpu_limits[i].amount);
@@ -121,7 +126,12 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_text(json, "ledger", quota->path);
     json_text(json, "parent", *quota->parent ? quota_name(quota->parent).text : NULL);
     json_bool(json, "active", quota->active);
-    json_text(json, "command", quota->run_started_at ? quota->command : NULL);
+    int64_t started_at = quota->is_waiting       ? 0
+                         : quota->run_started_at ? quota->run_started_at
+                                                 : quota->created_at;
+    json_text(json, "state", quota_state_name(quota));
+    json_number(json, "started_at", started_at ? (double)started_at / SECOND : NAN);
+    json_text(json, "command", quota->run_started_at || quota->is_waiting ? quota->command : NULL);
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
     json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);
     json_limits(json, &quota->limits);

@@ -4,23 +4,59 @@
 
 #include "config/parse.h"
 #include "config/settings.h"
+#include "node/quotas.h"
 #include "util/clock.h"
 
 void print_limits(FILE *out, const struct limits *limits)
 {
-    fputs(limits_have_memory(limits) ? "memory" : "no memory limit", out);
-    if (limits->memory)
+    fputs(limits->memory & ~LIMIT_NONE || limits->gpu_limit_count ? "memory" : "no memory limit", out);
+    if (limits->memory & ~LIMIT_NONE)
         fprintf(out, " %s", limit_value_text(limits->memory).text);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         fprintf(out, " %.12s=%s", selector_text(&limits->gpu_limits[i].gpu).text,
                 limit_value_text(limits->gpu_limits[i].amount).text);
     if (limits->headroom)
         fprintf(out, " + %s headroom", size_text(limits->headroom).text);
+    const struct reserve *reserve = &limits->reserve;
+    if (reserve->amount & ~LIMIT_NONE || reserve->gpu_count)
+        fputs(", reserve", out);
+    if (reserve->amount & ~LIMIT_NONE)
+        fprintf(out, " %s", limit_value_text(reserve->amount).text);
+    for (uint32_t i = 0; i < reserve->gpu_count; i++)
+        fprintf(out, " %.12s=%s", selector_text(&reserve->gpus[i].gpu).text,
+                limit_value_text(reserve->gpus[i].amount).text);
     if (limits->compute)
         fprintf(out, ", compute %s (%s)", share_text(limits->compute).text,
                 option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
     if (limits->options[OPTION_MODE] == MODE_WARN)
         fputs(", only warns", out);
+}
+
+void print_reservation(FILE *out, const struct gpu_snapshot *gpu)
+{
+    uint64_t shortfall = reservation_shortfall(gpu->reserved, gpu->used, gpu->held);
+    fprintf(out, "%s reserved, %s of it held", size_text(gpu->reserved).text, size_text(gpu->held).text);
+    if (shortfall)
+        fprintf(out, ", %s short until there is room", size_text(shortfall).text);
+}
+
+void print_wait(FILE *out, const struct quota_snapshot *quota, const struct record_list *records)
+{
+    int64_t now = clock_host_ns();
+    size_t place = 0;
+    for (const struct record *record = records->items;
+         record < records->items + records->count && record_is_queued(&record->header); record++) {
+        bool is_stopped = record_is_stopped(&record->header, now);
+        place += !is_stopped;
+        if (record->header.quota != quota->identity || record->owner != quota->owner)
+            continue;
+        fprintf(out, "  has waited %s for %s; ", duration_text(now - record->header.queued_at).text,
+                record_wish(&record->header, record->gpus).text);
+        if (is_stopped)
+            fputs("stopped, and so passed over\n", out);
+        else
+            fprintf(out, "place %zu in the queue\n", place);
+    }
 }
 
 const char *uncounted_summary(const struct quota_snapshot *quota)

@@ -3,9 +3,16 @@
 #include <stdio.h>
 
 #include "ledger/snapshot.h"
+#include "node/records.h"
 
 /* Such as "memory 4 GiB, compute 30% (cap)", without a line break. */
 void print_limits(FILE *out, const struct limits *limits);
+
+/* Such as "20 GiB reserved, 12 GiB of it held", without a line break. */
+void print_reservation(FILE *out, const struct gpu_snapshot *gpu);
+
+/* A line for each `run` of the quota that is in the queue. */
+void print_wait(FILE *out, const struct quota_snapshot *quota, const struct record_list *records);
 
 /* For a quota that has_uncounted: what became of the memory. The reason is to follow. */
 const char *uncounted_summary(const struct quota_snapshot *quota);

@@ -41,12 +41,22 @@ void job_quota_close(struct job_quota *quota, bool has_survivors)
     const char *path = quota->ledger.path;
     bool was_deleted = ledger_was_deleted(&quota->ledger);
     bool saw_a_gpu = ledger_gpu_count(&quota->ledger) != 0 || ledger_has_uncounted(&quota->ledger);
+    claim_release(&quota->claim, has_survivors);
     ledger_close(&quota->ledger);
     if (was_deleted) /* the path may be another quota's by now */
         return;
     utimensat(AT_FDCWD, path, NULL, AT_SYMLINK_NOFOLLOW); /* its age counts from now */
     if (!quota->name && !saw_a_gpu && !has_survivors)
         remove_quota(path);
+}
+
+void job_quota_discard(struct job_quota *quota)
+{
+    bool was_deleted = ledger_was_deleted(&quota->ledger);
+    claim_release(&quota->claim, false);
+    ledger_close(&quota->ledger);
+    if (!was_deleted)
+        remove_quota(quota->ledger.path);
 }
 
 void remove_profile_log(const char *path)
@@ -105,6 +115,8 @@ void remove_old_quotas(const struct settings *settings)
 {
     char directory[LEDGER_PATH];
     struct ended_list list = {0};
+    node_dir_path(&ctx->config.environment, directory);
+    node_dir_walk(directory, RECORD_SUFFIX, NULL, NULL);
     quota_directory(settings, directory);
     walk_ledgers(directory, &(struct walk){note_if_ended, &list, .flags = WALK_TMP});
     if (list.count == 0)

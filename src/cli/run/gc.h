@@ -13,6 +13,9 @@ enum {
 /* Closes the ledger. An unnamed quota that saw no GPU is removed, unless somebody else has it open. */
 void job_quota_close(struct job_quota *quota, bool has_survivors);
 
+/* For a job that never started: removes the quota, unless somebody else has it open. */
+void job_quota_discard(struct job_quota *quota);
+
 /* Does nothing while the ledger at this path is open. */
 void remove_profile_log(const char *path);
 

@@ -42,7 +42,7 @@ static void send_event(const struct keeper *keeper, struct keeper_event event)
     send(keeper->job->keeper_end, &event, sizeof event, MSG_NOSIGNAL);
 }
 
-/* The ledgers and the library are the regular files that we opened ourselves. */
+/* The ledgers, the library and the driver's clients are files and devices that we opened ourselves. */
 static bool is_keepers(int fd, const void *context)
 {
     const struct keeper *keeper = context;
@@ -50,7 +50,9 @@ static bool is_keepers(int fd, const void *context)
     for (int i = 0; i < POLL_COUNT; i++)
         if (fd == keeper->polled[i].fd)
             return true;
-    return fcntl(fd, F_GETFD) == FD_CLOEXEC && fstat(fd, &status) == 0 && S_ISREG(status.st_mode);
+    return claim_has_descriptor(&keeper->quota->claim, fd) ||
+           (fcntl(fd, F_GETFD) == FD_CLOEXEC && fstat(fd, &status) == 0 &&
+            (S_ISREG(status.st_mode) || S_ISCHR(status.st_mode)));
 }
 
 /* The command has to inherit the session of `run`, so the keeper can leave that only afterwards. Meanwhile a
@@ -122,8 +124,12 @@ static void reap_children(struct keeper *keeper)
     bool has_survivors = pid == 0, is_runs_turn = command_status >= 0 && keeper->polled[POLL_RUN].fd >= 0;
     if (command_status >= 0)
         record_command_end(keeper->quota, command_status, has_survivors);
-    if (!has_survivors && is_runs_turn)
+    if (!has_survivors && is_runs_turn) {
+        if (keeper->quota->claim.reservations.count) /* `run` holds the memory too, until it hears of this */
+            continue_run(keeper);
+        claim_release(&keeper->quota->claim, false);
         ledger_close(&keeper->quota->ledger);
+    }
     if (command_status >= 0)
         send_event(keeper, (struct keeper_event){EVENT_ENDED, command_status, has_survivors});
     if (has_survivors || keeper->run_is_stopping)
@@ -189,9 +195,9 @@ static _Noreturn void keep(struct keeper *keeper)
 {
     int64_t due = clock_ns(CLOCK_MONOTONIC) + CHECK_INTERVAL_MS * MILLISECOND;
     for (;;) {
-        int timeout = keeper->run_is_stopping && !keeper->command_is_stopped ? RESUME_RETRY_MS
-                                                                             : milliseconds_until(due);
-        poll(keeper->polled, POLL_COUNT, timeout);
+        bool must_retry = keeper->run_is_stopping && !keeper->command_is_stopped;
+        claim_poll(&keeper->quota->claim, keeper->polled, POLL_COUNT,
+                   must_retry ? clock_ns(CLOCK_MONOTONIC) + RESUME_RETRY_MS * MILLISECOND : due);
         struct signalfd_siginfo info;
         while (read(keeper->polled[POLL_CHILDREN].fd, &info, sizeof info) > 0) {
         }
@@ -222,6 +228,11 @@ static _Noreturn void become_keeper(struct job_quota *quota, struct job *job, pi
             [POLL_REQUESTS] = {keeper_socket_listen(quota->ledger.path), POLLIN, 0},
         }};
     prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (!quota->claim.ledger)
+        claim_init(&quota->claim, &quota->ledger);
+    set_signal_blocked(SIGBUS, false);
+    claim_take_over(&quota->claim);
+    set_signal_blocked(SIGBUS, true);
     bool has_started = keeper.polled[POLL_CHILDREN].fd >= 0 && spawn_and_leave_session(job, !followed);
     send_event(&keeper,
                (struct keeper_event){.kind = EVENT_STARTED, .value = has_started ? job->pid : -errno});
@@ -239,6 +250,7 @@ static bool start(struct job_quota *quota, struct job *job, pid_t followed)
     if (child < 0)
         return false;
     job->keeper = child;
+    claim_hand_over(&quota->claim);
     close(job->keeper_end);
     struct keeper_event event = {.value = -ESRCH};
     if (read(job->run_end, &event, sizeof event) < 0)

@@ -31,9 +31,23 @@ static void take_defaults(const struct cli_context *caller, struct settings *fla
     if (!*config->linked_ledger && (caller->is_preloaded || *defaults.ledger)) {
         limits_copy_memory(&defaults.limits, &(struct limits){0});
         limits_copy_compute(&defaults.limits, &(struct limits){0});
+        defaults.limits.reserve = (struct reserve){0};
     }
     config_apply_locks(config, flags);
     settings_default_to(flags, &defaults);
+    flags->limits.reserve.max = config->file.max_reserve;
+}
+
+static bool complete_reserve(struct job_quota *quota, struct error *error)
+{
+    struct limits *limits = &quota->settings.limits;
+    bool has_no_limit = limits->memory & LIMIT_NONE;
+    if (quota->reserves_its_limit && !(has_no_limit && !limits->gpu_limit_count) &&
+        !limits_give_reserve(limits))
+        reserve_from_limits(&limits->reserve, limits);
+    bool is_valid = settings_complete_reserve(&quota->settings, error);
+    limits->memory &= ~LIMIT_NONE;
+    return is_valid;
 }
 
 static bool find_parent(const struct cli_context *caller, const char *path, char parent[LEDGER_PATH],
@@ -52,16 +66,25 @@ static bool has_gpu_limit(const struct limits *limits, const struct gpu_limit *l
     return false;
 }
 
+static bool have_same_memory(const struct limits *wanted, const struct limits *live)
+{
+    bool is_same = (wanted->memory & ~LIMIT_NONE) == (live->memory & ~LIMIT_NONE);
+    for (uint32_t i = 0; i < wanted->gpu_limit_count; i++)
+        is_same &= has_gpu_limit(live, &wanted->gpu_limits[i]);
+    for (uint32_t i = 0; i < live->gpu_limit_count; i++)
+        is_same &= has_gpu_limit(wanted, &live->gpu_limits[i]);
+    return is_same;
+}
+
 /* Names the first setting that differs. A setting that the new run leaves out never does. */
 static const char *difference(const struct limits *wanted, const struct limits *live)
 {
-    bool same_memory = wanted->memory == live->memory;
-    for (uint32_t i = 0; i < wanted->gpu_limit_count; i++)
-        same_memory &= has_gpu_limit(live, &wanted->gpu_limits[i]);
-    for (uint32_t i = 0; i < live->gpu_limit_count; i++)
-        same_memory &= has_gpu_limit(wanted, &live->gpu_limits[i]);
-    if (limits_have_memory(wanted) && !same_memory)
+    struct limits wanted_reserve = reserve_as_limits(&wanted->reserve),
+                  live_reserve = reserve_as_limits(&live->reserve);
+    if (limits_have_memory(wanted) && !have_same_memory(wanted, live))
         return "memory limit";
+    if (limits_give_reserve(wanted) && !have_same_memory(&wanted_reserve, &live_reserve))
+        return "reservation";
     if (wanted->compute && wanted->compute != live->compute)
         return "compute share";
     if (wanted->headroom && wanted->headroom != live->headroom)
@@ -106,6 +129,7 @@ static bool set_environment(const char *link, const char *ledger, struct error *
     free(preload);
     /* They are in a ledger now, and a nested run must not apply them again. */
     unsetenv("GPUQUOTA_MEMORY");
+    unsetenv("GPUQUOTA_RESERVE");
     unsetenv("GPUQUOTA_COMPUTE");
     return done || fail(error, "no memory for the command's environment");
 }
@@ -134,7 +158,7 @@ bool job_quota_enter(struct job_quota *quota, const struct cli_context *caller, 
     str_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
     take_defaults(caller, settings);
     if (!quota_path(settings, quota->name ? quota->name : own_name, path, error) ||
-        !resolve_gpu_limits(&settings->limits, true, error) ||
+        !complete_reserve(quota, error) || !resolve_gpu_limits(&settings->limits, true, error) ||
         !preload_link_init(&quota->link, path, error) || !library_loads(quota->link.library, error))
         return false;
     if (!preload_link_check_directory(settings->dir, error) || !find_parent(caller, path, parent, error) ||

@@ -1,12 +1,15 @@
 /* Sets up the quota that `run` puts its command in. */
 #pragma once
 #include "cli/cli.h"
+#include "cli/run/claim.h"
 #include "cli/run/preload_link.h"
 
 struct job_quota {
     const char *name; /* NULL for one of this run's own */
     struct settings settings;
+    bool reserves_its_limit; /* unless the settings give a reservation */
     struct ledger ledger;
+    struct job_claim claim;
     struct preload_link link;
 };
 

@@ -93,6 +93,7 @@ static bool reap_children(struct job *job, struct job_quota *quota, struct job_r
             job->observer = 0;
         } else if (pid == job->keeper) {
             job->keeper = 0;
+            result->has_lost_keeper |= WIFSIGNALED(status);
         } else if (pid == job->pid) {
             if (job->keeper)
                 kill(job->keeper, SIGKILL);
@@ -109,6 +110,15 @@ static bool reap_children(struct job *job, struct job_quota *quota, struct job_r
     return false;
 }
 
+static void stand_in_for_keeper(struct job_claim *claim, struct pollfd *polled, size_t count, int64_t due)
+{
+    set_signal_blocked(SIGBUS, false); /* its handler covers a truncated ledger */
+    if (claim->record.header.keeper.pid != getpid())
+        claim_take_over(claim);
+    claim_poll(claim, polled, count, due);
+    set_signal_blocked(SIGBUS, true);
+}
+
 struct job_result supervise_wait(struct job *job, struct job_quota *quota, struct unmetered_scan *scan)
 {
     sigset_t all;
@@ -117,7 +127,10 @@ struct job_result supervise_wait(struct job *job, struct job_quota *quota, struc
     struct job_result result = {0};
     int64_t due = clock_ns(CLOCK_MONOTONIC) + SECOND;
     for (;;) {
-        poll(polled, COUNT_OF(polled), milliseconds_until(due));
+        if (result.has_lost_keeper)
+            stand_in_for_keeper(&quota->claim, polled, COUNT_OF(polled), due);
+        else
+            poll(polled, COUNT_OF(polled), milliseconds_until(due));
         if (polled[0].revents && hear_from_keeper(job, &polled[0], &result))
             break;
         bool is_due = milliseconds_until(due) == 0;
@@ -133,6 +146,7 @@ struct job_result supervise_wait(struct job *job, struct job_quota *quota, struc
     if (job->observer)
         kill(job->observer, SIGKILL);  /* it exits while the reports are written */
     set_signal_blocked(SIGBUS, false); /* its handler covers a truncated ledger */
+    claim_release(&quota->claim, result.has_survivors && job->keeper);
     return result;
 }
 

@@ -7,7 +7,8 @@
 struct job_result {
     int wait_status;
     bool has_survivors; /* the command has left processes behind */
-    bool has_warnings;  /* from the keeper */
+    bool has_lost_keeper;
+    bool has_warnings; /* from the keeper */
 };
 
 /* Starts the keeper and the command. Every signal is blocked from here on. */

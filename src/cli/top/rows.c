@@ -8,11 +8,13 @@
 #include "node/proc.h"
 #include "util/array.h"
 #include "util/hash.h"
+#include "util/math.h"
 
 const char *const sort_names[SORT_KEYS] = {"memory", "fullness", "gpu", "refusals", "name"};
 
 struct row_builder {
     struct rows *rows;
+    const struct overview *overview;
     const struct scan *scan;
     const struct gpu_state *card;
     bool with_ended, has_failed;
@@ -47,7 +49,7 @@ static void update_history(struct row *row, struct history *history, uint64_t gp
 
 static bool is_shown(const struct row_builder *builder, const struct found_quota *quota)
 {
-    return quota->snapshot.active || builder->with_ended;
+    return !quota->snapshot.is_waiting && (quota->snapshot.active || builder->with_ended);
 }
 
 /* The quota's use of the current GPU, or NULL if the quota is not to be listed under that GPU. */
@@ -110,6 +112,23 @@ static void add_process(struct row_builder *builder, const struct found_quota *q
     update_history(row, history_get(quota->snapshot.path, &builder->card->device.id, key), process->gpu_ns);
 }
 
+/* The driver lists held memory under no process, so it gets a row of its own among the quota's processes. */
+static void add_held(struct row_builder *builder, uint64_t reserved, uint64_t used, uint64_t held,
+                     size_t parent)
+{
+    uint64_t shortfall = reservation_shortfall(reserved, used, held);
+    if (!reserved || builder->has_failed)
+        return;
+    uint32_t user = builder->rows->items[parent].user;
+    struct row *row = add_row(builder, ROW_HELD, parent);
+    str_copy(row->name, sizeof row->name, "held");
+    str_format(row->note, sizeof row->note, "%s%s%sthe unused part of its %s reservation",
+               shortfall ? "(" : "", shortfall ? size_text(shortfall).text : "", shortfall ? " short) " : "",
+               size_text(reserved).text);
+    row->user = user;
+    row->used = held;
+}
+
 /* The recursion is as deep as the nesting, which is bounded. */
 static void add_quota(struct row_builder *builder, const struct found_quota *quota,
                       const struct gpu_snapshot *gpu, size_t parent)
@@ -131,17 +150,91 @@ static void add_quota(struct row_builder *builder, const struct found_quota *quo
     update_history(row, history_get(quota->snapshot.path, &gpu->id, 0), gpu->gpu_ns);
 
     bool is_inner[LEDGER_SLOTS] = {0};
+    uint64_t held_inside = 0; /* which the inner quotas show */
     for (size_t i = 0; i < builder->scan->count; i++) {
         const struct found_quota *other = builder->scan->quotas[i];
         const struct gpu_snapshot *inner_gpu = other->parent == quota ? usage_on_gpu(builder, other) : NULL;
         if (inner_gpu) {
             add_quota(builder, other, inner_gpu, index);
             mark_inner_processes(gpu, other, inner_gpu, is_inner);
+            held_inside += inner_gpu->held;
         }
     }
     for (size_t i = 0; i < gpu->process_count; i++)
         if (gpu->processes[i].alive && !is_inner[i])
             add_process(builder, quota, &gpu->processes[i], index);
+    add_held(builder, gpu->reserved, gpu->used + held_inside, saturating_sub(gpu->held, held_inside), index);
+}
+
+static struct row *add_record_row(struct row_builder *builder, const struct record *record, size_t parent)
+{
+    struct row *row = add_row(builder, ROW_QUOTA, parent);
+    str_copy(row->name, sizeof row->name, record->header.name);
+    record_command(record, row->note, sizeof row->note);
+    row->user = record->owner;
+    return row;
+}
+
+/* A colleague's quota, whose ledger the caller cannot read. */
+static void add_record(struct row_builder *builder, const struct record *record, const struct record_gpu *gpu,
+                       size_t parent)
+{
+    const struct gpu_state *card = builder->card;
+    size_t index = add_record_row(builder, record, parent)->index;
+    uint64_t listed = 0;
+    for (size_t i = 0; i < card->other_count; i++) {
+        const struct unmetered_process *process = &card->unmetered[card->unmetered_count + i];
+        if (!record_is_same_quota(record, process->record))
+            continue;
+        struct row *row = add_row(builder, ROW_PROCESS, index);
+        str_format(row->name, sizeof row->name, "%d", process->pid);
+        str_copy(row->note, sizeof row->note, process->command);
+        row->user = process->user;
+        row->used = process->bytes;
+        row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
+        listed += process->bytes == UINT64_MAX ? 0 : process->bytes;
+    }
+    if (builder->has_failed)
+        return;
+    bool gives_use = !(record->header.flags & RECORD_OF_PROCESS);
+    struct row *row = &builder->rows->items[index];
+    row->used = gives_use ? gpu->used : listed;
+    row->peak = gives_use ? gpu->peak : UINT64_MAX;
+    row->limit = gpu->limit;
+    row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
+    update_history(row, history_get("record", &gpu->id, record->header.quota), 0);
+    row->busy_percent = NAN;
+    add_held(builder, gpu->reserved, row->used, gives_use ? gpu->held : saturating_sub(gpu->reserved, listed),
+             index);
+}
+
+static size_t add_heading(struct row_builder *builder, size_t *heading, const char *title)
+{
+    if (*heading == NO_ROW) {
+        struct row *row = add_row(builder, ROW_HEADING, NO_ROW);
+        str_copy(row->name, sizeof row->name, title);
+        *heading = row->index;
+    }
+    return *heading;
+}
+
+static void add_waiters(struct row_builder *builder)
+{
+    const struct record_list *records = &builder->overview->records;
+    size_t heading = NO_ROW;
+    int64_t now = clock_host_ns();
+    for (const struct record *record = records->items;
+         record < records->items + records->count && record_is_queued(&record->header); record++) {
+        char command[LEDGER_COMMAND];
+        struct row *row = add_record_row(builder, record, add_heading(builder, &heading, "Waiting"));
+        row->kind = ROW_WAITER;
+        str_copy(command, sizeof command, row->note);
+        str_format(row->note, sizeof row->note, "(%s%s for %s) %s",
+                   record_is_stopped(&record->header, now) ? "stopped; " : "",
+                   duration_text(now - record->header.queued_at).text,
+                   record_wish(&record->header, record->gpus).text, command);
+        builder->rows->waiting++;
+    }
 }
 
 static void add_unmetered(struct row_builder *builder, const struct unmetered_process *process, size_t parent)
@@ -173,6 +266,12 @@ static void add_card(struct row_builder *builder, const struct gpu_state *card)
         if (gpu && !(quota->parent && usage_on_gpu(builder, quota->parent)))
             add_quota(builder, quota, gpu, index);
     }
+    const struct record_list *records = &builder->overview->records;
+    for (const struct record *record = records->items; record < records->items + records->count; record++) {
+        const struct record_gpu *gpu = overview_record_gpu(builder->overview, record, &card->device.id);
+        if (gpu)
+            add_record(builder, record, gpu, index);
+    }
     for (size_t i = 0; i < card->unmetered_count; i++)
         add_unmetered(builder, &card->unmetered[i], index);
 }
@@ -188,7 +287,8 @@ static bool has_used_a_gpu(const struct quota_snapshot *snapshot)
 bool rows_build(struct rows *rows, const struct overview *overview, bool with_ended)
 {
     *rows = (struct rows){.gpus = overview->gpu_count};
-    struct row_builder builder = {.rows = rows, .scan = &overview->scan, .with_ended = with_ended};
+    struct row_builder builder = {
+        .rows = rows, .overview = overview, .scan = &overview->scan, .with_ended = with_ended};
     for (size_t i = 0; i < overview->gpu_count; i++)
         add_card(&builder, &overview->gpus[i]);
     size_t heading = NO_ROW;
@@ -197,13 +297,17 @@ bool rows_build(struct rows *rows, const struct overview *overview, bool with_en
         rows->quotas += is_shown(&builder, quota);
         if (!is_shown(&builder, quota) || has_used_a_gpu(&quota->snapshot))
             continue;
-        if (heading == NO_ROW) {
-            struct row *row = add_row(&builder, ROW_HEADING, NO_ROW);
-            str_copy(row->name, sizeof row->name, "On no GPU");
-            heading = row->index;
-        }
-        add_quota_row(&builder, quota, heading);
+        add_quota_row(&builder, quota, add_heading(&builder, &heading, "On no GPU"));
     }
+    for (size_t i = 0; i < overview->records.count; i++) {
+        const struct record *record = &overview->records.items[i];
+        if (!overview_has_only_record(overview, record))
+            continue;
+        rows->quotas++;
+        if (!record->header.gpu_count)
+            add_record_row(&builder, record, add_heading(&builder, &heading, "On no GPU"));
+    }
+    add_waiters(&builder);
     history_prune();
     return !builder.has_failed;
 }
@@ -220,12 +324,12 @@ static double weight(const struct row *row, enum sort_key key)
     return key == SORT_MEMORY ? used : 0;
 }
 
-/* GPUs keep their order. */
+/* GPUs and waiters keep their order. */
 static int compare_siblings(const struct row *a, const struct row *b, const struct sort_order *order)
 {
     double a_weight = weight(a, order->key), b_weight = weight(b, order->key);
     int result = a_weight != b_weight ? (a_weight < b_weight ? 1 : -1) : strverscmp(a->name, b->name);
-    if (a->parent == NO_ROW || result == 0)
+    if (a->parent == NO_ROW || a->kind == ROW_WAITER || result == 0)
         return (a->index > b->index) - (a->index < b->index);
     return order->is_reversed ? -result : result;
 }

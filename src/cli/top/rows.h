@@ -7,7 +7,9 @@ enum row_kind {
     ROW_GPU,
     ROW_QUOTA,
     ROW_PROCESS,
+    ROW_HELD,
     ROW_UNMETERED,
+    ROW_WAITER,
     ROW_HEADING,
 };
 
@@ -47,7 +49,7 @@ struct rows {
     size_t count;
     struct row *items;
     const struct row **sorted; /* each row is followed by those under it */
-    size_t gpus, quotas, unmetered;
+    size_t gpus, quotas, unmetered, waiting;
 };
 
 /* Each call adds one reading to the histories. Both return false if memory runs out. */

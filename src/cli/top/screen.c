@@ -163,7 +163,7 @@ static int steps(double fraction, int count)
 static const char *colour_of(const struct row *row)
 {
     double fraction = fullness(row->used, row->scale);
-    if (row->kind == ROW_PROCESS)
+    if (row->kind == ROW_PROCESS || row->kind == ROW_HELD)
         return CYAN;
     return fraction >= 0.9 ? RED : fraction >= 0.75 || row->kind == ROW_UNMETERED ? YELLOW : GREEN;
 }
@@ -218,9 +218,9 @@ static void put_row(struct cursor *cursor, const struct row *row)
     if (row->refusals != UINT64_MAX)
         str_format(refusals, sizeof refusals, "%" PRIu64, row->refusals);
     put_cell(cursor, NAME,
-             row->kind == ROW_UNMETERED ? YELLOW
-             : row->kind == ROW_PROCESS ? PLAIN
-                                        : BOLD,
+             row->kind == ROW_UNMETERED                          ? YELLOW
+             : row->kind == ROW_PROCESS || row->kind == ROW_HELD ? PLAIN
+                                                                 : BOLD,
              name);
     put_cell(cursor, USER, PLAIN, row->user == UNKNOWN_USER ? "" : user_text(row->user).text);
     put_bar(cursor, row);
@@ -277,6 +277,8 @@ static void put_summary(struct cursor *cursor, const struct overview *overview, 
         strftime(clock, sizeof clock, "%H:%M:%S", &now);
     str_format(text, sizeof text, "  %s  %zu GPU%s, %zu quota%s, %zu unmetered", clock, rows->gpus,
                rows->gpus == 1 ? "" : "s", rows->quotas, rows->quotas == 1 ? "" : "s", rows->unmetered);
+    if (rows->waiting)
+        str_format(text + strlen(text), sizeof text - strlen(text), ", %zu waiting", rows->waiting);
     start_line(cursor);
     put(cursor, BOLD, "gpuquota top");
     put(cursor, PLAIN, text);

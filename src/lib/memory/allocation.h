@@ -142,3 +142,6 @@ void profile_log(const struct allocation *allocation, const struct caller_name *
 
 /* After a charge. */
 void frameworks_note(const struct allocation *allocation);
+
+/* publish.c. Call it without the lock, once for each GPU. */
+void publish_use_of_gpu(const struct hierarchy *hierarchy, const struct gpu_id *id);

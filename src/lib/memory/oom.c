@@ -60,6 +60,14 @@ void oom_quota_full(const struct allocation *allocation, const struct level *ful
     if (now < quiet_until)
         return;
     quiet_until = now + 60 * SECOND;
+    if (ledger_gpu_is_closed(full->ledger, &allocation->account->gpu->id)) {
+        runtime_log(
+            "%s%s is closed to the quota %s: run --gpus gave it other GPUs. Keep the CUDA_VISIBLE_DEVICES "
+            "that the job was started with, or ask for more with --gpus",
+            only_warns ? "warning: " : "", gpu_label(&allocation->account->gpu->id).text,
+            quota_name(full->ledger->path).text);
+        return;
+    }
     runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
                 only_warns ? "warning: over the limit" : "out of memory",
                 gpu_label(&allocation->account->gpu->id).text, quota_name(full->ledger->path).text,

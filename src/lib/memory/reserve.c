@@ -170,6 +170,8 @@ enum request_result reserve_forward_allocation(const struct account *account, st
                               .request = request};
     if (!attempt.state)
         return request_forward(request);
+    if (!attempt.state->is_published && !atomic_exchange(&attempt.state->is_published, true))
+        publish_use_of_gpu(attempt.state->hierarchy, &account->gpu->id);
     for (int64_t start = 0; !try_request(&attempt); sleep_ns(200 * MICROSECOND)) {
         reservations_balance(attempt.state, UINT64_MAX); /* the charge may have reaped a dead process */
         struct own_totals own = own_totals(attempt.state);

@@ -9,6 +9,7 @@ struct gpu_reservations {
     struct hierarchy *hierarchy;
     struct gpu *gpu;
     struct reservation *_Atomic own[LEVELS_MAX];
+    atomic_bool is_published;
     _Atomic int64_t retry_at, scanned_at;
     _Atomic uint64_t others_reserved; /* as of scanned_at */
 };

@@ -1,0 +1,186 @@
+/* gpuquota kill: signals every process of a quota. */
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "node/proc.h"
+#include "node/records.h"
+#include "util/array.h"
+#include "util/file.h"
+
+enum {
+    ANCESTORS_MAX = 256,
+    ROUNDS_MAX = 100, /* with SIGKILL, for processes that were being started */
+};
+
+static bool apply_signal(int key, const char *value, void *target)
+{
+#define NAMED(name)      \
+    {                    \
+#name, SIG##name \
+    }
+    static const struct {
+        const char *name;
+        int number;
+    } signals[] = {NAMED(HUP),  NAMED(INT),  NAMED(QUIT), NAMED(ABRT), NAMED(KILL),
+                   NAMED(USR1), NAMED(USR2), NAMED(ALRM), NAMED(TERM), NAMED(CONT),
+                   NAMED(STOP), NAMED(TSTP), NAMED(XCPU), NAMED(WINCH)};
+    (void)key;
+    char *end;
+    long number = strtol(value, &end, 10);
+    const char *name = strncasecmp(value, "SIG", 3) == 0 ? value + 3 : value;
+    number = *end ? 0 : number;
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        number = strcasecmp(name, signals[i].name) == 0 ? signals[i].number : number;
+    *(int *)target = (int)number;
+    if (number > 0 && number <= SIGRTMAX)
+        return true;
+    log_msg("--signal \"%.100s\": give a name such as TERM, INT or KILL, or a number from 1 to %d", value,
+            SIGRTMAX);
+    return false;
+}
+
+static const struct option_group kill_options = {
+    (const struct argp_option[]){
+        {"signal", KEY_FIRST, "SIGNAL", .doc = "a name such as INT or KILL, or a number (default: TERM)"},
+        {0}},
+    apply_signal};
+
+struct targets {
+    const struct quota_snapshot *quota;
+    uint64_t inode;
+    struct record_list records;
+    int signal;
+    size_t count, refused;
+    int32_t *signalled;
+};
+
+static bool is_of_quota(const struct targets *targets, const struct record *record)
+{
+    return record->header.quota == targets->quota->identity && record->owner == targets->quota->owner &&
+           !(record->header.flags & RECORD_OF_PROCESS);
+}
+
+/* A ledger can list any PID, so the process must also map it. */
+static bool is_listed(const struct targets *targets, int32_t pid)
+{
+    const struct quota_snapshot *quota = targets->quota;
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++)
+            if (gpu->processes[i].pid == pid && gpu->processes[i].alive)
+                return process_maps_ledger(pid, targets->inode, quota->path);
+    return false;
+}
+
+/* A `run` that has a command, and its helpers, end by themselves when the job does. */
+static bool is_target(const struct targets *targets, int32_t pid)
+{
+    const struct record *end = targets->records.items + targets->records.count;
+    struct task_state task;
+    char name[16];
+    int32_t ancestor = pid;
+    bool is_inside = false;
+    for (int depth = 0; depth < ANCESTORS_MAX && !is_inside; depth++, ancestor = task.parent) {
+        if (!str_format(name, sizeof name, "%d", ancestor) || !read_task_state(name, &task) ||
+            (depth == 0 && task.state == 'Z' && task.threads <= 1))
+            return depth > 0 && is_listed(targets, pid);
+        for (const struct record *record = targets->records.items; record < end; record++) {
+            if ((ancestor != record->pid && ancestor != record->keeper_pid) ||
+                record->header.flags & RECORD_OF_PROCESS)
+                continue;
+            if (depth == 0 && record->header.keeper.pid)
+                return false;
+            is_inside |= is_of_quota(targets, record);
+        }
+    }
+    return is_inside || is_listed(targets, pid);
+}
+
+static bool is_signal_observer(int32_t pid)
+{
+    char path[32], name[32];
+    str_format(path, sizeof path, "/proc/%d/comm", pid);
+    return file_read(path, name, sizeof name) > 0 && strcmp(name, "gq-signals\n") == 0;
+}
+
+static bool collect(int32_t pid, void *context)
+{
+    struct targets *targets = context;
+    for (size_t i = 0; i < targets->count; i++)
+        if (targets->signalled[i] == pid)
+            return true;
+    int32_t *added = pid != getpid() && is_target(targets, pid) && !is_signal_observer(pid)
+                         ? ARRAY_PUSH(targets->signalled, targets->count)
+                         : NULL;
+    if (added)
+        *added = pid;
+    return true;
+}
+
+/* A stopped process acts on a request to end only once it is continued. */
+static void signal_all(struct targets *targets)
+{
+    int number = targets->signal;
+    bool asks_to_end = number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGQUIT;
+    for (size_t round = 0, done = 0; round < (number == SIGKILL ? ROUNDS_MAX : 1); round++) {
+        proc_walk("/proc", collect, targets);
+        if (done == targets->count)
+            return;
+        for (; done < targets->count; done++) {
+            targets->refused += kill(targets->signalled[done], number) != 0 && errno == EPERM;
+            if (asks_to_end)
+                kill(targets->signalled[done], SIGCONT);
+        }
+    }
+}
+
+static bool signal_quota(const struct quota_snapshot *quota, int number, struct error *error)
+{
+    struct quota_name name = quota_name(quota->path);
+    struct stat status;
+    if (!quota->active || stat(quota->path, &status) != 0)
+        return fail(error, "the quota %s has ended", name.text);
+    struct targets targets = {quota, status.st_ino, .signal = number};
+    records_read_with_pids(&targets.records);
+    signal_all(&targets);
+    records_free(&targets.records);
+    free(targets.signalled);
+    if (!targets.count)
+        return fail(error, "no process of the quota %s is visible from here; is it in another container?",
+                    name.text);
+    return !targets.refused || fail(error, "%zu of the %zu processes of the quota %s belong to another user",
+                                    targets.refused, targets.count, name.text);
+}
+
+static int kill_main(const struct command *command, int argc, char **argv)
+{
+    int number = SIGTERM;
+    char **operands = parse_options(command, argc, argv, &number);
+    if (!operands || !(operands[0] || usage_error(command, "no name was given")) || !config_is_valid())
+        return EXIT_USAGE;
+    char path[LEDGER_PATH];
+    struct error error;
+    struct quota_list list = {0};
+    bool done = find_quota(operands[0], path, &error) && quotas_add(&list, path, 0, &error) &&
+                signal_quota(list.items, number, &error);
+    if (!done)
+        log_msg("%s", error.text);
+    quotas_free(&list);
+    return done ? 0 : EXIT_TROUBLE;
+}
+
+const struct command kill_command = {
+    .name = "kill",
+    .summary = "End a quota, waiting or running, by signalling all its processes.",
+    .operands = OPERANDS_QUOTA,
+    .usage = "NAME",
+    .notes = "NAME is a quota's name, the PID of any of its processes, or the path of its ledger. The "
+             "command does "
+             "not wait for the processes to end.",
+    .groups = {{&kill_options, 0}},
+    .main = kill_main,
+};

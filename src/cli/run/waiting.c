@@ -1,0 +1,160 @@
+#include "cli/run/waiting.h"
+
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "config/env.h"
+#include "node/proc.h"
+#include "util/math.h"
+
+enum {
+    HOLDERS_SHOWN = 6
+};
+
+/* A script's background jobs are in its foreground process group too, but the shell makes them ignore SIGINT.
+ */
+static bool owns_the_terminal(void)
+{
+    const char *kind = environment_get("TERM");
+    struct sigaction action;
+    return tcgetpgrp(STDERR_FILENO) == getpgrp() && kind && *kind && strcmp(kind, "dumb") != 0 &&
+           sigaction(SIGINT, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
+}
+
+void waiting_line_show(struct waiting_line *line, const struct queue *queue)
+{
+    const struct own_record *record = queue->record;
+    int64_t now = clock_host_ns(), waited = now - record->header.queued_at;
+    if (now < line->due)
+        return;
+    bool is_live = owns_the_terminal();
+    line->due = now + SECOND - waited % SECOND;
+    if (!is_live && line->was_shown) {
+        line->is_on_screen = false;
+        return;
+    }
+    char text[256];
+    str_format(text, sizeof text, "waiting for %s; place %zu in the queue",
+               record_wish(&record->header, record->gpus).text, queue->place);
+    line->was_shown = true;
+    line->is_on_screen = is_live;
+    if (!is_live) {
+        log_msg("%s is %s", record->header.name, text);
+        return;
+    }
+    char whole[300];
+    struct winsize size = {0};
+    ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
+    str_format(whole, sizeof whole, "gpuquota: %s (%s)", text, duration_text(waited).text);
+    fprintf(stderr, "\r%.*s\033[K", size.ws_col ? size.ws_col - 1 : 79,
+            whole); /* a wrapped line would scroll */
+}
+
+void waiting_line_end(struct waiting_line *line)
+{
+    if (line->is_on_screen && owns_the_terminal())
+        fputs("\r\033[K", stderr);
+    line->is_on_screen = false;
+}
+
+struct holder_list {
+    char text[640];
+    unsigned count;
+};
+
+__attribute__((format(printf, 2, 3))) static void add_holder(struct holder_list *list, const char *format,
+                                                             ...)
+{
+    char item[200];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(item, sizeof item, format, arguments);
+    va_end(arguments);
+    size_t length = strlen(list->text);
+    if (++list->count <= HOLDERS_SHOWN)
+        str_format(list->text + length, sizeof list->text - length, "; %s", item);
+}
+
+static void add_quotas(struct holder_list *list, const struct record_list *records, const struct gpu_id *id)
+{
+    const struct record *last = NULL;
+    for (const struct record *record = records->items; record < records->items + records->count; record++) {
+        const struct record_gpu *gpu = record_occupies(record, id);
+        if (!gpu || record->header.flags & RECORD_OF_PROCESS || record_is_same_quota(record, last))
+            continue;
+        last = record;
+        struct short_text user = user_text(record->owner);
+        if (gpu->flags & RECORD_GPU_EXCLUSIVE)
+            add_holder(list, "%s's %s has it to itself", user.text, record->header.name);
+        else
+            add_holder(list, "%s's %s %s %s", user.text, record->header.name,
+                       gpu->reserved >= max_u64(gpu->used, 1) ? "has reserved" : "uses",
+                       size_text(max_u64(gpu->reserved, gpu->used)).text);
+    }
+}
+
+static void add_other_processes(struct holder_list *list, const struct record_list *records,
+                                const struct nvml_gpu *device)
+{
+    static struct nvml_process processes[NVML_PROCESSES_MAX];
+    size_t count;
+    nvml_list_processes(device, processes, &count);
+    for (const struct nvml_process *process = processes; process < processes + count; process++) {
+        const struct record *record = record_of_process(records, process->pid);
+        if (record && !(record->header.flags & RECORD_OF_PROCESS) && record_occupies(record, &device->id))
+            continue;
+        char command[32];
+        uint32_t user = process_user(process->pid);
+        process_command_sanitized(process->pid, command, sizeof command);
+        add_holder(list, "%s%sprocess %d%s%s%s uses %s", user == UNKNOWN_USER ? "" : user_text(user).text,
+                   user == UNKNOWN_USER ? "" : "'s ", process->pid, *command ? " (" : "", command,
+                   *command ? ")" : "",
+                   process->bytes == UINT64_MAX ? "some" : size_text(process->bytes).text);
+    }
+}
+
+static size_t count_waiters_ahead(const struct queue *queue, const struct record_list *records,
+                                  const struct gpu_id *id)
+{
+    size_t count = 0;
+    for (const struct record *record = records->items; record < records->items + records->count; record++)
+        count += queue_is_waiting_ahead(queue, record, clock_host_ns()) && record_gpu(record, id);
+    return count;
+}
+
+void report_no_room(const struct queue *queue, const struct nvml_gpu *const *devices, bool has_timed_out)
+{
+    const struct own_record *own = queue->record;
+    struct wish_text wish = record_wish(&own->header, own->gpus);
+    if (has_timed_out)
+        log_msg("gave up waiting for %s after %s", wish.text,
+                duration_text(clock_host_ns() - own->header.queued_at).text);
+    else
+        log_msg("there is no room for %s now; add --wait to queue for it", wish.text);
+    struct record_list records;
+    records_read_with_pids(&records);
+    for (size_t i = 0; i < own->header.gpu_count; i++) {
+        const struct gpu_id *id = &own->gpus[i].id;
+        struct holder_list list = {{0}, 0};
+        char more[48] = "", waiters[64] = "";
+        add_quotas(&list, &records, id);
+        add_other_processes(&list, &records, devices[i]);
+        size_t ahead = count_waiters_ahead(queue, &records, id);
+        if (list.count > HOLDERS_SHOWN)
+            str_format(more, sizeof more, "; and %u more", list.count - HOLDERS_SHOWN);
+        if (ahead)
+            str_format(waiters, sizeof waiters, "; %zu earlier job%s for it", ahead,
+                       ahead == 1 ? " waits" : "s wait");
+        log_msg("  %s has %s of %s free%s%s%s%s", gpu_label(id).text,
+                size_text(nvml_free_bytes(devices[i])).text, size_text(id->size).text, list.text, more,
+                waiters,
+                own->gpus[i].flags & RECORD_GPU_OWN_LIMIT
+                    ? "; your other jobs have used up an enclosing quota or what you may reserve"
+                    : "");
+    }
+    records_free(&records);
+}

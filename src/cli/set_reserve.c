@@ -1,0 +1,196 @@
+#include "cli/set_reserve.h"
+
+#include <unistd.h>
+
+#include "cli/gpu_limits.h"
+#include "cli/reservations.h"
+#include "node/quotas.h"
+#include "quota/queue.h"
+#include "util/math.h"
+
+#define PASS_TIME_MAX (5 * SECOND)
+#define PASS_CHECK_INTERVAL (20 * MILLISECOND)
+
+struct size_list {
+    size_t count;
+    struct reservation_size items[LEDGER_GPUS];
+};
+
+static void add_gpu(struct size_list *list, const struct gpu_id *id)
+{
+    for (size_t i = 0; i < list->count; i++)
+        if (gpu_id_equal(&list->items[i].gpu, id))
+            return;
+    if (list->count < LEDGER_GPUS)
+        list->items[list->count++].gpu = *id;
+}
+
+/* A size for every GPU means those that the job was placed on, has reserved on, or has used. */
+static bool list_gpus(struct size_list *list, const struct ledger *ledger, const struct limits *amounts,
+                      struct error *error)
+{
+    for (int entry = 0; entry < ledger_gpu_count(ledger); entry++) {
+        struct gpu_id id;
+        struct totals totals = {0};
+        if (!ledger_gpu_id(ledger, entry, &id) || ledger_gpu_is_closed(ledger, &id))
+            continue;
+        ledger_totals(ledger, entry, &totals);
+        if (ledger_reserved(ledger, entry) ||
+            (amounts->memory & ~LIMIT_NONE && (ledger_is_placed(ledger) || totals.peak)))
+            add_gpu(list, &id);
+    }
+    if (!amounts->gpu_limit_count && (list->count || !(amounts->memory & ~LIMIT_NONE)))
+        return true;
+    static struct visible_gpus gpus;
+    if (!list_all_gpus(&gpus, error))
+        return false;
+    struct limits named = *amounts;
+    named.memory = gpus.count == 1 ? amounts->memory : 0;
+    for (size_t i = 0; i < gpus.count; i++)
+        if (limits_value_on(&named, &gpus.items[i]->id))
+            add_gpu(list, &gpus.items[i]->id);
+    return list->count || fail(error, "the quota %s has not used a GPU yet; name one, as in --reserve 0=4G",
+                               quota_name(ledger->path).text);
+}
+
+static bool check_cap(const struct reservation_set *set, const struct reservation_size *size,
+                      struct error *error)
+{
+    const struct ledger *ledger = set->hierarchy.levels;
+    uint64_t cap = amount_bytes(ctx->config.file.max_reserve, size->gpu.size);
+    if (!cap)
+        return true;
+    char directory[LEDGER_PATH];
+    struct record_list records;
+    node_dir_path(&ctx->config.environment, directory);
+    records_read(&records, directory);
+    uint64_t others = user_reserved_bytes(&records, geteuid(), ledger->identity, &size->gpu);
+    records_free(&records);
+    for (int level = 1; level < set->hierarchy.depth; level++)
+        others = ledger_wants_reserve(&set->hierarchy.levels[level]) ? 0 : others;
+    return others + size->bytes <= cap ||
+           fail(error,
+                "cannot reserve %s on %s: the config file lets this user reserve %s there, and their other "
+                "jobs have %s",
+                size_text(size->bytes).text, gpu_label(&size->gpu).text, size_text(cap).text,
+                size_text(others).text);
+}
+
+static bool find_size(const struct reservation_set *set, const struct limits *change, uint64_t before,
+                      struct reservation_size *size, struct error *error)
+{
+    const struct ledger *ledger = set->hierarchy.levels;
+    const struct gpu_id *id = &size->gpu;
+    struct limits amounts = reserve_as_limits(&change->reserve), stored;
+    ledger_read_limits(ledger, &stored);
+    uint64_t parent_limit = reservation_set_parent_limit(set, id);
+    uint64_t new_limit = limits_value_on(change, id), limit = ledger_limit(ledger, id, parent_limit);
+    if (new_limit || change->memory & LIMIT_NONE)
+        limit = new_limit ? amount_bytes(new_limit, parent_limit) + stored.headroom : NO_LIMIT;
+    if (!amounts.memory && !limits_value_on(&amounts, id)) {
+        size->bytes = min_u64(before, limit) & ~(LEDGER_PAGE - 1);
+        return true;
+    }
+    size->bytes = amount_bytes(limits_value_on(&amounts, id), parent_limit) & ~(LEDGER_PAGE - 1);
+    if (ledger_gpu_is_closed(ledger, id))
+        return fail(error, "%s is closed to the quota %s, which was placed on other GPUs", gpu_label(id).text,
+                    quota_name(ledger->path).text);
+    if (size->bytes > limit)
+        return fail(error,
+                    "the reservation of %s is more than the memory limit of %s on %s; give --memory too",
+                    size_text(size->bytes).text, size_text(limit).text, gpu_label(id).text);
+    return size->bytes <= before || check_cap(set, size, error);
+}
+
+enum keeper_answer {
+    NO_KEEPER,
+    KEEPER_LACKS_SOME,
+    KEEPER_HOLDS_ALL
+};
+
+static enum keeper_answer ask_keepers(const struct reservation_set *set, const struct size_list *before)
+{
+    char directory[LEDGER_PATH];
+    struct record_list records;
+    node_dir_path(&ctx->config.environment, directory);
+    records_read(&records, directory);
+    enum keeper_answer answer = NO_KEEPER;
+    for (const struct record *record = records.items; record < records.items + records.count; record++) {
+        if (record->header.quota != set->hierarchy.levels->identity || !record->header.keeper.pid ||
+            answer == KEEPER_HOLDS_ALL)
+            continue;
+        answer = KEEPER_HOLDS_ALL;
+        for (const struct reservation_size *old = before->items; old < before->items + before->count; old++) {
+            const struct record_gpu *gpu = record_gpu(record, &old->gpu);
+            if (!old->bytes && reservation_set_find(set, &old->gpu) && !(gpu && gpu->reserved))
+                answer = KEEPER_LACKS_SOME;
+        }
+    }
+    records_free(&records);
+    return answer;
+}
+
+/* A reservation ends with its last holder, so a new one is kept until the keeper has joined it. */
+static bool pass_to_keeper(struct reservation_set *set, const struct size_list *before, struct error *error)
+{
+    bool has_new = false;
+    for (size_t i = 0; i < before->count; i++)
+        has_new |= !before->items[i].bytes && reservation_set_find(set, &before->items[i].gpu);
+    int64_t deadline = clock_ns(CLOCK_MONOTONIC) + PASS_TIME_MAX;
+    enum keeper_answer answer = KEEPER_HOLDS_ALL;
+    while (has_new && (answer = ask_keepers(set, before)) == KEEPER_LACKS_SOME) {
+        int64_t now = clock_ns(CLOCK_MONOTONIC);
+        if (now > deadline)
+            return fail(error,
+                        "the keeper of the quota %s has not taken the reservation over; is it stopped?",
+                        quota_name(set->path).text);
+        reservation_set_poll(set, NULL, 0, now + PASS_CHECK_INTERVAL);
+    }
+    if (answer == NO_KEEPER)
+        log_msg(
+            "note: gpuquota run did not start this job, so the memory is held only from its next allocation");
+    return true;
+}
+
+static bool store(struct ledger *ledger, const struct limits *change, struct error *error)
+{
+    return ledger_change_limits(ledger, change, LIMITS_UPDATE) ||
+           fail(error, "the ledger %s has no room for more than %d limits for single GPUs", ledger->path,
+                GPU_LIMITS_MAX);
+}
+
+static bool resize_and_store(struct reservation_set *set, const struct limits *change, struct error *error)
+{
+    static struct size_list before, grown, after;
+    struct limits amounts = reserve_as_limits(&change->reserve);
+    struct error ignored;
+    size_t failed;
+    if (!reservation_set_open(set, error) || !list_gpus(&after, set->hierarchy.levels, &amounts, error))
+        return false;
+    before = grown = after;
+    for (size_t i = 0; i < after.count; i++) {
+        const struct reservation *reservation = reservation_set_join(set, &after.items[i].gpu, error);
+        if (!reservation)
+            return false;
+        before.items[i].bytes = reservation_size(reservation);
+        if (!find_size(set, change, before.items[i].bytes, &after.items[i], error))
+            return false;
+        grown.items[i].bytes = max_u64(before.items[i].bytes, after.items[i].bytes);
+    }
+    if (!reservation_set_resize(set, grown.items, grown.count, &failed, error))
+        return false;
+    bool is_stored = pass_to_keeper(set, &before, error) && store(set->hierarchy.levels, change, error);
+    reservation_set_resize(set, is_stored ? after.items : before.items, after.count, &failed, &ignored);
+    return is_stored;
+}
+
+bool change_limits_and_reserve(struct ledger *ledger, const struct limits *change, struct error *error)
+{
+    static struct reservation_set set;
+    if (!limits_give_reserve(change) && !(limits_have_memory(change) && ledger_wants_reserve(ledger)))
+        return store(ledger, change, error);
+    set.path = ledger->path;
+    bool is_changed = resize_and_store(&set, change, error);
+    reservation_set_close(&set);
+    return is_changed;
+}

@@ -1,0 +1,116 @@
+#include "node/records.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "node/proc.h"
+#include "node/quotas.h"
+#include "util/math.h"
+
+enum {
+    ANCESTORS_MAX = 256
+};
+
+static bool read_task(int32_t pid, struct task_state *task)
+{
+    char name[16];
+    return pid > 0 && str_format(name, sizeof name, "%d", pid) && read_task_state(name, task);
+}
+
+/* A record can name any process, and is believed only about its owner's. */
+static int32_t verified(const struct record *record, const struct process_id *id, int32_t pid)
+{
+    struct task_state task;
+    return read_task(pid, &task) && task.start_ticks == id->start_ticks && task.state != 'Z' &&
+                   process_user(pid) == record->owner
+               ? pid
+               : 0;
+}
+
+void records_read_with_pids(struct record_list *list)
+{
+    char directory[LEDGER_PATH];
+    node_dir_path(&ctx->config.environment, directory);
+    records_read(list, directory);
+    const struct process_id **ids = calloc(2 * list->count + 1, sizeof(void *));
+    int32_t *pids = calloc(2 * list->count + 1, sizeof *pids);
+    for (size_t i = 0; ids && i < list->count; i++) {
+        const struct record_header *header = &list->items[i].header;
+        ids[2 * i] = &header->process;
+        ids[2 * i + 1] = header->keeper.pid ? &header->keeper : &header->process;
+    }
+    if (ids && pids)
+        process_translate(ids, pids, 2 * list->count);
+    for (size_t i = 0; ids && pids && i < list->count; i++) {
+        struct record *record = &list->items[i];
+        record->pid = verified(record, ids[2 * i], pids[2 * i]);
+        record->keeper_pid =
+            record->header.keeper.pid ? verified(record, ids[2 * i + 1], pids[2 * i + 1]) : 0;
+    }
+    free(ids);
+    free(pids);
+}
+
+const struct record *record_of_process(const struct record_list *list, int32_t pid)
+{
+    struct task_state task;
+    for (int depth = 0; depth < ANCESTORS_MAX && read_task(pid, &task); depth++, pid = task.parent)
+        for (const struct record *record = list->items; record < list->items + list->count; record++)
+            if (pid == record->keeper_pid ||
+                (pid == record->pid && (depth == 0 || !(record->header.flags & RECORD_OF_PROCESS))))
+                return record;
+    return NULL;
+}
+
+void record_command(const struct record *record, char *text, size_t size)
+{
+    char line[1024] = "";
+    if (record->pid)
+        process_command_sanitized(record->pid, line, sizeof line);
+    const char *separator = record->header.flags & RECORD_OF_PROCESS ? NULL : strstr(line, " -- ");
+    str_copy(text, size, separator ? separator + strlen(" -- ") : line);
+    str_sanitize(text);
+}
+
+const char *record_state_name(const struct record *record)
+{
+    return record_is_queued(&record->header) ? "waiting" : "running";
+}
+
+struct wish_text record_wish(const struct record_header *header, const struct record_gpu *gpus)
+{
+    struct wish_text wish;
+    struct short_text where = header->gpu_count ? gpu_label(&gpus->id) : (struct short_text){"no GPU"};
+    uint64_t most = 0;
+    bool is_exclusive = false, varies = false;
+    for (size_t i = 0; i < header->gpu_count; i++) {
+        most = max_u64(most, gpus[i].reserved);
+        varies |= gpus[i].reserved != gpus->reserved;
+        is_exclusive |= gpus[i].flags & RECORD_GPU_EXCLUSIVE;
+    }
+    if (header->gpu_count > 1 && header->gpus_wanted >= header->gpu_count)
+        str_format(where.text, sizeof where.text, "each of %u GPUs", header->gpu_count);
+    else if (header->gpu_count > 1)
+        str_format(where.text, sizeof where.text, "%u of %u GPUs", header->gpus_wanted, header->gpu_count);
+    if (is_exclusive)
+        str_format(wish.text, sizeof wish.text, "sole use of %s", where.text);
+    else
+        str_format(wish.text, sizeof wish.text, "%s%s on %s", varies ? "up to " : "",
+                   most ? size_text(most).text : "a place", where.text);
+    return wish;
+}
+
+struct short_text duration_text(int64_t nanoseconds)
+{
+    struct short_text result;
+    long seconds = (long)(max_i64(nanoseconds, 0) / SECOND), minutes = seconds / 60, hours = minutes / 60;
+    if (!minutes)
+        str_format(result.text, sizeof result.text, "%lds", seconds);
+    else if (!hours)
+        str_format(result.text, sizeof result.text, "%ldm%02lds", minutes, seconds % 60);
+    else if (hours < 24)
+        str_format(result.text, sizeof result.text, "%ldh%02ldm", hours, minutes % 60);
+    else
+        str_format(result.text, sizeof result.text, "%ldd%02ldh", hours / 24, hours % 24);
+    return result;
+}

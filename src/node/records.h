@@ -1,0 +1,30 @@
+/* The records of all users' quotas, and the processes that they stand for. */
+#pragma once
+#include "quota/record.h"
+
+/* Reads this process's node directory, and fills in the PIDs that the kernel confirms. */
+void records_read_with_pids(struct record_list *list);
+
+/* Where the job's `run` has ended, its keeper stands in. 0 if the reader can see neither. */
+static inline int32_t record_pid(const struct record *record)
+{
+    return record->pid ? record->pid : record->keeper_pid;
+}
+
+/* The innermost record whose `run` or keeper is this process or an ancestor of it; or NULL. */
+const struct record *record_of_process(const struct record_list *list, int32_t pid);
+
+/* The command after the "--" of the job's `run`, as far as /proc shows it to the reader; else "". */
+void record_command(const struct record *record, char *text, size_t size);
+
+/* "waiting" or "running". */
+const char *record_state_name(const struct record *record);
+
+/* What a waiter asks for: "10 GiB on GPU 0", "10 GiB on 2 of 8 GPUs" or "sole use of 1 of 8 GPUs". */
+struct wish_text {
+    char text[96];
+};
+struct wish_text record_wish(const struct record_header *header, const struct record_gpu *gpus);
+
+/* "45s", "3m20s", "2h05m" or "3d04h". */
+struct short_text duration_text(int64_t nanoseconds);
