@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "hami/env.h"
+#include "quota/scheduler.h"
 #include "util/file.h"
 #include "util/hash.h"
 #include "util/proc.h"
@@ -108,7 +109,8 @@ void container_start_record(void)
     char *const *entry = environment_remembered();
     while (*entry && !hami_variable_sets_a_limit(*entry))
         entry++;
-    if (!*entry || getppid() > 1)
+    /* Below a static PID 1 or a static service manager, root's programs are the last that can read it. */
+    if ((!*entry && !scheduler_library_is_loaded()) || (getppid() > 1 && geteuid() != 0))
         return;
     char path[SHORT_PATH];
     struct variables variables;

@@ -82,9 +82,14 @@ static void use_mounted_cache(struct hami_env *hami, const char *point)
     closedir(listing);
 }
 
+bool scheduler_library_is_loaded(void)
+{
+    return dl_iterate_phdr(is_named_as_hami_core, NULL);
+}
+
 bool scheduler_is_likely(const struct hami_env *hami)
 {
-    return names_a_quota(hami) || dl_iterate_phdr(is_named_as_hami_core, NULL);
+    return names_a_quota(hami) || scheduler_library_is_loaded();
 }
 
 /* Whether the file exists, or else this user may write to the nearest directory on its path that does. */

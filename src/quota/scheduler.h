@@ -4,7 +4,10 @@
 #pragma once
 #include "hami/env.h"
 
-/* Whether the variables name a quota, or the library has HAMi-core's file name. */
+/* Whether a library has HAMi-core's file name. */
+bool scheduler_library_is_loaded(void);
+
+/* Whether that is so, or the variables name a quota. */
 bool scheduler_is_likely(const struct hami_env *hami);
 
 /* Works out the paths of the cache and the ledger, if there is a scheduler. Creates nothing. */

@@ -244,3 +244,29 @@ def test_the_limit_is_found_behind_many_other_variables(node):
 def test_the_override_file_may_begin_with_a_byte_order_mark(node):
     node.write("/overrideEnv", f"\ufeff{LIMIT}=3g\r\n")
     assert node.total(env=variables(2048)) == 3072
+
+
+@pytest.mark.parametrize("depth", ["", "busybox time -o /dev/null"])
+def test_below_static_programs_a_user_without_the_variables_gets_the_limit(node, depth):
+    """Only root can read PID 1's variables, and here its one dynamic program has none of its own."""
+    node.check("umount /tmp/vgpu && chmod 777 /tmp/vgpu && ldd /usr/bin/busybox 2>&1 | grep 'not a dynamic'")
+    script = f"{depth} busybox env -i /usr/bin/setpriv --reuid=alice {TOTAL}; true"
+    # unshare loads the library too, but on the host, whose PID 1 has no limit.
+    result = node.run("unshare", "--pid", "--fork", "--mount-proc", "busybox", "sh", "-c", script,
+                      env=variables(2048))
+    assert (result.stdout, result.stderr) == ("2048\n", "")
+
+
+def test_with_a_read_only_tmp_the_start_is_recorded_in_dev_shm(node):
+    node.check("mount -t tmpfs -o ro none /tmp && mkdir -m 777 /run/own")
+    container = Container(node, variables(2048, **{CACHE: "/run/own/a.cache"}))
+    assert container.total({}, user="alice") == (2048, "")
+    assert len(list(node.path("/dev/shm").glob(".gpuquota-start-*"))) == 1
+    container.stop()
+
+
+def test_containers_that_share_tmp_keep_their_own_limits(node):
+    containers = {mib: Container(node, variables(mib, **{CACHE: f"/tmp/{mib}.cache"})) for mib in (2048, 3072)}
+    for mib, container in containers.items():
+        assert container.total({}, user="alice") == (mib, "")
+        container.stop()
