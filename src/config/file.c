@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "config/parse.h"
@@ -16,8 +17,6 @@ enum {
     PASSWD_ENTRY_MAX = 16384,
 };
 
-#define NO_USER ((uid_t)-1)
-
 struct user {
     uid_t uid;
     bool is_looked_up;
@@ -27,6 +26,7 @@ struct user {
 /* The state of config_file_check, across its passes over the file. */
 struct check {
     void (*report)(const char *problem, void *context);
+    void (*visit_limits)(uid_t user, const struct limits *limits); /* optional */
     void *context;
     unsigned problem_count;
     uid_t *users; /* those that the headings name */
@@ -295,7 +295,8 @@ bool settings_from_text(const char *path, char *text, size_t length, struct sett
 static bool read_text(const char *path, char **text, struct error *error)
 {
     *text = NULL;
-    if (access(path, F_OK) != 0 && errno == ENOENT)
+    struct stat status;
+    if (lstat(path, &status) != 0 && errno == ENOENT) /* a link that leads nowhere is an error */
         return true;
     ssize_t length = (*text = malloc(FILE_SIZE_MAX + 2)) ? file_read(path, *text, FILE_SIZE_MAX + 2) : -1;
     if (length < 0)
@@ -343,23 +344,38 @@ static bool check_for(uid_t user, const char *path, const char *text, struct che
     char *copy = strdup(text);
     bool is_done = copy ? parse_text(&parser, path, copy, error) : fail(error, "no memory to read %s", path);
     free(copy);
+    if (is_done && check->visit_limits && limits_have_any(&settings.user))
+        check->visit_limits(user, &settings.user);
     return is_done;
 }
 
 /* The first pass takes each section by itself. Then one pass for each user finds the sections that clash. */
+static unsigned check_all(const char *path, struct check *check)
+{
+    struct error error;
+    char *text;
+    bool is_done = read_text(path, &text, &error) && (!text || check_for(NO_USER, path, text, check, &error));
+    for (size_t i = 0; is_done && text && i < check->user_count; i++)
+        is_done = check_for(check->users[i], path, text, check, &error);
+    if (!is_done)
+        check->report(error.text, check->context);
+    free(text);
+    free(check->users);
+    return check->problem_count + !is_done;
+}
+
 unsigned config_file_check(const char *path, void (*report)(const char *problem, void *context),
                            void *context)
 {
-    struct check check = {.report = report, .context = context};
-    struct error error;
-    char *text;
-    bool is_done =
-        read_text(path, &text, &error) && (!text || check_for(NO_USER, path, text, &check, &error));
-    for (size_t i = 0; is_done && text && i < check.user_count; i++)
-        is_done = check_for(check.users[i], path, text, &check, &error);
-    if (!is_done)
-        report(error.text, context);
-    free(text);
-    free(check.users);
-    return check.problem_count + !is_done;
+    return check_all(path, &(struct check){.report = report, .context = context});
+}
+
+static void ignore_problem(const char *problem, void *context)
+{
+    (void)problem, (void)context;
+}
+
+void config_file_visit_users(const char *path, void (*visit)(uid_t user, const struct limits *limits))
+{
+    check_all(path, &(struct check){.report = ignore_problem, .visit_limits = visit});
 }

@@ -214,6 +214,8 @@ def test_the_config_file_is_checked_for_every_user(host, text, cause):
         fails(host.cli("doctor", "--json", user=user), f"config: .*{cause}")
         done = host.cli("status", user=user)
         assert done.returncode == code and re.search(f"gpuquota.conf.*{cause}", done.stderr, re.I)
+    done = host.cli("status", "--json")  # as a script of root's calls it
+    assert done.returncode == 0 and re.search(cause, done.stderr)
 
 
 @pytest.mark.parametrize("change, cause", [
@@ -228,6 +230,7 @@ def test_the_config_file_is_checked_for_every_user(host, text, cause):
     (f"chmod 750 {STAGED_LIBRARY}", rf"chmod a\+r {STAGED_LIBRARY}"),
     (f"chmod 700 /root; cp {STAGED_LIBRARY} /root; ln -sf /root/libgpuquota.so /stage", r"chmod a\+x /root$"),
     ("sed -i '1i mode = warn' /etc/gpuquota.conf", "mode = warn"),
+    ("sed -i '2i mode = warn' /etc/gpuquota.conf", r"mode = warn for \[users\]"),
 ])
 def test_limits_that_are_not_in_force_for_everyone(host, change, cause):
     host.write("/etc/gpuquota.conf", "[users]\nmemory = 2G\n[user root]\nmemory = none\n")
@@ -236,6 +239,22 @@ def test_limits_that_are_not_in_force_for_everyone(host, change, cause):
     host.check(change)
     fails(host.cli("doctor", "--json"), f"config: .*{cause}")
     fails(host.cli("run", "--memory", "1G", "--", STAGED_CLI, "doctor", "--json"), "config: ")
+
+
+@pytest.mark.parametrize("line, warning", [
+    ("mode = warn", f"mode = warn for user {BOB}"), ("memory = 7=1G", f"user {BOB} a limit for GPU 7"),
+    ("memory = GPU-ffff=1G", "a limit for GPU GPU-ffff")])
+def test_another_users_limit_that_holds_nothing_back(host, line, warning):
+    host.write("/etc/gpuquota.conf", f"[users]\nmemory = 2G\n[user bob]\n{line}\n")
+    host.preload()
+    passes(host.cli("doctor", "--json"), f"warning config: .*{warning}")
+
+
+def test_a_config_file_that_is_a_broken_link_is_no_missing_one(host):
+    host.check("ln -s /unmounted/gpuquota.conf /etc/gpuquota.conf")
+    host.preload()
+    fails(host.cli("doctor", "--json"), "config: cannot read /etc/gpuquota.conf")
+    assert "cannot read /etc/gpuquota.conf" in host.shell("/stage/total", "alice").stderr
 
 
 def test_a_config_file_without_limits_needs_no_preload(host):

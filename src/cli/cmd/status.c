@@ -93,9 +93,11 @@ static int status_main(const struct command *command, int argc, char **argv)
     char **operands = parse_options(command, argc, argv, &as_json);
     if (!operands || !config_is_valid())
         return EXIT_USAGE;
-    /* A fault in another user's section fails the command only for root, who can correct it. */
-    bool has_failed_config = config_file_check(CONFIG_PATH, warn_of_config, NULL) && geteuid() == 0;
     const char *name = operands[0];
+    /* A fault in another user's section fails the command only for root, who can correct it. A script that
+     * asks for JSON or for one quota must not fail because somebody's account was removed. */
+    bool has_failed_config =
+        config_file_check(CONFIG_PATH, warn_of_config, NULL) && geteuid() == 0 && !as_json && !name;
     struct quota_list list = {0};
     struct error error;
     char path[LEDGER_PATH];

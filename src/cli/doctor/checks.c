@@ -99,6 +99,7 @@ static bool check_driver(void)
         return report_check("driver", CHECK_FAILED, "%s", error.text);
     if (gpus.count == 0)
         return report_check("driver", CHECK_FAILED, "the driver shows this process no GPU");
+    check_users_in_config(&gpus);
     char version[96] = "";
     if (!nvml_driver_version(version, sizeof version))
         return report_check("driver", CHECK_FAILED, "NVML does not give the driver's version");

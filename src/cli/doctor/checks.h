@@ -2,6 +2,7 @@
  * send their results through a pipe. */
 #pragma once
 #include "ledger/ledger.h"
+#include "nvidia/nvml.h"
 
 enum check_status {
     CHECK_OK,
@@ -31,6 +32,9 @@ bool report_check(const char *check, enum check_status status, const char *forma
 
 /* Whether the config file is right for every user, and its limits reach every process (system_config.c). */
 void check_system_config(void);
+
+/* Whether each user's limits in that file would refuse anything on these GPUs. */
+void check_users_in_config(const struct nvml_gpu_list *gpus);
 
 /* Tests with real allocations, in a temporary quota in this directory (selftest.c). */
 void selftest_run(const char *library, const char *directory);

@@ -12,6 +12,7 @@
 #include "cli/doctor/checks.h"
 #include "config/embedded_defaults.h"
 #include "config/file.h"
+#include "config/parse.h"
 #include "node/quotas.h"
 #include "util/file.h"
 
@@ -97,7 +98,7 @@ void check_system_config(void)
 {
     const struct settings *file = &ctx->config.file;
     report_check(CHECK, CHECK_STARTED, "the lookup of the users in " CONFIG_PATH);
-    if (access(CONFIG_PATH, F_OK) != 0)
+    if (lstat(CONFIG_PATH, &(struct stat){0}) != 0)
         return;
     bool is_valid = config_file_check(CONFIG_PATH, report_problem, NULL) == 0;
     bool has_limits = file->has_sections || limits_have_any(&file->limits);
@@ -107,4 +108,36 @@ void check_system_config(void)
     if ((!has_limits || check_in_force()) && is_valid)
         report_check(CHECK, CHECK_OK, CONFIG_PATH " is valid for every user, and %s",
                      has_limits ? "in force through " PRELOAD_PATH : "sets no limit");
+}
+
+static const struct nvml_gpu_list *known_gpus;
+
+static bool names_a_known_gpu(const struct gpu_selector *selector)
+{
+    for (size_t i = 0; i < known_gpus->count; i++)
+        if (gpu_selector_matches(selector, &known_gpus->items[i].id))
+            return true;
+    return false;
+}
+
+static void check_users_limits(uid_t user, const struct limits *limits)
+{
+    char who[32] = "[users]";
+    if (user != NO_USER)
+        str_format(who, sizeof who, "user %u", (unsigned)user);
+    if (limits->options[OPTION_MODE] == MODE_WARN &&
+        ctx->config.file.limits.options[OPTION_MODE] != MODE_WARN)
+        report_check(CHECK, user == NO_USER ? CHECK_FAILED : CHECK_WARNING,
+                     CONFIG_PATH " sets mode = warn for %s, whose limits therefore refuse nothing", who);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        if (!names_a_known_gpu(&limits->gpu_limits[i].gpu))
+            report_check(CHECK, CHECK_WARNING,
+                         CONFIG_PATH " gives %s a limit for GPU %s, which the driver does not show", who,
+                         selector_text(&limits->gpu_limits[i].gpu).text);
+}
+
+void check_users_in_config(const struct nvml_gpu_list *gpus)
+{
+    known_gpus = gpus;
+    config_file_visit_users(CONFIG_PATH, check_users_limits);
 }
