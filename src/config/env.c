@@ -26,14 +26,21 @@ static const char *value_in(const char *entry, const char *name)
     return strncmp(entry, name, length) == 0 && entry[length] == '=' ? entry + length + 1 : NULL;
 }
 
+void environment_remember_entry(const char *entry)
+{
+    static size_t count;
+    if (count < REMEMBERED_MAX && (remembered[count] = str_keep(entry)))
+        count++;
+}
+
 void environment_remember(bool (*is_also_wanted)(const char *entry))
 {
-    size_t count = 0;
     if (getauxval(AT_SECURE))
         return;
-    for (char **entry = environ; entry && *entry && count < REMEMBERED_MAX; entry++)
-        if ((has_our_prefix(*entry) || is_also_wanted(*entry)) && (remembered[count] = str_keep(*entry)))
-            count++;
+    for (char **entry = environ; entry && *entry; entry++)
+        if (has_our_prefix(*entry) || (**entry == '_' && value_in(*entry, ORIGIN_VARIABLE)) ||
+            is_also_wanted(*entry))
+            environment_remember_entry(*entry);
 }
 
 char *const *environment_remembered(void)

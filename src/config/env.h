@@ -5,9 +5,15 @@
 #pragma once
 #include "config/settings.h"
 
+/* See quota/origin.h. Release 0.1 would warn of a name with the settings' prefix. */
+#define ORIGIN_VARIABLE "_GPUQUOTA_ORIGIN"
+
 /* Saves the settings that the process started with, since a program may clear its environment before it
  * opens a GPU. Variables that it adds later are read too. */
 void environment_remember(bool (*is_also_wanted)(const char *entry));
+
+/* Saves one more NAME=value. */
+void environment_remember_entry(const char *entry);
 
 /* The saved entries, as NAME=value, up to a NULL. */
 char *const *environment_remembered(void);

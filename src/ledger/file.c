@@ -148,8 +148,10 @@ static bool map_and_lock(struct ledger *ledger, int fd, struct ledger_location l
     if (!(ledger->file = ledger_map(fd, location.offset)))
         return fail(error, "cannot map the ledger %s: %s", path, errno_text(errno));
     forget_earlier_boot(ledger, fd);
-    if (file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE))
+    if (file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE)) {
+        ledger->was_alone = !file_byte_is_locked_by_others(fd, LOCK_PRESENCE);
         return true;
+    }
     if (errno == EAGAIN || errno == EACCES)
         return fail(error, "cannot lock the ledger %s: another program has locked it", path);
     return fail(error, "cannot lock the ledger %s: %s; it needs a local file system with locks", path,

@@ -82,6 +82,7 @@ struct ledger {
     off_t offset;
     bool is_multi_user;            /* other users could truncate it; see multi_user.c */
     bool is_copy;                  /* a reader's private copy */
+    bool was_alone;                /* nobody else had it open just after this process opened it */
     bool is_detached;              /* by ledger_guard */
     int kept_fd;                   /* see file_keep_locks; for a snapshot's copy, the reader's descriptor */
     const struct ledger *original; /* for ledger_copy's result */

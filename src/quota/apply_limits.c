@@ -6,6 +6,7 @@
 
 #include "config/parse.h"
 #include "hami/read.h"
+#include "quota/origin.h"
 #include "quota/paths.h"
 
 static bool are_equivalent(const struct limits *one, const struct limits *other)
@@ -47,7 +48,7 @@ static void warn_of_raised_limits(const struct ledger *ledger, const struct limi
 }
 
 struct raise {
-    const struct ledger *ledger;
+    const struct ledger *ledger; /* NULL if nobody is in it */
     const struct settings *given;
 };
 
@@ -59,7 +60,7 @@ static bool ancestor_allows(int32_t pid, void *context)
     struct settings started;
     struct error ignored;
     char path[32];
-    if (process_maps_file(pid, strrchr(raise->ledger->path, '/')))
+    if (raise->ledger && process_maps_file(pid, strrchr(raise->ledger->path, '/')))
         return false;
     str_format(path, sizeof path, "/proc/%d/environ", pid);
     if (!variables_read(&environment.other, path, '\0'))
@@ -80,6 +81,10 @@ static bool apply_to_default(struct ledger *ledger, const struct settings *setti
     struct limits wanted = overlay(&stored, given);
     if (!limits_have_any(given))
         return ledger_change_limits(ledger, given, LIMITS_FILL);
+    if (was_idle && !proc_walk_ancestors(ancestor_allows, &(struct raise){NULL, settings}))
+        WARN_ONCE("this process's limits (%s) apply, although an ancestor was started with tighter ones; "
+                  "gpuquota run keeps a job in one quota",
+                  limits_summary(given).text);
     if (was_idle || limits_are_within(given, &stored))
         return ledger_change_limits(ledger, given, LIMITS_REPLACE);
     if (ledger_was_given(ledger, given) || are_equivalent(&wanted, &stored))
@@ -165,10 +170,12 @@ bool apply_limits(struct ledger *ledger, enum quota_kind kind, const struct effe
         check_linked(ledger, given);
         break;
     case PATH_QUOTA:
+        origin_check(ledger);
         has_room = apply_to_path(ledger, given, was_idle);
         break;
     case DEFAULT_QUOTA:
-        has_room = apply_to_default(ledger, &config->environment, was_idle);
+        origin_check(ledger);
+        has_room = apply_to_default(ledger, &config->environment, was_idle && ledger->was_alone);
         break;
     case SCHEDULER_QUOTA:
         has_room = apply_to_scheduler(ledger, &config->hami, was_idle);

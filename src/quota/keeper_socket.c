@@ -144,7 +144,7 @@ void keeper_note_escape(const char *path)
 int keeper_socket_listen(const char *path)
 {
     int fd = new_socket();
-    for (int number = 0; number < KEEPERS_MAX; number++) {
+    for (int number = 0; fd >= 0 && number < KEEPERS_MAX; number++) {
         struct sockaddr_un address = keeper_address(path, number);
         if (bind(fd, (struct sockaddr *)&address, sizeof address) == 0 && listen(fd, SOMAXCONN) == 0)
             return fd;

@@ -63,6 +63,12 @@ int file_find_lock(int fd, uint64_t offset, uint64_t length, uint64_t *start)
     return lock.l_type != F_UNLCK;
 }
 
+bool file_byte_is_locked_by_others(int fd, uint64_t offset)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = 1};
+    return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
 bool file_range_is_locked(int fd, uint64_t offset, uint64_t length)
 {
     return file_find_lock(fd, offset, length, &offset) != 0;

@@ -15,6 +15,9 @@ int file_find_lock(int fd, uint64_t offset, uint64_t length, uint64_t *start);
 /* The same, but true if the test fails. */
 bool file_range_is_locked(int fd, uint64_t offset, uint64_t length);
 
+/* Whether another description holds a lock on this byte. True if the test fails. */
+bool file_byte_is_locked_by_others(int fd, uint64_t offset);
+
 /* Closes a descriptor whose locks are to last as long as this mapping of it, and returns 0. On a stacked file
  * system, such as a container's root, a mapping refers only to the underlying file. There the descriptor has
  * to stay open, and is returned. */

@@ -4,6 +4,8 @@ import os
 import shutil
 
 import pytest
+from harness.host import STAGED_LIBRARY
+from harness.host import TOTAL as STAGED_TOTAL
 from harness.ledger import ledger_path
 from harness.machine import preloading, python
 from harness.needs import needs_namespaces
@@ -82,3 +84,30 @@ def test_a_sandbox_that_hides_the_quota_is_reported(machine):
     sandbox = 'mount -t tmpfs none "$GPUQUOTA_DIR" && exec true'
     result = machine.run(*QUOTA, "unshare", "--user", "--map-root-user", "--mount", "sh", "-c", sandbox)
     assert result.returncode == 0 and WARNING in result.stderr
+
+
+@pytest.mark.parametrize("change", ["GPUQUOTA_DIR=/tmp/other", "GPUQUOTA_LEDGER=/tmp/other.ledger",
+                                    "setpriv --reuid=alice", "setpriv --reuid=alice env -i"])
+@pytest.mark.parametrize("is_machine_wide", [False, True])
+def test_with_variables_alone_a_child_that_gets_a_second_quota_says_so(host, change, is_machine_wide):
+    if is_machine_wide:
+        host.preload()
+    job = ["env", "GPUQUOTA_MEMORY=2G", f"LD_PRELOAD={'' if is_machine_wide else STAGED_LIBRARY}", "sh", "-c"]
+    same = host.run(*job, f"{STAGED_TOTAL}; env -i {STAGED_TOTAL}")
+    assert (same.stdout, same.stderr) == ("2048\n2048\n", "")
+    other = host.run(*job, f"exec env {change} {STAGED_TOTAL}")
+    [line] = other.stderr.splitlines()
+    assert other.stdout == "2048\n" and "beside its job's (the default quota of user 0)" in line
+
+
+def test_variables_are_restored_where_every_program_has_the_library(host):
+    host.preload()
+    assert host.total("env -u GPUQUOTA_MEMORY", env={"GPUQUOTA_MEMORY": "2G"}) == 2048
+
+
+@needs_namespaces
+def test_run_refuses_a_directory_in_which_links_are_not_followed(machine):
+    script = 'mount -t tmpfs -o nosymfollow none "$GPUQUOTA_DIR" && exec "$@"'
+    result = machine.run("unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, "sh", *QUOTA,
+                         *TOTAL)
+    assert (result.returncode, result.stdout) == (125, "") and "cannot be followed" in result.stderr

@@ -138,3 +138,18 @@ except OSError:
 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))""")
     [line] = worker.stderr()
     assert "Too many open files" in line and "gpuquota.conf" not in line
+
+
+def test_a_launchers_child_that_raises_an_idle_default_quota_says_so(machine):
+    launcher = machine.preloaded(MEMORY="2G")
+    assert childs_total(launcher, {"MEMORY": "1G"}) == GIB and launcher.stderr() == []
+    assert childs_total(launcher, {"MEMORY": "8G"}) == 8 * GIB
+    [line] = launcher.stderr()
+    assert "(memory 8 GiB) apply, although an ancestor was started with tighter ones" in line
+
+
+@pytest.mark.parametrize("visible, warns", [("0", False), ("1", True)])
+def test_the_library_warns_of_a_limit_that_is_numbered_as_cuda_does(machine, visible, warns):
+    worker = machine.preloaded(MEMORY="0=2G")
+    worker(f"os.environ['CUDA_VISIBLE_DEVICES'] = '{visible}'; cuda.start()")
+    assert ["no memory limit on GPU 1. Limits number" in line for line in worker.stderr()] == [True] * warns

@@ -40,7 +40,12 @@ static bool point_to(const struct preload_link *link, const char *target, struct
 bool preload_link_create(struct preload_link *link, struct error *error)
 {
     link->leads_to_fd = false;
-    return point_to(link, link->library, error);
+    return point_to(link, link->library, error) &&
+           (access(link->path, F_OK) == 0 || errno != ELOOP ||
+            fail(error,
+                 "the link %s cannot be followed, as on a mount with nosymfollow; choose another "
+                 "GPUQUOTA_DIR",
+                 link->path));
 }
 
 static bool point_to_fd(struct preload_link *link, struct error *error)

@@ -10,6 +10,7 @@
 #include "config/env.h"
 #include "hami/env.h"
 #include "quota/keeper_socket.h"
+#include "quota/origin.h"
 #include "quota/paths.h"
 
 #define VARIABLE "LD_PRELOAD="
@@ -28,6 +29,7 @@ static struct item own_preload;  /* this library, where there is no link */
 static const char *link_target;  /* of the innermost link */
 static struct item next_preload; /* the preload that our ioctl calls, if any */
 static bool has_hami_quota;
+static bool has_own_quota; /* which variables define, and no link */
 
 /* The path of the ledger that a link belongs to. */
 static bool ledger_of(struct item link, char path[LEDGER_PATH])
@@ -113,14 +115,16 @@ static void remember_link_target(void)
 
 void exec_env_init(const void *next_ioctl)
 {
-    bool has_own_quota = false;
     for (char *const *entry = environment_remembered(); *entry; entry++) {
         has_hami_quota |= hami_variable_names_a_quota(*entry);
         has_own_quota |= defines_own_quota(*entry);
     }
     const char *list = environment_get("LD_PRELOAD");
-    if (!list || !(has_hami_quota || has_own_quota || link_from(first_item(list)).length) ||
-        !(inherited = str_keep(list)))
+    bool has_link = list && link_from(first_item(list)).length;
+    has_own_quota &= !has_link;
+    if (has_own_quota)
+        origin_remember();
+    if (!list || !(has_hami_quota || has_own_quota || has_link) || !(inherited = str_keep(list)))
         return;
     innermost = link_from(first_item(inherited));
     if (innermost.length)
@@ -201,7 +205,7 @@ static bool has_variable_of(const char *entry, char *const *environment)
 /* Under `run` the link defines the quota, and so GPUQUOTA_ limits and paths are not needed. */
 static bool is_missing(const char *entry, char *const *environment)
 {
-    bool is_needed = own_preload.length || (has_hami_quota && !defines_own_quota(entry));
+    bool is_needed = has_own_quota || (has_hami_quota && !defines_own_quota(entry));
     return is_needed && !has_variable_of(entry, environment);
 }
 
@@ -228,7 +232,7 @@ static size_t max_entries(char *const *environment)
 
 size_t exec_env_size(char *const *environment)
 {
-    if (!inherited && !has_hami_quota)
+    if (!inherited && !has_hami_quota && !has_own_quota)
         return 0;
     const char *list = preload_list_of(environment);
     if (!lacks_preload(list) && !lacks_variables(environment))

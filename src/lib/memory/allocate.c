@@ -1,4 +1,5 @@
 /* A request for video memory: it is charged first, and then either refused or passed to the driver. */
+#include "config/env.h"
 #include "config/parse.h"
 #include "lib/memory/allocation.h"
 #include "nvidia/rm_ioctl.h"
@@ -105,6 +106,14 @@ warn_of_unmatched_limit(const struct hierarchy *hierarchy, struct rm_client rm, 
         if (ledger == hierarchy->hami) {
             log_msg("warning: the scheduler's quota has limits for single GPUs, but none for %s",
                     gpu_label(&gpu->id).text);
+            return;
+        }
+        char linked[LEDGER_PATH];
+        if (ledger < hierarchy->levels + hierarchy->own_depth && environment_get("CUDA_VISIBLE_DEVICES") &&
+            !quota_of_loaded_library(linked)) { /* `run` has warned */
+            log_msg("warning: the quota %s has no memory limit on %s. Limits number GPUs as nvidia-smi does, "
+                    "whatever CUDA_VISIBLE_DEVICES says",
+                    quota_name(ledger->path).text, gpu_label(&gpu->id).text);
             return;
         }
         size_t count = rm_list_gpus(rm, gpus);
