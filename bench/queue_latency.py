@@ -108,7 +108,7 @@ def behind_jobs(size: int, waiters: int, rounds: int, seconds: float) -> Answer:
         for job in first:
             times.append(timed(end_running, job))
             running = job
-        return {"waiters": len(shares), "seconds": times, "core_shares": shares}
+    return {"waiters": len(shares), "seconds": times, "core_shares": shares}
 
 
 def behind_outsider(size: int, rounds: int, seconds: float) -> Answer:

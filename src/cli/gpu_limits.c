@@ -165,13 +165,13 @@ bool list_visible_gpus(struct visible_gpus *list, struct error *error)
                 visible);
 }
 
-bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *error)
+bool resolve_gpu_limits(struct limits *limits, bool should_warn, struct error *error)
 {
     struct limits reserved = reserve_as_limits(&limits->reserve);
     if (!resolve_selectors(&reserved, error) || !resolve_selectors(limits, error))
         return false;
     reserve_from_limits(&limits->reserve, &reserved);
-    if (is_new_quota && limits->gpu_limit_count)
+    if (should_warn && limits->gpu_limit_count)
         warn_of_unlimited_gpus(limits, environment_get("CUDA_VISIBLE_DEVICES"));
     return true;
 }

@@ -5,9 +5,9 @@
 #include "util/error.h"
 
 /* Turns each index, UUID prefix and MIG UUID into a GPU's whole UUID, which means the same in every
- * container. For a new quota, warns of GPUs without a limit. Starting NVML is slow, so it is started only
- * if a limit names a GPU. */
-bool resolve_gpu_limits(struct limits *limits, bool is_new_quota, struct error *error);
+ * container. May warn of GPUs without a limit. Starting NVML is slow, so it is started only if a limit names
+ * a GPU. */
+bool resolve_gpu_limits(struct limits *limits, bool should_warn, struct error *error);
 
 /* The GPUs that a job can run on. A split GPU is listed as its MIG instances. */
 struct visible_gpus {

@@ -83,7 +83,7 @@ static void describe(struct nvml_gpu *gpu)
     nvml.nvmlDeviceGetUUID(gpu->handle, gpu->uuid, sizeof gpu->uuid);
     nvml.nvmlDeviceGetName(gpu->handle, gpu->name, sizeof gpu->name);
     int result = nvml.nvmlDeviceGetMemoryInfo_v2(gpu->handle, &memory);
-    if (result == NVML_ERROR_NOT_SUPPORTED)
+    if ((gpu->is_unified = result == NVML_ERROR_NOT_SUPPORTED))
         gpu->id.size = unified_gpu_size();
     if (result == NVML_SUCCESS) {
         gpu->id.size = memory.total - memory.reserved;

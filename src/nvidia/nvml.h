@@ -15,6 +15,7 @@ struct nvml_gpu {
     char uuid[96]; /* its own, which for an instance begins with MIG- */
     char name[96], pci[32];
     int minor;
+    bool is_unified; /* it has no memory of its own */
     uint64_t free_bytes;
 };
 

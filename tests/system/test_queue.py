@@ -171,6 +171,23 @@ def test_what_can_never_start_fails_at_once(machine, flags, cause):
     assert not list(node_dir().iterdir())
 
 
+@pytest.mark.parametrize("options, refusals, cause", [
+    (["--unified"], 0, "GPU 0 has no memory of its own, so none can be reserved"),
+    ([], 1000000, "nobody uses GPU 0, but the driver refuses")])
+def test_memory_that_the_driver_will_never_give_is_not_waited_for(new_machine, options, refusals, cause):
+    machine = new_machine("--gpus", "1", *options)
+    machine.fail_next(refusals)
+    for flags in ONE, WAIT:
+        result = attempt(machine, "--memory", "4G", *flags)
+        assert result.returncode == 125 and cause in result.stderr
+    output(attempt(machine, "--memory", "4G", "--reserve", "none", *WAIT))
+
+
+def test_a_size_for_one_gpu_restricts_the_choice(machine):
+    result = attempt(machine, "--memory", "1=4G", *ONE)
+    assert (result.stdout, result.stderr) == ("1 PCI_BUS_ID\n", "")
+
+
 def test_a_timeout_is_124(card):
     start(card, "train", "10G")
     result = attempt(card, "--memory", "8G", "--wait-timeout", "0.2s")
@@ -304,6 +321,21 @@ def test_deleted_records_come_back(card):
     assert poll(lambda: len(list(node_dir().glob("*.record"))), lambda count: count == 2) == 2
     holder.finish()
     assert job.receive() == "0"
+
+
+def test_a_waiter_whose_ledger_was_deleted_says_so_and_does_not_start(card):
+    holder = start(card, "holder", "10G")
+    job = enqueue(card, "q", "10G")
+    Path(card.quota()["ledger"]).unlink()
+    holder.finish()
+    assert job.process.wait(TIMEOUT) == 125 and "was deleted while the job waited" in job.stderr()[-1]
+    assert card.used() == 0
+
+
+def test_a_mistyped_command_gets_a_warning_before_the_wait(card):
+    start(card, "holder", "10G")
+    result = card.cli("run", "--memory", "10G", "--wait-timeout", "0.1", "--", "pyhton")
+    assert result.returncode == 124 and "there is no executable pyhton now" in result.stderr.splitlines()[0]
 
 
 # Several users

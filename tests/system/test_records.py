@@ -224,3 +224,11 @@ def test_a_job_without_the_node_directory_still_gets_its_memory(machine):
     hold(job, 100)
     assert poll(machine.used, (4 * GIB).__eq__) == 4 * GIB and machine.count() == 100 * MIB + CONTEXT_BYTES
     assert len(job.stderr()) == 1 and "other jobs cannot see this one" in job.stderr()[0]
+
+
+def test_without_run_a_reservation_is_cut_to_the_cap_with_a_warning(host):
+    host.write("/etc/gpuquota.conf", "max_reserve = 2G\n")
+    job = host.worker(*preloading(STAGED_LIBRARY), user="alice", env={"GPUQUOTA_RESERVE": "6G"})
+    hold(job, 1)
+    assert host.json("devices", user="bob")["devices"][0]["reserved_bytes"] == 2 * GIB
+    assert "reserves only 2 GiB on GPU 0" in job.stderr()[0]

@@ -56,12 +56,15 @@ static const struct option_group run_options = {
 
 static bool enter(struct run *run, char **command, struct error *error)
 {
+    run->quota.will_be_placed = run->admission.gpus;
     run->quota.reserves_its_limit = run->admission.gpus || run->admission.waits;
     if (!exit_report_check(&run->report, command, error) || !job_init(&run->job, command, error) ||
         !job_start_observer(&run->job, error) || !job_quota_enter(&run->quota, ctx, error))
         return false;
     claim_init(&run->quota.claim, &run->quota.ledger);
     warn_if_unlimitable(command[0]);
+    if (run->admission.waits)
+        warn_if_missing(command[0]);
     return true;
 }
 
@@ -78,6 +81,11 @@ static int give_up(struct run *run, struct admission_result result, const struct
 
 static bool start(struct run *run, char **command, struct error *error)
 {
+    if (run->admission.waits && ledger_was_deleted(&run->quota.ledger))
+        return fail(error,
+                    "the ledger %s was deleted while the job waited. systemd does that at logout, unless "
+                    "lingering is on (loginctl enable-linger)",
+                    run->quota.ledger.path);
     if (!exit_report_prepare(&run->report, &run->quota.ledger, error))
         return false;
     ledger_note_run_start(&run->quota.ledger, command);

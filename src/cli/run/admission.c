@@ -14,6 +14,8 @@
 #include "util/file.h"
 #include "util/math.h"
 
+#define REFUSAL_TIME_MAX (2 * SECOND)
+
 enum {
     KEY_GPUS = KEY_FIRST,
     KEY_WAIT,
@@ -60,6 +62,7 @@ struct request {
     struct hierarchy *hierarchy;
     struct visible_gpus visible;
     const struct nvml_gpu *devices[LEDGER_GPUS]; /* of the record's GPUs */
+    int64_t refused_since[LEDGER_GPUS];          /* by the driver, although nobody uses the GPU; else 0 */
     struct queue queue;
 };
 
@@ -116,6 +119,9 @@ static bool list_candidates(struct request *request, struct error *error)
         if ((has_size && !limits_value_on(&amounts, &device->id)) || (!wanted && !parent_limit) ||
             ledger_gpu_is_closed(ledger, &device->id))
             continue;
+        if (device->is_unified && gpu.reserved)
+            return fail(error, "%s has no memory of its own, so none can be reserved; add --reserve none",
+                        gpu_label(&gpu.id).text);
         struct error later;
         if (!check_can_fit(request, &gpu, gpu.limit, has_misfit ? &later : error)) {
             has_misfit = true;
@@ -188,26 +194,40 @@ static bool take_memory(void *context, size_t *full, struct error *error)
         }
     if (reservation_set_resize(&request->claim->reservations, sizes, count, &failed, error))
         return true;
+    int cause = errno;
     *full = indexes[failed];
-    if (errno == EDQUOT && !has_limits_of_its_user(request->hierarchy, &sizes[failed].gpu))
+    const struct nvml_gpu *device = request->devices[*full];
+    int64_t *since = &request->refused_since[*full];
+    bool is_unexplained = cause == ENOSPC && nvml_free_bytes(device) + UNUSED_GPU_BYTES > device->id.size;
+    *since = !is_unexplained ? 0 : *since ? *since : clock_host_ns();
+    errno = cause;
+    if (cause == EDQUOT && !has_limits_of_its_user(request->hierarchy, &sizes[failed].gpu))
         errno = ENOSPC;
     return false;
 }
 
-/* The driver keeps a little of even an empty card, so a size just below the card's may never fit either. */
-static bool check_not_hopeless(const struct request *request, struct error *error)
+/* The driver keeps a little of even an empty card, and may have a limit of its own. A job that waited for
+ * such memory would hold up the queue for ever. */
+static bool check_not_hopeless(struct request *request, struct error *error)
 {
     const struct own_record *record = &request->claim->record;
     uint32_t hopeful = record->header.gpu_count;
     for (size_t i = 0; i < record->header.gpu_count; i++) {
         const struct record_gpu *gpu = &record->gpus[i];
         const struct queue_gpu *state = &request->queue.gpus[i];
-        if (state->ahead || state->jobs || state->room >= gpu->reserved ||
-            state->room + UNUSED_GPU_BYTES <= gpu->id.size)
+        int64_t *since = &request->refused_since[i];
+        if (state->ahead || state->jobs || state->room + UNUSED_GPU_BYTES <= gpu->id.size) {
+            *since = 0;
+            continue;
+        }
+        bool is_refused =
+            *since && (!request->admission->waits || clock_host_ns() - *since > REFUSAL_TIME_MAX);
+        if (state->room >= gpu->reserved && !is_refused)
             continue;
         hopeful--;
-        fail(error, "%s can never fit: %s has only %s free although nobody uses it",
-             size_text(gpu->reserved).text, gpu_label(&gpu->id).text, size_text(state->room).text);
+        fail(error, "%s can never fit: nobody uses %s, but the driver %s %s", size_text(gpu->reserved).text,
+             gpu_label(&gpu->id).text, is_refused ? "refuses that much of its" : "offers only",
+             size_text(state->room).text);
     }
     return hopeful >= record->header.gpus_wanted;
 }

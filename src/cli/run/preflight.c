@@ -140,3 +140,10 @@ void warn_if_unlimitable(const char *command)
                     strstr(obstacle, "LD_PRELOAD") ? "" : " itself; the programs that it starts can be");
     }
 }
+
+void warn_if_missing(const char *command)
+{
+    char path[PATH_MAX];
+    if (!find_on_path(command, path) || access(path, X_OK) != 0)
+        log_msg("warning: there is no executable %s now, so the job will fail when its turn comes", command);
+}

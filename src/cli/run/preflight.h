@@ -13,3 +13,6 @@ bool library_loads(const char *path, struct error *error);
 
 /* Warns if the dynamic linker will not preload anything into this command. */
 void warn_if_unlimitable(const char *command);
+
+/* For a job that may queue for hours before it finds that out. The file may yet appear, so it is no error. */
+void warn_if_missing(const char *command);

@@ -158,7 +158,8 @@ bool job_quota_enter(struct job_quota *quota, const struct cli_context *caller, 
     str_format(own_name, sizeof own_name, "run-%d-%06x", (int)getpid(), (unsigned)(random_u64() & 0xFFFFFF));
     take_defaults(caller, settings);
     if (!quota_path(settings, quota->name ? quota->name : own_name, path, error) ||
-        !complete_reserve(quota, error) || !resolve_gpu_limits(&settings->limits, true, error) ||
+        !complete_reserve(quota, error) ||
+        !resolve_gpu_limits(&settings->limits, !quota->will_be_placed, error) ||
         !preload_link_init(&quota->link, path, error) || !library_loads(quota->link.library, error))
         return false;
     if (!preload_link_check_directory(settings->dir, error) || !find_parent(caller, path, parent, error) ||

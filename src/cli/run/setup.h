@@ -7,6 +7,7 @@
 struct job_quota {
     const char *name; /* NULL for one of this run's own */
     struct settings settings;
+    bool will_be_placed;
     bool reserves_its_limit; /* unless the settings give a reservation */
     struct ledger ledger;
     struct job_claim claim;
