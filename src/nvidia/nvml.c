@@ -1,7 +1,11 @@
 #include "nvidia/nvml.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
 #include <string.h>
+
+#include "util/file.h"
+#include "util/str.h"
 
 enum {
     NVML_SUCCESS = 0,
@@ -77,14 +81,24 @@ static bool load(struct error *error)
     return true;
 }
 
+static bool parse_available_memory(char *line, void *bytes)
+{
+    bool matches = str_starts_with(line, "MemAvailable:");
+    if (matches)
+        *(uint64_t *)bytes = strtoull(strchr(line, ':') + 1, NULL, 10) << 10;
+    return matches;
+}
+
 static void describe(struct nvml_gpu *gpu)
 {
     nvmlMemory_v2_t memory = {.version = sizeof memory | 2 << 24};
     nvml.nvmlDeviceGetUUID(gpu->handle, gpu->uuid, sizeof gpu->uuid);
     nvml.nvmlDeviceGetName(gpu->handle, gpu->name, sizeof gpu->name);
     int result = nvml.nvmlDeviceGetMemoryInfo_v2(gpu->handle, &memory);
-    if ((gpu->is_unified = result == NVML_ERROR_NOT_SUPPORTED))
+    if ((gpu->is_unified = result == NVML_ERROR_NOT_SUPPORTED)) {
         gpu->id.size = unified_gpu_size();
+        file_find_line("/proc/meminfo", parse_available_memory, &gpu->free_bytes);
+    }
     if (result == NVML_SUCCESS) {
         gpu->id.size = memory.total - memory.reserved;
         gpu->free_bytes = memory.free_bytes;

@@ -266,7 +266,8 @@ def test_with_a_read_only_tmp_the_start_is_recorded_in_dev_shm(node):
 
 
 def test_containers_that_share_tmp_keep_their_own_limits(node):
-    containers = {mib: Container(node, variables(mib, **{CACHE: f"/tmp/{mib}.cache"})) for mib in (2048, 3072)}
+    containers = {mib: Container(node, variables(mib, **{CACHE: f"/tmp/{mib}.cache"}))
+                  for mib in (2048, 3072)}
     for mib, container in containers.items():
         assert container.total({}, user="alice") == (mib, "")
         container.stop()

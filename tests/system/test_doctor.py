@@ -193,6 +193,20 @@ def test_warn_mode_would_not_hold_in_a_new_quota(machine):
     fails(doctor(machine, GPUQUOTA_MODE="warn"), "settings: the mode is warn")
 
 
+@pytest.mark.parametrize("options", [["--gpus", "1", "--mig", "0=6G,6G"], ["--unified"], ["--no-tags"]])
+def test_other_kinds_of_gpu_pass_inside_and_outside_a_quota(new_machine, options):
+    machine = new_machine(*options)
+    passes(doctor(machine), "ok enforcement")
+    passes(doctor(machine, *in_quota("--memory", "3G")), "ok limit: .*3 GiB", "ok enforcement")
+    fails(doctor(machine, *in_quota("--memory", "3G"), GPUQUOTA_MODE="warn"), "limit: .*only warns")
+
+
+def test_a_limit_that_the_card_or_the_cgroup_undercuts_gets_a_warning(machine, new_machine):
+    passes(doctor(machine, *in_quota("--memory", "100G")), "warning limit: .*holds nothing back")
+    capped = new_machine("--driver", "615", "--cgroup-limit", "3000M")
+    passes(doctor(capped, *in_quota("--memory", "4G")), "warning limit: .*2.93 GiB.*cgroup", "ok enforcement")
+
+
 def test_gaps_in_a_limit_get_warnings(machine):
     passes(doctor(machine, GPUQUOTA_MEMROY="1G"), "warning settings: GPUQUOTA_MEMROY")
     passes(doctor(machine, *in_quota("--memory", "1G"), GPUQUOTA_MANAGED="ignore"),

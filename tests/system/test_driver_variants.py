@@ -96,3 +96,21 @@ def test_the_simulator_can_refuse_tags_as_gvisor_does(new_machine):
     worker("c = rm.Client(); handle, _ = c.allocate(MIB)")
     for call in "c.set_tag, handle, 1", "c.get_tag, handle", "c.heap_info":
         assert worker(f"rm.status_of({call})") != 0
+
+
+def test_a_unified_gpu_is_as_free_as_the_machines_memory(new_machine):
+    for device in new_machine("--unified").json("devices")["devices"]:
+        assert 0 < device["free_bytes"] < MACHINE_BYTES
+
+
+def test_without_tags_each_holder_of_shared_memory_is_charged_and_warned(new_machine):
+    machine = new_machine("--no-tags")
+    exporter, importer = jobs = [machine.job("4G") for _ in range(2)]
+    importer("cuda.start()")
+    handle = exporter("cuda.start(); cuda.ipc_export(cuda.alloc(GIB))")
+    before = machine.count()
+    importer(f"cuda.ipc_open({handle})")
+    assert machine.count() == before + GIB
+    for job in jobs:
+        [line] = job.stderr()
+        assert "gVisor" in line and "Each holder now pays" in line

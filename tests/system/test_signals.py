@@ -360,6 +360,14 @@ print(re.findall(r'(?:Sig[BIP]|ShdPnd|Umask|NoNew).*', open('/proc/self/status')
     assert state(*prefix) == state() and "'50'" in state()
 
 
+def test_systemds_variables_name_the_command(prefix):
+    shown = subprocess.check_output(
+        ["sh", "-c", 'LISTEN_PID=$$ WATCHDOG_PID=$$ OTHER_PID=1 exec "$@"', "sh", *prefix,
+         "sh", "-c", "echo $$ $LISTEN_PID $WATCHDOG_PID $OTHER_PID"], timeout=TIMEOUT)
+    pid, *named = shown.split()
+    assert named == [pid, pid, b"1"]
+
+
 def test_the_peer_sees_a_pipe_close_when_the_command_closes_it(prefix, started):
     process = subprocess.Popen([*prefix, "sh", "-c", "exec sleep 1000 <&- >&-"], stdin=subprocess.PIPE,
                                stdout=subprocess.PIPE)

@@ -19,6 +19,7 @@
 #include "hami/read.h"
 #include "node/overview.h"
 #include "node/quotas.h"
+#include "nvidia/rm_ioctl.h"
 #include "util/clock.h"
 #include "util/math.h"
 
@@ -32,8 +33,7 @@ enum {
 
 struct selftest {
     struct cuda_child child;
-    size_t level_count; /* of the quota that doctor is in */
-    char levels[LEVELS_MAX][LEDGER_PATH];
+    struct hierarchy own; /* the quotas that doctor is in */
     struct ledger temporary;
     struct nvml_gpu_list gpus;
     int ordinal;
@@ -44,25 +44,24 @@ struct selftest {
 /* What a ledger says of the GPU under test. */
 struct gpu_usage {
     bool is_known, only_warns, ignores_managed;
-    uint64_t limit, used, child_used, refusals;
+    uint64_t used, child_used, refusals;
 };
 
 static struct gpu_usage read_usage(const struct selftest *self, const char *path)
 {
     static struct quota_snapshot snapshot;
     struct error ignored;
-    struct gpu_usage usage = {.limit = NO_LIMIT};
+    struct gpu_usage usage = {0};
     if (!snapshot_read(&snapshot, locate_ledger(path), control_file(), 0, &ignored))
         return usage;
     const struct gpu_snapshot *gpu = snapshot_gpu(&snapshot, &self->gpu.id);
     const uint32_t *options = snapshot.limits.options;
-    if (gpu)
-        usage = (struct gpu_usage){.is_known = true,
-                                   .only_warns = options[OPTION_MODE] == MODE_WARN,
-                                   .ignores_managed = options[OPTION_MANAGED] == MANAGED_IGNORE,
-                                   .limit = gpu->limit,
-                                   .used = gpu->used,
-                                   .refusals = gpu->refusals};
+    /* A MIG instance gets its entry only with its first allocation. */
+    usage = (struct gpu_usage){.is_known = gpu || self->gpu.id.instance,
+                               .only_warns = options[OPTION_MODE] == MODE_WARN,
+                               .ignores_managed = options[OPTION_MANAGED] == MANAGED_IGNORE,
+                               .used = gpu ? gpu->used : 0,
+                               .refusals = gpu ? gpu->refusals : 0};
     for (size_t i = 0; gpu && i < gpu->process_count; i++)
         usage.child_used += gpu->processes[i].pid == self->child.pid ? gpu->processes[i].used : 0;
     snapshot_free(&snapshot);
@@ -128,37 +127,49 @@ static bool for_each_gpu(struct selftest *self, bool (*test)(struct selftest *se
 /* The child has the library loaded if this process has. check_levels_are_charged tests the answer. */
 static void find_levels(struct selftest *self)
 {
-    static struct hierarchy hierarchy;
     struct error ignored;
-    if (!ctx->is_preloaded || !hierarchy_open(&hierarchy, &ctx->config, &ignored))
-        return;
-    for (int level = 0; level < hierarchy.depth; level++)
-        str_copy(self->levels[self->level_count++], LEDGER_PATH, hierarchy.levels[level].path);
-    hierarchy_close(&hierarchy);
+    if (ctx->is_preloaded)
+        hierarchy_open(&self->own, &ctx->config, &ignored);
+}
+
+static bool driver_has_cgroup_limits(void)
+{
+    char version[96] = "";
+    return nvml_driver_version(version, sizeof version) &&
+           strtoul(version, NULL, 10) >= FIRST_DRIVER_WITH_CGROUP_LIMIT;
 }
 
 static bool check_limit(struct selftest *self, uint64_t total)
 {
-    uint64_t limit = NO_LIMIT;
-    for (size_t i = 0; i < self->level_count; i++) {
-        struct gpu_usage usage = read_usage(self, self->levels[i]);
-        if (!usage.is_known || (usage.only_warns && usage.limit != NO_LIMIT))
-            return report_failure(self, "limit", "the quota %s %s", quota_name(self->levels[i]).text,
+    uint64_t limits[LEVELS_MAX], limit = hierarchy_limits(&self->own, &self->gpu.id, limits);
+    for (int i = 0; i < self->own.depth; i++) {
+        struct gpu_usage usage = read_usage(self, self->own.levels[i].path);
+        if (!usage.is_known || (usage.only_warns && limits[i] != NO_LIMIT))
+            return report_failure(self, "limit", "the quota %s %s", quota_name(self->own.levels[i].path).text,
                                   usage.is_known
                                       ? "only warns (GPUQUOTA_MODE=warn), so its limit is not enforced"
                                       : "has no valid count for this GPU");
-        if (usage.ignores_managed && usage.limit != NO_LIMIT)
+        if (usage.ignores_managed && limits[i] != NO_LIMIT)
             report_check("limit", CHECK_WARNING,
                          "%s: the quota %s does not limit managed memory (GPUQUOTA_MANAGED=ignore)",
-                         self->label.text, quota_name(self->levels[i]).text);
-        limit = min_u64(limit, usage.limit);
+                         self->label.text, quota_name(self->own.levels[i].path).text);
     }
     if (limit == NO_LIMIT)
         return report_check("limit", CHECK_WARNING, "%s: this quota has no memory limit on it",
                             self->label.text);
+    limit = min_u64(limit, self->gpu.id.size);
+    if (!is_near(total, limit) && total < limit && driver_has_cgroup_limits())
+        return report_check("limit", CHECK_WARNING,
+                            "%s: the limit is %s, but CUDA reports a total of only %s, as it does under the "
+                            "driver's own cgroup limit",
+                            self->label.text, size_text(limit).text, size_text(total).text);
     if (!is_near(total, limit))
         return report_failure(self, "limit", "the limit is %s, but CUDA reports a total of %s",
                               size_text(limit).text, size_text(total).text);
+    if (is_near(limit, self->gpu.id.size))
+        return report_check("limit", CHECK_WARNING,
+                            "%s: the limit is no less than its %s, so it holds nothing back",
+                            self->label.text, size_text(limit).text);
     return report_check("limit", CHECK_OK, "%s: %s, which CUDA reports as the total", self->label.text,
                         size_text(limit).text);
 }
@@ -178,11 +189,11 @@ static bool check_own_quota(struct selftest *self)
 {
     CUresult status = cuda_child_call(&self->child, CHILD_DESCRIBE, 0).status;
     find_levels(self);
-    if (self->level_count == 0)
+    if (self->own.depth == 0)
         return status == CUDA_SUCCESS ? report_failure(self, "ledger", "a CUDA program here joins no quota")
                                       : call_failed(self, "starting CUDA", status);
-    for (size_t i = 0; i < self->level_count; i++)
-        report_level(self->levels[i]);
+    for (int i = 0; i < self->own.depth; i++)
+        report_level(self->own.levels[i].path);
     return for_each_gpu(self, check_limit);
 }
 
@@ -193,11 +204,10 @@ static void set_temporary_limit(struct selftest *self, uint64_t limit)
 
 static uint64_t room_left(const struct selftest *self)
 {
-    uint64_t room = self->gpu.free_bytes;
-    for (size_t i = 0; i < self->level_count; i++) {
-        struct gpu_usage usage = read_usage(self, self->levels[i]);
-        room = min_u64(room, saturating_sub(usage.limit, usage.used));
-    }
+    uint64_t room = self->gpu.free_bytes, limits[LEVELS_MAX];
+    hierarchy_limits(&self->own, &self->gpu.id, limits);
+    for (int i = 0; i < self->own.depth; i++)
+        room = min_u64(room, saturating_sub(limits[i], read_usage(self, self->own.levels[i].path).used));
     return room;
 }
 
@@ -248,10 +258,10 @@ static CUresult compare_with_driver(struct selftest *self, uint64_t *counted, ui
 
 static bool check_levels_are_charged(struct selftest *self, uint64_t used)
 {
-    for (size_t i = 0; i < self->level_count; i++)
-        if (read_usage(self, self->levels[i]).child_used != used)
+    for (int i = 0; i < self->own.depth; i++)
+        if (read_usage(self, self->own.levels[i].path).child_used != used)
             return report_failure(self, CHECK, "the memory was not charged to the quota %s",
-                                  quota_name(self->levels[i]).text);
+                                  quota_name(self->own.levels[i].path).text);
     return true;
 }
 
@@ -271,7 +281,7 @@ static bool check_refusal(struct selftest *self, struct gpu_usage before)
 static bool report_no_room(const struct selftest *self, uint64_t room)
 {
     /* In a quota, CUDA's total has already shown the library at work. */
-    return report_check(CHECK, self->level_count ? CHECK_WARNING : CHECK_FAILED,
+    return report_check(CHECK, self->own.depth ? CHECK_WARNING : CHECK_FAILED,
                         "%s: only %s is free, too little to try an allocation", self->label.text,
                         size_text(room).text);
 }
@@ -280,11 +290,13 @@ static bool try_allocations(struct selftest *self, uint64_t room)
 {
     uint64_t counted = 0, by_driver = 0;
     CUresult status = CUDA_SUCCESS;
-    bool has_context = self->level_count == 0 && room >= ROOM_FOR_CONTEXT;
-    if (!has_context)
+    bool has_context = self->own.depth == 0 && room >= ROOM_FOR_CONTEXT;
+    if (!has_context && !self->gpu.is_unified)
         status = compare_with_driver(self, &counted, &by_driver);
-    /* Some GPUs have no virtual memory management, and so give no memory without a context. */
-    bool needs_context = status > CUDA_SUCCESS && status != CUDA_ERROR_OUT_OF_MEMORY;
+    /* Some GPUs have no virtual memory management, and so give no memory without a context. A unified GPU has
+     * no figure of its own to compare with. */
+    bool needs_context =
+        self->gpu.is_unified || (status > CUDA_SUCCESS && status != CUDA_ERROR_OUT_OF_MEMORY);
     if (needs_context && room < ROOM_FOR_CONTEXT)
         return report_no_room(self, room);
     if (has_context || needs_context) {
@@ -325,7 +337,7 @@ static bool enter_temporary_quota(struct selftest *self, const char *library, co
 {
     char path[LEDGER_PATH], link[LEDGER_PATH], parent[LEDGER_PATH] = "", *preload = NULL;
     const char *others = environment_get("LD_PRELOAD");
-    if (self->level_count && !own_ledger(parent))
+    if (self->own.depth && !own_ledger(parent))
         return fail(error, "cannot tell which quota this process is in");
     str_format(path, sizeof path, "%s/doctor" LEDGER_SUFFIX, directory);
     str_format(link, sizeof link, "%s" LINK_SUFFIX, path);

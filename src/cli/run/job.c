@@ -149,6 +149,20 @@ void job_block_signals(struct job *job)
     job->inherited_sigchld = signal(SIGCHLD, SIG_DFL);
 }
 
+/* systemd names the process that is to take its sockets and answer its watchdog. */
+static void inherit_service_pids(pid_t run)
+{
+    static const char *const names[] = {"LISTEN_PID", "WATCHDOG_PID"};
+    static char entries[COUNT_OF(names)][32];
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        char runs[32];
+        str_format(runs, sizeof runs, "%s=%d", names[i], (int)run);
+        str_format(entries[i], sizeof entries[i], "%s=%d", names[i], (int)getpid());
+        for (char **entry = environ; *entry; entry++)
+            *entry = strcmp(*entry, runs) == 0 ? entries[i] : *entry;
+    }
+}
+
 bool job_spawn(struct job *job)
 {
     /* vfork hands this core to the child; after fork it would wait for another to wake. */
@@ -163,6 +177,7 @@ bool job_spawn(struct job *job)
     ask_observer(job, &(struct signal_counts){{0}});
     signal(SIGCHLD, job->inherited_sigchld);
     sigprocmask(SIG_SETMASK, &job->inherited_mask, NULL);
+    inherit_service_pids(job->run);
     execvp(job->command[0], job->command);
     log_msg("cannot run %s: %s", job->command[0], strerror(errno));
     _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE);
