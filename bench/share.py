@@ -7,7 +7,6 @@ run, and the pacing thread's use of a core. Exits with 1 if a goal is missed, wi
 """
 import argparse
 import importlib.util
-import math
 import os
 import re
 import statistics
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import Callable, Optional, Sequence
 
 from overhead import Variant, compare, in_turn, time_calls
-from tenants import LOADS, SETTLE, Bench, Order
+from tenants import LOADS, SETTLE, Bench, Order, busy_percent, percentile
 from workers import Answer, WorkerError, finish, private_quotas, save_json
 
 SOLO_POINTS = 2
@@ -40,11 +39,8 @@ class Case:
     name: str
     measure: Callable[[Bench], Result]
     in_quick: bool = True
-    torch: Optional[tuple[str, int]] = None  # the mode and the share of the PyTorch worker that it needs
-
-
-def percentile(values: Sequence[float], percent: float) -> float:
-    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+    teams: Sequence[str] = ()  # the PyTorch workers that it needs
+    modules: Sequence[str] = ()  # beside torch
 
 
 def check_shares(shares: Sequence[Optional[int]], percents: Sequence[float], points: float) -> Result:
@@ -52,6 +48,10 @@ def check_shares(shares: Sequence[Optional[int]], percents: Sequence[float], poi
     return Result(all(abs(got - share) <= points for share, got in pairs if share),
                   ", ".join(f"{got:.1f}% for {share or 'unlimited'}" for share, got in pairs),
                   {"shares": shares, "percents": percents})
+
+
+def limited(bench: Bench, load: str, share: Optional[int], team: str = "first") -> list[Order]:
+    return bench.orders(team, load, "--compute", str(share)) if share else bench.orders("bare", load)
 
 
 def solo(load: str, share: int, bench: Bench) -> Result:
@@ -65,31 +65,52 @@ def solo(load: str, share: int, bench: Bench) -> Result:
 def lasting(load: str, share: int, bench: Bench) -> Result:
     """The worst 2 s of 20, since the measurement has a memory and the GPU's clock drifts."""
     solo_rate = bench.solo_rate(load)
-    [run] = bench.run([Order(bench.torch_tenant("training", share), load)], SETTLE + 20)
+    [run] = bench.run(limited(bench, load, share), SETTLE + 20)
     percents = [100 * run.rate(SETTLE + opens, SETTLE + opens + 2) / solo_rate for opens in range(0, 20, 2)]
     return Result(all(abs(percent - share) <= SOLO_POINTS for percent in percents),
                   f"{min(percents):.1f}% to {max(percents):.1f}% for {share}", {"percents": percents})
 
 
 def training(load: str, share: int, bench: Bench) -> Result:
-    order = Order(bench.torch_tenant("training", share), load)
-    return check_shares([share], bench.percents([order], 2), SOLO_POINTS)
+    return check_shares([share], bench.percents(limited(bench, load, share), 2), SOLO_POINTS)
+
+
+def profiled(load: str, share: int, bench: Bench) -> Result:
+    """Judged by busy time: a card that rests half the time is cooler, and may run faster."""
+    solo_rate, end = bench.solo_rate(load), SETTLE + (4 if load == "ddp" else 2)
+    orders = limited(bench, load, share, "ranks" if load == "ddp" else "first")
+    bench.run(orders, 0, is_profiled=True)  # the profiler is slow to start for the first time
+    bench.counted, bench.pacing_cpu = [], []
+    runs = bench.run(orders, end, is_profiled=True)
+    busy, throughput = busy_percent(runs, SETTLE, end), 100 * runs[0].rate(SETTLE, end) / solo_rate
+    return Result(abs(busy - share) <= SOLO_POINTS,
+                  f"busy {busy:.1f}%, throughput {throughput:.1f}% for {share}",
+                  {"busy_percent": busy, "percents": [throughput]})
+
+
+def torch_side_by_side(members: Sequence[Member], bench: Bench) -> Result:
+    orders = [order for (share, load), team in zip(members, ("first", "second"))
+              for order in limited(bench, load, share, team)]
+    return check_shares([share for share, _ in members], bench.percents(orders, 3 if bench.quick else 6),
+                        TENANT_POINTS)
 
 
 def side_by_side(members: Sequence[Member], bench: Bench) -> Result:
     shares = [share for share, _ in members]
     with bench.tenants(*(bench.quota(share) if share else None for share in shares)) as tenants:
         orders = [Order(tenant, load) for tenant, (_, load) in zip(tenants, members)]
-        return check_shares(shares, bench.percents(orders, 3 if bench.quick else 20), TENANT_POINTS)
+        window = 3 if bench.quick else 16 if any(load == "100ms" for _, load in members) else 8
+        return check_shares(shares, bench.percents(orders, window), TENANT_POINTS)
 
 
 def two_workers(bench: Bench) -> Result:
-    quota = bench.quota(25)
+    share = 25
+    quota = bench.quota(share)
     with bench.tenants(quota, quota) as tenants:
         percents = bench.percents([Order(tenant, "1ms") for tenant in tenants], 2 if bench.quick else 4)
     starved = min(percents) < sum(percents) / 4
-    return Result(abs(sum(percents) - quota.share) <= SOLO_POINTS and not starved,
-                  f"{percents[0]:.1f}% + {percents[1]:.1f}% = {sum(percents):.1f}% for {quota.share}",
+    return Result(abs(sum(percents) - share) <= SOLO_POINTS and not starved,
+                  f"{percents[0]:.1f}% + {percents[1]:.1f}% = {sum(percents):.1f}% for {share}",
                   {"percents": percents})
 
 
@@ -117,7 +138,7 @@ def burst(neighbour_share: Optional[int], bench: Bench) -> Result:
 
 def token_gaps(load: str, share: Optional[int], bench: Bench) -> tuple[float, float]:
     """The mean and the p99."""
-    [run] = bench.run([Order(bench.torch_tenant("tokens", share), load)], SETTLE + (2 if bench.quick else 5))
+    [run] = bench.run(limited(bench, load, share), SETTLE + (2 if bench.quick else 5))
     gaps = [later - earlier for earlier, later in zip(run.times, run.times[1:]) if later > run.start + SETTLE]
     if not gaps:
         raise WorkerError("the loop made fewer than two tokens")
@@ -168,10 +189,14 @@ def launch_cost(bench: Bench) -> Result:
 
 
 def tenants_case(*members: Member, in_quick: bool = True) -> Case:
-    name = "+".join(f"{share or 'unlimited'}:{load}" for share, load in members)
-    return Case(f"tenants/{name}", partial(side_by_side, members), in_quick)
+    name = "tenants/" + "+".join(f"{share or 'unlimited'}:{load}" for share, load in members)
+    if members[0][1] in LOADS:
+        return Case(name, partial(side_by_side, members), in_quick)
+    return Case(name, partial(torch_side_by_side, members), in_quick, [*ALONE, "second"],
+                ["torchvision" for _, load in members if load == "resnet"])
 
 
+ALONE = ["bare", "first"]
 SHARES = [10, 25, 50, 75]
 # PyTorch comes late, so that its imports have time; the launch cost last, when they have left the processor.
 CASES = [
@@ -187,18 +212,26 @@ CASES = [
     Case("burst/25+unlimited", partial(burst, None)),
     Case("burst/25+50", partial(burst, 50), in_quick=False),
     Case("service/25", light_service),
-    *(Case(f"solo/{load}/{share}", partial(training, load, share), share == 25, ("training", share))
+    *(Case(f"solo/{load}/{share}", partial(training, load, share), share == 25, ALONE)
       for load in ("training", "training-x32") for share in SHARES),
-    Case("lasting/training/25", partial(lasting, "training", 25), False, ("training", 25)),
-    Case("gpt2/tokens/25", partial(token_loop, "tokens"), torch=("tokens", 25)),
-    Case("gpt2/tokens-x64/25", partial(token_loop, "tokens-x64"), False, ("tokens", 25)),
-    Case("gpt2/tokens-x256/25", partial(token_loop, "tokens-x256"), False, ("tokens", 25)),
+    *(Case(f"solo/{load}/50", partial(profiled, load, 50), False, ALONE)
+      for load in ("4-threads", "compiled", "shapes")),
+    *(Case(f"solo/ddp/{share}", partial(profiled, "ddp", share), False, ["bare-ranks", "ranks"])
+      for share in (25, 50)),
+    tenants_case((30, "12-streams"), (None, "training")),
+    tenants_case((60, "training"), (None, "12-streams"), in_quick=False),
+    tenants_case((30, "training"), (60, "resnet"), in_quick=False),
+    tenants_case((30, "resnet"), (60, "compiled"), in_quick=False),
+    tenants_case((30, "compiled"), (60, "training"), in_quick=False),
+    Case("lasting/training/25", partial(lasting, "training", 25), False, ALONE),
+    *(Case(f"gpt2/{load}/25", partial(token_loop, load), load == "tokens", ALONE, ["transformers"])
+      for load in ("tokens", "tokens-x64", "tokens-x256")),
     Case("launch-cost/50", launch_cost),
 ]
 
 
 def missing_module(case: Case) -> Optional[str]:
-    needed = {"training": ["torch"], "tokens": ["torch", "transformers"]}[case.torch[0]] if case.torch else []
+    needed = ["torch", *case.modules] if case.teams else []
     return next((module for module in needed if importlib.util.find_spec(module) is None), None)
 
 
@@ -243,8 +276,8 @@ def run(cases: Sequence[Case], quick: bool, json_path: Optional[Path]) -> list[A
     try:
         print(f"{bench.gpu}; {'short windows (--quick)' if quick else 'full windows'}", flush=True)
         for case in cases:
-            if case.torch and not missing_module(case):
-                bench.import_ahead(*case.torch)
+            for team in [] if missing_module(case) else case.teams:
+                bench.import_ahead(team, 2 if team.endswith("ranks") else 1)
         for case in cases:
             rows.append(measure(case, bench))
             save_json(json_path, report)

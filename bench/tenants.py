@@ -1,12 +1,14 @@
-"""Runs loads side by side for share.py, and turns their completion times into shares of solo throughput."""
+"""Runs loads side by side for share.py and priority.py, and compares their throughput with that alone."""
 import bisect
 import contextlib
 import itertools
 import json
+import math
+import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterator, Optional, Sequence
 
@@ -19,16 +21,18 @@ NOTICE = 0.1  # seconds for every worker to get its orders before the common sta
 @dataclass(frozen=True)
 class Load:
     mode: str
-    kernel_seconds: float = 0
+    kernel_seconds: float
     batch: int = 1
 
 
+# The loads of share_worker. Any other name is one of torch_loads.py.
 LOADS = {"10us": Load("batches", 10e-6, 200), "1ms": Load("batches", 1e-3, 4), "100ms": Load("batches", 0.1),
          "graph": Load("graph", 10e-6, 200), "deep": Load("deep", 100e-6, 20),
-         "service": Load("service", 1e-3), "training": Load("training", batch=8),
-         "training-x32": Load("training", batch=32),
-         "tokens": Load("tokens"), "tokens-x64": Load("tokens", batch=64),
-         "tokens-x256": Load("tokens", batch=256)}
+         "service": Load("service", 1e-3)}
+
+
+def percentile(values: Sequence[float], percent: float) -> float:
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Run:
     """When each of a load's equal batches was complete."""
     start: float
     times: list[float]
+    kernels: list[tuple[float, float]] = field(default_factory=list)  # if profiled: each one's start and end
 
     def done_by(self, seconds: float) -> float:
         """Batches done so long after the start. Interpolation resolves batches that are far apart."""
@@ -50,11 +55,20 @@ class Run:
         return (self.done_by(closes) - self.done_by(opens)) / (closes - opens)
 
 
+def busy_percent(runs: Sequence[Run], opens: float, closes: float) -> float:
+    """For how much of the window the profiler saw any kernel of these runs."""
+    busy, reached, last = 0.0, runs[0].start + opens, runs[0].start + closes
+    for start, end in sorted(kernel for run in runs for kernel in run.kernels):
+        busy += max(0, min(end, last) - max(start, reached))
+        reached = max(reached, end)
+    return 100 * busy / (closes - opens)
+
+
 def pacing_cpu_seconds(pid: int) -> float:
     seconds = 0.0
     for task in Path(f"/proc/{pid}/task").glob("*"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # threads come and go
-            if (task / "comm").read_text() != "gpuquota\n" or task.name == str(pid):
+            if not (task / "comm").read_text().startswith("gpuquota") or task.name == str(pid):
                 continue
             if (task / "schedstat").exists():
                 seconds += int((task / "schedstat").read_text().split()[0]) * 1e-9
@@ -66,27 +80,29 @@ def pacing_cpu_seconds(pid: int) -> float:
 @dataclass(frozen=True)
 class Quota:
     name: str
-    share: int
-    policy: str
+    flags: tuple[str, ...] = ()
 
     def prefix(self) -> list[str]:
-        return in_quota("--name", self.name, "--compute", str(self.share), "--compute-policy", self.policy)
+        return in_quota("--name", self.name, *self.flags)
+
+    def command(self, verb: str, *flags: str) -> str:
+        done = subprocess.run([built("gpuquota"), verb, self.name, *flags], capture_output=True, text=True)
+        if done.returncode:
+            raise WorkerError(f"gpuquota {verb} ended with {done.returncode}: {done.stderr.strip()}")
+        return done.stdout
 
     def times(self) -> tuple[float, float]:
         """The GPU time and the waiting that the quota has counted."""
-        done = subprocess.run([built("gpuquota"), "status", self.name, "--json"],
-                              capture_output=True, text=True)
-        if done.returncode:
-            raise WorkerError(f"gpuquota status ended with {done.returncode}: {done.stderr.strip()}")
-        gpus = [gpu for quota in json.loads(done.stdout)["quotas"] for gpu in quota["gpus"]]
+        quotas = json.loads(self.command("status", "--json"))["quotas"]
+        gpus = [gpu for quota in quotas for gpu in quota["gpus"]]
         return sum(gpu["gpu_seconds"] for gpu in gpus), sum(gpu["wait_seconds"] for gpu in gpus)
 
 
 class Tenant(Worker):
-    def __init__(self, quota: Optional[Quota], torch_mode: str = "") -> None:
-        program = ([sys.executable, str(HERE / "torch_worker.py"), torch_mode] if torch_mode
+    def __init__(self, quota: Optional[Quota], is_torch: bool = False, **variables: str) -> None:
+        program = ([sys.executable, str(HERE / "torch_worker.py")] if is_torch
                    else [built("bench/share_worker")])
-        super().__init__((quota.prefix() if quota else []) + program, {"OMP_NUM_THREADS": "1"})
+        super().__init__((quota.prefix() if quota else []) + program, {"OMP_NUM_THREADS": "1", **variables})
         self.quota = quota
         self.pid = 0
 
@@ -105,7 +121,7 @@ class Bench:
         self.quick = quick
         self.numbers = itertools.count()
         self.solo_rates: dict[str, float] = {}
-        self.torch_tenants: dict[tuple[str, Optional[int]], Tenant] = {}
+        self.teams: dict[str, list[Tenant]] = {}
         self.counted: list[tuple[float, float]] = []  # by each quota of the current case
         self.pacing_cpu: list[float] = []  # of each limited process of the current case
         self.bare = Tenant(None)
@@ -113,10 +129,10 @@ class Bench:
         self.steps_per_second: float = self.bare.ask("calibrate")["steps_per_second"]
 
     def close(self) -> None:
-        finish([self.bare, *self.torch_tenants.values()])
+        finish([self.bare, *(tenant for team in self.teams.values() for tenant in team)])
 
     def quota(self, share: int, policy: str = "cap") -> Quota:
-        return Quota(f"share{next(self.numbers)}", share, policy)
+        return Quota(f"share{next(self.numbers)}", ("--compute", str(share), "--compute-policy", policy))
 
     @contextlib.contextmanager
     def tenants(self, *quotas: Optional[Quota]) -> Iterator[list[Tenant]]:
@@ -129,39 +145,47 @@ class Bench:
         finally:
             finish(started)
 
-    def import_ahead(self, mode: str, share: int) -> None:
-        for key in None, share:
-            if (mode, key) not in self.torch_tenants:
-                self.torch_tenants[mode, key] = Tenant(self.quota(key) if key else None, mode)
+    def import_ahead(self, name: str, size: int = 1) -> None:
+        """Starts PyTorch workers in one quota of this name, or in none if the name begins with "bare"."""
+        if name not in self.teams:
+            quota = None if name.startswith("bare") else Quota(name)
+            rendezvous = f"{os.environ['GPUQUOTA_DIR']}/{name}.rendezvous"
+            self.teams[name] = [Tenant(quota, True, RANK=str(rank), RENDEZVOUS=rendezvous)
+                                for rank in range(size)]
 
-    def torch_tenant(self, mode: str, share: Optional[int]) -> Tenant:
-        """The first call has them all build their models at once, while nothing is being measured."""
-        waiting = {key: tenant for key, tenant in self.torch_tenants.items() if not tenant.pid}
-        for (its_mode, _), tenant in waiting.items():
-            tenant.send("prepare", *(load.batch for load in LOADS.values() if load.mode == its_mode))
-        for key, tenant in waiting.items():
-            try:
-                tenant.pid = tenant.receive(60)["pid"]
-            except WorkerError as error:
-                print(error, file=sys.stderr)
-                finish([self.torch_tenants.pop(key)])
-        if (mode, share) not in self.torch_tenants:
-            raise WorkerError(f"the PyTorch worker for {mode} did not start")
-        return self.torch_tenants[mode, share]
+    def prepare(self, names: Sequence[str], load: str) -> None:
+        tenants = [tenant for name in names for tenant in self.teams[name]]
+        for tenant in tenants:
+            tenant.send("prepare", load)
+        for tenant in tenants:
+            tenant.pid = tenant.receive(90)["pid"]
 
-    def run(self, orders: Sequence[Order], seconds: float) -> list[Run]:
+    def orders(self, name: str, load: str, *flags: str) -> list[Order]:
+        """Has the team build the load, and gives its quota these settings."""
+        team = self.teams[name]
+        self.prepare([name], load)
+        if flags and team[0].quota:
+            team[0].quota.command("set", *flags)
+        return [Order(tenant, load) for tenant in team]
+
+    def send(self, order: Order, start: float, end: float, is_profiled: bool = False) -> None:
+        if load := LOADS.get(order.load):
+            order.tenant.send(load.mode, start, end, round(load.kernel_seconds * self.steps_per_second),
+                              load.batch)
+        else:
+            order.tenant.send("profile" if is_profiled else "run", order.load, start, end)
+
+    def run(self, orders: Sequence[Order], seconds: float, is_profiled: bool = False) -> list[Run]:
         quotas = list(dict.fromkeys(order.tenant.quota for order in orders if order.tenant.quota))
         before = [quota.times() for quota in quotas]
         cpu_before = [pacing_cpu_seconds(order.tenant.pid) for order in orders]
         start = time.monotonic() + NOTICE
         for order in orders:
-            load = LOADS[order.load]
-            order.tenant.send(load.mode, start + order.delay, start + seconds,
-                              round(load.kernel_seconds * self.steps_per_second), load.batch)
+            self.send(order, start + order.delay, start + seconds, is_profiled)
         runs = []
         for order, cpu in zip(orders, cpu_before):
-            times = order.tenant.receive(seconds + 15)["times"]
-            runs.append(Run(start + order.delay, times))
+            answer = order.tenant.receive(seconds + 15)
+            runs.append(Run(start + order.delay, answer["times"], answer.get("kernels", [])))
             if order.tenant.quota:
                 lasted = time.monotonic() - runs[-1].start
                 self.pacing_cpu.append(100 * (pacing_cpu_seconds(order.tenant.pid) - cpu) / lasted)
@@ -173,10 +197,10 @@ class Bench:
     def solo_rate(self, load: str) -> float:
         """Batches per second, unlimited and alone. Measured on first use."""
         if load not in self.solo_rates:
-            mode = LOADS[load].mode
-            tenant = self.bare if LOADS[load].kernel_seconds else self.torch_tenant(mode, None)
-            seconds = 0.6 if self.quick else 1.2
-            self.solo_rates[load] = self.run([Order(tenant, load)], seconds)[0].rate(0.2, seconds)
+            orders = ([Order(self.bare, load)] if load in LOADS
+                      else self.orders("bare-ranks" if load == "ddp" else "bare", load))
+            seconds = (0.6 if self.quick else 1.2) * (1 if load in LOADS else 1.5)
+            self.solo_rates[load] = self.run(orders, seconds)[0].rate(seconds / 6, seconds)
         return self.solo_rates[load]
 
     def percents(self, orders: Sequence[Order], window: float) -> list[float]:

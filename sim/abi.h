@@ -70,6 +70,7 @@ enum rm_class {
     CLASS_CHANNEL_GROUP = 0xA06C,
     CLASS_MIG_SUBSCRIPTION = 0xC637,
     CLASS_MIG_MONITOR = 0xC640,
+    CLASS_CHANNEL = 0xC86F,
     CLASS_GRAPHICS = 0xCB97,
     CLASS_COMPUTE = 0xCBC0,
 };
@@ -92,9 +93,20 @@ enum control {
     CONTROL_GID = 0x2080014A,
     CONTROL_PIDS = 0x2080018D,
     CONTROL_PID_INFO = 0x2080018E,
+    CONTROL_DISABLE_CHANNELS = 0x2080110B,
     CONTROL_FB_INFO = 0x20801301,
     CONTROL_FB_INFO_V2 = 0x20801303,
     CONTROL_SAMPLES = 0x20802096,
+};
+
+#define CONTROL_SET_TIME_SLICE 0xA06C0103U /* in microseconds; too large for an enum */
+
+struct disable_channels {
+    uint8_t disables;
+    uint32_t count;
+    uint8_t only_scheduling, rewinds;
+    uint64_t event;
+    uint32_t clients[64], channels[64];
 };
 
 /* The fields that follow these in RM_ALLOC move with the form and the version: see alloc_layout(). */

@@ -12,7 +12,7 @@ endfunction()
 static_library(gpuquota_common util/* nvidia/* ledger/* config/* hami/* quota/*)
 
 # The library without its hooks, so that unit tests can link it.
-static_library(gpuquota_modules lib/* lib/runtime/* lib/memory/* lib/compute/*)
+static_library(gpuquota_modules lib/* lib/runtime/* lib/memory/* lib/compute/* lib/priority/*)
 target_link_libraries(gpuquota_modules PUBLIC gpuquota_common)
 
 file(GLOB hook_sources CONFIGURE_DEPENDS lib/hooks/*.c lib/hooks/*.S)

@@ -50,7 +50,7 @@ uint32_t rm_free(const struct session *session, uint32_t handle)
     return rm_escape(session->fd, ESCAPE_FREE, &request, sizeof request, &request.status);
 }
 
-uint32_t rm_control(const struct session *session, uint32_t handle, enum control command, void *params,
+uint32_t rm_control(const struct session *session, uint32_t handle, uint32_t command, void *params,
                     size_t size)
 {
     struct rm_control request = {session->client, handle, command, 0, (uintptr_t)params, size, 0};

@@ -33,7 +33,7 @@ bool rm_can_open(const struct rm_card *card);
 uint32_t rm_alloc(const struct session *session, uint32_t parent, uint32_t handle, uint32_t class_id,
                   void *params);
 uint32_t rm_free(const struct session *session, uint32_t handle);
-uint32_t rm_control(const struct session *session, uint32_t handle, enum control command, void *params,
+uint32_t rm_control(const struct session *session, uint32_t handle, uint32_t command, void *params,
                     size_t size);
 /* Three figures about memory, in bytes. */
 uint32_t rm_fb_info(const struct session *session, uint32_t subdevice, const uint32_t indexes[3],

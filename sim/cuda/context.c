@@ -2,7 +2,8 @@
 #include "memory.h"
 
 enum {
-    STACK_DEPTH = 64
+    STACK_DEPTH = 64,
+    TIME_SLICE_US = 2000
 };
 
 static _Thread_local struct context *stack[STACK_DEPTH];
@@ -20,6 +21,7 @@ static void stop_context(struct context *context)
             recycle_object(object);
     }
     free_handle(context->channel.handle);
+    return_handle(context->channel_object);
     return_handle(context->compute_object);
     *context = (struct context){.header = context->header, .device = context->device};
 }
@@ -46,11 +48,16 @@ static result start_context(struct context *context)
     context->id = ++contexts_made;
     context->legacy.header = (struct header){.type = TYPE_STREAM, .context = context};
     context->channel = (struct channel_name){session.client, take_handle()};
+    context->channel_object = take_handle();
     context->compute_object = take_handle();
     uint32_t group = context->channel.handle;
     uint32_t status = rm_alloc(&session, context->device->rm.device, group, CLASS_CHANNEL_GROUP, NULL);
     if (status == NV_OK)
+        status = rm_alloc(&session, group, context->channel_object, CLASS_CHANNEL, NULL);
+    if (status == NV_OK)
         status = rm_alloc(&session, group, context->compute_object, CLASS_COMPUTE, NULL);
+    if (status == NV_OK)
+        rm_control(&session, group, CONTROL_SET_TIME_SLICE, &(uint64_t){TIME_SLICE_US}, sizeof(uint64_t));
     result outcome = status == NV_OK ? take_context_memory(context) : from_status(status);
     if (outcome != SUCCESS)
         stop_context(context);

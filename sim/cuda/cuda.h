@@ -119,7 +119,8 @@ struct context {
     uint64_t id; /* 0 while it is not alive */
     struct header *objects;
     struct channel_name channel;
-    uint32_t compute_object, peer_devices; /* the ordinals that may reach its memory */
+    uint32_t channel_object, compute_object;
+    uint32_t peer_devices; /* the ordinals that may reach its memory */
     struct block *small_block;
     struct stream legacy, *per_thread;
     uint64_t submitted, blocking_tail, launches, known_progress, queue[QUEUE_DEPTH];

@@ -225,6 +225,9 @@ static const struct command {
     {CONTROL_PIDS, KIND_SUBDEVICE, control_pids, sizeof(struct pid_list), NULL},
     {CONTROL_PID_INFO, KIND_SUBDEVICE, control_pid_info, sizeof(struct pid_info), NULL},
     {CONTROL_SAMPLES, KIND_SUBDEVICE, control_samples, 0, samples_size},
+    {CONTROL_DISABLE_CHANNELS, KIND_SUBDEVICE, control_disable_channels, sizeof(struct disable_channels),
+     NULL},
+    {CONTROL_SET_TIME_SLICE, KIND_CHANNEL, control_set_time_slice, sizeof(uint64_t), NULL},
     {CONTROL_ATTACHED_IDS, KIND_CLIENT, control_attached_ids, MAX_GPUS * sizeof(uint32_t), NULL},
     {CONTROL_ID_INFO, KIND_CLIENT, control_id_info, sizeof(struct id_info), NULL},
     {CONTROL_PCI_INFO, KIND_CLIENT, control_pci_info, sizeof(struct pci_info), NULL},
@@ -252,6 +255,8 @@ uint32_t handle_control(uint32_t file_id, const struct rm_control *request)
     for (const struct command *command = commands; command < commands + COUNT_OF(commands); command++) {
         if (command->number != request->command || command->target != target.object.kind)
             continue;
+        if (command->number == machine->hardware.refused_control)
+            break;
         uint32_t size = command->size_in ? command->size_in(driver_version()) : command->size;
         return request->size == size ? command->handler(&call) : NV_INVALID_PARAM_STRUCT;
     }

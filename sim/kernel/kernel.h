@@ -21,8 +21,10 @@ struct hardware {
     char driver[32];
     uint32_t version, alloc_growth, gpu_count, fastest;
     uint64_t cgroup_limit; /* 0: none */
-    bool has_no_tags;      /* as under gVisor */
-    bool is_unified;       /* the GPUs have no memory of their own, and use the machine's */
+    uint32_t switch_us;    /* the cost of changing from one context to another */
+    uint32_t refused_control;
+    bool has_no_tags; /* as under gVisor */
+    bool is_unified;  /* the GPUs have no memory of their own, and use the machine's */
     struct card cards[MAX_GPUS];
 };
 

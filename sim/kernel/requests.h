@@ -27,7 +27,8 @@ struct control_call {
 typedef uint32_t control_handler(const struct control_call *call);
 
 control_handler control_export_object, control_import_object, control_export_info, control_create_export,
-    control_export_objects, control_import_objects, control_pids, control_pid_info, control_samples;
+    control_export_objects, control_import_objects, control_pids, control_pid_info, control_samples,
+    control_set_time_slice, control_disable_channels;
 
 struct heap_view;
 /* What the caller sees of the GPU beneath one of its devices or subdevices, after reaping. */

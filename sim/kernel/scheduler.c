@@ -1,6 +1,8 @@
 #include "scheduler.h"
 #include "files.h"
 #include "kernel.h"
+#include "machine.h"
+#include "requests.h"
 
 enum {
     STEPS_PER_TRANSACTION = 3
@@ -23,21 +25,38 @@ uint32_t busy_in_window(const struct object *channel, uint64_t window)
     return channel->channel.window == window + 1 ? channel->channel.busy_in_window_before : 0;
 }
 
+static uint64_t slice_of(const struct object *channel)
+{
+    return UINT64_C(1000) * (channel->channel.slice_us ? channel->channel.slice_us : DEFAULT_SLICE_US);
+}
+
+/* Gives the GPU to the channel that has just become first in the queue. */
+static void begin_slice(struct txn *txn, struct gpu *gpu)
+{
+    if (!gpu->running)
+        return;
+    gpu->switch_end =
+        gpu->clock + (gpu->loaded == gpu->running ? 0 : UINT64_C(1000) * machine->hardware.switch_us);
+    gpu->slice_end = gpu->switch_end + slice_of(object_at(txn, gpu->running));
+    gpu->loaded = gpu->running;
+}
+
 static void join_queue(struct txn *txn, uint32_t index)
 {
     struct gpu *gpu = gpu_at(txn, object_at(txn, index)->gpu);
-    if (is_queued(object_at(txn, index)))
+    if (is_queued(object_at(txn, index)) || object_at(txn, index)->channel.is_disabled)
         return;
-    if (!gpu->running)
-        gpu->slice_end = gpu->clock + SLICE_NS;
     ring_append(txn, RING_PEERS, &gpu->running, index);
+    if (gpu->running == index)
+        begin_slice(txn, gpu);
 }
 
 static void leave_queue(struct txn *txn, struct gpu *gpu, uint32_t index)
 {
-    if (gpu->running == index)
-        gpu->slice_end = gpu->clock + SLICE_NS;
+    bool was_running = gpu->running == index;
     ring_remove(txn, RING_PEERS, &gpu->running, index);
+    if (was_running)
+        begin_slice(txn, gpu);
 }
 
 static void run(struct gpu *gpu, struct object *channel, uint64_t until)
@@ -53,7 +72,7 @@ static void run(struct gpu *gpu, struct object *channel, uint64_t until)
     gpu->busy += time;
     gpu->clock = until;
     if (until > gpu->slice_end)
-        gpu->slice_end += round_up(until - gpu->slice_end, SLICE_NS);
+        gpu->slice_end += round_up(until - gpu->slice_end, slice_of(channel));
 }
 
 /* Plays one happening. Returns true if there was none left before `now`. */
@@ -67,7 +86,11 @@ static bool step(struct txn *txn, struct gpu *gpu, uint64_t now)
     uint32_t first_mark = channel->channel.first_mark;
     struct object *mark = first_mark ? object_at(txn, first_mark) : NULL;
     uint64_t goal = mark ? mark->mark.position : channel->channel.submitted;
-    if (goal <= channel->channel.done && mark) {
+    if (gpu->clock < gpu->switch_end) {
+        if (gpu->clock >= now)
+            return true;
+        gpu->clock = earlier(now, gpu->switch_end);
+    } else if (goal <= channel->channel.done && mark) {
         mark->mark.time = gpu->clock;
         ring_remove(txn, RING_PEERS, &channel->channel.first_mark, first_mark);
     } else if (goal <= channel->channel.done) {
@@ -76,7 +99,7 @@ static bool step(struct txn *txn, struct gpu *gpu, uint64_t now)
         return true;
     } else if (gpu->clock >= gpu->slice_end) {
         gpu->running = channel->links[RING_PEERS].next;
-        gpu->slice_end = gpu->clock + SLICE_NS;
+        begin_slice(txn, gpu);
     } else {
         run(gpu, channel, earlier(now, gpu->clock + (goal - channel->channel.done)));
     }
@@ -190,7 +213,8 @@ static uint64_t add_mark(struct txn *txn, uint32_t channel_index, uint64_t posit
         return 0;
     struct object *mark = object_at(txn, index);
     mark->mark.position = earlier(position, channel->channel.submitted);
-    if (position <= channel->channel.done && (!gpu->running || gpu->running == channel_index)) {
+    if (position <= channel->channel.done && !channel->channel.is_disabled &&
+        (!gpu->running || gpu->running == channel_index)) {
         mark->mark.time = gpu->clock;
     } else {
         insert_in_order(txn, &channel->channel.first_mark, index);
@@ -233,6 +257,61 @@ void gpusim_unmark(struct channel_name channel, uint32_t mark)
     on_channel(channel, remove_mark, mark, 0);
 }
 
+static uint64_t set_slice(struct txn *txn, uint32_t channel, uint64_t microseconds)
+{
+    object_at(txn, channel)->channel.slice_us = microseconds;
+    return NV_OK;
+}
+
+uint32_t control_set_time_slice(const struct control_call *call)
+{
+    uint64_t microseconds = *(const uint64_t *)call->params;
+    if (!microseconds || microseconds > UINT32_MAX)
+        return NV_INVALID_ARGUMENT;
+    return on_channel((struct channel_name){call->caller.client, call->handle}, set_slice, microseconds,
+                      NV_OBJECT_NOT_FOUND);
+}
+
+static uint64_t set_disabled(struct txn *txn, uint32_t index, uint64_t is_disabled)
+{
+    struct object *channel = object_at(txn, index);
+    channel->channel.is_disabled = is_disabled;
+    channel->channel.times_disabled += is_disabled;
+    if (is_disabled && is_queued(channel))
+        leave_queue(txn, gpu_at(txn, channel->gpu), index);
+    else if (channel->channel.first_mark || channel->channel.done < channel->channel.submitted)
+        join_queue(txn, index);
+    return NV_OK;
+}
+
+/* The argument is two names: a channel's, and its group's for the result. */
+static uint32_t find_group(struct txn *txn, void *argument)
+{
+    struct channel_name *names = argument;
+    uint32_t client = object_find(txn, SCOPE_CLIENTS, names[0].client);
+    uint32_t index = client ? object_find(txn, client, names[0].handle) : 0;
+    if (!index || object_at(txn, index)->class_id != CLASS_CHANNEL)
+        return NV_OBJECT_NOT_FOUND;
+    names[1] = (struct channel_name){names[0].client, object_at(txn, object_at(txn, index)->parent)->handle};
+    return NV_OK;
+}
+
+/* A simulated context has one channel, so this disables its whole group. */
+uint32_t control_disable_channels(const struct control_call *call)
+{
+    const struct disable_channels *request = call->params;
+    uint32_t status =
+        request->count > COUNT_OF(request->channels) || request->event ? NV_INVALID_ARGUMENT : NV_OK;
+    for (uint32_t i = 0; i < request->count && status == NV_OK; i++) {
+        struct channel_name names[2] = {{request->clients[i], request->channels[i]}};
+        status = names[0].client == call->caller.client ? transact(find_group, names)
+                                                        : NV_INSUFFICIENT_PERMISSIONS;
+        if (status == NV_OK)
+            status = on_channel(names[1], set_disabled, request->disables != 0, NV_OBJECT_NOT_FOUND);
+    }
+    return status;
+}
+
 void scheduler_forget(struct txn *txn, uint32_t index)
 {
     const struct object *object = object_at(txn, index);
@@ -244,6 +323,7 @@ void scheduler_forget(struct txn *txn, uint32_t index)
     struct gpu *gpu = gpu_at(txn, object->gpu);
     if (is_queued(object))
         leave_queue(txn, gpu, index);
+    gpu->freed_while_disabled += object->channel.is_disabled;
     if (object->channel.done) {
         uint32_t slot = object->gpu * FINISHED_ROWS + gpu->finished_count++ % FINISHED_ROWS;
         struct finished *finished = row(txn, TABLE_FINISHED, slot);

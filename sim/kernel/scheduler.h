@@ -5,7 +5,7 @@
 #include "objects.h"
 
 enum {
-    SLICE_NS = 2000000,
+    DEFAULT_SLICE_US = 2000,
     SAMPLE_WINDOW_NS = 200000000
 };
 

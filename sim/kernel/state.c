@@ -68,6 +68,23 @@ static void print_usages(FILE *out, const char *name, const struct usages *usage
     fputs("]", out);
 }
 
+static void print_contexts(FILE *out, uint32_t gpu)
+{
+    struct object object;
+    struct identity owner, viewer = own_identity();
+    const char *separator = "";
+    fputs(",\n   \"contexts\": [", out);
+    for (uint32_t at = 0; next_object(POOL_CHANNELS, &at, &object, &owner);) {
+        if (object.gpu != gpu)
+            continue;
+        fprintf(out, "%s\n    {\"pid\": %u, \"slice_us\": %u, \"disabled\": %s, \"times_disabled\": %u}",
+                separator, visible_pid(&owner, &viewer), object.channel.slice_us,
+                object.channel.is_disabled ? "true" : "false", object.channel.times_disabled);
+        separator = ",";
+    }
+    fputs("]", out);
+}
+
 static void print_gpu(FILE *out, uint32_t gpu, struct usages *usages)
 {
     const struct card *card = card_of(gpu);
@@ -89,6 +106,8 @@ static void print_gpu(FILE *out, uint32_t gpu, struct usages *usages)
                 i ? "," : "", uuid, i + 1, card->mig_sizes[i], state.instance_used[i]);
     }
     fputs("]", out);
+    fprintf(out, ",\n   \"freed_while_disabled\": %u", state.freed_while_disabled);
+    print_contexts(out, gpu);
     collect_living(gpu, usages);
     print_usages(out, "processes", usages);
     collect_finished(gpu, state.finished_count, usages);

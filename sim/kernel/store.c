@@ -17,7 +17,7 @@ enum {
     RECORDS = 512,
     RECORD_CELLS = 512,
     MAX_ROWS = 40,
-    MAX_ROW_WORDS = 32
+    MAX_ROW_WORDS = 36
 };
 enum {
     HEAD,

@@ -73,6 +73,8 @@ struct object {
         struct {
             uint64_t submitted, done, window;
             uint32_t first_mark, busy_in_window, busy_in_window_before;
+            uint32_t slice_us; /* 0 until it is set */
+            uint32_t is_disabled, times_disabled;
         } channel;
         struct {
             uint64_t position, time;
@@ -88,7 +90,9 @@ struct memory {
 struct gpu {
     uint64_t used, peak, cgroup_charge, instance_used[MAX_MIG_INSTANCES];
     uint64_t clock, slice_end, busy;
-    uint32_t running, finished_count, grants;
+    uint64_t switch_end;      /* no work is done before this */
+    uint32_t running, loaded; /* the latter's state is on the GPU */
+    uint32_t finished_count, grants, freed_while_disabled;
 };
 
 /* The GPU time of a context that is gone. */

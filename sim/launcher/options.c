@@ -21,6 +21,8 @@ static const char usage[] =
     "  --cgroup-limit SIZE   the driver's own limit on each GPU (610 and later)\n"
     "  --unified             GPUs that use the machine's memory, as in DGX Spark\n"
     "  --no-tags             refuse memory tags and the heap's INFO, as gVisor does\n"
+    "  --switch-cost US      microseconds for each switch between contexts (default 0)\n"
+    "  --refuse-control N    answer this control, by its decimal number, with 'not supported'\n"
     "  --grow-alloc BYTES    lengthen the RM_ALLOC request, as a future driver might\n"
     "  --dir FOLDER          keep the machine in FOLDER, or join the one that is there\n\n"
     "Inside a machine, or with --dir:\n"
@@ -162,6 +164,12 @@ static void apply_hardware_option(struct hardware *hardware, uint64_t *size, int
     case 'T':
         hardware->has_no_tags = true;
         break;
+    case 'w':
+        hardware->switch_us = parse_number("switch-cost", optarg, 0, 1000000);
+        break;
+    case 'R':
+        hardware->refused_control = parse_number("refuse-control", optarg, 1, UINT32_MAX);
+        break;
     case 'a':
         hardware->alloc_growth = parse_number("grow-alloc", optarg, 8, 64);
         if (hardware->alloc_growth % 8)
@@ -182,6 +190,8 @@ struct options parse_options(int argc, char **argv)
         {"mig", required_argument, NULL, 'i'},
         {"cgroup-limit", required_argument, NULL, 'c'},
         {"grow-alloc", required_argument, NULL, 'a'},
+        {"switch-cost", required_argument, NULL, 'w'},
+        {"refuse-control", required_argument, NULL, 'R'},
         {"unified", no_argument, NULL, 'u'},
         {"no-tags", no_argument, NULL, 'T'},
         {"dir", required_argument, NULL, 'd'},

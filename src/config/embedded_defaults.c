@@ -20,7 +20,7 @@ bool settings_from_defaults_text(const char *origin, const char *text, struct se
     if (!settings_from_text(origin, copy, strlen(copy), settings, error))
         return false;
     if (limits_have_any(&settings->limits) || settings->has_sections || settings->has_none ||
-        *settings->dir || *settings->ledger)
+        settings->max_priority || *settings->dir || *settings->ledger)
         return fail(error,
                     "%s: a limit or a path cannot be baked; they come from the scheduler, the variables"
                     " or " CONFIG_PATH,

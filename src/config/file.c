@@ -207,6 +207,14 @@ static bool inherit_gpu_limits(struct limits *limits, const struct limits *defau
     return true;
 }
 
+/* The file's priority is no quota's own. It is the highest that this user's quotas may have. */
+static void take_max_priority(struct settings *file, struct limits *user)
+{
+    uint32_t *general = &file->limits.options[OPTION_PRIORITY], *own = &user->options[OPTION_PRIORITY];
+    file->max_priority = *own ? *own : *general;
+    *general = *own = 0;
+}
+
 static bool resolve_user_limits(struct file_parser *parser, struct error *error)
 {
     struct limits *limits = &parser->this_user.limits;
@@ -215,6 +223,7 @@ static bool resolve_user_limits(struct file_parser *parser, struct error *error)
     settings_default_modes_to(&parser->this_user, parser->file);
     bool is_valid = settings_complete_reserve(&parser->this_user, error);
     drop_none(limits);
+    take_max_priority(parser->file, limits);
     if (limits_have_any(limits))
         parser->file->user = *limits;
     uint64_t *max = &parser->file->max_reserve;

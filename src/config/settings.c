@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "config/file.h"
 #include "config/parse.h"
 
 static bool set_memory(const struct setting *setting, const char *text, struct settings *to,
@@ -53,19 +54,43 @@ static bool set_headroom(const struct setting *setting, const char *text, struct
     return parse_size(text, &to->limits.headroom, error);
 }
 
-static bool set_option(const struct setting *setting, const char *text, struct settings *to,
-                       struct error *error)
+/* The index of the text among the words, or -1. */
+static int find_word(const char *text, const char *const *words, int count)
 {
     char copy[32];
     str_copy(copy, sizeof copy, text);
     replace_typography(copy);
     const char *word = str_trim(copy);
-    for (uint32_t i = 0; i < COUNT_OF(setting->words); i++)
-        if (strcasecmp(word, setting->words[i]) == 0) {
-            to->limits.options[setting->option] = i + 1;
-            return true;
-        }
-    return fail(error, "it must be %s or %s", setting->words[0], setting->words[1]);
+    while (count-- > 0 && strcasecmp(word, words[count]) != 0) {
+    }
+    return count;
+}
+
+static bool set_option(const struct setting *setting, const char *text, struct settings *to,
+                       struct error *error)
+{
+    int index = find_word(text, setting->words, COUNT_OF(setting->words));
+    if (index < 0)
+        return fail(error, "it must be %s or %s", setting->words[0], setting->words[1]);
+    to->limits.options[setting->option] = index + 1;
+    return true;
+}
+
+static const char *const priority_words[] = {"low", "normal", "high", "none"};
+
+const char *priority_word(uint32_t stored)
+{
+    return priority_words[priority_or_normal(stored) - PRIORITY_LOW];
+}
+
+static bool set_priority(const struct setting *setting, const char *text, struct settings *to,
+                         struct error *error)
+{
+    int index = find_word(text, priority_words, COUNT_OF(priority_words));
+    if (index < 0)
+        return fail(error, "it must be low, normal, high or none");
+    to->limits.options[setting->option] = PRIORITY_LOW + index;
+    return true;
 }
 
 static bool set_ledger(const struct setting *setting, const char *text, struct settings *to,
@@ -108,6 +133,9 @@ static bool set_lock(const struct setting *setting, const char *text, struct set
         const struct setting *named = is_all ? NULL : setting_of_key(word, error);
         if (!is_all && !named)
             return false;
+        if (named && named->parse == set_priority)
+            return fail(error, "%s need not be locked: in " CONFIG_PATH " it is the highest that is allowed",
+                        named->name);
         if (named && !is_lockable(named))
             return fail(error, "%s cannot be locked and need not be: it only makes a quota inside the others",
                         named->name);
@@ -138,6 +166,11 @@ const struct setting setting_table[] = {
      set_option,
      OPTION_COMPUTE_POLICY,
      {"cap", "burst"}},
+    {"GPUQUOTA_PRIORITY",
+     {"priority", "low|normal|high",
+      "a low job gets out of the way of all others, and a high one goes before normal ones"},
+     set_priority,
+     .option = OPTION_PRIORITY},
     {"GPUQUOTA_MANAGED", {0}, set_option, OPTION_MANAGED, {"charge", "ignore"}},
     {"GPUQUOTA_MODE", {0}, set_option, OPTION_MODE, {"enforce", "warn"}},
     {"GPUQUOTA_HEADROOM", {0}, .parse = set_headroom},
@@ -220,11 +253,24 @@ bool setting_apply_none(const struct setting *setting, const char *text, struct 
     return setting->parse == set_memory || setting->parse == set_compute;
 }
 
+/* Returns whether a higher priority had been given. */
+static bool lower_priority(uint32_t *priority, uint32_t highest)
+{
+    if (!highest || priority_or_normal(*priority) <= highest)
+        return false;
+    bool was_given = *priority;
+    *priority = highest;
+    return was_given;
+}
+
 uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks)
 {
     uint32_t overruled = 0;
     struct limits *limits = &settings->limits;
     for (size_t i = 0; i < setting_count; i++) {
+        if (setting_table[i].parse == set_priority)
+            overruled |= (uint32_t)lower_priority(&limits->options[OPTION_PRIORITY], locks->max_priority)
+                         << i;
         if (!(locks->locked >> i & 1))
             continue;
         bool differs;
@@ -303,6 +349,8 @@ struct limits_summary limits_summary(const struct limits *limits)
     for (int index = 0; index < INDEXED_SHARES_MAX; index++)
         if (limits->compute_by_index[index])
             APPEND(summary, ", compute %d=%s", index, share_text(limits->compute_by_index[index]).text);
+    if (limits->options[OPTION_PRIORITY])
+        APPEND(summary, ", priority %s", priority_word(limits->options[OPTION_PRIORITY]));
     for (const struct setting *setting = setting_table; setting < setting_table + setting_count; setting++)
         if (setting->parse == set_option && setting->option < OPTION_TIMING &&
             limits->options[setting->option] == 2)
@@ -317,7 +365,7 @@ void settings_default_modes_to(struct settings *settings, const struct settings 
         settings->has_headroom = defaults->has_headroom;
     }
     for (int i = 0; i < OPTIONS_MAX; i++)
-        if (!settings->limits.options[i])
+        if (!settings->limits.options[i] && i != OPTION_PRIORITY)
             settings->limits.options[i] = defaults->limits.options[i];
 }
 
@@ -332,6 +380,8 @@ void settings_default_to(struct settings *settings, const struct settings *defau
         limits->memory = defaults->limits.memory;
     if (!limits->compute)
         limits->compute = defaults->limits.compute;
+    if (!limits->options[OPTION_PRIORITY])
+        limits->options[OPTION_PRIORITY] = defaults->limits.options[OPTION_PRIORITY];
     settings_default_modes_to(settings, defaults);
     if (!*settings->dir)
         str_copy(settings->dir, sizeof settings->dir, defaults->dir);

@@ -19,6 +19,7 @@ struct settings {
     uint32_t locked;        /* by GPUQUOTA_LOCK: a bit for each row of the table */
     bool memory_is_implied; /* the memory limits are only those that the reservation implies */
     uint64_t max_reserve;   /* what this user may reserve on a GPU in all, as an amount; 0 for no cap */
+    uint32_t max_priority;  /* in the config file a priority is the highest that this user may have, or 0 */
     char ledger[LEDGER_PATH], dir[LEDGER_PATH], node_dir[LEDGER_PATH];
 };
 
@@ -45,6 +46,8 @@ const struct setting *setting_of_key(const char *key, struct error *error);
 /* The word for an option's value, the default included. */
 const char *option_word(enum quota_option option, uint32_t value);
 
+const char *priority_word(uint32_t stored);
+
 /* Parses the text into the settings. An error begins with the origin, such as "--memory". */
 bool setting_apply(const struct setting *setting, const char *origin, const char *text,
                    struct settings *settings, struct error *error);
@@ -53,8 +56,8 @@ bool setting_apply(const struct setting *setting, const char *origin, const char
  */
 bool setting_apply_none(const struct setting *setting, const char *text, struct settings *settings);
 
-/* Gives the settings that `locks` has locked the values that it has. Returns the bits of those that had been
- * set to something else. */
+/* Gives the settings that `locks` has locked the values that it has, and lowers the priority to its
+ * highest. Returns the bits of those that had been set to something else. */
 uint32_t settings_apply_locks(struct settings *settings, const struct settings *locks);
 
 /* A reservation without a memory limit also sets that limit. False if it is certainly above a given one. */

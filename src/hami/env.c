@@ -199,6 +199,9 @@ void hami_env_read(const struct environment *environment, struct hami_env *hami)
         for (int gpu = EVERY_GPU; gpu < (variables[i].is_per_gpu ? HAMI_GPUS_MAX : 0); gpu++)
             read_variable(environment, &variables[i], gpu, hami);
     add_limits_by_uuid(environment_find(environment, HAMI_GPU_LIST), &hami->settings.limits);
+    if (hami->priority != HAMI_DEFAULT_PRIORITY && hami->policy != CORE_POLICY_DISABLE)
+        hami->settings.limits.options[OPTION_PRIORITY] =
+            hami->priority < HAMI_DEFAULT_PRIORITY ? PRIORITY_HIGH : PRIORITY_LOW;
     if (hami->policy == CORE_POLICY_DISABLE) {
         limits_copy_compute(&hami->settings.limits, &(struct limits){0});
         hami->compute_variables = UINT32_MAX;
@@ -217,6 +220,7 @@ struct limits hami_limits_over(const struct hami_env *hami, const struct limits 
         compute_differs |= hami->compute_variables >> (gpu + 1) & 1 &&
                            limits.compute_by_index[gpu] != others->compute_by_index[gpu];
     }
+    limits.options[OPTION_PRIORITY] = others->options[OPTION_PRIORITY];
     if (!memory_differs)
         limits_copy_memory(&limits, others);
     if (!compute_differs)

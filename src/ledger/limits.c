@@ -32,6 +32,17 @@ void limits_copy_compute(struct limits *to, const struct limits *from)
     memcpy(to->compute_by_index, from->compute_by_index, sizeof to->compute_by_index);
 }
 
+uint32_t priority_lower(uint32_t one, uint32_t other)
+{
+    one = one < PRIORITY_NONE ? one : 0;
+    return other && other < (one ? one : PRIORITY_NONE) ? other : one;
+}
+
+enum priority priority_or_normal(uint32_t stored)
+{
+    return stored && stored < PRIORITY_NONE ? stored : PRIORITY_NORMAL;
+}
+
 bool limits_give_reserve(const struct limits *limits)
 {
     return limits->reserve.amount || limits->reserve.gpu_count;
@@ -121,6 +132,8 @@ bool limits_are_within(const struct limits *inner, const struct limits *outer)
         is_within &= memory_is_within(inner, outer, &outer->gpu_limits[i].gpu);
     for (int index = -1; index < INDEXED_SHARES_MAX; index++)
         is_within &= share_at(inner, index) <= share_at(outer, index);
+    is_within &= priority_or_normal(inner->options[OPTION_PRIORITY]) <=
+                 priority_or_normal(outer->options[OPTION_PRIORITY]);
     /* Each option before OPTION_TIMING has the looser word as its second. */
     for (int option = 0; option < OPTION_TIMING && limits_have_any(outer); option++)
         is_within &= inner->options[option] != 2 || outer->options[option] == 2;

@@ -39,6 +39,7 @@ enum quota_option {
     OPTION_MODE,
     OPTION_TIMING,  /* measure GPU time even without a share */
     OPTION_PROFILE, /* log every change beside the ledger */
+    OPTION_PRIORITY,
     OPTIONS_MAX = 16,
 };
 enum {
@@ -60,6 +61,13 @@ enum {
 enum {
     OPTION_OFF = 1,
     OPTION_ON
+};
+
+enum priority {
+    PRIORITY_LOW = 1,
+    PRIORITY_NORMAL,
+    PRIORITY_HIGH,
+    PRIORITY_NONE, /* takes a priority off, and then reads as 0 */
 };
 
 struct gpu_limit {
@@ -104,6 +112,11 @@ bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_
 /* The amount that was given for exactly this selector, and the one that applies to a GPU; 0 if none. */
 uint64_t limits_find_gpu(const struct limits *limits, const struct gpu_selector *selector);
 uint64_t limits_value_on(const struct limits *limits, const struct gpu_id *gpu);
+
+/* A process has the lowest priority that any of its quotas gives, or normal if none gives one. The first
+ * function returns the lower of two stored values, or 0 if neither gives a priority. */
+uint32_t priority_lower(uint32_t one, uint32_t other);
+enum priority priority_or_normal(uint32_t stored);
 
 /* Whether a reservation is given at all, be it `none`. */
 bool limits_give_reserve(const struct limits *limits);

@@ -215,6 +215,8 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
         if (overrides(change, header->headroom, limits->headroom))
             header->headroom = limits->headroom;
     }
+    if (overrides(change, header->options[OPTION_PRIORITY], limits->options[OPTION_PRIORITY]))
+        header->options[OPTION_PRIORITY] = limits->options[OPTION_PRIORITY];
     uint32_t old_share = header->compute;
     change_compute(header, limits, change);
     bool has_room = (!may_change_memory || change_memory(header, limits, change)) &&

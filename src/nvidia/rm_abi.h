@@ -53,6 +53,9 @@ enum {
 
     /* The parameters of controls. */
     SHARE_OBJECT_hObject = 0,
+    TIMESLICE_SIZEOF = 8, TIMESLICE_timesliceUs = 0,
+    DISABLE_CHANNELS_SIZEOF = 536, DISABLE_CHANNELS_bDisable = 0, DISABLE_CHANNELS_numChannels = 4,
+        DISABLE_CHANNELS_bOnlyDisableScheduling = 8, DISABLE_CHANNELS_hClientList = 24, DISABLE_CHANNELS_hChannelList = 280,
     FB_GET_INFO_SIZEOF = 16, FB_GET_INFO_fbInfoListSize = 0, FB_GET_INFO_fbInfoList = 8,
         FB_GET_INFO_V2_fbInfoList = 4,
     FB_INFO_SIZEOF = 8, FB_INFO_index = 0, FB_INFO_data = 4,
@@ -103,10 +106,13 @@ enum {
     NV0041_CTRL_CMD_GET_TAG = 0x410121,
     NV2080_CTRL_CMD_GPU_GET_PIDS = 0x2080018D,
     NV2080_CTRL_CMD_GPU_GET_PID_INFO = 0x2080018E,
+    NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS = 0x2080110B,
     NV2080_CTRL_CMD_FB_GET_INFO = 0x20801301,
     NV2080_CTRL_CMD_FB_GET_INFO_V2 = 0x20801303,
     NV2080_CTRL_CMD_PERF_GET_GPUMON_PERFMON_UTIL_SAMPLES_V2 = 0x20802096,
 };
+
+#define NVA06C_CTRL_CMD_SET_TIMESLICE 0xA06C0103U /* too large for an enum */
 
 /* The values of these entries are in KiB. */
 enum {

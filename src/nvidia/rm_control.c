@@ -197,3 +197,20 @@ void rm_free(struct rm_client rm, uint32_t handle)
     put_u32(body, NVOS00_hObjectOld, handle);
     rm_ioctl(rm.fd, NV_ESC_RM_FREE, body, sizeof body);
 }
+
+bool rm_set_time_slice(struct rm_client rm, uint32_t group, uint64_t microseconds)
+{
+    return control(rm, group, NVA06C_CTRL_CMD_SET_TIMESLICE, &microseconds, TIMESLICE_SIZEOF);
+}
+
+bool rm_disable_channels(struct rm_client rm, const struct rm_channels *channels, bool is_disabled)
+{
+    unsigned char params[DISABLE_CHANNELS_SIZEOF] = {
+        [DISABLE_CHANNELS_bDisable] = is_disabled, [DISABLE_CHANNELS_bOnlyDisableScheduling] = true};
+    put_u32(params, DISABLE_CHANNELS_numChannels, channels->count);
+    for (size_t i = 0; i < channels->count; i++) {
+        put_u32(params, DISABLE_CHANNELS_hClientList + i * sizeof(uint32_t), rm.client);
+        put_u32(params, DISABLE_CHANNELS_hChannelList + i * sizeof(uint32_t), channels->handles[i]);
+    }
+    return control(rm, channels->subdevice, NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS, params, sizeof params);
+}

@@ -28,6 +28,20 @@ void rm_free(struct rm_client rm, uint32_t handle);
 /* Opens the device node of the GPU with this UUID for the client. Returns the descriptor, or -1. */
 int rm_open_gpu(struct rm_client rm, const uint8_t uuid[16], uint32_t *minor, uint32_t *device_instance);
 
+bool rm_set_time_slice(struct rm_client rm, uint32_t group, uint64_t microseconds);
+
+enum {
+    RM_CHANNELS_MAX = 64
+};
+
+struct rm_channels {
+    uint32_t subdevice, count, handles[RM_CHANNELS_MAX];
+};
+
+/* Disabled channels get no further time slice, and keep their work until they are enabled. They are not
+ * preempted, because that delays the other contexts too. */
+bool rm_disable_channels(struct rm_client rm, const struct rm_channels *channels, bool is_disabled);
+
 enum {
     NV_MAX_DEVICES = 32
 };

@@ -231,6 +231,12 @@ static void decode_control(struct request *request)
     case NV2080_CTRL_CMD_PERF_GET_GPUMON_PERFMON_UTIL_SAMPLES_V2:
         request->kind = REQUEST_PROCESS_SAMPLES;
         break;
+    case NVA06C_CTRL_CMD_SET_TIMESLICE:
+        if (request->params_size == TIMESLICE_SIZEOF) {
+            request->kind = REQUEST_TIME_SLICE;
+            request->time_slice_us = min_u64(get_u64(request->params, TIMESLICE_timesliceUs), UINT32_MAX);
+        }
+        break;
     case NV0000_CTRL_CMD_CLIENT_SHARE_OBJECT:
         request->kind = REQUEST_SHARE;
         request->object = get_u32(request->params, SHARE_OBJECT_hObject);

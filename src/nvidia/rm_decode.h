@@ -18,6 +18,7 @@ enum request_kind {
     REQUEST_PROCESS_LIST,
     REQUEST_PROCESS_MEMORY,
     REQUEST_PROCESS_SAMPLES,
+    REQUEST_TIME_SLICE, /* sets a channel group's */
     REQUEST_UNREADABLE, /* a request that we track, in an unknown layout */
 };
 
@@ -51,6 +52,7 @@ struct request {
     uint64_t bytes;                 /* rounded up as the driver is expected to */
     bool is_data;                   /* the request itself shows that this is not a context's memory */
     bool may_allocate;              /* for REQUEST_UNREADABLE */
+    uint32_t time_slice_us;
     int export_fd;
     uint32_t first_slot, handle_count; /* of an export or import */
 

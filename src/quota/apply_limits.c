@@ -69,6 +69,8 @@ static bool ancestor_allows(int32_t pid, void *context)
     variables_free(&environment.other);
     settings_complete_reserve(&started, &ignored);
     settings_default_modes_to(&started, raise->given);
+    if (!started.limits.options[OPTION_PRIORITY])
+        started.limits.options[OPTION_PRIORITY] = raise->given->limits.options[OPTION_PRIORITY];
     return limits_are_within(&raise->given->limits, &started.limits);
 }
 
@@ -79,7 +81,7 @@ static bool apply_to_default(struct ledger *ledger, const struct settings *setti
     struct limits stored;
     ledger_read_limits(ledger, &stored);
     struct limits wanted = overlay(&stored, given);
-    if (!limits_have_any(given))
+    if (!limits_have_any(given) && !(was_idle && given->options[OPTION_PRIORITY]))
         return ledger_change_limits(ledger, given, LIMITS_FILL);
     if (was_idle && !proc_walk_ancestors(ancestor_allows, &(struct raise){NULL, settings}))
         WARN_ONCE("this process's limits (%s) apply, although an ancestor was started with tighter ones; "
@@ -110,7 +112,8 @@ static bool apply_to_path(struct ledger *ledger, const struct limits *given, boo
     if (was_idle && given->memory && stored.memory && stored.memory != given->memory)
         WARN_ONCE("the ledger %s keeps its limit of %s; remove that file for %s to apply", ledger->path,
                   limit_value_text(stored.memory).text, limit_value_text(given->memory).text);
-    else if (limits_have_any(given) && !ledger_was_given(ledger, given) && !are_equivalent(&wanted, &stored))
+    else if ((limits_have_any(given) || given->options[OPTION_PRIORITY]) &&
+             !ledger_was_given(ledger, given) && !are_equivalent(&wanted, &stored))
         warn_of_kept_limits(ledger, given, "a ledger keeps its first limits; gpuquota set changes them");
     return has_room;
 }
@@ -125,6 +128,8 @@ static void check_linked(const struct ledger *ledger, const struct limits *given
         limits_copy_memory(&wanted, given);
     if (given->compute)
         limits_copy_compute(&wanted, given);
+    if (given->options[OPTION_PRIORITY])
+        wanted.options[OPTION_PRIORITY] = given->options[OPTION_PRIORITY];
     if (!limits_are_within(&stored, &wanted))
         warn_of_kept_limits(ledger, given, "inside gpuquota run, only another gpuquota run makes a quota");
 }

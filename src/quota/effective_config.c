@@ -17,7 +17,8 @@
 
 static bool defines_a_quota(const struct settings *settings)
 {
-    return limits_have_any(&settings->limits) || *settings->ledger;
+    return limits_have_any(&settings->limits) || settings->limits.options[OPTION_PRIORITY] ||
+           *settings->ledger;
 }
 
 /* Each setting is named once in a process. */
@@ -26,7 +27,10 @@ static void warn_of_locks(const struct effective_config *config, uint32_t overru
     static _Atomic uint32_t named;
     overruled &= ~atomic_fetch_or(&named, overruled);
     for (size_t i = 0; i < setting_count; i++)
-        if (overruled >> i & 1)
+        if (overruled >> i & 1 && setting_table[i].option == OPTION_PRIORITY)
+            log_msg("warning: the priority is %s, the highest that " CONFIG_PATH " allows this user",
+                    priority_word(config->file.max_priority));
+        else if (overruled >> i & 1)
             log_msg("warning: %s is locked by %s, and stays %s", setting_table[i].name,
                     config->embedded.locked >> i & 1 ? "the library's defaults" : CONFIG_PATH,
                     setting_mode_text(&setting_table[i], &config->file.limits).text);
@@ -119,6 +123,15 @@ static void read_scheduler(struct effective_config *config, const struct environ
     compare_with_start(config);
 }
 
+/* A server and a trainer that have only variables must not end up with one priority. */
+static void name_default_quota(struct effective_config *config)
+{
+    enum priority priority = priority_or_normal(config->environment.limits.options[OPTION_PRIORITY]);
+    str_format(config->default_name, sizeof config->default_name,
+               priority == PRIORITY_NORMAL ? DEFAULT_QUOTA_NAME : DEFAULT_QUOTA_NAME "-%s",
+               priority_word(priority));
+}
+
 void config_read(struct effective_config *config)
 {
     read_file_and_embedded_defaults(config);
@@ -139,7 +152,7 @@ void config_read(struct effective_config *config)
     if (config->environment_is_valid)
         config->environment_is_valid =
             settings_complete_reserve(&config->environment, &config->environment_error);
-    str_copy(config->default_name, sizeof config->default_name, DEFAULT_QUOTA_NAME);
+    name_default_quota(config);
     config->differs_from_start = false;
     read_scheduler(config, &environment);
     variables_free(&environment.overrides);

@@ -295,3 +295,11 @@ uint64_t hierarchy_limits(const struct hierarchy *hierarchy, const struct gpu_id
     }
     return tightest;
 }
+
+uint32_t hierarchy_priority(const struct hierarchy *hierarchy)
+{
+    uint32_t priority = 0;
+    for (int level = 0; level < hierarchy->depth; level++)
+        priority = priority_lower(priority, ledger_option(&hierarchy->levels[level], OPTION_PRIORITY));
+    return priority;
+}

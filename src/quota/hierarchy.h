@@ -45,3 +45,6 @@ bool hierarchy_is_strict(const struct hierarchy *hierarchy);
 /* Each level's limit on a GPU, or NO_LIMIT; returns the tightest. */
 uint64_t hierarchy_limits(const struct hierarchy *hierarchy, const struct gpu_id *gpu,
                           uint64_t level_limits[LEVELS_MAX]);
+
+/* The lowest priority that any level gives, or 0 if none gives one. */
+uint32_t hierarchy_priority(const struct hierarchy *hierarchy);

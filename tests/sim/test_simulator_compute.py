@@ -68,24 +68,34 @@ def test_the_queue_holds_1024_launches(program):
     """) >= 100 * MS
 
 
+# The first kernel keeps the stream busy until all that is measured has been queued. If it was too short
+# for that, a longer one is tried.
+MEASURE = """
+    head_start, is_queued = 10 * MS, False
+    while not is_queued:
+        head_start *= 2
+        cuda.launch(spin, head_start)
+        first = cuda.record(); cuda.launch(spin, 20 * MS); last = cuda.record()
+        is_queued = cuda.status("cuEventQuery", first) == cuda.NOT_READY
+    cuda.elapsed_ms(first, last)
+"""
+
+
 def test_events_include_a_neighbours_slices(machine, program):
-    # The first kernel keeps the stream busy until all that is measured has been queued. If it was too short
-    # for that, a longer one is tried.
-    measure = """
-        head_start, is_queued = 10 * MS, False
-        while not is_queued:
-            head_start *= 2
-            cuda.launch(spin, head_start)
-            first = cuda.record(); cuda.launch(spin, 20 * MS); last = cuda.record()
-            is_queued = cuda.status("cuEventQuery", first) == cuda.NOT_READY
-        cuda.elapsed_ms(first, last)
-    """
-    assert program(measure) == pytest.approx(20)
+    assert program(MEASURE) == pytest.approx(20)
     neighbour = start(machine)
     neighbour(f"cuda.launch(spin, {AN_HOUR})")
-    assert program(measure) == pytest.approx(40)
+    assert program(MEASURE) == pytest.approx(40)
     neighbour.kill()
-    assert program(measure) == pytest.approx(20)
+    assert program(MEASURE) == pytest.approx(20)
+
+
+def test_a_switch_between_contexts_takes_time(new_machine):
+    machine = new_machine("--switch-cost", 500)
+    program = start(machine)
+    assert program(MEASURE) == pytest.approx(20)
+    start(machine)(f"cuda.launch(spin, {AN_HOUR})")
+    assert program(MEASURE) == pytest.approx(50)
 
 
 def test_an_event_on_an_idle_stream_waits_for_its_contexts_slice(machine, program):

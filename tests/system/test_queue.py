@@ -377,3 +377,13 @@ def test_a_user_at_their_cap_waits_without_holding_others_up(host, line):
     first.finish()
     second.receive()
     assert not third.has_answered()
+
+
+def test_a_higher_priority_goes_first(card):
+    holder = start(card, "holder", "10G")
+    waiters = {name: enqueue(card, name, "10G", flags=(*WAIT, "--priority", name))
+               for name in ("low", "normal", "high")}
+    assert [entry["priority"] for entry in card.json("queue")["queue"]] == ["high", "normal", "low"]
+    holder.finish()
+    assert waiters["high"].receive() == "0"
+    assert queued(card) == ["normal", "low"]

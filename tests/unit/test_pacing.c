@@ -142,6 +142,9 @@ static int start(struct quota *quota, void (*step)(int64_t), int64_t parameter)
 
 static void launch_shaped(void *code, uint64_t shape, CUstream stream, int64_t duration)
 {
+    int64_t slice = compute_slice_for_share(&gpu); /* as lib/priority does */
+    virtual_set_slice(slice);
+    compute_note_slice(&gpu, slice);
     struct stream_state *state = compute_may_be_on() ? compute_before_launch(code, shape, stream) : NULL;
     if (duration > 0)
         virtual_launch(stream, duration);
@@ -541,11 +544,69 @@ static void all_reduce(int64_t duration)
     virtual_synchronize();
 }
 
-TEST(nccl_kernels_are_neither_paced_nor_charged)
+TEST(nccl_kernels_alone_are_neither_paced_nor_charged)
 {
     struct quota *quota = share_of(1);
     assert_near(percent_used(start(quota, all_reduce, 50 * MILLISECOND), SECOND), 100, 0.01);
     assert_in_range(counters_of(quota).gpu_ns, 0, 10 * MICROSECOND);
+}
+
+static void step_and_all_reduce(int64_t duration)
+{
+    for (int i = 0; i < 10; i++)
+        steady(MILLISECOND);
+    all_reduce(duration);
+}
+
+TEST(nccl_kernels_count_toward_the_share)
+{
+    int job = start(share_of(25), step_and_all_reduce, 4 * MILLISECOND);
+    virtual_sleep(SECOND);
+    assert_near(percent_used(job, 10 * SECOND), 25, 0.02);
+}
+
+/* A step is charged 20 ms, which takes 200 ms at this share, and has the GPU for 110. */
+TEST(a_long_wait_for_a_peer_costs_no_more_than_the_other_work)
+{
+    int job = start(share_of(10), step_and_all_reduce, 100 * MILLISECOND);
+    virtual_sleep(SECOND);
+    assert_near(percent_used(job, 20 * SECOND), 55, 0.02);
+}
+
+static void assert_reached_beside_a_neighbour(uint32_t percent, void (*step)(int64_t), int64_t duration)
+{
+    virtual_set_neighbour(true);
+    int job = start(share_of(percent), step, duration);
+    virtual_sleep(2 * SECOND);
+    assert_float_equal(percent_used(job, 10 * SECOND), percent, 3);
+}
+
+TEST(a_share_above_half_is_reached_beside_a_neighbour)
+{
+    assert_reached_beside_a_neighbour(75, steady, MILLISECOND);
+}
+
+static void twelve_streams(int64_t duration)
+{
+    for (int stream = 1; stream <= 12; stream++)
+        launch(KERNEL(1), virtual_stream(stream), duration);
+    virtual_synchronize();
+}
+
+TEST(twelve_streams_reach_their_share_beside_a_neighbour)
+{
+    assert_reached_beside_a_neighbour(30, twelve_streams, 4 * MILLISECOND);
+}
+
+TEST(shares_that_exceed_the_gpu_are_weights)
+{
+    struct quota *with_two_workers = share_of(80);
+    int jobs[] = {start(with_two_workers, steady, MILLISECOND), start(with_two_workers, steady, MILLISECOND),
+                  start(share_of(80), steady, MILLISECOND)};
+    double used[3];
+    virtual_sleep(4 * SECOND);
+    measure(10 * SECOND, jobs, used, 3);
+    assert_float_equal(used[2], 50, 3);
 }
 
 /* The share of time slices is found by sampling, so the band is wider. */
@@ -569,17 +630,27 @@ TEST(a_neighbours_slices_are_not_charged_to_long_kernels)
     assert_share_beside_a_neighbour(40 * MILLISECOND);
 }
 
-TEST(burst_takes_an_idle_gpu_and_gives_way_to_a_neighbour)
+static void assert_burst_gives_way(uint32_t percent, double tolerance)
 {
-    struct limits limits = {.compute = 10 * PERCENT, .options[OPTION_COMPUTE_POLICY] = POLICY_BURST};
+    struct limits limits = {.compute = percent * PERCENT, .options[OPTION_COMPUTE_POLICY] = POLICY_BURST};
     int job = start(add_quota(limits, NULL), steady, 5 * MILLISECOND);
     assert_near(percent_used(job, 2 * SECOND), 100, 0.01);
     virtual_set_neighbour(true);
     virtual_sleep(SECOND);
-    assert_near(percent_used(job, 20 * SECOND), 10, 0.1);
+    assert_near(percent_used(job, 20 * SECOND), percent, tolerance);
     virtual_set_neighbour(false);
     virtual_sleep(1500 * MILLISECOND);
     assert_near(percent_used(job, 2 * SECOND), 100, 0.01);
+}
+
+TEST(burst_takes_an_idle_gpu_and_gives_way_to_a_neighbour)
+{
+    assert_burst_gives_way(10, 0.1);
+}
+
+TEST(burst_with_long_slices_still_sees_the_neighbour)
+{
+    assert_burst_gives_way(60, 0.05);
 }
 
 static void bursts_then_rests(int64_t duration)
@@ -661,10 +732,16 @@ int main(void)
         PACING_TEST(idle_time_between_two_threads_on_one_stream_is_not_charged),
         PACING_TEST(a_stream_that_waits_is_not_charged),
         PACING_TEST(a_context_that_waits_is_not_charged),
-        PACING_TEST(nccl_kernels_are_neither_paced_nor_charged),
+        PACING_TEST(nccl_kernels_alone_are_neither_paced_nor_charged),
+        PACING_TEST(nccl_kernels_count_toward_the_share),
+        PACING_TEST(a_long_wait_for_a_peer_costs_no_more_than_the_other_work),
+        PACING_TEST(a_share_above_half_is_reached_beside_a_neighbour),
+        PACING_TEST(twelve_streams_reach_their_share_beside_a_neighbour),
+        PACING_TEST(shares_that_exceed_the_gpu_are_weights),
         PACING_TEST(a_neighbours_slices_are_not_charged_to_short_kernels),
         PACING_TEST(a_neighbours_slices_are_not_charged_to_long_kernels),
         PACING_TEST(burst_takes_an_idle_gpu_and_gives_way_to_a_neighbour),
+        PACING_TEST(burst_with_long_slices_still_sees_the_neighbour),
         PACING_TEST(a_process_that_stops_launching_leaves_the_whole_share_to_the_other),
         PACING_TEST(the_share_holds_for_a_random_mix_of_calls),
     };

@@ -50,7 +50,7 @@ struct stream {
 struct context {
     struct stream streams[VIRTUAL_STREAMS + 1];
     uint32_t nonempty; /* a bit for each stream */
-    int64_t gpu_time;
+    int64_t gpu_time, slice;
     unsigned deepest_queue;
     pid_t pid;
 };
@@ -116,7 +116,8 @@ static int64_t schedule_gpu(void)
             if (is_runnable(&world->contexts[world->on_gpu]))
                 break;
         }
-        world->slice_end = world->now + TIME_SLICE;
+        int64_t slice = world->contexts[world->on_gpu].slice;
+        world->slice_end = world->now + (slice ? slice : TIME_SLICE);
     }
     int64_t next = NEVER;
     for (int c = 0; c < world->context_count; c++)
@@ -374,6 +375,11 @@ void virtual_block_stream(CUstream stream, int64_t duration)
 void virtual_set_capturing(CUstream stream, bool is_capturing)
 {
     stream_of(stream)->is_capturing = is_capturing;
+}
+
+void virtual_set_slice(int64_t slice)
+{
+    own_context->slice = slice;
 }
 
 void virtual_synchronize(void)

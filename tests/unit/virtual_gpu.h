@@ -46,4 +46,5 @@ CUstream virtual_stream(int number);
 void virtual_launch(CUstream stream, int64_t duration);
 void virtual_block_stream(CUstream stream, int64_t duration);
 void virtual_set_capturing(CUstream stream, bool is_capturing);
+void virtual_set_slice(int64_t slice); /* 0 is the default */
 void virtual_synchronize(void);

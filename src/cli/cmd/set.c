@@ -7,6 +7,7 @@
 #include "cli/output/quota_json.h"
 #include "cli/output/text.h"
 #include "cli/set_reserve.h"
+#include "config/file.h"
 #include "config/parse.h"
 #include "hami/read.h"
 #include "ledger/ledger.h"
@@ -45,8 +46,8 @@ static bool parse_arguments(const struct command *command, int argc, char **argv
         return false;
     const struct limits *limits = &change->settings.limits;
     change->name = operands[0];
-    change->changes_limits =
-        limits_have_any(limits) || limits_give_reserve(limits) || limits->options[OPTION_COMPUTE_POLICY];
+    change->changes_limits = limits_have_any(limits) || limits_give_reserve(limits) ||
+                             limits->options[OPTION_COMPUTE_POLICY] || limits->options[OPTION_PRIORITY];
     return change->changes_limits || change->resets_peak || usage_error(command, "nothing to change");
 }
 
@@ -71,6 +72,9 @@ static bool may_change(const char *path, const struct settings *settings, struct
     struct settings copy = *settings;
     uint32_t overruled =
         geteuid() == 0 && !is_in_a_quota(ctx) ? 0 : settings_apply_locks(&copy, &ctx->config.file);
+    if (overruled && setting_table[__builtin_ctz(overruled)].option == OPTION_PRIORITY)
+        return fail(error, "the highest priority that " CONFIG_PATH " allows this user is %s",
+                    priority_word(ctx->config.file.max_priority));
     if (overruled)
         return fail(error, "%s is locked, so it cannot be changed from here",
                     setting_table[__builtin_ctz(overruled)].name);

@@ -98,6 +98,8 @@ static double longest_wait(const struct series *s)
     M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
     M(QUOTA, gpuquota_waiting, s->quota->is_waiting, "1 while the quota's command waits in the queue.") \
     M(QUOTA, gpuquota_warn_mode, only_warns(s), "1 if the quota only warns, and refuses nothing.") \
+    M(QUOTA, gpuquota_priority, (int)priority_or_normal(s->quota->limits.options[OPTION_PRIORITY]) - PRIORITY_NORMAL, \
+      "The quota's priority: -1 for low, 0 for normal and 1 for high.") \
     M(QUOTA, gpuquota_counting_failed, s->quota->has_uncounted, \
       "1 if GPU memory was refused or let through because it could not be counted.") \
     M(QUOTA_GPU, gpuquota_memory_limit_bytes, known(s->gpu->limit), "The quota's memory limit on the GPU.") \

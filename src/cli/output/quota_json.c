@@ -102,6 +102,7 @@ static void json_limits(struct json *json, const struct limits *limits)
     json_share(json, limits->compute);
     json_text(json, "compute_policy",
               option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
+    json_text(json, "priority", priority_word(limits->options[OPTION_PRIORITY]));
     json_text(json, "mode", option_word(OPTION_MODE, limits->options[OPTION_MODE]));
     json_text(json, "managed", option_word(OPTION_MANAGED, limits->options[OPTION_MANAGED]));
 }

@@ -15,6 +15,8 @@ static void json_who(struct json *json, const struct record *record)
     json_count(json, "uid", record->owner);
     json_index(json, "pid", record_pid(record) ? record_pid(record) : -1);
     json_text_or_null(json, "command", command);
+    int32_t priority = record->header.priority;
+    json_text(json, "priority", priority_word(PRIORITY_NORMAL + (priority > 0) - (priority < 0)));
 }
 
 static void json_waiter(struct json *json, const struct record *record, int64_t now)

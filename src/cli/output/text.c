@@ -28,6 +28,8 @@ void print_limits(FILE *out, const struct limits *limits)
     if (limits->compute)
         fprintf(out, ", compute %s (%s)", share_text(limits->compute).text,
                 option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
+    if (limits->options[OPTION_PRIORITY])
+        fprintf(out, ", priority %s", priority_word(limits->options[OPTION_PRIORITY]));
     if (limits->options[OPTION_MODE] == MODE_WARN)
         fputs(", only warns", out);
 }

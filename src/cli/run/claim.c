@@ -14,6 +14,13 @@ enum {
     REFRESH_TIME_DIVISOR = 2000
 };
 
+static void update_priority(struct job_claim *claim)
+{
+    uint32_t priority = priority_lower(ledger_option(claim->ledger, OPTION_PRIORITY),
+                                       hierarchy_priority(&claim->reservations.hierarchy));
+    claim->record.header.priority = (int)priority_or_normal(priority) - PRIORITY_NORMAL;
+}
+
 void claim_init(struct job_claim *claim, const struct ledger *ledger)
 {
     claim->ledger = ledger;
@@ -29,6 +36,7 @@ bool claim_open_hierarchy(struct job_claim *claim, struct error *error)
     struct record_header *header = &claim->record.header;
     if (!reservation_set_open(&claim->reservations, error))
         return false;
+    update_priority(claim);
     header->scope = 0;
     for (int level = hierarchy->depth - 1; level > 0; level--) {
         const struct ledger *ledger = &hierarchy->levels[level];
@@ -96,6 +104,7 @@ static void refresh(struct job_claim *claim, bool must_notify)
             update_entry(claim, &snapshot.gpus[i]);
         snapshot_free(&snapshot);
     }
+    update_priority(claim);
     must_notify |= update_sizes(claim);
     record_publish(&claim->record, &ignored); /* the job runs on without a record */
     if (must_notify)

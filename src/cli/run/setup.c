@@ -58,6 +58,14 @@ static bool find_parent(const struct cli_context *caller, const char *path, char
     return !is_nested || hierarchy_open_around(&enclosing, &caller->config, path, parent, error);
 }
 
+static void warn_of_lower_priority(const struct limits *limits)
+{
+    uint32_t wanted = priority_lower(limits->options[OPTION_PRIORITY], 0),
+             outer = hierarchy_priority(&enclosing);
+    if (outer && outer < wanted)
+        log_msg("warning: an enclosing quota keeps the priority at %s", priority_word(outer));
+}
+
 static bool has_gpu_limit(const struct limits *limits, const struct gpu_limit *limit)
 {
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
@@ -87,6 +95,9 @@ static const char *difference(const struct limits *wanted, const struct limits *
         return "reservation";
     if (wanted->compute && wanted->compute != live->compute)
         return "compute share";
+    if (wanted->options[OPTION_PRIORITY] && priority_or_normal(wanted->options[OPTION_PRIORITY]) !=
+                                                priority_or_normal(live->options[OPTION_PRIORITY]))
+        return "priority";
     if (wanted->headroom && wanted->headroom != live->headroom)
         return "headroom";
     for (int option = 0; option < OPTION_TIMING; option++)
@@ -131,6 +142,7 @@ static bool set_environment(const char *link, const char *ledger, struct error *
     unsetenv("GPUQUOTA_MEMORY");
     unsetenv("GPUQUOTA_RESERVE");
     unsetenv("GPUQUOTA_COMPUTE");
+    unsetenv("GPUQUOTA_PRIORITY");
     return done || fail(error, "no memory for the command's environment");
 }
 
@@ -165,6 +177,7 @@ bool job_quota_enter(struct job_quota *quota, const struct cli_context *caller, 
     if (!preload_link_check_directory(settings->dir, error) || !find_parent(caller, path, parent, error) ||
         !quota_make_directory(settings, error))
         return false;
+    warn_of_lower_priority(&settings->limits);
     struct ledger_params params = {&settings->limits, parent, 0600, true};
     return open_ledger(&quota->ledger, path, &params, error) && preload_link_create(&quota->link, error) &&
            set_environment(quota->link.path, path, error);

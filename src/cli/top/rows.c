@@ -139,6 +139,12 @@ static void add_quota(struct row_builder *builder, const struct found_quota *quo
     row->limit = gpu->limit;
     row->peak = gpu->peak;
     row->refusals = gpu->refusals;
+    uint32_t priority = quota->snapshot.limits.options[OPTION_PRIORITY];
+    if (priority_or_normal(priority) != PRIORITY_NORMAL) {
+        char note[sizeof row->note];
+        str_format(note, sizeof note, "(%s priority) %s", priority_word(priority), row->note);
+        str_copy(row->note, sizeof row->note, note);
+    }
     if (gpu->driver_failures) {
         char note[sizeof row->note];
         str_format(note, sizeof note, "(%" PRIu64 " failed in the driver) %s", gpu->driver_failures,

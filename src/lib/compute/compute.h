@@ -35,6 +35,17 @@ static inline bool compute_may_be_on(void)
 
 bool compute_is_on(void);
 
+/* For lib/priority. None of these calls CUDA or waits. */
+void compute_require_timing(bool is_required); /* even if no quota asks for it */
+bool compute_is_busy(const struct gpu *gpu);   /* timed work is queued there, or was launched a moment ago */
+bool compute_sees_neighbour(const struct gpu *gpu);
+void compute_set_ceiling(const struct gpu *gpu, uint32_t share); /* on the innermost share; 0 lifts it */
+
+/* The time slice with which a share is reached beside the present neighbours, and the one that the contexts
+ * have. 0 is the driver's default. */
+int64_t compute_slice_for_share(const struct gpu *gpu);
+void compute_note_slice(const struct gpu *gpu, int64_t slice);
+
 /* Distinguishes launches of one kernel by their size. A graph has the shape 0. */
 static inline uint64_t launch_shape(const unsigned grid[3], const unsigned block[3])
 {

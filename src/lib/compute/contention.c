@@ -3,9 +3,11 @@
 #include "util/clock.h"
 #include "util/math.h"
 
-#define PROMPT (70 * MICROSECOND)         /* a probe that is stamped sooner found the context on the GPU */
-#define DRIVER_SLICE (1800 * MICROSECOND) /* of useful work, on an H100 with the driver's default */
-#define IDLE_DECAY (500 * MILLISECOND)    /* an idle period of this length halves the counts */
+#define PROMPT (70 * MICROSECOND) /* a probe that is stamped sooner found the context on the GPU */
+#define DEFAULT_SLICE (2048 * MICROSECOND)
+#define SLICE_MARGIN (248 * MICROSECOND) /* the part of a slice that does no useful work, on an H100 */
+#define LONG_KERNEL (5400 * MICROSECOND)
+#define IDLE_DECAY (500 * MILLISECOND) /* an idle period of this length halves the counts */
 
 enum {
     DRIFT_DIVISOR = 5000,   /* the two clocks drift apart: an H200's by 8 ppm, and we allow for 200 */
@@ -36,7 +38,8 @@ static enum presence classify_late_probe(struct contention *contention, int64_t 
         starts[1] = starts[0];
         starts[0] = stamp;
     }
-    return latest_before <= sent && sent - latest_before < DRIVER_SLICE ? PRESENT_IF_KERNEL_IS_LONG : ABSENT;
+    int64_t useful = (contention->slice ? contention->slice : DEFAULT_SLICE) - SLICE_MARGIN;
+    return latest_before <= sent && sent - latest_before < useful ? PRESENT_IF_KERNEL_IS_LONG : ABSENT;
 }
 
 static bool was_present(const struct contention *contention, enum presence presence)
@@ -53,6 +56,12 @@ bool contention_add_probe(struct contention *contention, int64_t before, int64_t
     contention->probes[place].sent = sent;
     contention->probes[place].presence = presence;
     return was_present(contention, presence);
+}
+
+/* A context has a long slice only beside a neighbour, and is then on the GPU most of the time. */
+static bool may_be_alone(const struct contention *contention)
+{
+    return contention->slice <= DEFAULT_SLICE;
 }
 
 static void count_probes(struct contention *contention, struct span span)
@@ -72,9 +81,10 @@ static void count_probes(struct contention *contention, struct span span)
     double kept = PROBE_DECAY / (PROBE_DECAY + seen) * IDLE_DECAY / (IDLE_DECAY + idle);
     contention->counted_until = max_i64(contention->counted_until, span.end);
     contention->seen = contention->seen * kept + seen;
-    contention->present = contention->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
-                              ? contention->seen
-                              : contention->present * kept + present;
+    contention->present =
+        may_be_alone(contention) && contention->prompt_in_a_row >= PROMPT_WHEN_ALONE && seen == present
+            ? contention->seen
+            : contention->present * kept + present;
 }
 
 static void drop_oldest_span(struct contention *contention)
@@ -91,7 +101,7 @@ int64_t contention_add_span(struct contention *contention, struct span span, uns
     if (span.end <= span.start)
         return 0;
     int64_t uncovered = span.end - span.start;
-    contention->kernels_are_long = uncovered / launches > 3 * DRIVER_SLICE;
+    contention->kernels_are_long = uncovered / launches > LONG_KERNEL;
     count_probes(contention, span);
 
     struct span merged = span;
@@ -115,5 +125,5 @@ double contention_own_fraction(const struct contention *contention)
     /* Adding one prompt probe makes the fraction 1 when there are no probes yet. */
     double fraction = (contention->present + 1) / (contention->seen + 1);
     /* A few probes are late even without a neighbour, and the job must not be undercharged for them. */
-    return fraction > 0.9 ? 1 : fraction < 0.125 ? 0.125 : fraction;
+    return fraction > 0.9 && may_be_alone(contention) ? 1 : fraction < 0.125 ? 0.125 : fraction;
 }

@@ -37,6 +37,7 @@ struct contention {
     uint64_t probe_count;
     int64_t lowest_delays[2]; /* GPU clock minus host clock, in this window of probes and the last */
     int64_t last_probed;      /* on the host's clock */
+    int64_t slice;            /* the context's time slice; 0 is the driver's default */
     int64_t slice_starts[2];  /* the newest first */
 
     double seen, present; /* exponentially decaying counts of the probes within spans */

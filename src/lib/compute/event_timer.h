@@ -8,7 +8,7 @@
 
 enum {
     BATCH_LAUNCHES = 128,
-    PENDING_PROBES_MAX = 16
+    PENDING_PROBES_MAX = 64
 };
 
 /* Reference-counted, because one batch's end is often the next one's start. */
@@ -34,6 +34,7 @@ struct batch {
     int64_t paid;
     int64_t idle; /* of the GPU, between the start and the first kernel */
     unsigned count;
+    bool is_collective; /* one of NCCL's kernels, for which nothing was paid */
     struct launch launches[BATCH_LAUNCHES];
 };
 
@@ -72,6 +73,7 @@ struct event_timer {
     uint64_t earlier_streams;
     int64_t streams_since;
     struct contention contention;
+    int64_t collective_allowance; /* how much of NCCL's time may still be charged */
 
     struct estimate_table estimates;
 };

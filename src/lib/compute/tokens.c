@@ -3,13 +3,17 @@
 #include <stdlib.h>
 
 #include "ledger/rate_limit.h"
+#include "util/math.h"
 
 #define WATCH_PERIOD (200 * MILLISECOND)
 #define IDLE_AFTER (50 * MILLISECOND)
+#define WHOLE_SLICE (20 * MILLISECOND)                 /* the time slice for a share of 100% */
+#define SHARE_OF_EQUAL_SLICES (SHARE_WHOLE * 45 / 100) /* what each of two busy contexts gets */
 
 const struct monitor_ops *_Atomic compute_monitor;
 
 static struct tokens *_Atomic all_tokens;
+static atomic_bool is_timing_required;
 
 static const _Atomic uint32_t undecided = 1;
 const _Atomic uint32_t *_Atomic compute_enabled_flag = &undecided;
@@ -20,6 +24,13 @@ void compute_set_monitor(const struct monitor_ops *monitor)
     compute_enabled_flag = &undecided;
 }
 
+void compute_require_timing(bool is_required)
+{
+    is_timing_required = is_required;
+    if (is_required)
+        compute_enabled_flag = &undecided;
+}
+
 bool compute_is_on(void)
 {
     if (compute_enabled_flag != &undecided)
@@ -27,7 +38,7 @@ bool compute_is_on(void)
     struct hierarchy *hierarchy = runtime_hierarchy();
     if (!hierarchy)
         return false;
-    bool is_on = compute_monitor != NULL;
+    bool is_on = compute_monitor || is_timing_required;
     if (!is_on && hierarchy->depth == 1 && ledger_timing_flag(&hierarchy->levels[0]))
         compute_enabled_flag = ledger_timing_flag(&hierarchy->levels[0]);
     for (int level = 0; level < hierarchy->depth; level++)
@@ -35,11 +46,43 @@ bool compute_is_on(void)
     return is_on;
 }
 
-static struct tokens *find_or_add(const struct account *account)
+static struct tokens *find(const struct gpu *gpu)
 {
     struct tokens *tokens = all_tokens;
-    while (tokens && tokens->account->gpu != account->gpu)
+    while (tokens && tokens->account->gpu != gpu)
         tokens = tokens->next;
+    return tokens;
+}
+
+bool compute_sees_neighbour(const struct gpu *gpu)
+{
+    const struct tokens *tokens = find(gpu);
+    return tokens && rate_limit_has_neighbour(tokens->limits[0], clock_ns(CLOCK_MONOTONIC));
+}
+
+void compute_set_ceiling(const struct gpu *gpu, uint32_t share)
+{
+    struct tokens *tokens = find(gpu);
+    if (tokens)
+        tokens->ceiling = share;
+}
+
+int64_t compute_slice_for_share(const struct gpu *gpu)
+{
+    const struct tokens *tokens = find(gpu);
+    return tokens ? tokens->wanted_slice : 0;
+}
+
+void compute_note_slice(const struct gpu *gpu, int64_t slice)
+{
+    struct tokens *tokens = find(gpu);
+    if (tokens)
+        tokens->slice = slice;
+}
+
+static struct tokens *find_or_add(const struct account *account)
+{
+    struct tokens *tokens = find(account->gpu);
     if (tokens || !(tokens = calloc(1, sizeof *tokens)))
         return tokens;
     tokens->account = account;
@@ -77,7 +120,12 @@ bool tokens_have_share(const struct tokens *tokens)
     for (int level = 0; level < tokens->account->depth; level++)
         if (share_at(tokens, level))
             return true;
-    return false;
+    return tokens->ceiling;
+}
+
+static bool may_burst(const struct tokens *tokens, int level)
+{
+    return ledger_option(tokens->account->levels[level].ledger, OPTION_COMPUTE_POLICY) == POLICY_BURST;
 }
 
 /* The share is 0 if this level does not limit anything at the moment. */
@@ -86,11 +134,13 @@ static struct rate_limit limit_at(const struct tokens *tokens, int level, int64_
     struct rate_limit limit = tokens->limits[level];
     limit.share = share_at(tokens, level);
     const struct monitor_ops *monitor = compute_monitor;
-    bool bursts = ledger_option(tokens->account->levels[level].ledger, OPTION_COMPUTE_POLICY) == POLICY_BURST;
     /* HAMi's monitor can lift only the share of HAMi's own quota. */
-    if ((bursts && !rate_limit_has_neighbour(limit, now)) ||
+    if ((may_burst(tokens, level) && !rate_limit_has_neighbour(limit, now)) ||
         (monitor && tokens->account->levels[level].is_hami && !monitor->is_capping()))
         limit.share = 0;
+    uint32_t ceiling = level == 0 ? tokens->ceiling : 0;
+    if (ceiling && (!limit.share || ceiling < limit.share))
+        limit.share = ceiling;
     return limit;
 }
 
@@ -193,6 +243,33 @@ static void watch_for_neighbours(struct tokens *tokens, int64_t now)
     tokens->watch.ticks = 0;
 }
 
+/* Time slices are weights between contexts that all have work, so a quota's is divided among its workers. A
+ * slice holds at least a whole quantum, whose timing then includes no neighbour. A small share that may
+ * burst keeps the default, or it would run each quantum without noticing that the neighbour is still there.
+ */
+static int64_t choose_slice(const struct tokens *tokens, int64_t now)
+{
+    int64_t slice = INT64_MAX;
+    for (int level = 0; now < tokens->contended_until && level < tokens->account->depth; level++) {
+        uint32_t share = limit_at(tokens, level, now).share;
+        if (share && (share >= SHARE_OF_EQUAL_SLICES || !may_burst(tokens, level)))
+            slice = min_i64(slice, WHOLE_SLICE * share / SHARE_WHOLE / (1 + tokens->other_workers[level]));
+    }
+    return slice == INT64_MAX ? 0 : max_i64(slice, QUANTUM_CONTENDED);
+}
+
+static void count_workers(struct tokens *tokens)
+{
+    uint64_t own = (uint64_t)(tokens->published - tokens->published_when_reported);
+    for (int level = 0; level < tokens->account->depth; level++) {
+        uint64_t all = rate_limit_gpu_time(tokens->limits[level]);
+        uint64_t others = saturating_sub(all - tokens->all_when_reported[level], own);
+        tokens->other_workers[level] =
+            own && tokens->reported_at ? min_u64((others + own / 2) / own, LEDGER_SLOTS) : 0;
+        tokens->all_when_reported[level] = all;
+    }
+}
+
 static void report(struct tokens *tokens, int64_t now)
 {
     const struct monitor_ops *monitor = compute_monitor;
@@ -215,10 +292,14 @@ void tokens_tick(int64_t now)
             tokens->was_refunded = true;
         }
         tokens->watch.ticks++;
-        if (now - tokens->watch.start >= WATCH_PERIOD)
+        if (now - tokens->watch.start >= WATCH_PERIOD) {
             watch_for_neighbours(tokens, now);
-        if (now - tokens->reported_at >= SECOND)
+            tokens->wanted_slice = choose_slice(tokens, now);
+        }
+        if (now - tokens->reported_at >= SECOND) {
+            count_workers(tokens);
             report(tokens, now);
+        }
     }
 }
 

@@ -16,6 +16,8 @@ struct tokens {
     _Atomic int64_t last_launch;
     _Atomic int64_t contended_until;
     _Atomic unsigned probes, absences;
+    _Atomic uint32_t ceiling; /* see compute_set_ceiling */
+    _Atomic int64_t slice, wanted_slice;
     atomic_bool was_refunded;
 
     /* Only the worker thread uses the rest. */
@@ -26,6 +28,8 @@ struct tokens {
         unsigned ticks;
     } watch;
     int64_t reported_at, published_when_reported;
+    uint64_t all_when_reported[LEVELS_MAX];
+    unsigned other_workers[LEVELS_MAX]; /* how many more processes as busy as this one each quota has */
 };
 
 /* Returns NULL, with a warning, if the library did not see the GPU being opened. */

@@ -10,6 +10,7 @@
 #include "lib/hooks/cuda_hooks.def"
 #include "lib/hooks/hooks.h"
 #include "lib/memory/memory.h"
+#include "lib/priority/priority.h"
 #include "util/str.h"
 
 #define LIST(...) __VA_ARGS__
@@ -180,6 +181,7 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
 
 #define ALWAYS true
 #define IF_TIMED compute_may_be_on()
+#define IF_PACED (priority_before_launch(), compute_may_be_on())
 #define IF_POOLS pools_are_in_use()
 #define IF_MANAGED managed_is_in_use()
 

@@ -7,12 +7,14 @@
 #include "lib/hooks/exec_env.h"
 #include "lib/hooks/hooks.h"
 #include "lib/memory/memory.h"
+#include "lib/priority/priority.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/container_start.h"
 
 extern const struct module hami_module;
 
-const struct module *const modules[] = {&memory_module, &compute_module, &hami_module, NULL};
+const struct module *const modules[] = {&memory_module, &compute_module, &priority_module, &hami_module,
+                                        NULL};
 
 /* This does only what cannot wait for the first request to the driver (lib/runtime/start.c), because every
  * process pays for it. Another library's constructor may run first, so no limit relies on it. */

@@ -92,12 +92,17 @@ static void on_create(struct request *request)
 void runtime_on_free(struct request *request)
 {
     runtime_lock();
-    struct handle_ref freed = handle_ref(handle_find(request->client, request->object));
+    struct handle *handle = handle_find(request->client, request->object);
+    struct handle_ref freed = handle_ref(handle);
+    bool is_announced = handle && handle->type != OBJECT_MEMORY;
     runtime_unlock();
+    FOR_EACH_MODULE (module)
+        if (is_announced && (*module)->before_free)
+            (*module)->before_free(request->client);
     if (request_forward(request) != REQUEST_DONE || !freed.serial)
         return;
     runtime_lock();
-    struct handle *handle = handle_deref(freed);
+    handle = handle_deref(freed);
     if (handle)
         handle_drop(handle, request->fd);
     runtime_unlock();

@@ -11,9 +11,6 @@ void lock_init(void);
 /* Finds out which GPU a device is, and enters it in the ledgers. */
 bool gpu_identify(struct rm_client rm, uint32_t handle, struct device *device, struct gpu_id *id);
 
-/* Touching a ledger that has been cut short raises SIGBUS. This looks for one, now and then. */
-void check_for_truncation(void);
-
 /* The rest is locked. This rises in a child of any kind of fork. */
 extern unsigned fork_count;
 

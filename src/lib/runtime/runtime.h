@@ -29,6 +29,8 @@ struct module {
     request_handler *handlers[REQUEST_UNREADABLE + 1];
     /* Takes the place of request_forward for the requests that have no handler, and for new objects. */
     enum request_result (*forward)(struct request *request);
+    /* Called before the driver frees one of this client's objects, other than memory. */
+    void (*before_free)(uint32_t client);
     /* Locked. Called in a child of any kind of fork, before it uses the library. */
     void (*after_fork)(void);
     /* Called on the worker thread. Returns the nanoseconds until it wants the next call. */
@@ -74,6 +76,9 @@ struct hierarchy *runtime_hierarchy(void);
 /* HAMi's variables and the node directory, as they were when the ledgers were opened. */
 const struct hami_env *runtime_hami_env(void);
 const char *runtime_node_dir(void);
+
+/* Touching a ledger that has been cut short raises SIGBUS. This looks for one, now and then. */
+void check_for_truncation(void);
 
 /* Locked. Reports that memory cannot be counted, at most once a minute. True if it must be refused. */
 bool runtime_cannot_count(const char *reason);

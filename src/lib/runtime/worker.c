@@ -1,4 +1,4 @@
-/* The library's one lasting thread. */
+/* The thread that calls the modules' ticks. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
