@@ -38,10 +38,18 @@ bool queue_join(struct queue *queue, struct error *error)
     struct record_header *header = &queue->record->header;
     record_notify(queue->record);
     header->state = RECORD_ARRIVING;
+    header->flags |= header->parent || queue->max_reserve ? RECORD_HAS_OWN_LIMITS : 0;
     header->queued_at = queue->beat_at = clock_host_ns();
     queue->read_due = queue->paused_until = 0;
     queue->poll_interval = POLL_INTERVAL_MAX;
     return record_publish(queue->record, error);
+}
+
+void queue_keep_place_current(struct queue *queue)
+{
+    if (!queue->keeps_place_current)
+        queue->read_due = min_i64(queue->read_due, clock_host_ns() + SECOND);
+    queue->keeps_place_current = true;
 }
 
 void queue_leave(struct queue *queue)
@@ -183,6 +191,23 @@ static void count_jobs(struct queue *queue, size_t i, int *watched)
         user_reserved_bytes(&queue->records, geteuid(), queue->record->header.quota, &wanted->id);
 }
 
+/* False if only a change in the waiters directly ahead can matter. Those are watched. */
+static bool needs_rereading(const struct queue *queue, int64_t now)
+{
+    const struct record_header *own = &queue->record->header;
+    bool is_needed = queue->keeps_place_current;
+    FOR_EACH_GPU(i, queue)
+    is_needed |= !queue->gpus[i].is_awaited;
+    FOR_EACH_RECORD(record, &queue->records)
+    {
+        bool may_be_held_up =
+            record->header.flags & RECORD_HAS_OWN_LIMITS && !share_limits(record, geteuid(), own->parent);
+        is_needed |= queue_is_waiting_ahead(queue, record, now) &&
+                     (may_be_held_up || record->header.quota == own->quota);
+    }
+    return is_needed;
+}
+
 static void read_records(struct queue *queue)
 {
     int64_t cpu_time = clock_ns(CLOCK_THREAD_CPUTIME_ID);
@@ -205,6 +230,8 @@ static void read_records(struct queue *queue)
     }
     cpu_time = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_time;
     queue->read_due = now + min_i64(max_i64(cpu_time * READING_TIME_DIVISOR, SECOND), READ_INTERVAL_MAX);
+    if (!needs_rereading(queue, now))
+        queue->read_due = INT64_MAX;
     for (size_t i = 0; watched && i < queue->records.count; i++)
         if (watched[i] > 0 && has_changed(queue, &queue->records.items[i], now))
             queue->read_due = now + POLL_INTERVAL_MIN;
@@ -372,7 +399,7 @@ static enum queue_result try_to_start(struct queue *queue, struct error *error)
         int64_t now = clock_host_ns();
         set_flag(&queue->record->gpus[full].flags, RECORD_GPU_OWN_LIMIT, errno == EDQUOT);
         queue->gpus[full].has_failed = queue->gpus[full].needs_polling = true;
-        queue->retry_at = now + (queue->read_due - now) / RETRIES_PER_READING;
+        queue->retry_at = now + min_i64(queue->read_due - now, READ_INTERVAL_MAX) / RETRIES_PER_READING;
     }
     size_t unawaited = 0;
     bool awaits_an_arrival = false;

@@ -47,7 +47,8 @@ struct queue {
     struct queue_driver driver;
     const struct ledger *levels; /* the job's quota and those around it, which are never in its way */
     int depth;
-    uint64_t max_reserve; /* the user's cap, as an amount; or 0 */
+    uint64_t max_reserve;     /* the user's cap, as an amount; or 0 */
+    bool keeps_place_current; /* see queue_keep_place_current */
 
     /* The caller may read these. */
     struct record_list records;
@@ -73,6 +74,9 @@ bool queue_join(struct queue *queue, struct error *error);
 
 /* Call it at once, and then whenever a polled descriptor has an event or the due time has come. */
 enum queue_result queue_step(struct queue *queue, struct error *error);
+
+/* A waiter far back sleeps until the one before it leaves. This makes it look up its place now and then. */
+void queue_keep_place_current(struct queue *queue);
 
 /* The record stays published, for the caller to keep or withdraw. */
 void queue_leave(struct queue *queue);

@@ -25,8 +25,9 @@ enum record_state {
 };
 
 enum {
-    RECORD_WAS_ADMITTED = 1, /* it has come through the queue */
-    RECORD_OF_PROCESS = 2,   /* one process has published it, once, so it gives no use */
+    RECORD_WAS_ADMITTED = 1,   /* it has come through the queue */
+    RECORD_OF_PROCESS = 2,     /* one process has published it, once, so it gives no use */
+    RECORD_HAS_OWN_LIMITS = 4, /* so a GPU of its may come to be RECORD_GPU_OWN_LIMIT */
 };
 
 enum {

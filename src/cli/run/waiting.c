@@ -25,7 +25,7 @@ static bool owns_the_terminal(void)
            sigaction(SIGINT, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
 }
 
-void waiting_line_show(struct waiting_line *line, const struct queue *queue)
+void waiting_line_show(struct waiting_line *line, struct queue *queue)
 {
     const struct own_record *record = queue->record;
     int64_t now = clock_host_ns(), waited = now - record->header.queued_at;
@@ -46,6 +46,7 @@ void waiting_line_show(struct waiting_line *line, const struct queue *queue)
         log_msg("%s is %s", record->header.name, text);
         return;
     }
+    queue_keep_place_current(queue);
     char whole[300];
     struct winsize size = {0};
     ioctl(STDERR_FILENO, TIOCGWINSZ, &size);

@@ -11,7 +11,7 @@ struct waiting_line {
 };
 
 /* Keeps one line current if the job has the terminal to itself. Otherwise it prints the line once. */
-void waiting_line_show(struct waiting_line *line, const struct queue *queue);
+void waiting_line_show(struct waiting_line *line, struct queue *queue);
 void waiting_line_end(struct waiting_line *line);
 
 /* Says who holds what on each GPU of the record, whose devices these are. */
