@@ -74,6 +74,17 @@ static bool ancestor_allows(int32_t pid, void *context)
     return limits_are_within(&raise->given->limits, &started.limits);
 }
 
+/* The change comes first, because another process may open the ledger at any moment. */
+static bool apply_to_idle_default(struct ledger *ledger, const struct settings *settings)
+{
+    bool has_room = ledger_change_limits(ledger, &settings->limits, LIMITS_REPLACE);
+    if (!proc_walk_ancestors(ancestor_allows, &(struct raise){NULL, settings}))
+        WARN_ONCE("this process's limits (%s) apply, although an ancestor was started with tighter ones; "
+                  "gpuquota run keeps a job in one quota",
+                  limits_summary(&settings->limits).text);
+    return has_room;
+}
+
 /* Unrelated jobs share this quota, and the last one's limits hold. But no job raises its own. */
 static bool apply_to_default(struct ledger *ledger, const struct settings *settings, bool was_idle)
 {
@@ -83,11 +94,9 @@ static bool apply_to_default(struct ledger *ledger, const struct settings *setti
     struct limits wanted = overlay(&stored, given);
     if (!limits_have_any(given) && !(was_idle && given->options[OPTION_PRIORITY]))
         return ledger_change_limits(ledger, given, LIMITS_FILL);
-    if (was_idle && !proc_walk_ancestors(ancestor_allows, &(struct raise){NULL, settings}))
-        WARN_ONCE("this process's limits (%s) apply, although an ancestor was started with tighter ones; "
-                  "gpuquota run keeps a job in one quota",
-                  limits_summary(given).text);
-    if (was_idle || limits_are_within(given, &stored))
+    if (was_idle)
+        return apply_to_idle_default(ledger, settings);
+    if (limits_are_within(given, &stored))
         return ledger_change_limits(ledger, given, LIMITS_REPLACE);
     if (ledger_was_given(ledger, given) || are_equivalent(&wanted, &stored))
         return true;

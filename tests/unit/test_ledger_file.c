@@ -103,6 +103,15 @@ TEST(the_newest_failures_are_kept_and_all_are_counted)
     holder_leave(&holder);
 }
 
+TEST(only_the_first_of_two_openers_was_alone)
+{
+    struct ledger second;
+    assert_true(fixture.ledger.was_alone);
+    assert_true(ledger_open(&second, (struct ledger_location){.path = fixture.path}, NULL, &fixture.error));
+    assert_false(second.was_alone);
+    ledger_close(&second);
+}
+
 TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works)
 {
     struct ctl_file broken = {open(fixture.device, O_PATH), fixture.ctl.node};
@@ -273,6 +282,7 @@ int main(void)
         FIXTURE_TEST(reaping_is_rate_limited_only_in_a_large_quota),
         FIXTURE_TEST(a_snapshot_leaves_out_dead_slots_and_changes_nothing),
         FIXTURE_TEST(the_newest_failures_are_kept_and_all_are_counted),
+        FIXTURE_TEST(only_the_first_of_two_openers_was_alone),
         FIXTURE_TEST(a_path_is_claimed_only_if_the_test_for_other_ledgers_works),
         FIXTURE_TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped),
         FIXTURE_TEST(instants_of_another_boot_are_forgotten_and_those_of_this_one_kept),
