@@ -61,8 +61,9 @@ class PriorityBench(Bench):
 
     def sample(self, server: Order, trainers: Sequence[Order], window: float) -> Sample:
         solo_rates = [self.solo_rate(order.load) for order in trainers]
+        self.run([server], 0.01)  # a server that has rested for long is no longer given way to
         served, *runs = self.run([Order(server.tenant, server.load, SETTLE), *trainers], SETTLE + window)
-        latencies = served.times[1:]  # the first may find the neighbours not yet giving way
+        latencies = served.times
         return Sample(latencies, sum(latencies) / window,
                       [100 * run.rate(SETTLE, SETTLE + window) / solo for run, solo in zip(runs, solo_rates)])
 
@@ -116,7 +117,7 @@ def recovery_time(bench: Bench, survivor: Tenant, victim: Tenant, number: signal
     os.kill(victim.pid, number)
     signalled = time.monotonic()
     try:
-        times = survivor.receive(5)["times"]
+        times: list[float] = survivor.receive(5)["times"]
     finally:
         if number == signal.SIGSTOP:
             os.kill(victim.pid, signal.SIGCONT)

@@ -49,7 +49,7 @@ static int tear_down(void **state)
 static void start(int count)
 {
     for (int i = 0; i < count; i++)
-        contexts[i] = (struct context){.notices = {&the_gpu, -1, folder},
+        contexts[i] = (struct context){.notices = {.gpu = &the_gpu, .directory = folder, .control_fd = -1},
                                        .wakes_at = now + i * MILLISECOND,
                                        .busy_for = SECOND,
                                        .period = SECOND,

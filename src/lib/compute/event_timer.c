@@ -270,6 +270,7 @@ static double own_fraction(const struct event_timer *timer)
 static int64_t measure_collective(struct event_timer *timer, const struct batch *batch)
 {
     int64_t longest = (int64_t)((double)timer->collective_allowance / own_fraction(timer));
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the batch holds a reference to each event
     struct span span = {max_i64(batch->start->time + batch->idle, batch->end->time - longest),
                         batch->end->time};
     int64_t uncovered = contention_add_span(&timer->contention, span, 1);

@@ -24,9 +24,10 @@ struct groups {
     size_t count;
 };
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration
+// NOLINTBEGIN(bugprone-macro-parentheses): a declaration
 #define FOR_EACH_GROUP(group, groups) \
     for (struct group *group = (groups)->all; group < (groups)->all + (groups)->count; group++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* Notes a request for a time slice that the driver has granted. */
 void groups_add(struct groups *groups, struct gpu *gpu, const struct request *request);

@@ -22,8 +22,8 @@ enum subject {
 /* One process's notices for one GPU. Zero the rest. */
 struct notices {
     const struct gpu_id *gpu;
-    int control_fd;
     const char *directory;
+    int control_fd;
 
     int directory_fd; /* 0 until the first notice is posted */
     int64_t posted[SUBJECTS];

@@ -47,9 +47,11 @@ static struct state *_Atomic process_state;
 static struct state *get_state(void)
 {
     runtime_lock();
-    if (!process_state && (process_state = calloc(1, sizeof *process_state)))
-        pthread_mutex_init(&process_state->lock, NULL);
     struct state *state = process_state;
+    if (!state && (state = calloc(1, sizeof *state))) {
+        pthread_mutex_init(&state->lock, NULL);
+        process_state = state;
+    }
     runtime_unlock();
     return state;
 }
@@ -60,7 +62,10 @@ static struct tenant *add_tenant(struct state *state, struct gpu *gpu, int contr
     while (tenant && tenant->gpu != gpu)
         tenant = tenant->next;
     if (!tenant && (tenant = calloc(1, sizeof *tenant))) {
-        *tenant = (struct tenant){state->tenants, gpu, .notices = {&gpu->id, control_fd, runtime_node_dir()}};
+        *tenant = (struct tenant){
+            .next = state->tenants,
+            .gpu = gpu,
+            .notices = {.gpu = &gpu->id, .directory = runtime_node_dir(), .control_fd = control_fd}};
         state->tenants = tenant;
     }
     return tenant;
