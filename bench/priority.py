@@ -56,7 +56,7 @@ class Sample:
 class PriorityBench(Bench):
     def __init__(self, quick: bool) -> None:
         super().__init__(quick)
-        self.window = 2 if quick else 8
+        self.window = 2 if quick else 6
         self.alone_samples: dict[tuple[Tenant, str], Sample] = {}
 
     def sample(self, server: Order, trainers: Sequence[Order], window: float) -> Sample:

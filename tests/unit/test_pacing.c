@@ -544,7 +544,7 @@ static void all_reduce(int64_t duration)
     virtual_synchronize();
 }
 
-TEST(nccl_kernels_alone_are_neither_paced_nor_charged)
+TEST(nccl_kernels_are_neither_paced_nor_charged)
 {
     struct quota *quota = share_of(1);
     assert_near(percent_used(start(quota, all_reduce, 50 * MILLISECOND), SECOND), 100, 0.01);
@@ -558,19 +558,12 @@ static void step_and_all_reduce(int64_t duration)
     all_reduce(duration);
 }
 
-TEST(nccl_kernels_count_toward_the_share)
+TEST(a_job_with_nccl_kernels_keeps_the_default_slice)
 {
-    int job = start(share_of(25), step_and_all_reduce, 4 * MILLISECOND);
-    virtual_sleep(SECOND);
-    assert_near(percent_used(job, 10 * SECOND), 25, 0.02);
-}
-
-/* A step is charged 20 ms, which takes 200 ms at this share, and has the GPU for 110. */
-TEST(a_long_wait_for_a_peer_costs_no_more_than_the_other_work)
-{
-    int job = start(share_of(10), step_and_all_reduce, 100 * MILLISECOND);
-    virtual_sleep(SECOND);
-    assert_near(percent_used(job, 20 * SECOND), 55, 0.02);
+    virtual_set_neighbour(true);
+    int job = start(share_of(75), step_and_all_reduce, 4 * MILLISECOND);
+    virtual_sleep(2 * SECOND);
+    assert_near(percent_used(job, 5 * SECOND), 50, 0.05);
 }
 
 static void assert_reached_beside_a_neighbour(uint32_t percent, void (*step)(int64_t), int64_t duration)
@@ -732,9 +725,8 @@ int main(void)
         PACING_TEST(idle_time_between_two_threads_on_one_stream_is_not_charged),
         PACING_TEST(a_stream_that_waits_is_not_charged),
         PACING_TEST(a_context_that_waits_is_not_charged),
-        PACING_TEST(nccl_kernels_alone_are_neither_paced_nor_charged),
-        PACING_TEST(nccl_kernels_count_toward_the_share),
-        PACING_TEST(a_long_wait_for_a_peer_costs_no_more_than_the_other_work),
+        PACING_TEST(nccl_kernels_are_neither_paced_nor_charged),
+        PACING_TEST(a_job_with_nccl_kernels_keeps_the_default_slice),
         PACING_TEST(a_share_above_half_is_reached_beside_a_neighbour),
         PACING_TEST(twelve_streams_reach_their_share_beside_a_neighbour),
         PACING_TEST(shares_that_exceed_the_gpu_are_weights),

@@ -15,7 +15,7 @@ enum estimate_state {
     ESTIMATE_PENDING,       /* its first launch has not been timed yet */
     ESTIMATE_MEASURED_ONCE, /* a first launch also loads the code, so the second is timed alone too */
     ESTIMATE_KNOWN,
-    ESTIMATE_COLLECTIVE, /* it waits for other GPUs, so it is never delayed, and is charged afterwards */
+    ESTIMATE_EXEMPT, /* it waits for other GPUs, and is neither paced nor charged */
 };
 
 struct estimate {

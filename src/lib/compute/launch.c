@@ -86,6 +86,8 @@ static void estimate_launch(struct stream_state *ss, void *code, uint64_t shape)
     ss->launch.cost = estimate->ns;
 }
 
+/* NCCL's kernels spin until their peers arrive. If that were charged, paced ranks would delay each other more
+ * at every step. */
 static bool is_nccl_kernel(void *code)
 {
     const char *name = NULL;
@@ -96,9 +98,9 @@ static bool is_nccl_kernel(void *code)
 
 static void classify_new_kernel(struct stream_state *ss)
 {
-    bool is_collective = ss->launch.is_kernel && is_nccl_kernel(ss->launch.code);
-    ss->launch.estimate->state = is_collective ? ESTIMATE_COLLECTIVE : ESTIMATE_PENDING;
-    if (is_collective)
+    bool is_exempt = ss->launch.is_kernel && is_nccl_kernel(ss->launch.code);
+    ss->launch.estimate->state = is_exempt ? ESTIMATE_EXEMPT : ESTIMATE_PENDING;
+    if (is_exempt)
         batch_discard(ss);
 }
 
@@ -241,19 +243,6 @@ static void add_to_batch(struct stream_state *ss)
         batch_close(ss);
 }
 
-/* A collective is a batch of its own. Returns false if it is not timed. */
-static bool begin_collective(struct stream_state *ss, int64_t now)
-{
-    batch_flush(ss);
-    if (event_timer_can_sample(ss->timer, now))
-        begin_batch(ss);
-    if (batch_state(ss) != BATCH_OPEN)
-        return false;
-    ss->batch.open->is_collective = ss->launch.closes_batch = true;
-    ss->launch.cost = 0;
-    return true;
-}
-
 /* The launch path */
 
 /* Most launches are in the middle of a run, and only spend tokens. They record no event, so they need not
@@ -289,8 +278,10 @@ static bool slow_path(struct stream_state *ss, bool is_held_by_monitor)
     }
     detect_end_of_run(ss, now);
     ss->last_launch = now;
-    if (state == ESTIMATE_COLLECTIVE) {
-        return begin_collective(ss, now);
+    if (state == ESTIMATE_EXEMPT) {
+        ss->timer->tokens->waits_for_peers = true;
+        batch_flush(ss);
+        return false;
     }
     ss->launch.is_timed_alone = state != ESTIMATE_KNOWN;
     throttle_launch(ss, is_held_by_monitor);
@@ -323,8 +314,6 @@ void compute_after_launch(struct stream_state *ss, bool was_queued)
 {
     struct tokens *tokens = ss->timer->tokens;
     if (!was_queued) {
-        if (ss->launch.estimate->state == ESTIMATE_COLLECTIVE)
-            batch_discard(ss);
         tokens_add(tokens, ss->launch.cost);
         return;
     }

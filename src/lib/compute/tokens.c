@@ -250,6 +250,8 @@ static void watch_for_neighbours(struct tokens *tokens, int64_t now)
 static int64_t choose_slice(const struct tokens *tokens, int64_t now)
 {
     int64_t slice = INT64_MAX;
+    if (tokens->waits_for_peers) /* it would spin through a long slice */
+        return 0;
     for (int level = 0; now < tokens->contended_until && level < tokens->account->depth; level++) {
         uint32_t share = limit_at(tokens, level, now).share;
         if (share && (share >= SHARE_OF_EQUAL_SLICES || !may_burst(tokens, level)))
