@@ -563,7 +563,8 @@ TEST(a_job_with_nccl_kernels_keeps_the_default_slice)
     virtual_set_neighbour(true);
     int job = start(share_of(75), step_and_all_reduce, 4 * MILLISECOND);
     virtual_sleep(2 * SECOND);
-    assert_near(percent_used(job, 5 * SECOND), 50, 0.05);
+    /* A step's 14 ms and its events take eight slices, and the neighbour has one after each. */
+    assert_near(percent_used(job, 5 * SECOND), 100.0 * 14 / (14 + 8 * 2), 0.02);
 }
 
 static void assert_reached_beside_a_neighbour(uint32_t percent, void (*step)(int64_t), int64_t duration)
