@@ -6,6 +6,8 @@
  * sleep, a write to stderr, or anything that can enter the dynamic loader (dlsym, dladdr, dl_iterate_phdr,
  * backtrace, getpwuid, strerror): a library's constructor may call us while it holds the loader's lock.
  *
+ * lib/priority has the one exception, and says why.
+ *
  * A function marked "locked" needs the lock and never drops it. All others must be called without it. */
 #pragma once
 #include <pthread.h>
