@@ -189,6 +189,16 @@ def test_a_low_job_alone_is_never_disabled(machine):
     job = start(machine, "low")
     job("for _ in range(10): cuda.launch(kernel, 20 * MS); cuda.synchronize()")
     assert context(machine, job)["times_disabled"] == 0
+    assert machine.account("low")["gpu_seconds"] == 0  # it is timed only in part, which would mislead
+
+
+def test_a_job_that_launches_without_a_pause_takes_turns_once_another_comes(machine):
+    first = start(machine, "low", "first")
+    first.send("while True: cuda.launch(kernel, 50_000)")
+    wait_until(lambda: gpu_time(machine, first) > 200 * MS)
+    start(machine, "low", "second")(ENDLESS)
+    wait_until(lambda: context(machine, first)["times_disabled"] >= 2)
+    os.kill(first.pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize("names", [("a", "b", "c"), ("q", "q")])

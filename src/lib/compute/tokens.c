@@ -63,8 +63,10 @@ bool compute_sees_neighbour(const struct gpu *gpu)
 void compute_set_ceiling(const struct gpu *gpu, uint32_t share)
 {
     struct tokens *tokens = find(gpu);
-    if (tokens)
-        tokens->ceiling = share;
+    if (!tokens)
+        return;
+    tokens->ceiling = share;
+    tokens->may_have_ceiling = true;
 }
 
 int64_t compute_slice_for_share(const struct gpu *gpu)
@@ -209,6 +211,15 @@ static int64_t balance(const struct tokens *tokens)
     return tokens->top - tokens->bottom;
 }
 
+/* Timing that only lib/priority requires comes and goes, so its sum would mislead. */
+static bool is_counted(const struct tokens *tokens)
+{
+    bool is_wanted = compute_monitor || tokens->may_have_ceiling;
+    for (int level = 0; level < tokens->account->depth; level++)
+        is_wanted |= ledger_is_timed(tokens->account->levels[level].ledger);
+    return is_wanted;
+}
+
 /* Adds spent time to the ledgers' counters. They never fall: an overestimate is deducted from later use. */
 static void publish(struct tokens *tokens)
 {
@@ -218,6 +229,8 @@ static void publish(struct tokens *tokens)
         return;
     tokens->unpublished -= used;
     tokens->published += used;
+    if (!is_counted(tokens))
+        return;
     for (int level = 0; level < tokens->account->depth; level++)
         rate_limit_add_gpu_time(tokens->limits[level], used);
 }

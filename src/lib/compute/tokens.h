@@ -18,6 +18,7 @@ struct tokens {
     _Atomic unsigned probes, absences;
     _Atomic uint32_t ceiling; /* see compute_set_ceiling */
     _Atomic int64_t slice, wanted_slice;
+    atomic_bool may_have_ceiling;
     atomic_bool waits_for_peers; /* it has launched NCCL's kernels */
     atomic_bool was_refunded;
 

@@ -74,3 +74,11 @@ int64_t notice_earliest(const struct notices *notices, enum subject subject, int
         file_close(directory_fd);
     return length == whole ? 0 : (first + (int64_t)length) * NOTICE_RESOLUTION;
 }
+
+bool notice_of_another(const struct notices *notices, enum subject subject, int64_t first, int64_t end)
+{
+    int64_t earliest = notice_earliest(notices, subject, first, end);
+    if (earliest && earliest == notices->posted[subject])
+        return notice_earliest(notices, subject, earliest + NOTICE_RESOLUTION, end);
+    return earliest;
+}

@@ -16,6 +16,7 @@
 enum subject {
     SUBJECT_HIGH_JOB, /* when a high job last launched */
     SUBJECT_TICKET,   /* when a context joined the queue for turns */
+    SUBJECT_YIELDING, /* when a process that yields last launched */
     SUBJECTS,
 };
 
@@ -34,3 +35,6 @@ int64_t notice_post(struct notices *notices, enum subject subject, int64_t insta
 
 /* The earliest notice of any process from `first` up to but not including `end`, or 0. */
 int64_t notice_earliest(const struct notices *notices, enum subject subject, int64_t first, int64_t end);
+
+/* Whether another process has posted an instant from `first` up to but not including `end`. */
+bool notice_of_another(const struct notices *notices, enum subject subject, int64_t first, int64_t end);

@@ -11,7 +11,8 @@
 #define LONG_SLICE (20 * MILLISECOND)
 
 #define CHECK_PERIOD (50 * MILLISECOND)
-#define HIGH_JOB_LINGERS (10 * SECOND)    /* after its last launch, so that the next request is not delayed */
+#define LAUNCH_COUNTS_FOR (10 * SECOND)   /* so that a server's next request is not delayed */
+#define LAUNCH_GAP (10 * MILLISECOND)     /* a process that pauses for this long is not bound by the host */
 #define TEARDOWN_TIME (200 * MILLISECOND) /* no channel is disabled for this long after a free */
 
 enum {
@@ -37,7 +38,7 @@ struct state {
     struct groups groups;
     struct tenant *_Atomic tenants;
     int64_t enabled_until;
-    bool has_thread;
+    bool has_thread, launches_are_sparse;
 };
 
 _Atomic int64_t priority_check_due;
@@ -107,15 +108,32 @@ static void fall_back_to_pacing(struct tenant *tenant, enum priority priority, b
                 uuid_text(tenant->gpu->id.uuid, 8).text);
 }
 
+/* Keeps this process's notice on a subject current. Returns whether another process has a recent one. */
+static bool exchange_notices(struct tenant *tenant, enum subject subject, bool applies, bool is_launching)
+{
+    int64_t now = clock_host_ns();
+    if (!applies || (is_launching && now - tenant->notices.posted[subject] > SECOND))
+        notice_post(&tenant->notices, subject, applies ? now : 0);
+    return notice_of_another(&tenant->notices, subject, now - LAUNCH_COUNTS_FOR, now + SECOND);
+}
+
+/* Timing tells whether there is work for a turn. It slows a job that is bound by the host, so such a job goes
+ * without until there is somebody to take turns with. Any other may launch a long kernel before that. */
+static bool needs_timing(const struct state *state, struct tenant *tenant, bool is_launching)
+{
+    if (!tenant->yields) {
+        notice_post(&tenant->notices, SUBJECT_YIELDING, 0);
+        return false;
+    }
+    return exchange_notices(tenant, SUBJECT_YIELDING, true, is_launching) || state->launches_are_sparse ||
+           is_refused(tenant);
+}
+
 static void check_tenant(struct state *state, struct tenant *tenant, enum priority priority,
                          bool is_launching)
 {
-    int64_t now = clock_host_ns(), posted = tenant->notices.posted[SUBJECT_HIGH_JOB];
     bool is_high = priority == PRIORITY_HIGH;
-    if (!is_high || (is_launching && now - posted > SECOND))
-        notice_post(&tenant->notices, SUBJECT_HIGH_JOB, is_high ? now : 0);
-    bool has_high_neighbour =
-        !is_high && notice_earliest(&tenant->notices, SUBJECT_HIGH_JOB, now - HIGH_JOB_LINGERS, now + SECOND);
+    bool has_high_neighbour = exchange_notices(tenant, SUBJECT_HIGH_JOB, is_high, is_launching) && !is_high;
     tenant->yields = priority == PRIORITY_LOW || has_high_neighbour;
     set_slices(state, tenant,
                is_refused(tenant) ? 0
@@ -131,13 +149,14 @@ static bool check_tenants(struct state *state, bool is_launching)
 {
     const struct hierarchy *hierarchy = runtime_hierarchy();
     enum priority priority = priority_or_normal(hierarchy ? hierarchy_priority(hierarchy) : 0);
-    bool yields = false;
+    bool yields = false, is_timed = false;
     groups_drop_freed(&state->groups);
     for (struct tenant *tenant = state->tenants; tenant; tenant = tenant->next) {
         check_tenant(state, tenant, priority, is_launching);
         yields |= tenant->yields;
+        is_timed |= needs_timing(state, tenant, is_launching);
     }
-    compute_require_timing(yields); /* which tells whether there is work for a turn */
+    compute_require_timing(is_timed);
     return yields;
 }
 
@@ -240,7 +259,8 @@ static void add_tenant_without_group(struct state *state)
 
 void priority_check(void)
 {
-    priority_check_due = clock_ns(CLOCK_MONOTONIC_COARSE) + CHECK_PERIOD;
+    int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE);
+    int64_t overdue = now - atomic_exchange(&priority_check_due, now + CHECK_PERIOD);
     if (!runtime_hierarchy())
         return;
     struct caller_state caller = runtime_enter();
@@ -249,6 +269,7 @@ void priority_check(void)
         add_tenant_without_group(state);
     bool needs_thread = false;
     if (state && pthread_mutex_trylock(&state->lock) == 0) {
+        state->launches_are_sparse = overdue > LAUNCH_GAP;
         needs_thread = check_tenants(state, true) && !state->has_thread;
         state->has_thread |= needs_thread;
         pthread_mutex_unlock(&state->lock);
