@@ -9,10 +9,6 @@
 #include "util/hash.h"
 #include "util/str.h"
 
-#ifndef F_OFD_SETLK /* missing from glibc 2.17 */
-#define F_OFD_SETLK 37
-#endif
-
 #define FIRST_NAME (UINT64_C(1) << 40)
 
 enum {

@@ -5,6 +5,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#ifndef F_OFD_GETLK /* missing from glibc 2.17 */
+#define F_OFD_GETLK 36
+#define F_OFD_SETLK 37
+#endif
+
 /* The type is F_RDLCK, F_WRLCK or F_UNLCK. */
 bool file_lock_byte(int fd, short type, uint64_t offset);
 

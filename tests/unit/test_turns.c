@@ -1,10 +1,10 @@
 /* The queue for turns, with real locks on a scratch directory and a clock that the test advances. */
-#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "lib/priority/turn.h"
 #include "unit.h"
+#include "util/filelock.h"
 
 enum {
     CONTEXTS = 4
