@@ -34,7 +34,7 @@ static void check_limits(const struct limits *limits)
     EXPECT(limits->headroom < LIMIT_FRACTION);
     EXPECT(limits_are_within(limits, limits) && *limits_summary(limits).text);
     for (int i = 0; i < OPTIONS_MAX; i++)
-        EXPECT(limits->options[i] <= 2);
+        EXPECT(limits->options[i] <= (i == OPTION_PRIORITY ? PRIORITY_NONE : 2));
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         EXPECT(limits->gpu_limits[i].amount && limits->gpu_limits[i].gpu.digits <= 32 &&
                *selector_text(&limits->gpu_limits[i].gpu).text);
