@@ -52,8 +52,9 @@ struct held_file {
     _Atomic uint64_t lost;       /* missing for so long that somebody else must have it */
     _Atomic int64_t short_since; /* 0 unless more than that is missing */
     _Atomic int64_t served_at;
+    _Atomic int64_t driver_needs_until;
     _Atomic uint32_t piece_count, user_count; /* one past the highest entry ever used */
-    uint64_t unused[8];
+    uint64_t unused[7];
     _Atomic uint64_t pieces[HELD_PIECES];
     struct held_user users[HELD_USERS];
 };

@@ -13,6 +13,8 @@
 #define IDLE_SERVE_PERIOD (100 * MILLISECOND)
 #define URGENT_SERVE_PERIOD (50 * MICROSECOND) /* while memory is about to become free */
 #define URGENT_FOR SECOND
+#define DRIVER_ROOM (16 * MIB) /* a context takes 6 MiB */
+#define DRIVER_ROOM_FOR (50 * MILLISECOND)
 #define GROWTH_TIME_MAX (5 * SECOND)
 
 enum {
@@ -137,8 +139,11 @@ static uint64_t may_take(const struct reservation *reservation)
 /* A pending charge counts as used, since memory may have been given up for it. */
 static uint64_t missing_bytes(const struct reservation *reservation, uint64_t elsewhere)
 {
-    return saturating_sub(target(reservation, elsewhere + pending_bytes(reservation)),
-                          reservation_held(reservation));
+    int64_t until = reservation->file->driver_needs_until;
+    if (until && clock_host_ns() >= until)
+        reservation->file->driver_needs_until = until = 0;
+    uint64_t apart = elsewhere + pending_bytes(reservation) + (until ? DRIVER_ROOM : 0);
+    return saturating_sub(target(reservation, apart), reservation_held(reservation));
 }
 
 /* Returns how much is still missing. Memory that was the job's and is lying free is taken in one piece: freed
@@ -192,6 +197,14 @@ bool reservation_balance(struct reservation *reservation, uint64_t slack)
 void reservation_trim(struct reservation *reservation, uint64_t granted)
 {
     balance(reservation, granted, 0, UINT64_MAX);
+}
+
+uint64_t reservation_leave_driver_room(struct reservation *reservation)
+{
+    uint64_t lacking = saturating_sub(DRIVER_ROOM, rm_device_free_bytes(&reservation->device));
+    if (lacking)
+        reservation->file->driver_needs_until = clock_host_ns() + DRIVER_ROOM_FOR;
+    return lacking;
 }
 
 void reservation_retake(struct reservation *reservation)

@@ -44,6 +44,10 @@ void reservation_trim(struct reservation *reservation, uint64_t granted);
 /* Frees at least so many held bytes, or all. Returns how many. */
 uint64_t reservation_release(struct reservation *reservation, uint64_t bytes);
 
+/* Leaves a little of the card free for a moment, for the page tables and channels that the driver allocates
+ * without a request. Returns how much has to be released for that. */
+uint64_t reservation_leave_driver_room(struct reservation *reservation);
+
 /* One attempt to take back all that is missing. */
 void reservation_retake(struct reservation *reservation);
 

@@ -6,7 +6,8 @@
 #include "util/math.h"
 
 #define PIECE_USUAL_MAX (256 * MIB) /* giving one up leaves little exposed, and takes under 0.1 ms */
-#define STUCK_AFTER (50 * MILLISECOND)
+#define STUCK_AFTER (100 * MILLISECOND)
+#define SCRUB_TIME_PER_UNIT (200 * MICROSECOND) /* ten times what an H200 takes */
 
 enum {
     MERGED_AT_ONCE = 64
@@ -108,7 +109,8 @@ void pieces_free_stuck(struct reservation *reservation, int64_t now)
             continue;
         }
         /* With a size of 0, so that its process, should it go on, cannot mark it as held. */
-        if (now - reservation->stuck_since > STUCK_AFTER && swap(&file->pieces[i], piece, piece >> 32 << 32))
+        int64_t patience = STUCK_AFTER + ((uint32_t)piece >> 1) * SCRUB_TIME_PER_UNIT;
+        if (now - reservation->stuck_since > patience && swap(&file->pieces[i], piece, piece >> 32 << 32))
             free_piece(reservation, &file->pieces[i], piece >> 32 << 32);
         return;
     }

@@ -40,7 +40,8 @@ UNHOOKED = {
         cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDeviceSetMemPool cuMemSetMemPool""",
     "it only reads or sets a property": """
         cuMemPool[GS]etAccess cuMemPool[GS]etAttribute cuMemPoolExport* cuMemGetAllocation* cuFuncIsLoaded
-        cuModuleGetLoadingMode cuGraphics*GetMapped* cu*MapFlags cuCheckpointProcessGetRestoreThreadId""",
+        cuModuleGetLoadingMode cuGraphics*GetMapped* cu*MapFlags cuCheckpointProcessGetRestoreThreadId
+        cudbgEnableLaunchBlocking""",
     "its tables are private to NVIDIA's libraries, and have no published layout": "cuGetExportTable",
 }
 

@@ -10,10 +10,9 @@
 #define OWN_WAIT_MAX (250 * MILLISECOND)      /* for a neighbour to give back what it has found to be ours */
 #define NEIGHBOUR_WAIT_MAX (20 * MILLISECOND) /* for a neighbour's hand-over to end */
 #define HAND_OVER_TIME_MAX SECOND
-#define DRIVER_NEED (16 * MIB) /* for page tables and channels, which no request sizes */
 
 enum {
-    DRIVER_ATTEMPTS = 8
+    DRIVER_ATTEMPTS = 4
 };
 
 static uint64_t release(const struct gpu_reservations *state, uint64_t bytes)
@@ -157,10 +156,10 @@ static bool hand_over(struct attempt *attempt, uint64_t bytes)
     retrier_start(&for_rest, retake, attempt->state);
     retrier_start(&for_request, try_request, attempt);
     bool has_released = release(attempt->state, bytes);
-    retrier_stop(&for_request);
-    if (attempt->result == REQUEST_CARD_FULL)
-        try_request(attempt);
-    retrier_stop(&for_rest);
+    retrier_finish(&for_request);
+    retrier_finish(&for_rest);
+    retrier_join(&for_request);
+    retrier_join(&for_rest);
     return has_released;
 }
 
@@ -195,11 +194,27 @@ enum request_result reserve_forward_allocation(const struct account *account, st
 
 /* ---- The driver's own needs */
 
+static bool release_for_driver_on(struct gpu_reservations *state)
+{
+    uint64_t lacking = 0;
+    FOR_EACH_OWN (reservation, state)
+        lacking = reservation_leave_driver_room(reservation);
+    if (!lacking)
+        return false;
+    struct retrier for_rest;
+    retrier_start(&for_rest, retake, state);
+    bool has_released = release(state, lacking);
+    retrier_finish(&for_rest);
+    retrier_join(&for_rest);
+    reservations_balance(state, UINT64_MAX);
+    return has_released;
+}
+
 /* The request names no GPU that we could tell, so this goes through all on which a quota has a reservation.
  */
-static uint64_t release_for_driver(struct hierarchy *hierarchy)
+static bool release_for_driver(struct hierarchy *hierarchy)
 {
-    uint64_t released = 0;
+    bool has_released = false;
     for (const struct ledger *ledger = hierarchy->levels; ledger < hierarchy->levels + hierarchy->depth;
          ledger++)
         for (int entry = 0; entry < ledger_gpu_count(ledger); entry++) {
@@ -209,23 +224,30 @@ static uint64_t release_for_driver(struct hierarchy *hierarchy)
             runtime_lock();
             struct gpu *gpu = gpu_register(&id);
             runtime_unlock();
-            const struct gpu_reservations *state = gpu ? reservations_join(hierarchy, gpu) : NULL;
-            released += state ? release(state, DRIVER_NEED) : 0;
+            struct gpu_reservations *state = gpu ? reservations_join(hierarchy, gpu) : NULL;
+            has_released |= state && release_for_driver_on(state);
         }
-    return released;
+    return has_released;
 }
 
+static bool runs_work(enum object_type type)
+{
+    return type == OBJECT_CHANNEL_GROUP || type == OBJECT_CHANNEL || type == OBJECT_COMPUTE_ENGINE ||
+           type == OBJECT_GRAPHICS_ENGINE;
+}
+
+/* A channel group that has failed for want of memory leaves its handle taken, and cannot be tried again. So
+ * room is made before any object that runs work is created. */
 enum request_result reserve_forward(struct request *request)
 {
+    struct hierarchy *hierarchy = runtime_hierarchy();
+    if (request->kind == REQUEST_CREATE && runs_work(request->type) && wants_reservation(hierarchy))
+        release_for_driver(hierarchy);
     enum request_result result = request_forward(request);
-    struct hierarchy *hierarchy = result == REQUEST_CARD_FULL ? runtime_hierarchy() : NULL;
-    if (!wants_reservation(hierarchy))
-        return result;
-    for (int attempt = 0;
-         result == REQUEST_CARD_FULL && attempt < DRIVER_ATTEMPTS && release_for_driver(hierarchy); attempt++)
+    for (int attempt = 0; result == REQUEST_CARD_FULL && attempt < DRIVER_ATTEMPTS &&
+                          wants_reservation(hierarchy) && release_for_driver(hierarchy);
+         attempt++)
         result = request_forward(request);
-    for (const struct gpu_reservations *state = all_reservations; state; state = state->next)
-        reservations_balance(state, 0);
     return result;
 }
 
@@ -292,10 +314,12 @@ void reserve_on_free(struct request *request)
     if (incomplete)
         retrier_start(&retrier, retake, incomplete);
     runtime_on_free(request);
-    retrier_stop(&retrier);
+    if (incomplete)
+        retrier_finish(&retrier);
     note_leaving(&leaving, -1);
     for (size_t i = 0; i < leaving.count; i++)
         reserve_balance(leaving.items[i].account);
+    retrier_join(&retrier);
     runtime_lock();
     while (leaving.count > 0)
         client_release(leaving.items[--leaving.count].account->client, request->fd);

@@ -40,10 +40,14 @@ struct retrier {
     pthread_t thread;
     bool (*attempt)(void *context);
     void *context;
-    atomic_bool is_running, must_stop;
+    atomic_bool is_running, is_attempting, must_stop;
+    bool has_succeeded;
 };
 
-/* Repeats the attempt on a thread of its own, until it returns true or is stopped. Without a thread, it is
- * never made. */
+/* Repeats the attempt on a thread of its own, until it returns true or is finished. */
 void retrier_start(struct retrier *retrier, bool (*attempt)(void *context), void *context);
-void retrier_stop(struct retrier *retrier);
+
+/* Makes the last attempt on the caller's thread, since the other may be waiting for a core. For the same
+ * reason the thread is joined only when no memory is lying free any more. */
+void retrier_finish(struct retrier *retrier);
+void retrier_join(struct retrier *retrier);

@@ -5,10 +5,21 @@
 
 #include "lib/memory/reserve.h"
 
+/* Returns whether it has succeeded. Attempts never overlap. */
+static bool attempt_once(struct retrier *retrier)
+{
+    while (atomic_exchange(&retrier->is_attempting, true))
+        sched_yield();
+    retrier->has_succeeded = retrier->has_succeeded || retrier->attempt(retrier->context);
+    bool has_succeeded = retrier->has_succeeded;
+    retrier->is_attempting = false;
+    return has_succeeded;
+}
+
 static void *repeat(void *argument)
 {
     struct retrier *retrier = argument;
-    for (retrier->is_running = true; !retrier->must_stop && !retrier->attempt(retrier->context);)
+    for (retrier->is_running = true; !retrier->must_stop && !attempt_once(retrier);)
         sched_yield();
     return NULL;
 }
@@ -22,9 +33,14 @@ void retrier_start(struct retrier *retrier, bool (*attempt)(void *context), void
         sched_yield();
 }
 
-void retrier_stop(struct retrier *retrier)
+void retrier_finish(struct retrier *retrier)
 {
     retrier->must_stop = true;
+    attempt_once(retrier);
+}
+
+void retrier_join(struct retrier *retrier)
+{
     if (retrier->is_running)
         pthread_join(retrier->thread, NULL);
 }

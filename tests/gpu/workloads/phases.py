@@ -17,7 +17,7 @@ def take(sizes):
         torch.cuda.synchronize()
         return tensors
     except RuntimeError as error:
-        print(error, file=sys.stderr, flush=True)
+        print(str(error)[:80], file=sys.stderr, flush=True)
         return None
 
 
