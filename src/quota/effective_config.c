@@ -149,12 +149,15 @@ void config_read(struct effective_config *config)
     if (config->environment.max_reserve)
         WARN_ONCE("GPUQUOTA_MAX_RESERVE has no effect as a variable; put it in " CONFIG_PATH);
     resolve(config, &config->environment);
-    if (config->environment_is_valid)
-        config->environment_is_valid =
-            settings_complete_reserve(&config->environment, &config->environment_error);
     name_default_quota(config);
     config->differs_from_start = false;
     read_scheduler(config, &environment);
+    /* A pod keeps the limit that it was scheduled with. */
+    bool keeps_limit =
+        limits_have_memory(&config->hami.settings.limits) && !limits_have_memory(&config->environment.limits);
+    if (config->environment_is_valid && !keeps_limit)
+        config->environment_is_valid =
+            settings_complete_reserve(&config->environment, &config->environment_error);
     variables_free(&environment.overrides);
     if (reason == EACCES || reason == EISDIR)
         WARN_ONCE("cannot read " OVERRIDES_PATH ": %s; any limits in it do not apply", errno_text(reason));

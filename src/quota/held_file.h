@@ -54,7 +54,8 @@ struct held_file {
     _Atomic int64_t served_at;
     _Atomic int64_t driver_needs_until;
     _Atomic uint32_t piece_count, user_count; /* one past the highest entry ever used */
-    uint64_t unused[7];
+    _Atomic int64_t hand_over_until; /* a process is taking back what it frees: leave it to that one */
+    uint64_t unused[6];
     _Atomic uint64_t pieces[HELD_PIECES];
     struct held_user users[HELD_USERS];
 };

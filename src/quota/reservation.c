@@ -15,6 +15,7 @@
 #define URGENT_FOR SECOND
 #define DRIVER_ROOM (16 * MIB) /* a context takes 6 MiB */
 #define DRIVER_ROOM_FOR (50 * MILLISECOND)
+#define HAND_OVER_TIME (100 * MILLISECOND)
 #define GROWTH_TIME_MAX (5 * SECOND)
 
 enum {
@@ -121,9 +122,16 @@ static uint64_t target(const struct reservation *reservation, uint64_t apart)
     return saturating_sub(held_file_wanted(reservation->file), used) / PIECE_UNIT * PIECE_UNIT;
 }
 
+static uint64_t usable_free_bytes(const struct reservation *reservation)
+{
+    return saturating_sub(rm_device_free_bytes(&reservation->device), UNUSABLE_FREE_MAX);
+}
+
 /* Memory that was lost long ago is not made up from a neighbour's hand-over. */
 static uint64_t may_take(const struct reservation *reservation)
 {
+    if ((uint64_t)(reservation->file->hand_over_until - clock_host_ns()) <= HAND_OVER_TIME)
+        return 0;
     if (!reservation->file->lost || reservation->file->short_since)
         return UINT64_MAX;
     uint64_t free_bytes = rm_device_free_bytes(&reservation->device);
@@ -154,8 +162,7 @@ static uint64_t fill(struct reservation *reservation, uint64_t elsewhere, uint64
         uint64_t missing = missing_bytes(reservation, elsewhere);
         uint64_t wanted = min_u64(missing, allowed), taken = pieces_take(reservation, wanted, is_urgent);
         if (!taken && wanted > PIECE_UNIT)
-            taken = pieces_take(reservation, min_u64(wanted, rm_device_free_bytes(&reservation->device)),
-                                is_urgent);
+            taken = pieces_take(reservation, min_u64(wanted, usable_free_bytes(reservation)), is_urgent);
         if (!taken)
             return missing;
         allowed -= taken;
@@ -207,10 +214,15 @@ uint64_t reservation_leave_driver_room(struct reservation *reservation)
     return lacking;
 }
 
-void reservation_retake(struct reservation *reservation)
+void reservation_note_hand_over(struct reservation *reservation, bool is_in_progress)
+{
+    reservation->file->hand_over_until = is_in_progress ? clock_host_ns() + HAND_OVER_TIME : 0;
+}
+
+uint64_t reservation_retake(struct reservation *reservation, uint64_t bytes)
 {
     uint64_t missing = missing_bytes(reservation, held_elsewhere(reservation));
-    pieces_take(reservation, saturating_sub(missing, reservation->file->lost), true);
+    return pieces_take(reservation, min_u64(round_up(bytes, PIECE_UNIT), missing), true);
 }
 
 bool reservation_note_leaving(struct reservation *reservation, const struct ledger_slot *slot, int64_t bytes)

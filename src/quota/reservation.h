@@ -6,6 +6,9 @@
 #pragma once
 #include "quota/neighbours.h"
 
+/* A full card reports a little free memory that no request gets: 2 MiB on an H200. */
+#define UNUSABLE_FREE_MAX (UINT64_C(8) << 20)
+
 struct reservation;
 
 /* levels[0] is the quota, followed by those around it; they must stay open. Joins its reservation on the GPU,
@@ -44,12 +47,18 @@ void reservation_trim(struct reservation *reservation, uint64_t granted);
 /* Frees at least so many held bytes, or all. Returns how many. */
 uint64_t reservation_release(struct reservation *reservation, uint64_t bytes);
 
+/* The size of the first piece that releasing so many bytes would free, or 0. */
+uint64_t reservation_next_piece(const struct reservation *reservation, uint64_t bytes);
+
 /* Leaves a little of the card free for a moment, for the page tables and channels that the driver allocates
  * without a request. Returns how much has to be released for that. */
 uint64_t reservation_leave_driver_room(struct reservation *reservation);
 
-/* One attempt to take back all that is missing. */
-void reservation_retake(struct reservation *reservation);
+/* Keeps the processes that serve the reservation from taking memory that is meant for a request. */
+void reservation_note_hand_over(struct reservation *reservation, bool is_in_progress);
+
+/* One attempt to take back so many bytes in one piece, or all that are missing. Returns how many it took. */
+uint64_t reservation_retake(struct reservation *reservation, uint64_t bytes);
 
 /* Announces that a slot is about to free so many bytes, and replaces them now if the card has room; false if
  * it has not. The negative amount ends the announcement. */

@@ -35,27 +35,36 @@ static bool fits_better(uint64_t size, uint64_t other, uint64_t wanted)
     return other < wanted ? size > other : size >= wanted && size < other;
 }
 
-uint64_t reservation_release(struct reservation *reservation, uint64_t bytes)
+static _Atomic uint64_t *best_entry(struct held_file *file, uint64_t bytes, uint64_t *best)
 {
-    struct held_file *file = reservation->file;
-    uint64_t released = 0;
-    while (released < bytes) {
-        _Atomic uint64_t *entry = NULL;
-        uint64_t best = 0;
-        for (uint32_t i = 0; i < piece_count(file); i++) {
-            uint64_t piece = file->pieces[i];
-            if (fits_better(piece_held_bytes(piece), piece_held_bytes(best), bytes - released)) {
-                entry = &file->pieces[i];
-                best = piece;
-            }
-        }
-        if (!entry)
-            break;
-        if (swap(entry, best, best - 1)) {
-            free_piece(reservation, entry, best - 1);
-            released += piece_held_bytes(best);
+    _Atomic uint64_t *entry = NULL;
+    *best = 0;
+    for (uint32_t i = 0; i < piece_count(file); i++) {
+        uint64_t piece = file->pieces[i];
+        if (fits_better(piece_held_bytes(piece), piece_held_bytes(*best), bytes)) {
+            entry = &file->pieces[i];
+            *best = piece;
         }
     }
+    return entry;
+}
+
+uint64_t reservation_next_piece(const struct reservation *reservation, uint64_t bytes)
+{
+    uint64_t piece;
+    best_entry(reservation->file, bytes, &piece);
+    return piece_held_bytes(piece);
+}
+
+uint64_t reservation_release(struct reservation *reservation, uint64_t bytes)
+{
+    uint64_t released = 0, piece;
+    _Atomic uint64_t *entry;
+    while (released < bytes && (entry = best_entry(reservation->file, bytes - released, &piece)))
+        if (swap(entry, piece, piece - 1)) {
+            free_piece(reservation, entry, piece - 1);
+            released += piece_held_bytes(piece);
+        }
     return released;
 }
 

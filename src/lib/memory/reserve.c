@@ -23,12 +23,44 @@ static uint64_t release(const struct gpu_reservations *state, uint64_t bytes)
     return released;
 }
 
-static bool retake(void *context)
+static uint64_t next_piece(const struct gpu_reservations *state, uint64_t bytes)
 {
-    const struct gpu_reservations *state = context;
+    uint64_t size = 0;
     FOR_EACH_OWN (reservation, state)
-        reservation_retake(reservation);
-    return false;
+        size = size ? size : reservation_next_piece(reservation, bytes);
+    return size;
+}
+
+/* Takes memory back while it is being freed. */
+struct retake {
+    const struct gpu_reservations *state;
+    uint64_t bytes;
+    struct retrier retrier;
+};
+
+static bool try_retake(void *context)
+{
+    struct retake *retake = context;
+    FOR_EACH_OWN (reservation, retake->state)
+        retake->bytes = saturating_sub(retake->bytes, reservation_retake(reservation, retake->bytes));
+    return !retake->bytes;
+}
+
+static void retake_start(struct retake *retake, const struct gpu_reservations *state, uint64_t bytes)
+{
+    *retake = (struct retake){.state = state, .bytes = bytes};
+    FOR_EACH_OWN (reservation, state)
+        reservation_note_hand_over(reservation, true);
+    if (bytes)
+        retrier_start(&retake->retrier, try_retake, retake);
+}
+
+static void retake_finish(struct retake *retake)
+{
+    if (retake->retrier.attempt)
+        retrier_finish(&retake->retrier);
+    FOR_EACH_OWN (reservation, retake->state)
+        reservation_note_hand_over(reservation, false);
 }
 
 /* ---- Neighbours */
@@ -149,18 +181,24 @@ static bool try_request(void *context)
     return attempt->result != REQUEST_CARD_FULL;
 }
 
-/* Gives up held memory for the request, and takes back what that leaves over. False if there was none. */
+/* Gives up held memory for the request, and takes back what that leaves over. False if there was none. A
+ * request that cannot succeed yet still waits for the scrubber, and holds up the next free all that time. So
+ * it is not repeated before the last piece. */
 static bool hand_over(struct attempt *attempt, uint64_t bytes)
 {
-    struct retrier for_request, for_rest;
-    retrier_start(&for_rest, retake, attempt->state);
-    retrier_start(&for_request, try_request, attempt);
-    bool has_released = release(attempt->state, bytes);
-    retrier_finish(&for_request);
-    retrier_finish(&for_rest);
-    retrier_join(&for_request);
-    retrier_join(&for_rest);
-    return has_released;
+    uint64_t released = 0, piece;
+    while ((piece = next_piece(attempt->state, saturating_sub(bytes, released))) && released + piece < bytes)
+        released += release(attempt->state, piece);
+    struct retake rest;
+    struct retrier request;
+    retake_start(&rest, attempt->state, saturating_sub(released + piece, attempt->request->bytes));
+    retrier_start(&request, try_request, attempt);
+    released += release(attempt->state, saturating_sub(bytes, released));
+    retrier_finish(&request);
+    retake_finish(&rest);
+    retrier_join(&request);
+    retrier_join(&rest.retrier);
+    return released;
 }
 
 enum request_result reserve_forward_allocation(const struct account *account, struct request *request)
@@ -181,9 +219,10 @@ enum request_result reserve_forward_allocation(const struct account *account, st
             max_u64(saturating_sub(request->bytes, free_bytes == NO_LIMIT ? 0 : free_bytes), 1);
         int64_t now = clock_ns(CLOCK_MONOTONIC);
         start = start ? start : now;
+        uint64_t ample = min_u64(min_u64(lacking + UNUSABLE_FREE_MAX, request->bytes), own.held);
         /* Nothing is given up for a request that cannot fit. */
         bool has_released = lacking <= own.held && !attempt.is_owed_to_others &&
-                            now - start < HAND_OVER_TIME_MAX && hand_over(&attempt, lacking);
+                            now - start < HAND_OVER_TIME_MAX && hand_over(&attempt, ample);
         bool is_ours = lacking <= own.unused;
         int64_t patience = is_ours ? OWN_WAIT_MAX : attempt.is_owed_to_others ? NEIGHBOUR_WAIT_MAX : 0;
         if (attempt.result != REQUEST_CARD_FULL || (!has_released && now - start >= patience))
@@ -201,11 +240,11 @@ static bool release_for_driver_on(struct gpu_reservations *state)
         lacking = reservation_leave_driver_room(reservation);
     if (!lacking)
         return false;
-    struct retrier for_rest;
-    retrier_start(&for_rest, retake, state);
+    struct retake rest;
+    retake_start(&rest, state, saturating_sub(next_piece(state, lacking), lacking));
     bool has_released = release(state, lacking);
-    retrier_finish(&for_rest);
-    retrier_join(&for_rest);
+    retake_finish(&rest);
+    retrier_join(&rest.retrier);
     reservations_balance(state, UINT64_MAX);
     return has_released;
 }
@@ -279,10 +318,10 @@ static void add_leaving(struct leaving *leaving, const struct handle *handle)
     leaving->items[i].bytes += round_up(allocation->bytes, LEDGER_PAGE);
 }
 
-/* Returns a GPU on which memory is missing afterwards, if there is one. */
-static struct gpu_reservations *note_leaving(const struct leaving *leaving, int sign)
+/* Returns a GPU on which memory is missing afterwards, if there is one, and what leaves there. */
+static struct retake note_leaving(const struct leaving *leaving, int sign)
 {
-    struct gpu_reservations *incomplete = NULL;
+    struct retake incomplete = {0};
     for (size_t i = 0; i < leaving->count; i++) {
         const struct account *account = leaving->items[i].account;
         struct gpu_reservations *state = reservations_join(account->client->hierarchy, account->gpu);
@@ -290,7 +329,7 @@ static struct gpu_reservations *note_leaving(const struct leaving *leaving, int 
             struct reservation *reservation = state->own[level];
             if (reservation && !reservation_note_leaving(reservation, account->levels[level].slot,
                                                          sign * (int64_t)leaving->items[i].bytes))
-                incomplete = state;
+                incomplete = (struct retake){.state = state, .bytes = leaving->items[i].bytes};
         }
     }
     return incomplete;
@@ -309,17 +348,16 @@ void reserve_on_free(struct request *request)
     for (const struct handle *handle = top; handle; handle = handle_next_within(handle, top))
         add_leaving(&leaving, handle);
     runtime_unlock();
-    struct retrier retrier = {0};
-    struct gpu_reservations *incomplete = note_leaving(&leaving, 1);
-    if (incomplete)
-        retrier_start(&retrier, retake, incomplete);
+    struct retake retake = note_leaving(&leaving, 1);
+    if (retake.state)
+        retake_start(&retake, retake.state, retake.bytes);
     runtime_on_free(request);
-    if (incomplete)
-        retrier_finish(&retrier);
+    if (retake.state)
+        retake_finish(&retake);
     note_leaving(&leaving, -1);
     for (size_t i = 0; i < leaving.count; i++)
         reserve_balance(leaving.items[i].account);
-    retrier_join(&retrier);
+    retrier_join(&retake.retrier);
     runtime_lock();
     while (leaving.count > 0)
         client_release(leaving.items[--leaving.count].account->client, request->fd);
