@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Times the queue: from room appearing to the next command starting, and what a waiter costs meanwhile.
 
-It fills the first visible GPU. Room appears in two ways: a job with a reservation ends, or a program outside
-gpuquota frees its memory, which the first waiter can find only by polling.
+It fills the first visible GPU, with jobs of 60% of its size unless a case says otherwise.
+Room appears in two ways: a job with a reservation ends, or a program outside gpuquota frees its memory,
+which the first waiter can find only by polling.
 Exits with 1 if a goal is missed, with 2 if it cannot measure.
 """
 import argparse
@@ -22,6 +23,7 @@ from workers import HERE, Answer, WorkerError, built, in_quota, private_quotas, 
 
 GOAL_SECONDS = 0.1
 GOAL_CORE = 0.001
+SMALL = 2 << 30
 Process = subprocess.Popen[str]
 COMMAND = ["sh", "-c", "echo; read line"]
 # Each line takes the memory or frees it.
@@ -151,6 +153,11 @@ def main() -> int:
             report = {"a job ends": behind_jobs(size, rounds, rounds, seconds),
                       "a job ends, long queue": behind_jobs(size, options.waiters, rounds, 4 * seconds),
                       "an outsider frees": behind_outsider(size, rounds, seconds)}
+            # The driver scrubs freed memory before it hands it out again, so a small job starts sooner.
+            with started([sys.executable, "-c", OUTSIDER, str(card["free_bytes"] - 2 * SMALL)]) as filler:
+                tell(filler)
+                hear(filler)
+                report["a job of 2 GiB ends"] = behind_jobs(SMALL, rounds, rounds, seconds)
     except (WorkerError, OSError, subprocess.CalledProcessError) as error:
         print(f"queue_latency.py: {error}", file=sys.stderr)
         return 2

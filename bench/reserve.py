@@ -19,7 +19,7 @@ GOALS = {"launch": 1.02, "small": 1.02, "large": 1.5}
 PHASE_MIB = 2048
 REQUEST_MIB = 64
 # The job's command, how often, the outsider's pause in milliseconds, and whether the goal is no loss.
-CONTESTS = [("phases", 100, 100, True), ("killed-workers", 10, 100, True), ("phases", 10, 0, False)]
+CONTESTS = [("phases", 100, 100, True), ("killed-workers", 10, 100, True), ("phases", 5, 0, False)]
 
 
 def measure_costs(report: Answer) -> list[str]:
@@ -82,7 +82,8 @@ def measure_losses(report: Answer) -> list[str]:
             title = f"{command}, an outsider " + (f"every {pause_ms} ms" if pause_ms else "in a tight loop")
             result = report[title] = contest(jobs[command], command, rounds, pause_ms)
             print(f"{title:48} {result['lost']} of {rounds} rounds lost ({result['won_mib']} MiB), "
-                  f"{result['refused']} refused; {result['tries']} tries in {result['seconds']:.1f} s", flush=True)
+                  f"{result['refused']} refused; {result['tries']} tries in {result['seconds']:.1f} s",
+                  flush=True)
             missed += [title] if has_goal and result["lost"] else []
     finally:
         finish(list(jobs.values()))
@@ -98,7 +99,8 @@ def main() -> int:
     report: Answer = {}
     try:
         with private_quotas():
-            missed = [case for part in ([options.only] if options.only else parts) for case in parts[part](report)]
+            chosen = [options.only] if options.only else list(parts)
+            missed = [case for part in chosen for case in parts[part](report)]
     except (WorkerError, OSError) as error:
         print(f"reserve.py: {error}", file=sys.stderr)
         return 2

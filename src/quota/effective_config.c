@@ -152,10 +152,12 @@ void config_read(struct effective_config *config)
     name_default_quota(config);
     config->differs_from_start = false;
     read_scheduler(config, &environment);
-    /* A pod keeps the limit that it was scheduled with. */
-    bool keeps_limit =
-        limits_have_memory(&config->hami.settings.limits) && !limits_have_memory(&config->environment.limits);
-    if (config->environment_is_valid && !keeps_limit)
+    /* A reservation does not lower the limit that a pod was scheduled with. */
+    struct limits *own = &config->environment.limits;
+    if (limits_give_reserve(own) && !limits_have_memory(own) &&
+        limits_have_memory(&config->hami.settings.limits))
+        own->memory = LIMIT_FRACTION | LIMIT_WHOLE;
+    if (config->environment_is_valid)
         config->environment_is_valid =
             settings_complete_reserve(&config->environment, &config->environment_error);
     variables_free(&environment.overrides);

@@ -122,11 +122,6 @@ static uint64_t target(const struct reservation *reservation, uint64_t apart)
     return saturating_sub(held_file_wanted(reservation->file), used) / PIECE_UNIT * PIECE_UNIT;
 }
 
-static uint64_t usable_free_bytes(const struct reservation *reservation)
-{
-    return saturating_sub(rm_device_free_bytes(&reservation->device), UNUSABLE_FREE_MAX);
-}
-
 /* Memory that was lost long ago is not made up from a neighbour's hand-over. */
 static uint64_t may_take(const struct reservation *reservation)
 {
@@ -144,25 +139,45 @@ static uint64_t may_take(const struct reservation *reservation)
     return saturating_sub(free_bytes, owed);
 }
 
-/* A pending charge counts as used, since memory may have been given up for it. */
-static uint64_t missing_bytes(const struct reservation *reservation, uint64_t elsewhere)
+static uint64_t driver_room(const struct reservation *reservation)
 {
     int64_t until = reservation->file->driver_needs_until;
     if (until && clock_host_ns() >= until)
         reservation->file->driver_needs_until = until = 0;
-    uint64_t apart = elsewhere + pending_bytes(reservation) + (until ? DRIVER_ROOM : 0);
+    return until ? DRIVER_ROOM : 0;
+}
+
+/* A pending charge counts as used, since memory may have been given up for it. */
+static uint64_t missing_bytes(const struct reservation *reservation, uint64_t elsewhere)
+{
+    uint64_t apart = elsewhere + pending_bytes(reservation) + driver_room(reservation);
     return saturating_sub(target(reservation, apart), reservation_held(reservation));
 }
 
+static uint64_t exiting_bytes(const struct held_file *file)
+{
+    uint64_t pages = 0;
+    for (uint32_t index = 0; index < min_u64(file->user_count, LEDGER_SLOTS); index++)
+        pages += file->users[index].is_exiting ? (uint32_t)file->users[index].pages : 0;
+    return pages * LEDGER_PAGE;
+}
+
 /* Returns how much is still missing. Memory that was the job's and is lying free is taken in one piece: freed
- * pages are scrubbed first, and another program's request would come between two of ours. */
+ * pages are scrubbed first, and another program's request would come between two of ours. A request for too
+ * much waits as long and then fails, so the first is for no more than exiting processes are about to free. */
 static uint64_t fill(struct reservation *reservation, uint64_t elsewhere, uint64_t allowed, bool is_urgent)
 {
+    uint64_t expected = saturating_sub(exiting_bytes(reservation->file), UNUSABLE_FREE_MAX);
     for (;;) {
-        uint64_t missing = missing_bytes(reservation, elsewhere);
-        uint64_t wanted = min_u64(missing, allowed), taken = pieces_take(reservation, wanted, is_urgent);
-        if (!taken && wanted > PIECE_UNIT)
-            taken = pieces_take(reservation, min_u64(wanted, usable_free_bytes(reservation)), is_urgent);
+        uint64_t missing = missing_bytes(reservation, elsewhere), wanted = min_u64(missing, allowed);
+        uint64_t room = driver_room(reservation), taken = 0;
+        if (!room)
+            taken = pieces_take(reservation, expected ? min_u64(wanted, expected) : wanted, is_urgent);
+        if (!taken && wanted) {
+            uint64_t usable =
+                saturating_sub(rm_device_free_bytes(&reservation->device), room + UNUSABLE_FREE_MAX);
+            taken = pieces_take(reservation, min_u64(wanted, usable), is_urgent);
+        }
         if (!taken)
             return missing;
         allowed -= taken;
@@ -208,10 +223,11 @@ void reservation_trim(struct reservation *reservation, uint64_t granted)
 
 uint64_t reservation_leave_driver_room(struct reservation *reservation)
 {
-    uint64_t lacking = saturating_sub(DRIVER_ROOM, rm_device_free_bytes(&reservation->device));
-    if (lacking)
+    uint64_t free_bytes = rm_device_free_bytes(&reservation->device);
+    if (free_bytes <
+        DRIVER_ROOM + saturating_sub(reservation_unused(reservation), reservation_held(reservation)))
         reservation->file->driver_needs_until = clock_host_ns() + DRIVER_ROOM_FOR;
-    return lacking;
+    return saturating_sub(DRIVER_ROOM, free_bytes);
 }
 
 void reservation_note_hand_over(struct reservation *reservation, bool is_in_progress)

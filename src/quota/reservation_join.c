@@ -249,8 +249,8 @@ bool reservation_is_intact(const struct reservation *reservation)
 /* The mapping alone would keep the file alive. */
 void reservation_abandon(struct reservation *reservation)
 {
-    mmap(reservation->file, sizeof *reservation->file, PROT_READ | PROT_WRITE,
-         MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    (void)mmap(reservation->file, sizeof *reservation->file, PROT_READ | PROT_WRITE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
 int reservation_fd(const struct reservation *reservation)

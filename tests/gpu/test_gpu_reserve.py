@@ -16,7 +16,8 @@ def test_a_job_keeps_its_reservation_beside_a_neighbour_in_a_tight_loop(machine)
     quota = machine.quota("--reserve", "4G")
     job, parent = quota.start(phases()), quota.start(phases())
     job.ask("init")
-    assert abs(settled(lambda: machine.card.memory().used - before - 4 * GIB, lambda off: abs(off) < 32 * MIB)) < 32 * MIB
+    off = settled(lambda: abs(machine.card.memory().used - before - 4 * GIB), lambda off: off < 32 * MIB)
+    assert off < 32 * MIB
     status = quota.status()
     assert status["reserved_bytes"] - 2 * MIB < status["used_bytes"] + status["held_bytes"] <= 4 * GIB
     quota.agreed_count("at rest")

@@ -1,13 +1,15 @@
 """What the node directory shows of jobs, `kill`, `set --reserve`, and records that are damaged or forged."""
 
 import contextlib
+import fcntl
 import os
+import random
 import signal
 import socket
 import time
 
 import pytest
-from harness import CONTEXT_BYTES, GIB, MIB
+from harness import CONTEXT_BYTES, GIB, MIB, rm
 from harness.host import STAGED_CLI, STAGED_LIBRARY
 from harness.machine import hold, preloading
 from harness.node import RUNNING, encode_record, node_dir, publish, record_path
@@ -199,6 +201,30 @@ def test_damaged_and_special_files_are_passed_over(machine):
         top = machine.json("top")
         assert top["queue"] == [] and [quota["name"] for quota in top["other_quotas"]] == ["forged"]
         assert not record_path(20).exists()
+
+
+def test_a_forged_reservation_crashes_and_hangs_no_neighbour(machine):
+    job = reserving(machine, "1G")
+    job("c = rm.Client(); c.allocate(2 * MIB)")
+    [real] = node_dir().glob("*.held")
+    good, choose = real.read_bytes(), random.Random(1)
+    forged = real.with_name(record_path(1).stem + "".join(real.suffixes))
+    neighbour = machine.job("8G", name="neighbour")
+    neighbour("c = rm.Client()")
+    head = 256
+    with forged.open("wb", buffering=0) as file:
+        fcntl.lockf(file, fcntl.LOCK_EX, 1)
+        # With another quota's key and every size at its largest, it is believed up to the card's size.
+        file.write(good[:16] + b"\xff" * 64 + good[80:88] + b"\xff" * 8 + bytes(len(good) - 96))
+        wait_until(lambda: neighbour("rm.status_of(lambda: c.free(c.allocate(2 * MIB)[0]))") == rm.NO_MEMORY)
+        for size in [0, 8, head, len(good) - 1, 1 << 40] + [len(good)] * 5:
+            body = choose.choice([b"\xff" * len(good), choose.randbytes(len(good))])
+            os.pwrite(file.fileno(), good[:8] + body[8:], 0)
+            file.truncate(size)
+            output(machine.cli("devices"))
+            assert neighbour("rm.status_of(c.allocate, 2 * MIB)") in (0, rm.NO_MEMORY)
+            assert job("rm.status_of(c.allocate, 2 * MIB)") == 0
+    everything_works(machine)
 
 
 @pytest.mark.parametrize("heartbeat", [None, (1 << 63) - 1, -1 << 63])

@@ -55,7 +55,7 @@ def reserving(machine, size="4G", **settings):
 def test_used_and_held_memory_add_up_to_the_reservation(new_machine, driver):
     machine = new_machine("--driver", driver)
     job = reserving(machine)
-    for step in "cuda.start()", "a = cuda.alloc(GIB)", "b = cuda.alloc(6 * MIB)", "cuda.free(a)", "cuda.reset()":
+    for step in "cuda.start()", "a = cuda.alloc(GIB)", "cuda.alloc(6 * MIB)", "cuda.free(a)", "cuda.reset()":
         job(step)
         card_reaches(machine, 4 * GIB)
     assert machine.used(1) == 0
@@ -84,6 +84,21 @@ def test_a_later_process_makes_its_context_on_a_full_card(machine):
     second(f"cuda.start(); cuda.alloc({4 * GIB - 2 * CONTEXT_BYTES})")
 
 
+def test_a_context_can_be_made_on_a_full_card_after_part_of_the_reservation_was_lost(machine):
+    holder, worker, outsider = reserving(machine), reserving(machine), machine.worker()
+    pid = holder("c = rm.Client(); c.allocate(2 * MIB); os.getpid()")
+    worker("c = rm.Client(); c.allocate(GIB)")
+    card_reaches(machine, 4 * GIB)
+    os.kill(pid, signal.SIGSTOP)
+    machine.kill(worker)
+    fill_beside(machine, outsider, 3 * GIB)
+    os.kill(pid, signal.SIGCONT)
+    for _ in range(5):
+        later = reserving(machine)
+        assert later("cuda.code_of(cuda.start)") == 0
+        later.close()
+
+
 def test_memory_above_the_reservation_is_available_but_not_promised(machine):
     job, outsider = reserving(machine, "1G", MEMORY="4G"), machine.worker()
     job("c = rm.Client(); handle, _ = c.allocate(3 * GIB)")
@@ -94,7 +109,8 @@ def test_memory_above_the_reservation_is_available_but_not_promised(machine):
         rm.NO_MEMORY, 0, rm.NO_MEMORY]
 
 
-@pytest.mark.parametrize("way", ["c.free(handle)", "c.free(c.device)", "c.close()", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize("way", ["c.free(handle)", "c.free(c.device)", "c.close()",
+                                 "os.kill(os.getpid(), 9)"])
 def test_a_neighbour_in_a_tight_loop_wins_nothing(machine, tmp_path, way):
     holder, neighbour = reserving(machine), machine.preloaded(LEDGER=tmp_path / "other.ledger")
     holder("c = rm.Client(); c.allocate(2 * MIB)")
@@ -187,7 +203,8 @@ def test_a_forked_child_that_uses_no_gpu_holds_nothing(machine):
 
 def test_a_program_that_closes_every_descriptor_reserves_again(machine):
     job = reserving(machine)
-    job("c = rm.Client(); c.allocate(GIB); os.closerange(c.fd, 1024); files = [open('/dev/null') for _ in range(9)]")
+    job("c = rm.Client(); c.allocate(GIB); os.closerange(c.fd, 1024)")
+    job("files = [open('/dev/null') for _ in range(9)]")
     job("c = rm.Client(); c.allocate(2 * MIB)")
     card_reaches(machine, 4 * GIB)
     assert job("[file.read() for file in files]") == [""] * 9
@@ -214,7 +231,8 @@ def test_it_works_under_hami(machine, tmp_path):
 
 
 def inside(machine, outer_flags, inner_flags, name):
-    return machine.job(name="outer", flags=outer_flags, inside=[CLI, "run", "--name", name, *inner_flags, "--"])
+    inner = [CLI, "run", "--name", name, *inner_flags, "--"]
+    return machine.job(name="outer", flags=outer_flags, inside=inner)
 
 
 def test_a_reservation_counts_against_the_limit_around_it(machine):
