@@ -45,6 +45,7 @@ def private_quotas() -> Iterator[Path]:
     """Keeps the benchmark's quotas apart from the user's."""
     with tempfile.TemporaryDirectory(prefix="gpuquota-bench-") as folder:
         os.environ["GPUQUOTA_DIR"] = folder
+        os.environ["XDG_STATE_HOME"] = folder
         yield Path(folder)
 
 

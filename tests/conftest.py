@@ -33,12 +33,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def isolated_settings(tmp_path_factory, monkeypatch):
-    """Keeps every test away from the user's quotas, and lets a sanitized library run in ordinary programs."""
+    """Keeps every test away from the user's quotas and history, and lets a sanitized library run anywhere."""
     for name in [name for name in os.environ if name.startswith("GPUQUOTA_")]:
         monkeypatch.delenv(name)
     # Not in tmp_path, which tests hand to the simulator or expect to be empty.
     monkeypatch.setenv("GPUQUOTA_DIR", str(tmp_path_factory.mktemp("quotas")))
     monkeypatch.setenv("GPUQUOTA_NODE_DIR", str(tmp_path_factory.mktemp("node")))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     if SANITIZER_RUNTIME:
         # Python and the shell leak by design. The unit tests are checked for leaks.
         monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0:handle_segv=0")
