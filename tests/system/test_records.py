@@ -214,8 +214,8 @@ def test_a_forged_reservation_crashes_and_hangs_no_neighbour(machine):
     head = 256
     with forged.open("wb", buffering=0) as file:
         fcntl.lockf(file, fcntl.LOCK_EX, 1)
-        # With another quota's key and every size at its largest, it is believed up to the card's size.
-        file.write(good[:16] + b"\xff" * 64 + good[80:88] + b"\xff" * 8 + bytes(len(good) - 96))
+        # With another quota's key and the largest size, it is believed up to the card's size.
+        file.write(good[:16] + b"\xff" * 8 + bytes(56) + good[80:88] + b"\xff" * 8 + bytes(len(good) - 96))
         wait_until(lambda: neighbour("rm.status_of(lambda: c.free(c.allocate(2 * MIB)[0]))") == rm.NO_MEMORY)
         for size in [0, 8, head, len(good) - 1, 1 << 40] + [len(good)] * 5:
             body = choose.choice([b"\xff" * len(good), choose.randbytes(len(good))])
