@@ -18,7 +18,7 @@ export CMAKE_FLAGS JOBS PYTHON SYSROOTS
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS) -- --no-print-directory
 
-.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-portable test-package stress fuzz bench lint install package clean
+.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-portable test-package test-wheel stress fuzz bench lint install package clean
 
 all:
 	@scripts/need build
@@ -59,6 +59,10 @@ test-portable: tests
 test-package: tests package
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_package.py $(PYTEST_FLAGS)
 
+test-wheel: tests
+	@scripts/need wheel lint
+	$(PYTHON) -m pytest -q -ra tests/deploy/test_wheel.py $(PYTEST_FLAGS)
+
 stress: tests
 	tests/stress/run $(or $(SEED),1) full
 
@@ -81,7 +85,7 @@ install: all
 		scripts/stage $(BUILD) "$$manual" "$(DESTDIR)$(PREFIX)"
 
 package:
-	@scripts/need build install
+	@scripts/need build install wheel
 	@scripts/package $(PROCESSOR)
 
 clean:

@@ -236,6 +236,23 @@ int ledger_reopen(const struct ledger *ledger)
     return fd;
 }
 
+void *ledger_pin(const struct ledger *ledger, int fd, int *kept_fd, struct error *error)
+{
+    void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
+    if (pin == MAP_FAILED) {
+        fail(error, "cannot map the ledger %s: %s", ledger->path, errno_text(errno));
+        return NULL;
+    }
+    *kept_fd = file_keep_locks(fd, pin);
+    return pin;
+}
+
+void ledger_unpin(void *pin, int kept_fd)
+{
+    file_drop_locks(kept_fd, pin);
+    munmap(pin, 1);
+}
+
 const char *ledger_errno_text(void)
 {
     switch (errno) {

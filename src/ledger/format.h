@@ -19,10 +19,11 @@ enum {
 };
 
 /* Lock offsets in the file. Whoever has it open holds a read lock on the first; a slot's owner holds a write
- * lock on the slot's. */
+ * lock on the slot's, and an interval's owner on the interval's. */
 enum {
     LOCK_PRESENCE = 0,
-    LOCK_FIRST_SLOT = 1
+    LOCK_FIRST_SLOT = 1,
+    LOCK_FIRST_INTERVAL = 4096
 };
 
 /* Shared memory has cells of its own, so a row's cell of that kind holds the slot's pending charges. */
@@ -76,6 +77,12 @@ struct ledger_schedule {
     } pages[LEDGER_GPUS];
 };
 
+/* See intervals.c. */
+struct ledger_intervals {
+    _Atomic uint64_t next;
+    _Atomic uint64_t open[LEDGER_INTERVALS / 64]; /* a bit for each */
+};
+
 struct ledger_header {
     struct ledger_layout layout;
     uint64_t id;
@@ -99,7 +106,8 @@ struct ledger_header {
     char uncounted_reason[LEDGER_REASON];
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
     _Atomic uint64_t oversized_limit; /* see ledger_note_oversized_limit */
-    char reserved[1824];
+    char reserved[1752];
+    struct ledger_intervals intervals;
     struct ledger_placement placement;
     struct ledger_schedule schedule;
     _Atomic uint64_t boot_id;   /* a hash of the boot to which the stored instants belong */
@@ -154,7 +162,7 @@ struct ledger_row {
     struct txn_record records[2];
     _Atomic uint32_t exported; /* pages that it has turned into shared memory and still holds */
     _Atomic uint32_t peak, refusals;
-    uint32_t reserved;
+    _Atomic uint32_t interval_peak; /* of the interval with this row's index, not of the slot */
     _Atomic uint64_t gpu_ns, wait_ns;
 };
 
@@ -217,6 +225,7 @@ ASSERT_OFFSET(ledger_header, gpu_limits, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, generation, 2800);
 ASSERT_OFFSET(ledger_header, lookup_sequences, 2812);
+ASSERT_OFFSET(ledger_header, intervals, 5232);
 ASSERT_OFFSET(ledger_header, placement, 5304);
 ASSERT_OFFSET(ledger_header, schedule, 6624);
 ASSERT_OFFSET(ledger_header, boot_id, 8176);
@@ -238,4 +247,5 @@ ASSERT_OFFSET(ledger_file, rows, 294912);
 ASSERT_OFFSET(ledger_file, shared_mem, 4751360);
 ASSERT_OFFSET(ledger_file, extension, LEDGER_FILE_SIZE);
 ASSERT_SIZE(ledger_file, LEDGER_EXTENDED_SIZE);
+static_assert(LEDGER_INTERVALS <= LEDGER_SLOTS, "each interval needs a row");
 static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics between processes must be lock-free");

@@ -29,6 +29,11 @@ bool ledger_allocate(const struct ledger *ledger, const void *section, size_t si
 int ledger_reopen(const struct ledger *ledger); /* -1 if the path no longer leads to the same file */
 const char *ledger_errno_text(void);            /* why reopening or allocating has failed */
 
+/* Takes over a descriptor from ledger_reopen, and keeps its locks until ledger_unpin, even if the program
+ * closes all descriptors. On failure it returns NULL, and leaves the descriptor open. */
+void *ledger_pin(const struct ledger *ledger, int fd, int *kept_fd, struct error *error);
+void ledger_unpin(void *pin, int kept_fd);
+
 /* lifecycle.c. This one fails with EEXIST if another process was first. */
 bool ledger_create(struct ledger_location location, const struct ledger_params *params);
 

@@ -19,6 +19,7 @@ enum {
     LEDGER_GPUS = 128,
     LEDGER_SLOTS = 1088,
     LEDGER_SHARED_MEM_MAX = 4096, /* for each GPU */
+    LEDGER_INTERVALS = 512,
     LEDGER_FAILURES = 4,
     LEDGER_FAILURE_HOLDERS = 128,
     LEDGER_LOOKUP_KEYS = 32,
@@ -335,6 +336,26 @@ struct holdings {
 
 void ledger_holdings(const struct ledger *ledger, int gpu, struct holdings *holdings);
 uint64_t holdings_bytes(const uint32_t pages[KIND_COUNT]);
+
+/* ---- Intervals (intervals.c): the peak use between two instants. They may overlap in any way, and affect
+ * neither each other nor the quota's own peaks. ---- */
+
+struct ledger_interval {
+    struct ledger *ledger;
+    uint32_t index;
+    int kept_fd; /* these two as in a slot */
+    void *pin;
+};
+
+/* Reap first, or what dead processes hold will count. Also closes the intervals of dead processes. */
+bool ledger_interval_open(struct ledger *ledger, struct ledger_interval *interval, struct error *error);
+void ledger_interval_close(struct ledger_interval *interval);
+
+/* For a GPU that is counted. False if the ledger is damaged. */
+bool ledger_interval_peak(const struct ledger_interval *interval, int gpu, uint64_t *bytes);
+
+/* Use up to this figure is no new peak of any open interval. NO_LIMIT if none is open. */
+uint64_t ledger_lowest_interval_peak(const struct ledger *ledger, int gpu);
 
 /* ---- Reaping (reap.c): refunding what dead slots and abandoned shared memory hold on one GPU. ---- */
 

@@ -15,6 +15,7 @@ enum entry_type {
     ENTRY_CHARGE,      /* the text is the file name of the library that called the driver */
     ENTRY_IMPORT,
     ENTRY_REFUND,
+    ENTRY_MARK, /* the text is the program's label for this instant; it has a PID and a rank, but no slot */
 };
 
 struct profile_entry {

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "ledger/txn.h"
@@ -179,11 +178,7 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
     if (fd < 0)
         return fail(error, "cannot join the ledger %s: %s", ledger->path, ledger_errno_text());
     if (lock_free_slot(ledger, fd, ctl, &slot->slot_index)) {
-        void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
-        if (pin != MAP_FAILED)
-            slot->pin = pin;
-        else
-            fail(error, "cannot map the ledger %s: %s", ledger->path, errno_text(errno));
+        slot->pin = ledger_pin(ledger, fd, &slot->kept_fd, error);
     } else if (errno != EAGAIN) {
         fail(error, "cannot lock the ledger %s: %s", ledger->path, errno_text(errno));
     } else {
@@ -194,17 +189,14 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
         close(fd);
         return false;
     }
-    slot->kept_fd = file_keep_locks(fd, slot->pin);
     init_slot(ledger, params, slot);
     return true;
 }
 
 void ledger_leave(struct ledger_slot *slot)
 {
-    if (slot->pin) {
-        file_drop_locks(slot->kept_fd, slot->pin);
-        munmap(slot->pin, 1);
-    }
+    if (slot->pin)
+        ledger_unpin(slot->pin, slot->kept_fd);
     slot->pin = NULL;
 }
 

@@ -35,7 +35,8 @@ bool txn_begin(struct txn *txn, const struct ledger *ledger, int gpu)
 {
     struct ledger_gpu *entry = gpu_entry(ledger, gpu);
     for (;;) {
-        *txn = (struct txn){.entry = entry,
+        *txn = (struct txn){.ledger = ledger,
+                            .entry = entry,
                             .rows = gpu_rows(ledger, gpu),
                             .shared_mem = gpu_shared_mem(ledger, gpu),
                             .head = entry->head,
@@ -49,7 +50,7 @@ bool txn_begin(struct txn *txn, const struct ledger *ledger, int gpu)
         /* A record is rewritten only after the head has left it. */
         if (entry->head != txn->head)
             continue;
-        txn->used = totals >> 32;
+        txn->used = txn->used_before = totals >> 32;
         txn->pending = (uint32_t)totals;
         txn->peak = targets >> 32;
         return apply_to_cell(txn, (uint16_t)targets, words[0]) &&
@@ -76,6 +77,8 @@ void txn_set(struct txn *txn, uint16_t cell, uint64_t pages)
 
 bool txn_commit(struct txn *txn, uint32_t writer)
 {
+    if (txn->used < txn->used_before)
+        intervals_raise(txn);
     /* Each slot has two records, and writes the one that the head does not point to. */
     uint32_t number = 2 * writer + ((uint16_t)txn->head == 2 * writer + 1);
     struct txn_record *record = record_numbered(txn, number);

@@ -15,11 +15,12 @@
 #include "ledger/internal.h"
 
 struct txn {
+    const struct ledger *ledger;
     struct ledger_gpu *entry;
     struct ledger_row *rows;
     struct shared_mem *shared_mem;
     uint64_t head;
-    uint64_t used, pending, peak; /* pages */
+    uint64_t used_before, used, pending, peak; /* pages */
     unsigned changes;
     uint16_t cells[2];
     uint64_t words[2];
@@ -42,3 +43,6 @@ uint32_t txn_get(const struct txn *txn, uint16_t cell);
 /* At most two different cells in one transaction. */
 void txn_set(struct txn *txn, uint16_t cell, uint64_t pages);
 bool txn_commit(struct txn *txn, uint32_t writer);
+
+/* intervals.c. For a transaction that is about to lower the use. */
+void intervals_raise(const struct txn *txn);

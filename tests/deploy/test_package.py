@@ -5,7 +5,7 @@ import platform
 import shutil
 
 import pytest
-from harness.deploy import filled
+from harness.deploy import check_pip_installation, filled
 from harness.host import STAGED_CLI, STAGED_LIBRARY, PrivateHost
 from harness.paths import BUILD_DIR, CLI, ROOT
 from harness.process import PLAIN_ENVIRONMENT, output, run
@@ -78,6 +78,11 @@ def test_the_tarball_runs_from_anywhere(host, packages):
     output(host.run("tar", "-C", "/run", "-xf", packages / f"{TARBALL}.tar.gz"))
     output(host.run("mv", f"/run/{TARBALL}", "/run/some where"))
     check_installation(host, "/run/some where", [packages.parent, ROOT])
+
+
+def test_the_portable_wheel(host, packages):
+    wheel = f"gpuquota-{VERSION}-py3-none-manylinux2014_{platform.machine()}.whl"
+    check_pip_installation(host, packages / wheel, [packages.parent])
 
 
 def test_make_install_from_a_clone(host, clone, tmp_path):

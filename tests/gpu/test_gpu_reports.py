@@ -8,7 +8,7 @@ import pytest
 from harness import GIB, MIB
 from harness.gpu import (ANSWER_SECONDS, NCCL_SETTINGS, QUOTA, WORKLOADS, mib, python_workload, record,
                          same_mib)
-from harness.paths import CLI
+from harness.paths import CLI, ROOT
 
 TRAINING = """
 import torch
@@ -92,6 +92,23 @@ def test_a_refusal_is_explained_fixed_and_reported(machine, card, tmp_path):
     gpu = reported_gpu(report, card)
     record("report", peak_mib=mib(gpu["peak_bytes"]), driver_mib=mib(phase_peak), refusals=gpu["refusals"])
     assert same_mib(gpu["peak_bytes"], phase_peak) and gpu["refusals"] > 0
+
+
+def test_python_gets_the_exact_peak_of_a_block(machine, card):
+    quota = machine.quota("--memory", f"{QUOTA // MIB}M")
+    search_path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+    workload = quota.start(python_workload("peaks.py", needs=["torch"]), {"PYTHONPATH": search_path})
+    workload.ask("hold", 2 * GIB)
+    run_peak = quota.agreed_count("with 2 GiB")
+    workload.ask("hold", GIB)
+    held = quota.agreed_count("with 1 GiB")
+    workload.ask("hold", 0)
+    idle = quota.agreed_count("with nothing")
+    found = workload.ask("spikes", GIB)
+    record("python", peak_mib=mib(found["outer"]), driver_mib=mib(held), block_us=found["block_us"],
+           usage_us=found["usage_us"])
+    assert same_mib(found["outer"], held) and same_mib(found["inner"], held - GIB // 2)
+    assert same_mib(found["used"], idle) and same_mib(found["run_peak"], run_peak)
 
 
 @pytest.mark.lengthy

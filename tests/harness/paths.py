@@ -12,6 +12,8 @@ LIBRARY = BUILD_DIR / "libgpuquota.so"
 SIMULATOR = BUILD_DIR / "gpuquota-sim"
 PROGRAMS = BUILD_DIR / "tests" / "system"
 FILL = BUILD_DIR / "tests" / "deploy" / "fill-gpu"
+# Code that gives a worker the checkout's Python module.
+IMPORT_MODULE = f"import sys; sys.path.append({str(ROOT / 'python')!r}); import gpuquota\n"
 
 
 def find_asan_runtime() -> str:

@@ -25,7 +25,7 @@ def output(machine, *command, env=None):
     return result.stdout
 
 
-def test_it_exports_only_what_it_interposes():
+def test_it_exports_only_what_it_interposes_and_what_the_python_module_calls():
     exported = {line.split()[-1] for line in tool("nm", "-D", "--defined-only").splitlines()}
     listed = (TESTS / "system" / "exports.txt").read_text().split()
     assert exported == set(listed), "a new hook belongs in exports.txt"

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "fixture.h"
-#include "ledger/format.h"
+#include "ledger/txn.h"
 #include "util/clock.h"
 #include "util/hash.h"
 
@@ -218,6 +218,48 @@ TEST(stops_and_kills_at_any_instruction_delay_nobody_and_leave_no_drift)
     holder_leave(&keeper);
 }
 
+static uint64_t peak_of(const struct ledger_interval *interval)
+{
+    uint64_t bytes;
+    assert_true(ledger_interval_peak(interval, 0, &bytes));
+    return bytes;
+}
+
+TEST(a_delayed_writer_does_not_bring_earlier_use_into_an_interval)
+{
+    struct holder late = holder_join(), other = holder_join();
+    assert_true(holder_take(&late, MIB, NO_LIMIT) && holder_take(&other, 8 * MIB, NO_LIMIT));
+    struct txn txn;
+    assert_true(txn_begin(&txn, &fixture.ledger, 0));
+    txn_set(&txn, slot_cell(late.slot.slot_index, KIND_DATA), 0);
+    ledger_refund(&fixture.ledger, 0, &other.slot, &other.slot, KIND_DATA, 8 * MIB);
+    struct ledger_interval interval;
+    assert_true(ledger_interval_open(&fixture.ledger, &interval, &fixture.error));
+    assert_false(txn_commit(&txn, late.slot.slot_index));
+    assert_int_equal(peak_of(&interval), MIB);
+    ledger_interval_close(&interval);
+    holder_leave(&late);
+    holder_leave(&other);
+}
+
+TEST(an_interval_has_every_spike_beside_a_busy_writer)
+{
+    struct holder holder = holder_join();
+    assert_true(holder_take(&holder, MIB, NO_LIMIT));
+    pid_t child = start_churning();
+    for (uint64_t round = 0; round < 2000; round++) {
+        struct ledger_interval interval;
+        uint64_t spike = round % 3 * 64 * MIB;
+        assert_true(ledger_interval_open(&fixture.ledger, &interval, &fixture.error));
+        assert_true(holder_take(&holder, spike, NO_LIMIT));
+        ledger_refund(&fixture.ledger, 0, &holder.slot, &holder.slot, KIND_DATA, spike);
+        assert_in_range(peak_of(&interval), MIB + spike, 9 * MIB + spike);
+        ledger_interval_close(&interval);
+    }
+    signal_and_wait(child, SIGKILL);
+    holder_leave(&holder);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -230,6 +272,8 @@ int main(void)
         FIXTURE_TEST(shared_memory_is_charged_once_while_any_lock_remains),
         FIXTURE_TEST(a_reaper_with_another_device_node_does_not_refund_shared_memory),
         FIXTURE_TEST(stops_and_kills_at_any_instruction_delay_nobody_and_leave_no_drift),
+        FIXTURE_TEST(a_delayed_writer_does_not_bring_earlier_use_into_an_interval),
+        FIXTURE_TEST(an_interval_has_every_spike_beside_a_busy_writer),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

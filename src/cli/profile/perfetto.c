@@ -12,11 +12,11 @@ static void begin_event(struct json *json, const struct gpu_snapshot *gpu, const
     json_begin(json, NULL, '{');
     json_text(json, "name", name);
     json_text(json, "ph", phase);
-    json_count(json, "pid", gpu->number + 1);
-    json_count(json, "tid", gpu->number + 1);
+    json_count(json, "pid", gpu ? gpu->number + 1 : 0);
+    json_count(json, "tid", gpu ? gpu->number + 1 : 0);
     json_number(json, "ts", (double)at / MICROSECOND);
     if (*phase == 'i')
-        json_text(json, "s", "p");
+        json_text(json, "s", gpu ? "p" : "g");
     json_begin(json, "args", '{');
 }
 
@@ -75,6 +75,18 @@ static void write_limits_and_failures(struct json *json, const struct timeline *
     }
 }
 
+/* They belong to no GPU, so their scope is global. */
+static void write_marks(struct json *json, const struct timeline *timeline)
+{
+    for (size_t i = 0; i < timeline->mark_count; i++) {
+        const struct mark *mark = &timeline->marks[i];
+        begin_event(json, NULL, "i", mark->label, mark->at);
+        json_index(json, "pid", mark->pid);
+        json_index(json, "rank", mark->rank);
+        end_event(json);
+    }
+}
+
 bool timeline_write_trace(FILE *out, const struct timeline *timeline)
 {
     const struct quota_snapshot *quota = timeline->quota;
@@ -92,6 +104,7 @@ bool timeline_write_trace(FILE *out, const struct timeline *timeline)
         done &= write_counters(&json, timeline, gpu, BY_LIBRARY) &&
                 write_counters(&json, timeline, gpu, BY_PROCESS);
     }
+    write_marks(&json, timeline);
     json_end(&json, ']');
     json_begin(&json, "otherData", '{');
     json_text(&json, "command", quota->command);

@@ -58,6 +58,13 @@ struct step {
     uint32_t series[GROUPINGS]; /* indexes into the timeline's names */
 };
 
+/* An instant that the program has labelled. */
+struct mark {
+    int64_t at;
+    int32_t pid, rank;
+    char label[80];
+};
+
 struct timeline {
     const struct quota_snapshot *quota;
     const struct recorder *recorder;
@@ -67,6 +74,8 @@ struct timeline {
     struct series_names series[GROUPINGS];
     size_t step_count;
     struct step *steps; /* in order of time */
+    size_t mark_count;
+    struct mark *marks; /* likewise */
 };
 
 bool timeline_build(struct timeline *timeline, const struct recorder *recorder,

@@ -93,8 +93,6 @@ static struct log_owner *owner_of(struct timeline_builder *builder, const struct
 
 static void take_entry(struct timeline_builder *builder, struct profile_entry *entry)
 {
-    entry->text[sizeof entry->text - 1] = '\0';
-    str_sanitize(entry->text);
     struct log_owner *owner = owner_of(builder, entry);
     owner->active_at = entry->at;
     uint64_t key = key_of(entry->slot_index, entry->generation, entry->block);
@@ -116,6 +114,26 @@ static void take_entry(struct timeline_builder *builder, struct profile_entry *e
                                           .tag = entry->tag,
                                           .library = series_for(builder, BY_LIBRARY, &library)};
     hashtable_insert(&builder->live_allocations, &allocation->node, key);
+}
+
+static void take_mark(struct timeline_builder *builder, const struct profile_entry *entry)
+{
+    struct timeline *timeline = builder->timeline;
+    int64_t at = entry->at - timeline->recorder->started_at;
+    if (at < 0 || at > timeline->length)
+        return;
+    struct mark *mark = ARRAY_PUSH(timeline->marks, timeline->mark_count);
+    builder->out_of_memory |= !mark;
+    if (!mark)
+        return;
+    *mark = (struct mark){.at = at, .pid = entry->pid, .rank = entry->rank};
+    str_copy(mark->label, sizeof mark->label, entry->text);
+}
+
+static int by_time(const void *left, const void *right)
+{
+    const struct mark *a = left, *b = right;
+    return (a->at > b->at) - (a->at < b->at);
 }
 
 static void end_with_their_processes(struct timeline_builder *builder)
@@ -213,21 +231,30 @@ static void make_steps(const struct timeline_builder *builder)
 
 static bool is_valid(const struct profile_entry *entry)
 {
-    return entry->type >= ENTRY_PROCESS && entry->type <= ENTRY_REFUND && entry->at > 0 &&
+    return entry->type >= ENTRY_PROCESS && entry->type <= ENTRY_MARK && entry->at > 0 &&
            entry->at < NEVER / 2 && entry->bytes / LEDGER_PAGE <= UINT32_MAX;
 }
 
 static void build(struct timeline_builder *builder)
 {
     struct timeline *timeline = builder->timeline;
+    int64_t last = 0;
     for (struct profile_entry *entry = builder->entries; entry < builder->entries + builder->entry_count;
          entry++) {
         if (!is_valid(entry))
             continue;
-        take_entry(builder, entry);
-        if (timeline->is_truncated && entry->at > timeline->recorder->started_at)
-            timeline->length = entry->at - timeline->recorder->started_at;
+        entry->text[sizeof entry->text - 1] = '\0';
+        str_sanitize(entry->text);
+        if (entry->type == ENTRY_MARK)
+            take_mark(builder, entry);
+        else
+            take_entry(builder, entry);
+        last = max_i64(last, entry->at - timeline->recorder->started_at);
     }
+    if (timeline->is_truncated && last)
+        timeline->length = last;
+    if (timeline->marks)
+        qsort(timeline->marks, timeline->mark_count, sizeof *timeline->marks, by_time);
     end_with_their_processes(builder);
     hashtable_release(&builder->live_allocations);
     hashtable_release(&builder->owner_table);
@@ -272,6 +299,7 @@ bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
 void timeline_free(struct timeline *timeline)
 {
     free(timeline->steps);
+    free(timeline->marks);
     for (int grouping = 0; grouping < GROUPINGS; grouping++)
         free(timeline->series[grouping].items);
 }

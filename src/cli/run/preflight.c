@@ -21,7 +21,7 @@ enum {
 
 bool find_library(char path[PATH_MAX], struct error *error)
 {
-    static const char *const directories[] = {".", "../lib/gpuquota", "../lib"};
+    static const char *const directories[] = {".", "../lib/gpuquota", "../lib", "../libexec/gpuquota"};
     char directory[PATH_MAX], candidate[PATH_MAX];
     if (!realpath("/proc/self/exe", directory))
         return fail(error, "cannot find " LIBRARY " without /proc/self/exe: %s", strerror(errno));

@@ -50,9 +50,13 @@ static enum charge_result charge_level(const struct allocation *allocation, cons
     runtime_lock();
     enum charge_result result =
         ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, limit, &totals);
-    if (result == CHARGE_GRANTED && totals.used + totals.pending + bytes > totals.peak &&
-        !ledger_has_one_holder(level->ledger, level->gpu))
-        gpu_reap(hierarchy, account->gpu, fd, REAP_IF_CHEAP);
+    if (result == CHARGE_GRANTED && !ledger_has_one_holder(level->ledger, level->gpu)) {
+        uint64_t after = totals.used + totals.pending + bytes;
+        if (after > ledger_lowest_interval_peak(level->ledger, level->gpu))
+            gpu_reap(hierarchy, account->gpu, fd, REAP_NOW);
+        else if (after > totals.peak)
+            gpu_reap(hierarchy, account->gpu, fd, REAP_IF_CHEAP);
+    }
 
     for (int64_t deadline = 0; result == CHARGE_REFUSED;) {
         deadline = deadline ? deadline : clock_ns(CLOCK_MONOTONIC) + EXIT_WAIT_MAX;

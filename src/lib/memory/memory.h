@@ -49,6 +49,9 @@ extern THREAD_LOCAL bool memory_was_queried;
 void memory_correct_info(size_t *free_bytes, size_t *total);
 void memory_correct_total(size_t *total, CUdevice device);
 
+/* What the tightest level has free, or NO_LIMIT if none has a limit. The total is at most the card. */
+uint64_t memory_free_in_hierarchy(struct hierarchy *hierarchy, struct gpu *gpu, uint64_t *total);
+
 /* ---- Managed memory */
 
 CUresult managed_allocate(CUresult (*allocate)(CUdeviceptr *, size_t, unsigned), CUdeviceptr *address,
@@ -92,3 +95,6 @@ void pools_refund_released(void);
 
 /* For the library's constructor, with the ledger of each `run` above this process. */
 void profile_prepare(const char *ledger, void *unused);
+
+/* Labels this instant in every profile that is being recorded. */
+void profile_mark(const struct hierarchy *hierarchy, const char *label);

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "config/env.h"
 #include "ledger/profile_format.h"
 #include "lib/memory/allocation.h"
 #include "quota/paths.h"
@@ -155,6 +156,20 @@ void profile_log(const struct allocation *allocation, const struct caller_name *
     FOR_EACH_LEVEL (level, allocation->account)
         if (is_profiled(level->ledger))
             log_change(allocation, level, caller);
+}
+
+void profile_mark(const struct hierarchy *hierarchy, const char *label)
+{
+    struct profile_entry entry = {.at = clock_ns(CLOCK_MONOTONIC),
+                                  .pid = getpid(),
+                                  .rank = rank_of(environment_rank(), environment_local_rank()),
+                                  .type = ENTRY_MARK};
+    str_copy(entry.text, sizeof entry.text, label);
+    runtime_lock();
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (is_profiled(&hierarchy->levels[level]))
+            append(&hierarchy->levels[level], &entry);
+    runtime_unlock();
 }
 
 /* The first backtrace loads the unwinder with dlopen. That is safe here, but not later, when libcuda

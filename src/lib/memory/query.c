@@ -112,8 +112,7 @@ static void end_query(struct hierarchy *hierarchy)
     }
 }
 
-/* NO_LIMIT if no level has a limit. */
-static uint64_t free_in_hierarchy(struct hierarchy *hierarchy, struct gpu *gpu, uint64_t *total)
+uint64_t memory_free_in_hierarchy(struct hierarchy *hierarchy, struct gpu *gpu, uint64_t *total)
 {
     uint64_t limits[LEVELS_MAX], free_bytes = NO_LIMIT;
     *total = min_u64(gpu_limits(hierarchy, gpu, limits), gpu->id.size);
@@ -156,7 +155,7 @@ void query_on_memory(struct request *request)
     answer.good_until = reap_for_query(hierarchy, request, gpu);
     runtime_unlock();
 
-    answer.free_bytes = free_in_hierarchy(hierarchy, gpu, &answer.total);
+    answer.free_bytes = memory_free_in_hierarchy(hierarchy, gpu, &answer.total);
     for (int level = 0; level < hierarchy->depth; level++) {
         const struct ledger *ledger = &hierarchy->levels[level];
         int entry = ledger_wants_reserve(ledger) ? ledger_find_gpu(ledger, &gpu->id) : -1;
@@ -223,7 +222,7 @@ __attribute__((cold)) static void correct_unified_info(size_t *free_bytes, size_
         runtime_lock();
         gpu_reap(hierarchy, gpu, fd, REAP_IF_CHEAP);
         runtime_unlock();
-        uint64_t limit, left = free_in_hierarchy(hierarchy, gpu, &limit);
+        uint64_t limit, left = memory_free_in_hierarchy(hierarchy, gpu, &limit);
         end_query(hierarchy);
         if (free_bytes)
             *free_bytes = min_u64(*free_bytes, left);

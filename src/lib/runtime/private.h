@@ -28,6 +28,3 @@ void clients_drop_closed(int fd);
 
 /* This process's own slots in the hierarchy, or NULL if it has taken none. */
 const struct ledger_slot *process_slots(const struct hierarchy *hierarchy);
-
-/* Sets the error, and returns false. */
-bool fail_for_damage(const struct ledger *ledger, struct error *error);

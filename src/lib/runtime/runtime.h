@@ -26,7 +26,8 @@ typedef void request_handler(struct request *request);
 
 /* Every member is optional. */
 struct module {
-    /* Called when the ledgers are open, and again after a change of user. The descriptor is the request's. */
+    /* Called when the ledgers are open, and again after a change of user. The descriptor is the request's, or
+     * -1. */
     void (*start)(int fd);
     request_handler *handlers[REQUEST_UNREADABLE + 1];
     /* Takes the place of request_forward for the requests that have no handler, and for new objects. */
@@ -81,6 +82,9 @@ const char *runtime_node_dir(void);
 
 /* Touching a ledger that has been cut short raises SIGBUS. This looks for one, now and then. */
 void check_for_truncation(void);
+
+/* Sets the error, and returns false. */
+bool fail_for_damage(const struct ledger *ledger, struct error *error);
 
 /* Locked. Reports that memory cannot be counted, at most once a minute. True if it must be refused. */
 bool runtime_cannot_count(const char *reason);
