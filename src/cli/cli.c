@@ -10,6 +10,7 @@
 
 #include "config/env.h"
 #include "nvidia/rm_ioctl.h"
+#include "quota/paths.h"
 #include "util/bypass.h"
 
 static uintptr_t page_size;
@@ -60,7 +61,13 @@ void cli_init(int argc, char **argv)
     next_ioctl = ioctl;
     handle_sigbus();
     context_init(is_preloaded);
+    quota_labels_use_name_service();
     environment_warn_of_unknown();
+}
+
+const char *other_users_hint(void)
+{
+    return geteuid() == 0 && !ctx->lookup.has_user ? "; for another user's of that name, add --user" : "";
 }
 
 bool config_is_valid(void)

@@ -20,5 +20,8 @@ void cli_init(int argc, char **argv);
  * the strings of argv. */
 void set_process_title(const char *name, char *const *words);
 
+/* To append where a name has led to an ended quota of root's, which hides any other of that name. */
+const char *other_users_hint(void);
+
 /* Prints what is wrong with the variables or the config file. */
 bool config_is_valid(void);

@@ -7,6 +7,7 @@
 
 #include "cli/output/json.h"
 #include "config/settings.h"
+#include "node/proc.h"
 #include "node/scan.h"
 #include "util/str.h"
 
@@ -15,6 +16,7 @@ enum {
     DOC_MAX = 2048,
     KEY_DIR = KEY_FIRST,
     KEY_POD_LOGS,
+    KEY_USER,
 };
 
 static struct argp_option limit_flags[LIMIT_FLAGS_MAX + 1];
@@ -58,13 +60,38 @@ static bool apply_search(int key, const char *value, void *places)
     return (key == KEY_DIR ? search_dirs_add : search_dirs_set_pod_logs)(places, value);
 }
 
+#define DIR_OPTION                                                                                        \
+    {                                                                                                     \
+        "dir", KEY_DIR, "DIR", .doc = "also look for ledgers in DIR and two levels down; may be repeated" \
+    }
+
 const struct option_group search_options = {
     (const struct argp_option[]){
-        {"dir", KEY_DIR, "DIR", .doc = "also look for ledgers in DIR and two levels down; may be repeated"},
+        DIR_OPTION,
         {"pod-logs", KEY_POD_LOGS, "DIR", .doc = "where the names of pods are found (default: " POD_LOGS ")"},
         {0},
     },
     apply_search};
+
+static bool apply_lookup(int key, const char *value, void *unused)
+{
+    (void)unused;
+    struct lookup *lookup = context_lookup();
+    struct error error;
+    if (key == KEY_DIR)
+        return search_dirs_add(&lookup->dirs, value);
+    if (!(lookup->has_user = parse_user(value, &lookup->user, &error)))
+        log_msg("--user: %s", error.text);
+    return lookup->has_user;
+}
+
+const struct option_group lookup_options = {
+    (const struct argp_option[]){
+        {"user", KEY_USER, "USER", .doc = "consider only the quotas of this user, given by name or UID"},
+        DIR_OPTION,
+        {0},
+    },
+    apply_lookup};
 
 bool usage_error(const struct command *command, const char *format, ...)
 {

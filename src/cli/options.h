@@ -33,6 +33,13 @@ extern const struct option_group limit_options;
 extern const struct option_group json_option;
 /* --dir and --pod-logs. The target is a struct places. */
 extern const struct option_group search_options;
+/* --user and --dir, for a command that takes a NAME. They go into ctx->lookup, and need no target. */
+extern const struct option_group lookup_options;
+
+/* For such a command's notes. */
+#define NAME_NOTE                                                                                          \
+    "NAME is any name that top shows (a quota, a user, POD/CONTAINER, a container's ID or a PID), or the " \
+    "path of a ledger, a HAMi cache file or a container's directory. Your own quotas are tried first. "
 
 /* What the words that are not options mean. */
 enum operands {

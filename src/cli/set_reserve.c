@@ -50,7 +50,7 @@ static bool list_gpus(struct size_list *list, const struct ledger *ledger, const
         if (limits_value_on(&named, &gpus.items[i]->id))
             add_gpu(list, &gpus.items[i]->id);
     return list->count || fail(error, "the quota %s has not used a GPU yet; name one, as in --reserve 0=4G",
-                               quota_name(ledger->path).text);
+                               quota_label(ledger->path).text);
 }
 
 static bool check_cap(const struct reservation_set *set, const struct reservation_size *size,
@@ -94,7 +94,7 @@ static bool find_size(const struct reservation_set *set, const struct limits *ch
     size->bytes = amount_bytes(limits_value_on(&amounts, id), parent_limit) & ~(LEDGER_PAGE - 1);
     if (ledger_gpu_is_closed(ledger, id))
         return fail(error, "%s is closed to the quota %s, which was placed on other GPUs", gpu_label(id).text,
-                    quota_name(ledger->path).text);
+                    quota_label(ledger->path).text);
     if (size->bytes > limit)
         return fail(error,
                     "the reservation of %s is more than the memory limit of %s on %s; give --memory too",
@@ -143,7 +143,7 @@ static bool pass_to_keeper(struct reservation_set *set, const struct size_list *
         if (now > deadline)
             return fail(error,
                         "the keeper of the quota %s has not taken the reservation over; is it stopped?",
-                        quota_name(set->path).text);
+                        quota_label(set->path).text);
         reservation_set_poll(set, NULL, 0, now + PASS_CHECK_INTERVAL);
     }
     if (answer == NO_KEEPER)

@@ -11,16 +11,10 @@
 #include "config/parse.h"
 #include "util/array.h"
 #include "util/file.h"
+#include "util/user.h"
 
 enum {
     FILE_SIZE_MAX = 65536,
-    PASSWD_ENTRY_MAX = 16384,
-};
-
-struct user {
-    uid_t uid;
-    bool is_looked_up;
-    char name[256]; /* "" for a user who has none */
 };
 
 /* The state of config_file_check, across its passes over the file. */
@@ -44,52 +38,14 @@ struct file_parser {
     struct check *check;
 };
 
-/* Not with fgetpwent_r: on musl, which lacks it, the library would stop every program from starting. */
-static bool parse_passwd_line(char *line, void *context)
-{
-    struct user *user = context;
-    char number[16];
-    str_format(number, sizeof number, ":%u:", (unsigned)user->uid);
-    const char *password = strchr(line, ':'), *uid = password ? strchr(password + 1, ':') : NULL;
-    if (uid && *line != '#' && str_starts_with(uid, number))
-        str_format(user->name, sizeof user->name, "%.*s", (int)(password - line), line);
-    return *user->name;
-}
-
-/* Returns 0 or an errno. */
-static int ask_name_service(struct user *user)
-{
-    struct passwd entry, *found = NULL;
-    char *buffer = malloc(PASSWD_ENTRY_MAX);
-    int reason = buffer ? getpwuid_r(user->uid, &entry, buffer, PASSWD_ENTRY_MAX, &found) : ENOMEM;
-    if (found)
-        str_copy(user->name, sizeof user->name, entry.pw_name);
-    free(buffer);
-    return reason == ENOENT || reason == ESRCH ? 0 : reason;
-}
-
-/* The name service loads modules into the host and may go to the network, so it is the last resort. */
-static bool look_up(struct user *user, struct error *error)
-{
-    int reason = file_find_line("/etc/passwd", parse_passwd_line, user) ? 0 : ask_name_service(user);
-    user->is_looked_up = true;
-    return !reason || fail(error, "cannot find the name of user %u (%s); write users by number",
-                           (unsigned)user->uid, errno_text(reason));
-}
-
-static bool is_number(const char *word)
-{
-    return *word && word[strspn(word, "0123456789")] == '\0';
-}
-
 /* The word is a name or a number. False if the user's name cannot be looked up. */
 static bool user_matches(struct user *user, const char *word, bool *matches, struct error *error)
 {
-    if (is_number(word)) {
+    if (str_is_number(word)) {
         *matches = strtoull(word, NULL, 10) == user->uid;
         return true;
     }
-    if (!user->is_looked_up && !look_up(user, error))
+    if (!user_look_up(user, error))
         return false;
     *matches = *word && strcmp(word, user->name) == 0;
     return true;
@@ -328,11 +284,11 @@ bool settings_from_file(const char *path, struct settings *settings, struct erro
 static bool collect_user(struct check *check, const char *name, struct error *error)
 {
     struct user user = {0};
-    const struct passwd *entry = is_number(name) ? NULL : getpwnam(name);
-    if (!entry && (!is_number(name) || strtoull(name, NULL, 10) >= NO_USER))
+    const struct passwd *entry = str_is_number(name) ? NULL : getpwnam(name);
+    if (!entry && (!str_is_number(name) || strtoull(name, NULL, 10) >= NO_USER))
         return fail(error, "there is no user \"%.100s\", so the section has no effect for that name", name);
     user.uid = entry ? entry->pw_uid : (uid_t)strtoull(name, NULL, 10);
-    if (entry && look_up(&user, error) && strcmp(user.name, name) != 0)
+    if (entry && user_look_up(&user, error) && strcmp(user.name, name) != 0)
         return fail(error, "user %u goes by the name %s, so \"%.100s\" has no effect; write that name",
                     (unsigned)user.uid, user.name, name);
     for (size_t i = 0; i < check->user_count; i++)

@@ -1,11 +1,9 @@
-/* Finds the quota that a PID or a colleague's name stands for. */
-#include <stdlib.h>
-#include <string.h>
+/* Finds the quota that a process is in. */
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "node/lookup.h"
 #include "node/proc.h"
-#include "node/records.h"
-#include "node/scan.h"
 
 static bool lists_process(const struct quota_snapshot *quota, int32_t pid)
 {
@@ -41,49 +39,37 @@ static const struct found_quota *innermost_quota(const struct scan *scan, const 
     return best;
 }
 
-bool find_quota_of_process(int32_t pid, char path[LEDGER_PATH], struct error *error)
+/* A record can name any file, and is believed only about its owner's. */
+bool find_ledger_of_record(const struct record *record, char path[LEDGER_PATH], struct error *error)
 {
-    static const struct search_dirs standard;
-    uint32_t user = process_user(pid);
-    if (user == UNKNOWN_USER)
-        return fail(error, "there is neither a quota named \"%d\" nor such a process", pid);
-    struct record_list records;
-    struct scan scan;
-    records_read_with_pids(&records);
-    scan_quotas(&scan, &standard);
-    const struct record *record = record_of_process(&records, pid);
-    const struct found_quota *quota =
-        innermost_quota(&scan, record && !(record->header.flags & RECORD_OF_PROCESS) ? record : NULL, pid);
-    if (quota)
-        str_copy(path, LEDGER_PATH, quota->snapshot.path);
-    else if (record && record->owner != geteuid() && geteuid() != 0)
-        fail(error, "process %d is in %s's quota %s, which only they and root can read or change", pid,
-             user_text(record->owner).text, record->header.name);
-    else if (record)
-        fail(
-            error,
-            "process %d is in the quota %s, whose ledger is in another directory; set GPUQUOTA_DIR as it has",
-            pid, record->header.name);
-    else
-        fail(error, "process %d is in no quota that this user can read", pid);
-    scan_free(&scan);
-    records_free(&records);
-    return quota != NULL;
+    struct stat status;
+    if (record->owner != geteuid() && geteuid() != 0)
+        return fail(error, "the quota %s is %s's; only they and root can read or change it",
+                    record_label(record).text, user_text(record->owner).text);
+    return (process_find_mapping(record_pid(record), record->header.quota, path, LEDGER_PATH) &&
+            stat(path, &status) == 0 && status.st_uid == record->owner) ||
+           fail(error, "the ledger of the quota %s cannot be found from here; give its path, or add --dir",
+                record_label(record).text);
 }
 
-void note_if_name_is_anothers(const char *name, struct error *error)
+bool find_quota_of_process(const struct listing *listing, int32_t pid, char path[LEDGER_PATH],
+                           struct error *error)
 {
-    struct record_list records;
-    records_read_with_pids(&records);
-    for (const struct record *record = records.items; record < records.items + records.count; record++) {
-        if (record->owner == geteuid() || strcmp(record->header.name, name) != 0)
-            continue;
-        if (geteuid() == 0 && record_pid(record))
-            fail(error, "the quota %s is %s's; name it by its PID, %d", name, user_text(record->owner).text,
-                 record_pid(record));
-        else
-            fail(error, "the quota %s is %s's; only they and root can read or change it", name,
-                 user_text(record->owner).text);
+    if (process_user(pid) == UNKNOWN_USER)
+        return fail(error, "there is neither a quota named \"%d\" nor such a process", pid);
+    const struct record *record = record_of_process(&listing->records, pid);
+    if (record && !scan_has_ledger(&listing->scan, record)) {
+        if (find_ledger_of_record(record, path, error))
+            return true;
+        if (record->owner != geteuid() && geteuid() != 0)
+            return fail(error, "process %d is in %s's quota %s, which only they and root can read or change",
+                        pid, user_text(record->owner).text, record_label(record).text);
     }
-    records_free(&records);
+    const struct found_quota *quota = innermost_quota(
+        &listing->scan, record && !(record->header.flags & RECORD_OF_PROCESS) ? record : NULL, pid);
+    if (quota)
+        return str_copy(path, LEDGER_PATH, quota->snapshot.path);
+    if (record && !scan_has_ledger(&listing->scan, record))
+        return false;
+    return fail(error, "process %d is in no quota that this user can read", pid);
 }

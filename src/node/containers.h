@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #define POD_LOGS "/var/log/pods"
+#define CONTAINER_LABEL_PREFIX "container " /* then the start of its ID */
 
 /* What is unknown is "". */
 struct container {

@@ -133,19 +133,11 @@ static void add_quota(struct overview *overview, const struct found_quota *quota
     }
 }
 
-static bool has_ledger(const struct overview *overview, const struct record *record)
-{
-    for (size_t i = 0; i < overview->scan.count; i++)
-        if (overview->scan.quotas[i]->snapshot.identity == record->header.quota)
-            return true;
-    return false;
-}
-
 bool overview_has_only_record(const struct overview *overview, const struct record *record)
 {
     bool is_first = record == overview->records.items || record_is_queued(&record[-1].header) ||
                     !record_is_same_quota(record, record - 1);
-    return is_first && !record_is_queued(&record->header) && !has_ledger(overview, record);
+    return is_first && !record_is_queued(&record->header) && !scan_has_ledger(&overview->scan, record);
 }
 
 const struct record_gpu *overview_record_gpu(const struct overview *overview, const struct record *record,
@@ -156,7 +148,7 @@ const struct record_gpu *overview_record_gpu(const struct overview *overview, co
                                               record_is_same_quota(record, --other) &&
                                               !record_is_queued(&other->header);)
         gpu = record_gpu(other, id) ? NULL : gpu;
-    return gpu && !has_ledger(overview, record) ? gpu : NULL;
+    return gpu && !scan_has_ledger(&overview->scan, record) ? gpu : NULL;
 }
 
 static bool draws_on_another(const struct record_list *records, const struct record *record,
@@ -193,7 +185,7 @@ static void separate_others(const struct overview *overview, struct gpu_state *c
         struct unmetered_process process = card->unmetered[i];
         process.record = process.is_certain ? NULL : record_of_process(&overview->records, process.pid);
         if (!process.record || !record_gpu(process.record, &card->device.id) ||
-            has_ledger(overview, process.record))
+            scan_has_ledger(&overview->scan, process.record))
             continue;
         memmove(&card->unmetered[i], &card->unmetered[i + 1], (--card->unmetered_count - i) * sizeof process);
         card->unmetered[card->unmetered_count] = process;

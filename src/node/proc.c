@@ -44,6 +44,36 @@ bool process_maps_ledger(int32_t pid, uint64_t inode, const char *path)
     return found;
 }
 
+struct mapping_search {
+    uint64_t identity;
+    char *path;
+    size_t size;
+};
+
+static bool is_wanted_mapping(char *line, void *context)
+{
+    const struct mapping_search *search = context;
+    const char *file = strchr(line, '/');
+    return file && path_identity(file) == search->identity && str_copy(search->path, search->size, file);
+}
+
+bool process_find_mapping(int32_t pid, uint64_t identity, char *path, size_t size)
+{
+    char maps_path[64];
+    str_format(maps_path, sizeof maps_path, "/proc/%d/maps", pid);
+    return identity &&
+           file_find_line(maps_path, is_wanted_mapping, &(struct mapping_search){identity, path, size});
+}
+
+bool parse_user(const char *text, uint32_t *uid, struct error *error)
+{
+    const struct passwd *entry = getpwnam(text);
+    if (!entry && (!str_is_number(text) || strtoull(text, NULL, 10) >= UNKNOWN_USER))
+        return fail(error, "there is no user \"%.100s\"", text);
+    *uid = entry ? entry->pw_uid : (uint32_t)strtoull(text, NULL, 10);
+    return true;
+}
+
 /* Cached, since a lookup may go over the network. */
 struct short_text user_text(uint32_t uid)
 {

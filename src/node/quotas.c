@@ -1,14 +1,13 @@
 #include "node/quotas.h"
 
 #include <fcntl.h>
-#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "hami/read.h"
+#include "node/lookup.h"
 #include "node/walk.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
@@ -22,6 +21,16 @@ void context_init(bool is_preloaded)
 {
     this_process.is_preloaded = is_preloaded;
     config_read(&this_process.config);
+}
+
+struct lookup *context_lookup(void)
+{
+    return &this_process.lookup;
+}
+
+bool lookup_includes(uint32_t owner)
+{
+    return !ctx->lookup.has_user || ctx->lookup.user == owner;
 }
 
 bool is_in_a_quota(const struct cli_context *process)
@@ -50,6 +59,24 @@ static bool exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
+bool default_ledger(char path[LEDGER_PATH])
+{
+    return !ctx->lookup.has_user && own_ledger(path) && exists(path);
+}
+
+bool is_users_quota(const struct quota_snapshot *quota)
+{
+    uid_t user;
+    return user_of_ledger_path(quota->path, &user) && user == quota->owner;
+}
+
+bool is_machine_quota(const struct quota_snapshot *quota)
+{
+    char path[LEDGER_PATH];
+    machine_ledger_path(path);
+    return strcmp(quota->path, path) == 0 || strcmp(quota->path, ctx->config.file.ledger) == 0;
+}
+
 bool is_container_quota_file(const char *name)
 {
     return is_named_as_a_cache(name) || strcmp(name, CDI_LEDGER) == 0;
@@ -65,70 +92,10 @@ static int compare_quotas(const void *left, const void *right)
     return quota_sorts_before(right, left) - quota_sorts_before(left, right);
 }
 
-struct candidates {
-    struct quota_list list;
-    struct error *error;
-};
-
-static void add_if_container_quota(const struct walk_entry *file, void *context)
+void quotas_sort(struct quota_list *list)
 {
-    struct candidates *candidates = context;
-    if (is_container_quota_file(file->name))
-        quotas_add(&candidates->list, file->path, SNAPSHOT_NO_PIDS, candidates->error);
-}
-
-static bool find_in_directory(const char *directory, char path[LEDGER_PATH], struct error *error)
-{
-    struct candidates candidates = {.error = error};
-    struct quota_list *list = &candidates.list;
-    fail(error, "%s is no container's directory: it shows neither a cache file nor " CDI_LEDGER, directory);
-    walk_ledgers(directory, &(struct walk){add_if_container_quota, .context = &candidates});
-    if (list->count == 0) {
-        quotas_free(list);
-        return false;
-    }
-    qsort(list->items, list->count, sizeof *list->items, compare_quotas);
-    bool found = list->count > 1 && list->items[1].active
-                     ? fail(error, "%s holds several active quotas; name one of the files", directory)
-                     : str_copy(path, LEDGER_PATH, list->items[0].path);
-    quotas_free(list);
-    return found;
-}
-
-static bool find_by_path(const char *absolute, char path[LEDGER_PATH], struct error *error)
-{
-    struct stat status;
-    if (stat(absolute, &status) == 0 && S_ISDIR(status.st_mode))
-        return find_in_directory(absolute, path, error);
-    return str_copy(path, LEDGER_PATH, absolute) || fail(error, "the ledger's path is too long");
-}
-
-static bool find_by_name(const char *name, char path[LEDGER_PATH], struct error *error)
-{
-    if (!quota_path(&ctx->config.environment, name, path, error))
-        return false;
-    /* The caller's own quota and the config file's may be outside the quota directory. */
-    return exists(path) || (own_ledger(path) && strcmp(quota_name(path).text, name) == 0) ||
-           (config_file_ledger(&ctx->config, path) && strcmp(quota_name(path).text, name) == 0) ||
-           fail(error, "there is no quota named \"%s\"; gpuquota status lists them", name);
-}
-
-bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error)
-{
-    char absolute[PATH_MAX];
-    if (!name)
-        return own_ledger(path) ||
-               fail(error, "this shell is in no quota; name one (gpuquota status lists them)");
-    if (*name == '/')
-        return find_by_path(name, path, error);
-    if (find_by_name(name, path, error))
-        return true;
-    if (realpath(name, absolute))
-        return find_by_path(absolute, path, error);
-    if (*name && strlen(name) <= 9 && !name[strspn(name, "0123456789")])
-        return find_quota_of_process((int32_t)strtol(name, NULL, 10), path, error);
-    note_if_name_is_anothers(name, error);
-    return false;
+    if (list->count)
+        qsort(list->items, list->count, sizeof *list->items, compare_quotas);
 }
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error)
@@ -165,8 +132,40 @@ static void collect(const struct walk_entry *file, void *collection)
         add_or_warn(collection, file->path);
 }
 
+bool quotas_include(const struct quota_list *list, uint64_t identity)
+{
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i].identity == identity)
+            return true;
+    return false;
+}
+
+void quotas_add_scanned(struct quota_list *list, const struct scan *scan, unsigned flags)
+{
+    for (size_t i = 0; i < scan->count; i++)
+        if (lookup_includes(scan->quotas[i]->snapshot.owner))
+            add_or_warn(&(struct collection){list, flags}, scan->quotas[i]->snapshot.path);
+    struct record_list records;
+    struct error ignored;
+    char path[LEDGER_PATH];
+    records_read_with_pids(&records);
+    for (const struct record *record = records.items; record < records.items + records.count; record++)
+        if (lookup_includes(record->owner) && !quotas_include(list, record->header.quota) &&
+            find_ledger_of_record(record, path, &ignored))
+            add_or_warn(&(struct collection){list, flags}, path);
+    records_free(&records);
+    quotas_sort(list);
+}
+
 void quotas_add_all(struct quota_list *list, unsigned flags)
 {
+    if (ctx->lookup.has_user || ctx->lookup.dirs.count) {
+        struct scan scan;
+        scan_quotas(&scan, &ctx->lookup.dirs);
+        quotas_add_scanned(list, &scan, flags);
+        scan_free(&scan);
+        return;
+    }
     struct collection collection = {list, flags};
     char path[LEDGER_PATH];
     quota_directory(&ctx->config.environment, path);
@@ -176,8 +175,7 @@ void quotas_add_all(struct quota_list *list, unsigned flags)
         is_missing &= strcmp(list->items[i].path, path) != 0;
     if (is_missing)
         add_or_warn(&collection, path);
-    if (list->count)
-        qsort(list->items, list->count, sizeof *list->items, compare_quotas);
+    quotas_sort(list);
 }
 
 void quotas_free(struct quota_list *list)

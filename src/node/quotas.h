@@ -1,22 +1,42 @@
 /* Finds a quota by name or path, or all of the caller's, and reads them as snapshots. */
 #pragma once
 #include "ledger/snapshot.h"
+#include "node/search_dirs.h"
 #include "quota/hierarchy.h"
+
+/* The values of --user and --dir, for commands that take a quota's name. */
+struct lookup {
+    bool has_user;
+    uint32_t user;
+    struct search_dirs dirs;
+};
 
 /* A process and its settings, which decide where quotas are looked for. */
 struct cli_context {
     struct effective_config config;
     bool is_preloaded; /* the library is loaded in it, and is bypassed */
+    struct lookup lookup;
 };
 
 /* This process, once context_init has read its settings. */
 extern const struct cli_context *const ctx;
 void context_init(bool is_preloaded);
+struct lookup *context_lookup(void); /* for the options to fill in */
+
+/* Whether --user, if it was given, names this owner. */
+bool lookup_includes(uint32_t owner);
 
 bool is_in_a_quota(const struct cli_context *process);
 
 /* The ledger of the quota that this process is in, if it is in one. */
 bool own_ledger(char path[LEDGER_PATH]);
+
+/* The same, if it exists and there is no --user: what a command acts on if it is given no name. */
+bool default_ledger(char path[LEDGER_PATH]);
+
+/* Whether it is the quota that the config file gives its owner, or the one that all users share. */
+bool is_users_quota(const struct quota_snapshot *quota);
+bool is_machine_quota(const struct quota_snapshot *quota);
 
 /* Opens the driver's control device once, if there is one. */
 const struct ctl_file *control_file(void);
@@ -24,13 +44,10 @@ const struct ctl_file *control_file(void);
 /* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
 bool is_container_quota_file(const char *name);
 
-/* If the name starts with / or no quota has it, it is taken as the path of a ledger, a cache file or a
- * container's directory, or a number as a PID. NULL stands for the caller's own quota. */
+/* Takes the first that fits: an absolute path, a quota of the caller's, a name that `top` shows, a relative
+ * path, a PID. A path is that of a ledger, a cache file or a container's directory. NULL stands for the
+ * caller's own quota, or the one that the config file gives the --user. */
 bool find_quota(const char *name, char path[LEDGER_PATH], struct error *error);
-
-/* For find_quota (by_pid.c). The second improves the error if a colleague has a quota of that name. */
-bool find_quota_of_process(int32_t pid, char path[LEDGER_PATH], struct error *error);
-void note_if_name_is_anothers(const char *name, struct error *error);
 
 /* A zeroed list is empty. Free it with quotas_free, also after a failure. */
 struct quota_list {
@@ -41,8 +58,14 @@ struct quota_list {
 
 bool quotas_add(struct quota_list *list, const char *path, unsigned flags, struct error *error);
 
-/* Adds the user's quotas and the config file's, and sorts the list. */
+/* Adds the caller's quotas and the config file's, or with --user or --dir those of a scan. Sorts the list. */
 void quotas_add_all(struct quota_list *list, unsigned flags);
+
+/* Adds the quotas of the scan, and those that only a record leads to, as far as --user includes them. */
+struct scan;
+void quotas_add_scanned(struct quota_list *list, const struct scan *scan, unsigned flags);
+bool quotas_include(const struct quota_list *list, uint64_t identity);
+void quotas_sort(struct quota_list *list);
 void quotas_free(struct quota_list *list);
 
 /* Active before ended, then newer before older. */

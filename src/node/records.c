@@ -72,6 +72,23 @@ void record_command(const struct record *record, char *text, size_t size)
     str_sanitize(text);
 }
 
+struct quota_name record_label(const struct record *record)
+{
+    char path[LEDGER_PATH];
+    struct quota_name label;
+    user_ledger_path(record->owner, path);
+    if (strcmp(record->header.name, quota_name(path).text) == 0)
+        return quota_label(path);
+    str_copy(label.text, sizeof label.text, record->header.name);
+    return label;
+}
+
+bool record_is_named(const struct record *record, const char *name)
+{
+    return lookup_includes(record->owner) &&
+           (strcmp(name, record->header.name) == 0 || strcmp(name, record_label(record).text) == 0);
+}
+
 const char *record_state_name(const struct record *record)
 {
     return record_is_queued(&record->header) ? "waiting" : "running";

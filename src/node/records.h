@@ -17,6 +17,12 @@ const struct record *record_of_process(const struct record_list *list, int32_t p
 /* The command after the "--" of the job's `run`, as far as /proc shows it to the reader; else "". */
 void record_command(const struct record *record, char *text, size_t size);
 
+/* See quota_label. */
+struct quota_name record_label(const struct record *record);
+
+/* Whether it has this name or label, and --user includes it. */
+bool record_is_named(const struct record *record, const char *name);
+
 /* "waiting" or "running". */
 const char *record_state_name(const struct record *record);
 

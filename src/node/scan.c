@@ -48,34 +48,6 @@ struct scanner {
     struct directory stack[DEPTH_MAX + 1]; /* by depth */
 };
 
-static bool resolve_directory(const char *flag, const char *directory, char path[PATH_MAX])
-{
-    int fd = realpath(directory, path) ? file_open(path, O_RDONLY | O_DIRECTORY, 0) : -1;
-    if (fd < 0)
-        log_msg("%s %s: %s", flag, directory, strerror(errno));
-    file_close(fd);
-    return fd >= 0;
-}
-
-bool search_dirs_add(struct search_dirs *dirs, const char *directory)
-{
-    char path[PATH_MAX];
-    if (!resolve_directory("--dir", directory, path))
-        return false;
-    if (dirs->count < SEARCH_DIRS_MAX && str_copy(dirs->directories[dirs->count++], LEDGER_PATH, path))
-        return true;
-    log_msg("--dir takes up to %d directories, with paths of up to %d bytes", SEARCH_DIRS_MAX,
-            LEDGER_PATH - 1);
-    return false;
-}
-
-bool search_dirs_set_pod_logs(struct search_dirs *dirs, const char *directory)
-{
-    char path[PATH_MAX];
-    dirs->pod_logs = directory;
-    return resolve_directory("--pod-logs", directory, path);
-}
-
 static struct budget *budget_for(struct scanner *scanner, uint64_t key)
 {
     struct budget *budget = hashtable_find(&scanner->budgets, key);
@@ -346,6 +318,20 @@ static void find_pids(struct scan *scan)
     free(pids);
 }
 
+/* Anyone can create a file at a user's path, so only the user's own gets their name. */
+static void set_label(struct found_quota *quota)
+{
+    const struct container *container = &quota->container;
+    const struct quota_snapshot *snapshot = &quota->snapshot;
+    if (!quota->is_container_quota)
+        str_copy(quota->label, sizeof quota->label,
+                 is_users_quota(snapshot) ? quota_label(snapshot->path).text : quota->name.text);
+    else if (*container->pod)
+        str_format(quota->label, sizeof quota->label, "%s/%s", container->pod, container->name);
+    else
+        str_format(quota->label, sizeof quota->label, CONTAINER_LABEL_PREFIX "%.12s", container->name);
+}
+
 void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
 {
     *scan = (struct scan){0};
@@ -358,9 +344,21 @@ void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
     find_pids(scan);
     scan_link_parents(scan);
     struct pod_names pods = {.dir = dirs->pod_logs ? dirs->pod_logs : POD_LOGS};
-    for (size_t i = 0; i < scan->count; i++)
+    for (size_t i = 0; i < scan->count; i++) {
         container_find_pod(&scan->quotas[i]->container, &pods);
+        set_label(scan->quotas[i]);
+    }
     pod_names_free(&pods);
+}
+
+void label_of_quota(const char *path, char label[QUOTA_LABEL_MAX])
+{
+    struct scan scan = {0};
+    if (is_container_quota_file(basename(path)))
+        scan_quotas(&scan, &ctx->lookup.dirs);
+    const struct found_quota *quota = scan_at_path(&scan, path);
+    str_copy(label, QUOTA_LABEL_MAX, quota ? quota->label : quota_label(path).text);
+    scan_free(&scan);
 }
 
 void scan_free(struct scan *scan)

@@ -4,22 +4,16 @@
 #pragma once
 #include "node/containers.h"
 #include "node/quotas.h"
-#include "quota/paths.h"
+#include "quota/record.h"
 
 enum {
-    SEARCH_DIRS_MAX = 32
-};
-
-/* Where to look besides the standard places. */
-struct search_dirs {
-    size_t count;
-    char directories[SEARCH_DIRS_MAX][LEDGER_PATH];
-    const char *pod_logs; /* NULL for POD_LOGS */
+    QUOTA_LABEL_MAX = 400
 };
 
 struct found_quota {
     struct quota_snapshot snapshot;
     struct quota_name name;
+    char label[QUOTA_LABEL_MAX]; /* what people call it: quota_label, or its container */
     struct container container;
     uint64_t inode;
     int64_t last_launch;              /* see hami/read.h; 0 for a ledger that is not in a cache file */
@@ -35,12 +29,17 @@ struct scan {
     struct error warning;        /* about the first of either kind, or "" */
 };
 
-/* For --dir and --pod-logs. They print a message if they return false. */
-bool search_dirs_add(struct search_dirs *dirs, const char *directory);
-bool search_dirs_set_pod_logs(struct search_dirs *dirs, const char *directory);
-
 void scan_quotas(struct scan *scan, const struct search_dirs *dirs);
 void scan_free(struct scan *scan);
+
+/* The label of the quota at this path, wherever it is. Only a container's takes a scan. */
+void label_of_quota(const char *path, char label[QUOTA_LABEL_MAX]);
+
+/* NULL if the scan has not found the path. */
+const struct found_quota *scan_at_path(const struct scan *scan, const char *path);
+
+/* Whether the scan has read the ledger of this record's quota. */
+bool scan_has_ledger(const struct scan *scan, const struct record *record);
 
 /* Sets every quota's parent (tree.c). */
 void scan_link_parents(struct scan *scan);

@@ -9,10 +9,19 @@ static int compare_with_path(const void *path, const void *item)
     return strcmp(path, (*(const struct found_quota *const *)item)->snapshot.path);
 }
 
-static const struct found_quota *at_path(const struct scan *scan, const char *path)
+const struct found_quota *scan_at_path(const struct scan *scan, const char *path)
 {
-    struct found_quota **found = bsearch(path, scan->quotas, scan->count, sizeof(void *), compare_with_path);
+    struct found_quota **found =
+        scan->count ? bsearch(path, scan->quotas, scan->count, sizeof(void *), compare_with_path) : NULL;
     return found ? *found : NULL;
+}
+
+bool scan_has_ledger(const struct scan *scan, const struct record *record)
+{
+    for (size_t i = 0; i < scan->count; i++)
+        if (scan->quotas[i]->snapshot.identity == record->header.quota)
+            return true;
+    return false;
 }
 
 static bool is_in_container(const struct scan *scan, size_t index, uint64_t key)
@@ -69,15 +78,15 @@ static const struct found_quota *parent_on_host(const struct scan *scan, const s
     struct system_quotas system;
     char path[LEDGER_PATH];
     const struct quota_snapshot *child = &quota->snapshot;
-    const struct found_quota *stored = at_path(scan, child->parent);
+    const struct found_quota *stored = scan_at_path(scan, child->parent);
     bool is_trusted =
         stored && stored != quota && !stored->container.key && admits(&stored->snapshot, child->owner);
     config_system_quotas(&ctx->config, child->owner, &system);
     str_copy(path, sizeof path, child->path);
     for (const char *link = is_trusted ? child->parent : ""; hierarchy_parent(&system, path, link, path);
          link = "")
-        if (at_path(scan, path))
-            return at_path(scan, path);
+        if (scan_at_path(scan, path))
+            return scan_at_path(scan, path);
     return NULL;
 }
 

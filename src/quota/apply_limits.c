@@ -36,7 +36,7 @@ static void warn_of_kept_limits(const struct ledger *ledger, const struct limits
     struct limits stored;
     ledger_read_limits(ledger, &stored);
     WARN_ONCE("the quota %s keeps its limits (%s), not this process's (%s): %s",
-              quota_name(ledger->path).text, limits_summary(&stored).text, limits_summary(given).text,
+              quota_label(ledger->path).text, limits_summary(&stored).text, limits_summary(given).text,
               reason);
 }
 
@@ -44,7 +44,8 @@ static void warn_of_raised_limits(const struct ledger *ledger, const struct limi
                                   const struct limits *stored, const char *state)
 {
     WARN_ONCE("the quota %s %s, and takes this process's limits (%s) in place of its last (%s)",
-              quota_name(ledger->path).text, state, limits_summary(wanted).text, limits_summary(stored).text);
+              quota_label(ledger->path).text, state, limits_summary(wanted).text,
+              limits_summary(stored).text);
 }
 
 struct raise {

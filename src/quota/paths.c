@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "hami/read.h"
+#include "util/user.h"
 
 const char *quota_root(void)
 {
@@ -29,6 +30,16 @@ bool is_user_ledger_path(const char *path)
 {
     const char *root = quota_root();
     return str_starts_with(path, root) && str_starts_with(path + strlen(root), "/" USER_LEDGER_PREFIX);
+}
+
+bool user_of_ledger_path(const char *path, uid_t *user)
+{
+    char expected[LEDGER_PATH];
+    if (!is_user_ledger_path(path))
+        return false;
+    *user = (uid_t)strtoul(strrchr(path, '-') + 1, NULL, 10);
+    user_ledger_path(*user, expected);
+    return strcmp(path, expected) == 0;
 }
 
 void quota_directory(const struct settings *settings, char directory[LEDGER_PATH])
@@ -97,6 +108,26 @@ struct quota_name quota_name(const char *path)
     }
     str_sanitize(name.text);
     return name;
+}
+
+static bool labels_use_name_service;
+
+void quota_labels_use_name_service(void)
+{
+    labels_use_name_service = true;
+}
+
+struct quota_name quota_label(const char *path)
+{
+    struct user user = {0};
+    struct quota_name label;
+    struct error ignored;
+    if (user_of_ledger_path(path, &user.uid))
+        (void)(labels_use_name_service ? user_look_up(&user, &ignored) : user_look_up_locally(&user));
+    if (!*user.name || !str_copy(label.text, sizeof label.text, user.name))
+        return quota_name(path);
+    str_sanitize(label.text);
+    return label;
 }
 
 static int copy_first_link(struct dl_phdr_info *object, size_t size, void *path)

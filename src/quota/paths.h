@@ -23,6 +23,7 @@ const char *quota_root(void);
 void user_ledger_path(uid_t user, char path[LEDGER_PATH]);
 void machine_ledger_path(char path[LEDGER_PATH]);
 bool is_user_ledger_path(const char *path);
+bool user_of_ledger_path(const char *path, uid_t *user);
 
 /* GPUQUOTA_DIR, or else the user's own directory. */
 void quota_directory(const struct settings *settings, char directory[LEDGER_PATH]);
@@ -36,6 +37,12 @@ struct quota_name {
     char text[QUOTA_NAME_MAX + 1];
 };
 struct quota_name quota_name(const char *path);
+
+/* The same for people: a user's quota is called by the user's name. JSON and metrics keep quota_name. */
+struct quota_name quota_label(const char *path);
+
+/* The library asks no name service, since it writes messages under its lock. The command does. */
+void quota_labels_use_name_service(void);
 
 /* The ledger that the library's name points to, if it was loaded through such a link. */
 bool quota_of_loaded_library(char path[LEDGER_PATH]);

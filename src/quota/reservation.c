@@ -308,7 +308,7 @@ static bool fits_in_enclosing(struct reservation *reservation, const struct neig
             errno = EDQUOT;
             return fail(error, "cannot reserve %s on %s: the quota %s around it has %s of its %s left",
                         size_text(unused).text, gpu_label(&reservation->gpu).text,
-                        quota_name(ledger->path).text, size_text(room).text, size_text(limit).text);
+                        quota_label(ledger->path).text, size_text(room).text, size_text(limit).text);
         }
     }
     return true;

@@ -59,6 +59,11 @@ bool str_starts_with(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
+bool str_is_number(const char *text)
+{
+    return *text && !text[strspn(text, "0123456789")];
+}
+
 bool str_ends_with(const char *text, const char *suffix)
 {
     size_t length = strlen(text), suffix_length = strlen(suffix);

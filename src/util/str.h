@@ -23,6 +23,7 @@ char *str_keep(const char *text);
 
 bool str_starts_with(const char *text, const char *prefix);
 bool str_ends_with(const char *text, const char *suffix);
+bool str_is_number(const char *text); /* one or more digits */
 
 /* Strips white space and matching quotes from both ends, in place. */
 char *str_trim(char *text);

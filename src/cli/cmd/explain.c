@@ -254,9 +254,9 @@ const struct command explain_command = {
     .summary = "Say who held the memory when it ran out, why, and what to do.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes = "NAME is a quota's name, the PID of one of its processes, the path of its ledger or HAMi cache "
-             "file, or a directory that holds "
-             "one. The default is the quota that this shell is in, or else the most relevant recent one.",
-    .groups = {{&json_option, 0}},
+    .notes =
+        NAME_NOTE "The default is the quota that this shell is in, or else the most relevant recent one, "
+                  "of yours or of the --user.",
+    .groups = {{&lookup_options, 0}, {&json_option, 0}},
     .main = explain_main,
 };

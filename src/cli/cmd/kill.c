@@ -9,6 +9,7 @@
 #include "cli/cli.h"
 #include "node/proc.h"
 #include "node/records.h"
+#include "node/scan.h"
 #include "util/array.h"
 #include "util/file.h"
 
@@ -51,33 +52,34 @@ static const struct option_group kill_options = {
     apply_signal};
 
 struct targets {
-    const struct quota_snapshot *quota;
-    uint64_t inode;
+    const struct quota_list *list;
+    uint32_t user; /* whose processes, or UNKNOWN_USER for anybody's */
     struct record_list records;
     int signal;
     size_t count, refused;
     int32_t *signalled;
 };
 
-static bool is_of_quota(const struct targets *targets, const struct record *record)
+static bool is_of_quota(const struct quota_snapshot *quota, const struct record *record)
 {
-    return record->header.quota == targets->quota->identity && record->owner == targets->quota->owner &&
+    return record->header.quota == quota->identity && record->owner == quota->owner &&
            !(record->header.flags & RECORD_OF_PROCESS);
 }
 
 /* A ledger can list any PID, so the process must also map it. */
-static bool is_listed(const struct targets *targets, int32_t pid)
+static bool is_listed(const struct quota_snapshot *quota, int32_t pid)
 {
-    const struct quota_snapshot *quota = targets->quota;
+    struct stat status;
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
         for (size_t i = 0; i < gpu->process_count; i++)
             if (gpu->processes[i].pid == pid && gpu->processes[i].alive)
-                return process_maps_ledger(pid, targets->inode, quota->path);
+                return stat(quota->path, &status) == 0 &&
+                       process_maps_ledger(pid, status.st_ino, quota->path);
     return false;
 }
 
 /* A `run` that has a command, and its helpers, end by themselves when the job does. */
-static bool is_target(const struct targets *targets, int32_t pid)
+static bool is_in_quota(const struct targets *targets, const struct quota_snapshot *quota, int32_t pid)
 {
     const struct record *end = targets->records.items + targets->records.count;
     struct task_state task;
@@ -87,17 +89,27 @@ static bool is_target(const struct targets *targets, int32_t pid)
     for (int depth = 0; depth < ANCESTORS_MAX && !is_inside; depth++, ancestor = task.parent) {
         if (!str_format(name, sizeof name, "%d", ancestor) || !read_task_state(name, &task) ||
             (depth == 0 && task.state == 'Z' && task.threads <= 1))
-            return depth > 0 && is_listed(targets, pid);
+            return depth > 0 && is_listed(quota, pid);
         for (const struct record *record = targets->records.items; record < end; record++) {
             if ((ancestor != record->pid && ancestor != record->keeper_pid) ||
                 record->header.flags & RECORD_OF_PROCESS)
                 continue;
             if (depth == 0 && record->header.keeper.pid)
                 return false;
-            is_inside |= is_of_quota(targets, record);
+            is_inside |= is_of_quota(quota, record);
         }
     }
-    return is_inside || is_listed(targets, pid);
+    return is_inside || is_listed(quota, pid);
+}
+
+static bool is_target(const struct targets *targets, int32_t pid)
+{
+    if (targets->user != UNKNOWN_USER && process_user(pid) != targets->user)
+        return false;
+    for (size_t i = 0; i < targets->list->count; i++)
+        if (targets->list->items[i].active && is_in_quota(targets, &targets->list->items[i], pid))
+            return true;
+    return false;
 }
 
 static bool is_signal_observer(int32_t pid)
@@ -138,35 +150,63 @@ static void signal_all(struct targets *targets)
     }
 }
 
-static bool signal_quota(const struct quota_snapshot *quota, int number, struct error *error)
+static bool signal_quotas(const struct quota_list *list, const char *what, uint32_t user, int number,
+                          struct error *error)
 {
-    struct quota_name name = quota_name(quota->path);
-    struct stat status;
-    if (!quota->active || stat(quota->path, &status) != 0)
-        return fail(error, "the quota %s has ended", name.text);
-    struct targets targets = {quota, status.st_ino, .signal = number};
+    struct targets targets = {list, user, .signal = number};
     records_read_with_pids(&targets.records);
     signal_all(&targets);
     records_free(&targets.records);
     free(targets.signalled);
     if (!targets.count)
-        return fail(error, "no process of the quota %s is visible from here; is it in another container?",
-                    name.text);
-    return !targets.refused || fail(error, "%zu of the %zu processes of the quota %s belong to another user",
-                                    targets.refused, targets.count, name.text);
+        return fail(error, "no process of %s is visible from here; is it in another container?", what);
+    return !targets.refused || fail(error, "%zu of the %zu processes of %s belong to another user",
+                                    targets.refused, targets.count, what);
+}
+
+static bool kill_named(const char *name, struct quota_list *list, int number, struct error *error)
+{
+    char path[LEDGER_PATH], label[QUOTA_LABEL_MAX], what[2 * QUOTA_LABEL_MAX];
+    if (!find_quota(name, path, error) || !quotas_add(list, path, 0, error))
+        return false;
+    label_of_quota(path, label);
+    str_format(what, sizeof what, "the quota %s", label);
+    return list->items->active ? signal_quotas(list, what, UNKNOWN_USER, number, error)
+                               : fail(error, "%s has ended%s", what, other_users_hint());
+}
+
+/* The machine's ledger belongs to whoever came first, but lists everybody's processes. */
+static bool kill_users(struct quota_list *list, int number, struct error *error)
+{
+    struct short_text user = user_text(ctx->lookup.user);
+    char what[2 * sizeof user];
+    struct scan scan;
+    struct error ignored;
+    if (geteuid() != 0 && geteuid() != ctx->lookup.user)
+        return fail(error, "only %s and root can end %s's jobs", user.text, user.text);
+    scan_quotas(&scan, &ctx->lookup.dirs);
+    quotas_add_scanned(list, &scan, 0);
+    bool is_active = list->count && list->items->active;
+    for (size_t i = 0; i < scan.count; i++)
+        if (is_machine_quota(&scan.quotas[i]->snapshot))
+            quotas_add(list, scan.quotas[i]->snapshot.path, 0, &ignored);
+    scan_free(&scan);
+    str_format(what, sizeof what, "%s's quotas", user.text);
+    return signal_quotas(list, what, ctx->lookup.user, number, error) ||
+           (!is_active && fail(error, "%s has no process in a quota", user.text));
 }
 
 static int kill_main(const struct command *command, int argc, char **argv)
 {
     int number = SIGTERM;
     char **operands = parse_options(command, argc, argv, &number);
-    if (!operands || !(operands[0] || usage_error(command, "no name was given")) || !config_is_valid())
+    if (!operands || !(operands[0] || ctx->lookup.has_user || usage_error(command, "no name was given")) ||
+        !config_is_valid())
         return EXIT_USAGE;
-    char path[LEDGER_PATH];
     struct error error;
     struct quota_list list = {0};
-    bool done = find_quota(operands[0], path, &error) && quotas_add(&list, path, 0, &error) &&
-                signal_quota(list.items, number, &error);
+    bool done =
+        operands[0] ? kill_named(operands[0], &list, number, &error) : kill_users(&list, number, &error);
     if (!done)
         log_msg("%s", error.text);
     quotas_free(&list);
@@ -177,10 +217,10 @@ const struct command kill_command = {
     .name = "kill",
     .summary = "End a quota, waiting or running, by signalling all its processes.",
     .operands = OPERANDS_QUOTA,
-    .usage = "NAME",
-    .notes = "NAME is a quota's name, the PID of any of its processes, or the path of its ledger. The "
-             "command does "
-             "not wait for the processes to end.",
-    .groups = {{&kill_options, 0}},
+    .usage = "[NAME]",
+    .notes =
+        NAME_NOTE "With --user and no NAME, it ends that user's processes in all their quotas. The command "
+                  "does not wait for the processes to end.",
+    .groups = {{&kill_options, 0}, {&lookup_options, 0}},
     .main = kill_main,
 };

@@ -11,7 +11,7 @@
 #include "config/parse.h"
 #include "hami/read.h"
 #include "ledger/ledger.h"
-#include "node/quotas.h"
+#include "node/scan.h"
 #include "quota/apply_limits.h"
 #include "quota/paths.h"
 #include "util/file.h"
@@ -80,7 +80,7 @@ static bool may_change(const char *path, const struct settings *settings, struct
                     setting_table[__builtin_ctz(overruled)].name);
     if (geteuid() != 0 && comes_from_config_file(path))
         return fail(error, "the quota %s comes from the config file; only root may change its limits",
-                    quota_name(path).text);
+                    quota_label(path).text);
     struct quota_list ancestors = {0};
     struct error ignored;
     bool encloses = false;
@@ -90,7 +90,7 @@ static bool may_change(const char *path, const struct settings *settings, struct
     quotas_free(&ancestors);
     return !encloses ||
            fail(error, "the quota %s encloses the one that this command is in; change it from outside",
-                quota_name(path).text);
+                quota_label(path).text);
 }
 
 static bool is_running(const char *path, const struct limits *change, struct error *error)
@@ -98,12 +98,12 @@ static bool is_running(const char *path, const struct limits *change, struct err
     struct quota_list list = {0};
     bool running = quotas_add(&list, path, 0, error);
     if (running && !list.items->active)
-        running =
-            fail(error, "the quota %s has ended; give the limits to gpuquota run", quota_name(path).text);
+        running = fail(error, "the quota %s has ended; give the limits to gpuquota run%s",
+                       quota_label(path).text, other_users_hint());
     else if (running && list.items->is_waiting && (limits_have_memory(change) || limits_give_reserve(change)))
         running =
             fail(error, "the quota %s is waiting for room; to ask for another size, kill it and run it again",
-                 quota_name(path).text);
+                 quota_label(path).text);
     quotas_free(&list);
     return running;
 }
@@ -167,7 +167,9 @@ static void print_result(const struct change *change, const struct quota_snapsho
         json_quota(&json, quota, false);
         json_end(&json, '}');
     } else if (change->changes_limits) {
-        printf("%s: ", quota_name(quota->path).text);
+        char label[QUOTA_LABEL_MAX];
+        label_of_quota(quota->path, label);
+        printf("%s: ", label);
         print_limits(stdout, &quota->limits);
         printf("\n");
     }
@@ -198,13 +200,13 @@ const struct command set_command = {
     .summary = "Change the limits of a running quota, or reset its peak.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes =
-        "NAME is a quota's name, the PID of one of its processes, or the path of its ledger. Inside a quota, "
-        "the default is that quota. A "
-        "memory limit below the current use takes nothing away, and refuses new requests. A reservation is "
-        "changed on all its GPUs or on none.",
+    .notes = NAME_NOTE
+    "The default is the quota that this shell is in, or the one that the config file gives the "
+    "--user. A memory limit below the current use takes nothing away, and refuses new requests. A "
+    "reservation is changed on all its GPUs or on none.",
     .groups = {{&limit_options, offsetof(struct change, settings)},
                {&set_options, 0},
+               {&lookup_options, 0},
                {&json_option, offsetof(struct change, as_json)}},
     .main = set_main,
 };

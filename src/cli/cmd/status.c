@@ -1,22 +1,55 @@
 /* gpuquota status: limits and use, now. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
+#include "cli/output/record_json.h"
 #include "cli/output/text.h"
 #include "config/file.h"
-#include "node/quotas.h"
-#include "quota/paths.h"
+#include "node/proc.h"
+#include "node/scan.h"
+#include "util/array.h"
 #include "util/clock.h"
 
-static void print_heading(const struct quota_snapshot *quota)
+struct status {
+    bool as_json, lists_all;
+    const char *name;
+    struct quota_list list;
+    struct record_list records;
+    /* Other users' quotas are known only from their records. These are indexes into those. */
+    size_t *others, other_count;
+    struct scan scan; /* only where the labels or the selection need it */
+};
+
+static void print_name(const char *label, uint32_t owner, bool shows_owner, const char *state)
 {
-    printf("%s (%s): ", quota_name(quota->path).text,
-           quota->active && !quota->is_waiting ? "active" : quota_state_name(quota));
+    if (shows_owner)
+        printf("%s (%s's, %s): ", label, user_text(owner).text, state);
+    else
+        printf("%s (%s): ", label, state);
+}
+
+/* The config file's quotas outlive their processes. */
+static const char *state_word(const struct quota_snapshot *quota)
+{
+    if (quota->active)
+        return quota->is_waiting ? "waiting" : "active";
+    return is_users_quota(quota) || is_machine_quota(quota) ? "idle" : "ended";
+}
+
+static void print_heading(const struct status *status, const struct quota_snapshot *quota)
+{
+    const struct found_quota *found = scan_at_path(&status->scan, quota->path);
+    bool is_personal = !is_users_quota(quota) && !is_machine_quota(quota) && !(found && found->container.key);
+    print_name(found ? found->label : quota_label(quota->path).text, quota->owner,
+               is_personal && quota->owner != geteuid(), state_word(quota));
     print_limits(stdout, &quota->limits);
-    if (*quota->parent)
-        printf(", inside %s", quota_name(quota->parent).text);
+    if (found && found->parent)
+        printf(", inside %s", found->parent->label);
+    else if (*quota->parent)
+        printf(", inside %s", quota_label(quota->parent).text);
     printf("\n");
 }
 
@@ -50,35 +83,126 @@ static void print_gpu(const struct gpu_snapshot *gpu)
             print_process(&table, &gpu->processes[i], "");
 }
 
-static void print_text(const struct quota_list *list)
+static void print_record(const struct record *record)
 {
-    if (list->count == 0 && list->unreadable == 0)
-        printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n");
-    struct record_list records;
-    records_read_with_pids(&records);
+    const struct record_header *header = &record->header;
+    bool is_queued = record_is_queued(header);
+    print_name(record_label(record).text, record->owner, true, is_queued ? "waiting" : "active");
+    if (is_queued) {
+        printf("wants %s\n", record_wish(header, record->gpus).text);
+        return;
+    }
+    printf("PID %s; its ledger cannot be read from here\n",
+           number_text(record_pid(record) ? record_pid(record) : -1).text);
+    for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + header->gpu_count; gpu++) {
+        printf("  %s: %s", gpu_label(&gpu->id).text,
+               header->flags & RECORD_OF_PROCESS ? "in use" : size_text(gpu->used).text);
+        if (!(header->flags & RECORD_OF_PROCESS))
+            printf(" used, peak %s", size_text(gpu->peak).text);
+        if (gpu->limit != NO_LIMIT)
+            printf(", limit %s", size_text(gpu->limit).text);
+        if (gpu->reserved)
+            printf(", %s reserved", size_text(gpu->reserved).text);
+        printf("\n");
+    }
+}
+
+static void print_text(const struct status *status)
+{
+    const struct quota_list *list = &status->list;
+    if (list->count + list->unreadable + status->other_count == 0 && ctx->lookup.has_user)
+        printf("%s has no quotas.\n", user_text(ctx->lookup.user).text);
+    else if (list->count + list->unreadable + status->other_count == 0)
+        printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n%s",
+               status->lists_all ? "" : "To see other users' and containers': gpuquota status --all\n");
     for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++) {
-        print_heading(quota);
-        print_wait(stdout, quota, &records);
+        print_heading(status, quota);
+        print_wait(stdout, quota, &status->records);
         print_uncounted(stdout, quota);
         for (size_t i = 0; i < quota->gpu_count; i++)
             if ((quota->active && !quota->is_waiting) || gpu_was_used(&quota->gpus[i]))
                 print_gpu(&quota->gpus[i]);
     }
-    records_free(&records);
+    for (size_t i = 0; i < status->other_count; i++)
+        print_record(&status->records.items[status->others[i]]);
 }
 
-static void print_json(const struct quota_list *list)
+static void print_json(const struct status *status)
 {
     struct json json = {.out = stdout};
     json_begin(&json, NULL, '{');
     json_begin(&json, "quotas", '[');
-    for (size_t i = 0; i < list->count; i++) {
+    for (size_t i = 0; i < status->list.count; i++) {
         json_begin(&json, NULL, '{');
-        json_quota(&json, &list->items[i], false);
+        json_quota(&json, &status->list.items[i], false);
+        json_text(&json, "owner", user_text(status->list.items[i].owner).text);
+        json_count(&json, "owner_uid", status->list.items[i].owner);
         json_end(&json, '}');
     }
     json_end(&json, ']');
+    if (status->other_count) {
+        json_begin(&json, "other_quotas", '[');
+        for (size_t i = 0; i < status->other_count; i++)
+            json_record(&json, &status->records.items[status->others[i]]);
+        json_end(&json, ']');
+    }
     json_end(&json, '}');
+}
+
+/* Each process of a quota without a keeper has a record, but one for each GPU is enough. */
+static bool repeats_another(const struct status *status, const struct record *record)
+{
+    for (size_t i = 0; i < status->other_count; i++) {
+        const struct record *other = &status->records.items[status->others[i]];
+        if (record_is_same_quota(record, other) &&
+            (!record->header.gpu_count || record_gpu(other, &record->gpus->id)))
+            return true;
+    }
+    return false;
+}
+
+/* With a name, only those that it stands for. */
+static void add_others(struct status *status)
+{
+    const struct record_list *records = &status->records;
+    const char *name = status->name;
+    const struct record *by_pid =
+        name && str_is_number(name) ? record_of_process(records, (int32_t)strtol(name, NULL, 10)) : NULL;
+    for (size_t i = 0; i < records->count; i++) {
+        const struct record *record = &records->items[i];
+        size_t *added = lookup_includes(record->owner) && !scan_has_ledger(&status->scan, record) &&
+                                !quotas_include(&status->list, record->header.quota) &&
+                                (!name || record == by_pid || record_is_named(record, name)) &&
+                                !repeats_another(status, record)
+                            ? ARRAY_PUSH(status->others, status->other_count)
+                            : NULL;
+        if (added)
+            *added = i;
+    }
+}
+
+static bool select_quotas(struct status *status, struct error *error)
+{
+    char path[LEDGER_PATH];
+    records_read_with_pids(&status->records);
+    if (!status->name && (status->lists_all || ctx->lookup.has_user || ctx->lookup.dirs.count)) {
+        scan_quotas(&status->scan, &ctx->lookup.dirs);
+        if (*status->scan.warning.text)
+            log_msg("warning: %s", status->scan.warning.text);
+        quotas_add_scanned(&status->list, &status->scan, 0);
+        add_others(status);
+        return true;
+    }
+    if (!status->name && !default_ledger(path)) {
+        quotas_add_all(&status->list, 0);
+        return true;
+    }
+    bool found = find_quota(status->name, path, error);
+    if (!found || is_container_quota_file(basename(path)))
+        scan_quotas(&status->scan, &ctx->lookup.dirs);
+    if (!found && geteuid() != 0)
+        add_others(status);
+    return found ? quotas_add(&status->list, path, 0, error) : status->other_count > 0;
 }
 
 static void warn_of_config(const char *problem, void *unused)
@@ -89,41 +213,50 @@ static void warn_of_config(const char *problem, void *unused)
 
 static int status_main(const struct command *command, int argc, char **argv)
 {
-    bool as_json = false;
-    char **operands = parse_options(command, argc, argv, &as_json);
-    if (!operands || !config_is_valid())
+    struct status status = {0};
+    char **operands = parse_options(command, argc, argv, &status);
+    if (!operands ||
+        (operands[0] && status.lists_all && !usage_error(command, "give --all or a name, not both")) ||
+        !config_is_valid())
         return EXIT_USAGE;
-    const char *name = operands[0];
+    status.name = operands[0];
     /* A fault in another user's section fails the command only for root, who can correct it. A script that
      * asks for JSON or for one quota must not fail because somebody's account was removed. */
-    bool has_failed_config =
-        config_file_check(CONFIG_PATH, warn_of_config, NULL) && geteuid() == 0 && !as_json && !name;
-    struct quota_list list = {0};
+    bool has_failed_config = config_file_check(CONFIG_PATH, warn_of_config, NULL) && geteuid() == 0 &&
+                             !status.as_json && !status.name;
     struct error error;
-    char path[LEDGER_PATH];
-    bool found = true;
-    if (name || (own_ledger(path) && access(path, F_OK) == 0))
-        found = find_quota(name, path, &error) && quotas_add(&list, path, 0, &error);
+    bool found = select_quotas(&status, &error);
+    if (found)
+        (status.as_json ? print_json : print_text)(&status);
     else
-        quotas_add_all(&list, 0);
-    if (!found)
         log_msg("%s", error.text);
-    else if (as_json)
-        print_json(&list);
-    else
-        print_text(&list);
-    quotas_free(&list);
+    quotas_free(&status.list);
+    records_free(&status.records);
+    scan_free(&status.scan);
+    free(status.others);
     return has_failed_config ? EXIT_USAGE : found ? 0 : EXIT_TROUBLE;
 }
 
+static bool apply_all(int key, const char *value, void *lists_all)
+{
+    (void)key, (void)value;
+    return *(bool *)lists_all = true;
+}
+
+static const struct option_group status_options = {
+    (const struct argp_option[]){{"all", KEY_FIRST, .doc = "list every user's and container's quotas"}, {0}},
+    apply_all};
+
 const struct command status_command = {
     .name = "status",
-    .summary = "Show the limits and use of a quota, or of all of yours.",
+    .summary = "Show the limits and use of a quota, of all of yours, or of everyone's.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes = "NAME is a quota's name, the PID of one of its processes, the path of its ledger or HAMi cache "
-             "file, or a container's directory. "
-             "Inside a quota, the default is that quota.",
-    .groups = {{&json_option, 0}},
+    .notes =
+        NAME_NOTE "Inside a quota, the default is that quota. Of another user's, only root sees more than "
+                  "its limit and use.",
+    .groups = {{&status_options, offsetof(struct status, lists_all)},
+               {&lookup_options, 0},
+               {&json_option, offsetof(struct status, as_json)}},
     .main = status_main,
 };

@@ -145,14 +145,14 @@ static bool check_limit(struct selftest *self, uint64_t total)
     for (int i = 0; i < self->own.depth; i++) {
         struct gpu_usage usage = read_usage(self, self->own.levels[i].path);
         if (!usage.is_known || (usage.only_warns && limits[i] != NO_LIMIT))
-            return report_failure(self, "limit", "the quota %s %s", quota_name(self->own.levels[i].path).text,
-                                  usage.is_known
-                                      ? "only warns (GPUQUOTA_MODE=warn), so its limit is not enforced"
-                                      : "has no valid count for this GPU");
+            return report_failure(
+                self, "limit", "the quota %s %s", quota_label(self->own.levels[i].path).text,
+                usage.is_known ? "only warns (GPUQUOTA_MODE=warn), so its limit is not enforced"
+                               : "has no valid count for this GPU");
         if (usage.ignores_managed && limits[i] != NO_LIMIT)
             report_check("limit", CHECK_WARNING,
                          "%s: the quota %s does not limit managed memory (GPUQUOTA_MANAGED=ignore)",
-                         self->label.text, quota_name(self->own.levels[i].path).text);
+                         self->label.text, quota_label(self->own.levels[i].path).text);
     }
     if (limit == NO_LIMIT)
         return report_check("limit", CHECK_WARNING, "%s: this quota has no memory limit on it",
@@ -180,7 +180,7 @@ static void report_level(const char *path)
     struct error ignored;
     report_check("ledger", CHECK_OK, "a CUDA program here joins %s", path);
     if (quotas_add(&list, path, SNAPSHOT_NO_PIDS, &ignored) && list.items->has_uncounted)
-        report_check("ledger", CHECK_WARNING, "earlier in the quota %s, %s: %s", quota_name(path).text,
+        report_check("ledger", CHECK_WARNING, "earlier in the quota %s, %s: %s", quota_label(path).text,
                      uncounted_summary(list.items), list.items->uncounted.reason);
     quotas_free(&list);
 }
@@ -261,7 +261,7 @@ static bool check_levels_are_charged(struct selftest *self, uint64_t used)
     for (int i = 0; i < self->own.depth; i++)
         if (read_usage(self, self->own.levels[i].path).child_used != used)
             return report_failure(self, CHECK, "the memory was not charged to the quota %s",
-                                  quota_name(self->own.levels[i].path).text);
+                                  quota_label(self->own.levels[i].path).text);
     return true;
 }
 

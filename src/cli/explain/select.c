@@ -97,7 +97,7 @@ bool select_quota(const char *argument, char path[LEDGER_PATH], struct error *er
     if (argument)
         return find_quota(argument, path, error) ||
                (access(argument, F_OK) == 0 && find_at_path(argument, path, error));
-    if (own_ledger(path) && access(path, F_OK) == 0)
+    if (default_ledger(path))
         return true;
     struct quota_list list = {0};
     quotas_add_all(&list, SNAPSHOT_FAILURES);

@@ -82,10 +82,10 @@ static bool check_can_fit(const struct request *request, const struct record_gpu
         const struct ledger *ledger = &request->hierarchy->levels[level];
         if (ledger_gpu_is_closed(ledger, &gpu->id))
             return fail(error, "%s is closed to the quota %s around this one", label.text,
-                        quota_name(ledger->path).text);
+                        quota_label(ledger->path).text);
         if (gpu->reserved > limits[level] && ledger_option(ledger, OPTION_MODE) != MODE_WARN)
             return fail(error, "%s can never fit: the quota %s around this one has a limit of %s on %s",
-                        size.text, quota_name(ledger->path).text, size_text(limits[level]).text, label.text);
+                        size.text, quota_label(ledger->path).text, size_text(limits[level]).text, label.text);
     }
     if (gpu->reserved > own_limit)
         return fail(error, "the reservation of %s is more than the memory limit of %s on %s", size.text,

@@ -111,7 +111,7 @@ static bool check_same_limits(const struct ledger *ledger, const struct ledger_p
 {
     struct limits live;
     ledger_read_limits(ledger, &live);
-    struct quota_name name = quota_name(ledger->path);
+    struct quota_name name = quota_label(ledger->path);
     const char *what = difference(params->limits, &live);
     if (what)
         return fail(error,
@@ -126,7 +126,7 @@ static bool check_same_limits(const struct ledger *ledger, const struct ledger_p
         return fail(
             error,
             "the quota %s is in use outside %s, which this command cannot leave; choose another --name",
-            name.text, quota_name(params->parent).text);
+            name.text, quota_label(params->parent).text);
     return true;
 }
 

@@ -113,7 +113,7 @@ warn_of_unmatched_limit(const struct hierarchy *hierarchy, struct rm_client rm, 
             !quota_of_loaded_library(linked)) { /* `run` has warned */
             log_msg("warning: the quota %s has no memory limit on %s. Limits number GPUs as nvidia-smi does, "
                     "whatever CUDA_VISIBLE_DEVICES says",
-                    quota_name(ledger->path).text, gpu_label(&gpu->id).text);
+                    quota_label(ledger->path).text, gpu_label(&gpu->id).text);
             return;
         }
         size_t count = rm_list_gpus(rm, gpus);
@@ -122,7 +122,7 @@ warn_of_unmatched_limit(const struct hierarchy *hierarchy, struct rm_client rm, 
                 log_msg(
                     "warning: the quota %s has no memory limit on %s, and its limit for GPU %s matches none "
                     "that this process can use",
-                    quota_name(ledger->path).text, gpu_label(&gpu->id).text,
+                    quota_label(ledger->path).text, gpu_label(&gpu->id).text,
                     selector_text(&limits.gpu_limits[i].gpu).text);
                 return;
             }

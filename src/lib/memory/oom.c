@@ -65,12 +65,12 @@ void oom_quota_full(const struct allocation *allocation, const struct level *ful
             "%s%s is closed to the quota %s: run --gpus gave it other GPUs. Keep the CUDA_VISIBLE_DEVICES "
             "that the job was started with, or ask for more with --gpus",
             only_warns ? "warning: " : "", gpu_label(&allocation->account->gpu->id).text,
-            quota_name(full->ledger->path).text);
+            quota_label(full->ledger->path).text);
         return;
     }
     runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
                 only_warns ? "warning: over the limit" : "out of memory",
-                gpu_label(&allocation->account->gpu->id).text, quota_name(full->ledger->path).text,
+                gpu_label(&allocation->account->gpu->id).text, quota_label(full->ledger->path).text,
                 size_text(limit).text, size_text(used).text, size_text(requested).text,
                 advice(allocation, full, requested, limit));
 }

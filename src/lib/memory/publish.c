@@ -51,7 +51,7 @@ static void warn_if_capped(const struct ledger *ledger, const struct gpu_id *id)
     uint64_t cap = ledger_reserve_cap(ledger, id);
     if (cap)
         WARN_ONCE("the quota %s reserves only %s on %s, which is the most that the config file allows",
-                  quota_name(ledger->path).text, size_text(cap).text, gpu_label(id).text);
+                  quota_label(ledger->path).text, size_text(cap).text, gpu_label(id).text);
 }
 
 void publish_use_of_gpu(const struct hierarchy *hierarchy, const struct gpu_id *id)

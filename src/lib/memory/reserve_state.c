@@ -50,7 +50,7 @@ static void join_level(struct gpu_reservations *state, int level, uint64_t wante
         return;
     state->retry_at = clock_ns(CLOCK_MONOTONIC) + RETRY_PERIOD;
     WARN_ONCE("quota %s: %s. It goes on without the reservation, and takes it when it can",
-              quota_name(ledger->path).text, error.text);
+              quota_label(ledger->path).text, error.text);
 }
 
 static void join(struct gpu_reservations *state)
