@@ -18,7 +18,7 @@ export CMAKE_FLAGS JOBS PYTHON SYSROOTS
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS) -- --no-print-directory
 
-.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-portable test-package test-wheel stress fuzz bench lint install package clean
+.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-portable test-package test-wheel test-browser stress fuzz bench lint install package clean
 
 all:
 	@scripts/need build
@@ -62,6 +62,10 @@ test-package: tests package
 test-wheel: tests
 	@scripts/need wheel lint
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_wheel.py $(PYTEST_FLAGS)
+
+test-browser: tests
+	@scripts/need browser
+	$(PYTHON) -m pytest -q -ra tests/browser $(PYTEST_FLAGS)
 
 stress: tests
 	tests/stress/run $(or $(SEED),1) full

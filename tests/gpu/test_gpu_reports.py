@@ -1,7 +1,6 @@
 """explain, set, --report and --profile with PyTorch. The profile's page is left beside GPU_TEST_RESULTS."""
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from harness.gpu import (ANSWER_SECONDS, NCCL_SETTINGS, QUOTA, WORKLOADS, mib, p
 from harness.paths import CLI, ROOT
 
 TRAINING = """
+import gpuquota
 import torch
 import torch.distributed as distributed
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -20,12 +20,14 @@ from protocol import serve
 
 class Training:
     def train(self):
+        gpuquota.mark("load")
         torch.cuda.set_device(0)
         distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
         with torch.device("cuda"):
             model = GPT2LMHeadModel(GPT2Config(n_layer=6)).train()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
         for batch in 1, 2, 4, 8, 4, 8:
+            gpuquota.mark(f"batch {batch}")
             tokens = torch.randint(50000, (batch, 128), device="cuda")
             model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
             for parameter in model.parameters():
@@ -39,7 +41,11 @@ class Training:
 
 serve(Training())
 """
-UNITS = {"B": 1, "KiB": 1 << 10, "MiB": MIB, "GiB": GIB}
+
+
+def search_path():
+    folders = [WORKLOADS, ROOT / "python", os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
 
 
 def ask(machine, *words):
@@ -96,8 +102,7 @@ def test_a_refusal_is_explained_fixed_and_reported(machine, card, tmp_path):
 
 def test_python_gets_the_exact_peak_of_a_block(machine, card):
     quota = machine.quota("--memory", f"{QUOTA // MIB}M")
-    search_path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
-    workload = quota.start(python_workload("peaks.py", needs=["torch"]), {"PYTHONPATH": search_path})
+    workload = quota.start(python_workload("peaks.py", needs=["torch"]), search_path())
     workload.ask("hold", 2 * GIB)
     run_peak = quota.agreed_count("with 2 GiB")
     workload.ask("hold", GIB)
@@ -118,21 +123,21 @@ def test_the_profile_of_a_training_run_names_its_libraries(machine, card, tmp_pa
     page = (Path(results).resolve().parent if results else tmp_path) / "gpt2-profile.html"
     report, script = tmp_path / "report.json", tmp_path / "train_gpt2.py"
     script.write_text(TRAINING)
-    search_path = os.pathsep.join(filter(None, [str(WORKLOADS), os.environ.get("PYTHONPATH")]))
-    quota = machine.quota("--memory", "6G", f"--profile={page}", f"--report={report}")
-    workload = quota.start([python, str(script)], {**NCCL_SETTINGS, "PYTHONPATH": search_path})
+    trace = tmp_path / "trace.json"
+    quota = machine.quota("--memory", "6G", f"--profile={page}", f"--profile={trace}", f"--report={report}")
+    workload = quota.start([python, str(script)], {**NCCL_SETTINGS, **search_path()})
     reserved = workload.ask("train")["reserved"]
     end(workload)
 
-    gpu, text = reported_gpu(report, card), page.read_text()
-    libraries = {name: float(number) * UNITS[unit] for name, number, unit in
-                 re.findall(r"</i>([^<]*)</td><td>[^<]*</td><td>([\d.]+) (\w+)</td>", text)}
-    number, unit = re.search(r"Peak ([\d.]+) (\w+) at", text).groups()
+    gpu, peaks = reported_gpu(report, card), {}
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        peaks[event["name"]] = max(peaks.get(event["name"], 0), event["args"].get("bytes", 0))
+    libraries = {name.split(": ")[1]: size for name, size in peaks.items() if name.startswith("library: ")}
     record("profile", peak_mib=mib(gpu["peak_bytes"]), torch_reserved_mib=mib(reserved),
            gpu_seconds=f"{gpu['gpu_seconds']:.2f}", libraries={k: mib(v) for k, v in libraries.items()})
-    assert float(number) * UNITS[unit] == pytest.approx(gpu["peak_bytes"], rel=0.01)
+    assert peaks["total"] == pytest.approx(gpu["peak_bytes"], rel=0.01)
     assert libraries["PyTorch"] == pytest.approx(reserved, rel=0.05)
     assert libraries["CUDA driver"] > 256 * MIB
     for library in "NCCL", "cuBLAS":
         assert any(library in name for name in libraries), libraries
-    assert gpu["gpu_seconds"] > 0
+    assert gpu["gpu_seconds"] > 0 and "batch 8" in peaks and "batch 8" in page.read_text()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from html.parser import HTMLParser
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -149,17 +150,20 @@ class Page(HTMLParser):
 
 
 def test_the_page_is_self_contained_keeps_a_spike_and_escapes_text(machine, libraries, tmp_path):
+    """tests/browser checks what is drawn."""
     machine.cli("run", "--name", "<script>", "--memory", "4G", f"--profile={tmp_path}/p.html", "--", *python(
-        f"#</code><script>\n{libraries}\ncuda.start(); take('odd', 2 * MIB); time.sleep(0.5)\n"
+        f"#</code><script>\n{libraries}\ncuda.start(); take('odd', 2 * MIB)\n"
         "cuda.free(take('torch', 3 * GIB)); cuda.code_of(cuda.alloc, 8 * GIB)"))
     page = Page(tmp_path / "p.html")
-    assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & set(attributes)]
-    assert {"GPU memory of <script>", "<img src=x>?.so", "PyTorch", "limit 4 GiB", "refused: 8 GiB"} <= set(
-        page.text)
-    heights = [min(map(float, re.findall(r"V([\d.]+)", attributes["d"])))
-               for _, attributes in page.tags if attributes.get("class") == "band"]
-    torch, _, driver = (260 - height for height in heights)
-    assert torch / driver == pytest.approx((3 * GIB + CONTEXT_BYTES) / CONTEXT_BYTES, rel=0.01)
+    assert [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & set(attributes)] == [
+        "script"]
+    assert "GPU memory of <script>" in page.text
+    assert [text for text in page.text if re.fullmatch("Peak 3.51 GiB.* limit 4 GiB, card 15.8 GiB.", text)]
+    [data] = [json.loads(text) for text in page.text if text.startswith("{")]
+    [gpu] = data["gpus"]
+    assert data["library"] == ["CUDA driver", "<img src=x>?.so", "PyTorch"]
+    assert max(accumulate(step[1] for step in gpu["steps"])) == machine.account("<script>")["peak_bytes"]
+    assert {failure["requested"] for failure in gpu["failures"]} == {8 * GIB}
 
 
 def test_a_log_left_by_a_killed_run_goes_with_its_ledger(machine, tmp_path):

@@ -1,51 +1,23 @@
-/* A timeline as one web page of stacked plots, with no script and nothing to fetch. The markup is in
- * page.html, which the build embeds. */
+/* A timeline as one web page, with nothing to fetch. This writes the text and the data, from which the page's
+ * script draws the plots. The markup and the script are in page/, which the build embeds. */
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/explain/explain.h"
 #include "cli/output/text.h"
 #include "cli/profile/profile.h"
 #include "quota/paths.h"
 #include "util/clock.h"
 #include "util/math.h"
 
-enum {
-    COLUMNS = 900, /* page.html is drawn for this width and height */
-    HEIGHT = 260,
-    BANDS_MAX = 10, /* with more series than this, the last band holds the smallest ones together */
-    TICKS_MAX = 8
-};
-
 static const char template[] = {
 #include "page.html.inc"
     '\0'};
 
-static const char *const colours[BANDS_MAX] = {"#8d99a8", "#3b7dd8", "#f0a02e", "#35a373", "#a566c9",
-                                               "#3fbfcf", "#e47aa6", "#9a6b4a", "#b5bd3c", "#555e6b"};
-
-struct band {
-    const char *name;
-    int64_t at_peak, own_peak;
-};
-
-/* One GPU's memory in one grouping. */
-struct plot {
-    FILE *out;
-    const struct timeline *timeline;
-    const struct gpu_snapshot *gpu;
-    enum grouping grouping;
-    int64_t start; /* of the time axis */
-    uint64_t top;  /* of the size axis */
-    int64_t peak, peak_at;
-    size_t band_count;
-    struct band bands[BANDS_MAX];        /* from the bottom, in order of appearance */
-    int64_t columns[COLUMNS][BANDS_MAX]; /* each at its fullest moment, so that no spike is lost */
-};
-
-struct series_use {
-    int64_t held, peak;
-    size_t band;
-};
+static const char script[] = {
+#include "page.js.inc"
+    '\0'};
 
 #define WRITE_PART(out, name, ...) write_part(out, "<!-- part " name " -->\n", (const char *[]){__VA_ARGS__})
 
@@ -62,209 +34,175 @@ static void write_part(FILE *out, const char *marker, const char *const *values)
     }
 }
 
-static struct short_text decimal(int digits, double value)
+static void write_paragraph(FILE *out, const char *label, const char *text)
 {
-    struct short_text result;
-    str_format(result.text, sizeof result.text, "%.*f", digits, value);
-    return result;
+    if (*text)
+        WRITE_PART(out, "paragraph", label, text);
 }
 
-static struct short_text x_of(const struct plot *plot, int64_t at)
+static const char *verdict(const struct diagnosis *diagnosis)
 {
-    double fraction = (double)(at - plot->start) / (double)(plot->timeline->length - plot->start);
-    return decimal(1, at < plot->start ? 0 : fraction * COLUMNS);
+    if (diagnosis->outcome == OUTCOME_OUT_OF_MEMORY)
+        return "Out of memory";
+    if (diagnosis->outcome == OUTCOME_OVER_LIMIT)
+        return "Over the limit, which only warns";
+    if (diagnosis->outcome == OUTCOME_RECOVERED)
+        return "Recovered from a failed request";
+    return diagnosis->quota->has_uncounted || refused_inside(diagnosis->quota)
+               ? "This quota's limit refused nothing"
+               : "No request for GPU memory failed";
 }
 
-static struct short_text y_of(const struct plot *plot, uint64_t bytes)
+static bool write_diagnosis(FILE *out, const struct timeline *timeline)
 {
-    return decimal(1, HEIGHT - (double)bytes / (double)plot->top * HEIGHT);
-}
-
-static void choose_bands(struct plot *plot, const struct series_names *names, struct series_use *series)
-{
-    size_t present = 0;
-    for (size_t i = 0; i < names->count; i++)
-        present += series[i].peak > 0;
-    size_t named = present > BANDS_MAX ? BANDS_MAX - 1 : present;
-    for (size_t i = 0; i < names->count; i++) {
-        size_t larger = 0;
-        for (size_t j = 0; j < names->count && larger < named; j++)
-            larger += series[j].peak > series[i].peak || (series[j].peak == series[i].peak && j < i);
-        series[i].band = BANDS_MAX - 1;
-        if (larger < named) {
-            series[i].band = plot->band_count;
-            plot->bands[plot->band_count++].name = names->items[i].text;
-        }
+    struct diagnosis diagnosis;
+    struct run_result result = {timeline->has_failed ? RUN_FAILED : RUN_SUCCEEDED, timeline->wall_start};
+    bool done = diagnose(&diagnosis, timeline->ancestors, result);
+    if (done) {
+        struct advice advice;
+        advise(&advice, &diagnosis);
+        WRITE_PART(out, "diagnosis", diagnosis.outcome == OUTCOME_OUT_OF_MEMORY ? "failed" : "",
+                   verdict(&diagnosis));
+        write_paragraph(out, "", advice.event);
+        write_paragraph(out, "Cause: ", advice.cause);
+        write_paragraph(out, "Fix: ", advice.fix);
+        write_paragraph(out, "Note: ", advice.note);
+        WRITE_PART(out, "diagnosis-end", "");
     }
-    if (present > named)
-        plot->bands[plot->band_count++].name = "all others";
+    diagnosis_free(&diagnosis);
+    return done;
 }
 
-static void fill_columns(struct plot *plot, const struct series_use *series)
+/* ---- The data, as page/series.js describes it. A part is NULL if memory has run out. ---- */
+
+static json_int_t page_time(int64_t nanoseconds)
 {
-    const struct timeline *timeline = plot->timeline;
-    const struct step *step = timeline->steps, *end = step + timeline->step_count;
-    int64_t held[BANDS_MAX] = {0}, total = 0, width = (timeline->length - plot->start) / COLUMNS + 1;
-    for (int column = 0; column < COLUMNS; column++) {
-        int64_t fullest = total;
-        memcpy(plot->columns[column], held, sizeof held);
-        for (; step < end && step->at < plot->start + width * (column + 1); step++) {
-            if (step->gpu != (uint32_t)plot->gpu->number)
-                continue;
-            size_t band = series[step->series[plot->grouping]].band;
-            held[band] += step->bytes;
-            total += step->bytes;
-            plot->bands[band].own_peak = max_i64(plot->bands[band].own_peak, held[band]);
-            if (total > fullest) {
-                fullest = total;
-                memcpy(plot->columns[column], held, sizeof held);
-            }
-            if (total <= plot->peak)
-                continue;
-            plot->peak = total;
-            plot->peak_at = step->at;
-            for (size_t i = 0; i < BANDS_MAX; i++)
-                plot->bands[i].at_peak = held[i];
-        }
-    }
+    return nanoseconds / MICROSECOND;
 }
 
-static bool compute_plot(struct plot *plot)
+/* Takes over both. */
+static json_t *append(json_t *array, json_t *item)
 {
-    const struct timeline *timeline = plot->timeline;
-    const struct series_names *names = &timeline->series[plot->grouping];
-    struct series_use *series = calloc(names->count + 1, sizeof *series);
-    if (!series)
-        return false;
-    /* The axis starts just before the first allocation, since a job can spend most of its time on imports. */
-    int64_t first = timeline->step_count ? timeline->steps[0].at : 0;
-    plot->start = max_i64(first - (timeline->length - first) / 32 - 1, 0);
-    for (const struct step *step = timeline->steps; step < timeline->steps + timeline->step_count; step++) {
-        struct series_use *use = &series[step->series[plot->grouping]];
-        use->held += step->gpu == (uint32_t)plot->gpu->number ? step->bytes : 0;
-        use->peak = max_i64(use->peak, use->held);
-    }
-    choose_bands(plot, names, series);
-    fill_columns(plot, series);
-    free(series);
-    return true;
+    if (json_array_append_new(array, item) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
 }
 
-/* A limit far above the peak would flatten the plot, and is left out. */
-static bool is_limit_to_draw(const struct plot *plot, const struct recorded_event *event)
+static json_t *limit_data(uint64_t limit, const struct gpu_snapshot *gpu)
 {
-    return event->is_limit && event->index == (uint32_t)plot->gpu->number &&
-           event->value / 4 <= (uint64_t)plot->peak;
+    return limit == NO_LIMIT ? json_null() : json_integer((json_int_t)min_u64(limit, gpu->id.size));
 }
 
-static void draw_axes(struct plot *plot)
+static json_t *limits_data(const struct recorder *recorder, const struct gpu_snapshot *gpu)
 {
-    const struct recorder *recorder = plot->timeline->recorder;
-    uint64_t highest = plot->peak, unit = 64 * KIB;
-    for (size_t i = 0; i < recorder->count; i++)
-        if (is_limit_to_draw(plot, &recorder->events[i]))
-            highest = max_u64(highest, recorder->events[i].value);
-    while (highest / unit >= TICKS_MAX)
-        unit *= 2;
-    plot->top = highest + highest / 16;
-    for (uint64_t bytes = 0; bytes <= plot->top; bytes += unit)
-        WRITE_PART(plot->out, "size-tick", y_of(plot, bytes).text, size_text(bytes).text);
-
-    int64_t interval = MILLISECOND, length = plot->timeline->length;
-    for (int step = 0; (length - plot->start) / interval > TICKS_MAX; step++)
-        interval = step % 3 == 1 ? interval / 2 * 5 : interval * 2; /* 1, 2, 5, 10, ... */
-    for (int64_t at = (plot->start + interval - 1) / interval * interval; at <= length; at += interval) {
-        char seconds[24];
-        str_format(seconds, sizeof seconds, "%g", (double)at / SECOND);
-        WRITE_PART(plot->out, "time-tick", x_of(plot, at).text, seconds);
-    }
-}
-
-/* Each band is filled down to the axis, and the lower ones are drawn over it. */
-static void draw_band(const struct plot *plot, size_t band)
-{
-    char outline[COLUMNS * 16] = "", *end = outline;
-    int64_t last = 0;
-    for (int column = 0; column < COLUMNS; column++) {
-        int64_t stacked = 0;
-        for (size_t i = 0; i <= band; i++)
-            stacked += plot->columns[column][i];
-        if (stacked != last)
-            end += sprintf(end, "H%dV%.8s", column, y_of(plot, stacked).text);
-        last = stacked;
-    }
-    WRITE_PART(plot->out, "band", colours[band], outline, plot->bands[band].name);
-}
-
-static void draw_limits(const struct plot *plot)
-{
-    const struct recorder *recorder = plot->timeline->recorder;
-    const struct recorded_event *end = recorder->events + recorder->count;
+    json_t *limits = json_array();
     for (size_t i = 0; i < recorder->count; i++) {
-        const struct recorded_event *event = &recorder->events[i], *next = event + 1;
-        if (!is_limit_to_draw(plot, event))
-            continue;
-        while (next < end && !(next->is_limit && next->index == event->index))
-            next++;
-        int64_t until = next < end ? next->at - recorder->started_at : plot->timeline->length;
-        WRITE_PART(plot->out, "limit", x_of(plot, event->at - recorder->started_at).text,
-                   y_of(plot, event->value).text, x_of(plot, until).text, size_text(event->value).text);
+        const struct recorded_event *event = &recorder->events[i];
+        if (event->is_limit && event->index == (uint32_t)gpu->number)
+            limits = append(limits, json_pack("[Io]", page_time(event->at - recorder->started_at),
+                                              limit_data(event->value, gpu)));
     }
+    return limits;
 }
 
-static void draw_failures(const struct plot *plot)
+static json_t *failures_data(const struct timeline *timeline, const struct gpu_snapshot *gpu)
 {
-    const struct timeline *timeline = plot->timeline;
+    json_t *failures = json_array();
     for (size_t i = 0; i < timeline->quota->failure_count; i++) {
         const struct failure_facts *facts = &timeline->quota->failures[i].facts;
-        if (facts->gpu == (uint32_t)plot->gpu->number && facts->at >= timeline->wall_start)
-            WRITE_PART(plot->out, "failure", x_of(plot, facts->at - timeline->wall_start).text,
-                       y_of(plot, min_u64(facts->used, plot->top)).text,
-                       facts->cause == CAUSE_OVERRUN ? "over the limit" : "refused",
-                       size_text(facts->requested).text);
+        if (facts->gpu != (uint32_t)gpu->number || facts->at < timeline->wall_start)
+            continue;
+        const char *what = facts->cause == CAUSE_OVERRUN     ? "over the limit"
+                           : facts->cause == CAUSE_CARD_FULL ? "no room on the card"
+                                                             : "refused";
+        failures = append(failures, json_pack("{sI sf ss}", "at", page_time(facts->at - timeline->wall_start),
+                                              "requested", (double)facts->requested, "what", what));
     }
+    return failures;
 }
 
-static void write_plot(struct plot *plot)
+static json_t *steps_data(const struct timeline *timeline, const struct gpu_snapshot *gpu)
 {
-    const struct gpu_snapshot *gpu = plot->gpu;
-    bool has_limit = gpu->limit != NO_LIMIT;
-    WRITE_PART(plot->out, "plot", gpu_label(&gpu->id).text,
-               plot->grouping == BY_LIBRARY ? "library" : "process", size_text(plot->peak).text,
-               decimal(3, (double)plot->peak_at / SECOND).text, has_limit ? ", limit " : "",
-               (has_limit ? size_text(gpu->limit) : (struct short_text){""}).text,
-               gpu->refusals || gpu->driver_failures ? ". Red marks are the last refusals" : "");
-    draw_axes(plot);
-    for (size_t band = plot->band_count; band-- > 0;)
-        draw_band(plot, band);
-    draw_limits(plot);
-    draw_failures(plot);
-    WRITE_PART(plot->out, "legend", plot->grouping == BY_LIBRARY ? "Library" : "Process");
-    for (size_t band = plot->band_count; band-- > 0;)
-        WRITE_PART(plot->out, "legend-row", colours[band], plot->bands[band].name,
-                   size_text(plot->bands[band].at_peak).text, size_text(plot->bands[band].own_peak).text);
-    WRITE_PART(plot->out, "legend-end", "");
+    json_t *steps = json_array();
+    for (const struct step *step = timeline->steps; step < timeline->steps + timeline->step_count; step++)
+        if (step->gpu == (uint32_t)gpu->number)
+            steps = append(steps, json_pack("[IIii]", page_time(step->at), (json_int_t)step->bytes,
+                                            (int)step->series[BY_LIBRARY], (int)step->series[BY_PROCESS]));
+    return steps;
+}
+
+static json_t *names_data(const struct series_names *names)
+{
+    json_t *texts = json_array();
+    for (size_t i = 0; i < names->count; i++)
+        texts = append(texts, json_string(names->items[i].text));
+    return texts;
+}
+
+static json_t *marks_data(const struct timeline *timeline)
+{
+    json_t *marks = json_array();
+    for (size_t i = 0; i < timeline->mark_count; i++) {
+        const struct mark *mark = &timeline->marks[i];
+        marks = append(marks, json_pack("[Isii]", page_time(mark->at), mark->label, mark->pid, mark->rank));
+    }
+    return marks;
+}
+
+/* Writes the section of a GPU on which something happened, and appends its data. */
+static json_t *add_gpu(FILE *out, json_t *gpus, const struct timeline *timeline,
+                       const struct gpu_snapshot *gpu)
+{
+    int64_t total = 0, peak = 0, peak_at = 0;
+    for (const struct step *step = timeline->steps; step < timeline->steps + timeline->step_count; step++) {
+        total += step->gpu == (uint32_t)gpu->number ? step->bytes : 0;
+        if (total > peak) {
+            peak = total;
+            peak_at = step->at;
+        }
+    }
+    if (!peak && !gpu->refusals && !gpu->driver_failures)
+        return gpus;
+    uint64_t outer = ancestors_limit(timeline->ancestors, 1, &gpu->id), limit = min_u64(gpu->limit, outer);
+    char seconds[24];
+    str_format(seconds, sizeof seconds, "%.3f", (double)peak_at / SECOND);
+    WRITE_PART(out, "gpu", gpu_label(&gpu->id).text, size_text(peak).text, seconds,
+               limit == NO_LIMIT ? "no limit" : "limit ",
+               (limit == NO_LIMIT ? (struct short_text){""} : size_text(limit)).text,
+               size_text(gpu->id.size).text);
+    return append(gpus, json_pack("{ss sI so so so so}", "name", gpu_label(&gpu->id).text, "size",
+                                  (json_int_t)gpu->id.size, "outerLimit", limit_data(outer, gpu), "limits",
+                                  limits_data(timeline->recorder, gpu), "failures",
+                                  failures_data(timeline, gpu), "steps", steps_data(timeline, gpu)));
 }
 
 bool timeline_write_html(FILE *out, const struct timeline *timeline)
 {
-    static struct plot plot;
     const struct quota_snapshot *quota = timeline->quota;
-    WRITE_PART(out, "header", quota_name(quota->path).text, quota->command);
-    if (quota->has_uncounted)
-        WRITE_PART(out, "warning", uncounted_summary(quota), quota->uncounted.reason);
+    WRITE_PART(out, "header", quota_label(quota->path).text, quota->command);
+    if (!write_diagnosis(out, timeline))
+        return false;
     if (timeline->is_truncated)
-        WRITE_PART(out, "notice", "The log was full before the command ended; the plots stop there.");
+        write_paragraph(out, "", "The log was full before the command ended; the plots stop there.");
     else if (!timeline->step_count && !quota->has_uncounted)
-        WRITE_PART(out, "notice", "No GPU memory was used.");
+        write_paragraph(out, "", "No GPU memory was used.");
+    WRITE_PART(out, "toolbar", "");
+
+    json_t *gpus = json_array();
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
-        for (enum grouping grouping = BY_LIBRARY; grouping < GROUPINGS; grouping++) {
-            plot = (struct plot){.out = out, .timeline = timeline, .gpu = gpu, .grouping = grouping};
-            if (!compute_plot(&plot))
-                return false;
-            if (plot.band_count > (grouping == BY_PROCESS)) /* a single process gets no plot of its own */
-                write_plot(&plot);
-        }
+        gpus = add_gpu(out, gpus, timeline, gpu);
+    json_t *data =
+        json_pack("{sI so so so so}", "length", page_time(timeline->length), "library",
+                  names_data(&timeline->series[BY_LIBRARY]), "process",
+                  names_data(&timeline->series[BY_PROCESS]), "marks", marks_data(timeline), "gpus", gpus);
+    char *text = json_dumps(data, JSON_COMPACT);
+    json_decref(data);
+    if (!text)
+        return false;
+    WRITE_PART(out, "data", text);
+    free(text);
+    fputs(script, out);
     WRITE_PART(out, "footer", "");
     return true;
 }

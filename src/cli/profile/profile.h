@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#include "ledger/snapshot.h"
+#include "node/quotas.h"
 
 struct recorded_event {
     int64_t at;     /* on the monotonic clock */
@@ -66,10 +66,12 @@ struct mark {
 };
 
 struct timeline {
-    const struct quota_snapshot *quota;
+    const struct quota_list *ancestors;
+    const struct quota_snapshot *quota; /* the first of those */
     const struct recorder *recorder;
     int64_t length;
     int64_t wall_start; /* the start, in nanoseconds since 1970 */
+    bool has_failed;    /* the command */
     bool is_truncated;  /* the log was full before the command ended */
     struct series_names series[GROUPINGS];
     size_t step_count;
@@ -79,7 +81,7 @@ struct timeline {
 };
 
 bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
-                    const struct quota_snapshot *quota, struct error *error);
+                    const struct quota_list *ancestors, bool has_failed, struct error *error);
 void timeline_free(struct timeline *timeline);
 
 /* These two return false if memory runs out. */

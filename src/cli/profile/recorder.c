@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "ledger/profile_format.h"
-#include "node/quotas.h"
 #include "util/array.h"
 #include "util/clock.h"
 

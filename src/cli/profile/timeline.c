@@ -263,10 +263,12 @@ static void build(struct timeline_builder *builder)
 }
 
 bool timeline_build(struct timeline *timeline, const struct recorder *recorder,
-                    const struct quota_snapshot *quota, struct error *error)
+                    const struct quota_list *ancestors, bool has_failed, struct error *error)
 {
     int64_t length = clock_ns(CLOCK_MONOTONIC) - recorder->started_at;
-    *timeline = (struct timeline){.quota = quota,
+    *timeline = (struct timeline){.ancestors = ancestors,
+                                  .quota = ancestors->items,
+                                  .has_failed = has_failed,
                                   .recorder = recorder,
                                   .length = length,
                                   .wall_start = clock_ns(CLOCK_REALTIME) - length};

@@ -77,12 +77,13 @@ static bool write_output(struct run_output *output, const struct quota_list *quo
     return output_commit(file, error);
 }
 
-static bool write_outputs(struct exit_report *report, const struct quota_list *quotas, double seconds)
+static bool write_outputs(struct exit_report *report, const struct quota_list *quotas, double seconds,
+                          bool has_failed)
 {
     struct timeline timeline = {0};
     struct error error;
     bool has_timeline =
-        !report->has_profile || timeline_build(&timeline, &report->recorder, quotas->items, &error);
+        !report->has_profile || timeline_build(&timeline, &report->recorder, quotas, has_failed, &error);
     bool is_written = has_timeline;
     if (!has_timeline)
         log_msg("%s", error.text);
@@ -146,7 +147,7 @@ bool exit_report_write(struct exit_report *report, const struct ledger *ledger, 
     }
     if (report->prints_report)
         report_as_text(stderr, &quotas, seconds);
-    bool is_written = write_outputs(report, &quotas, seconds);
+    bool is_written = write_outputs(report, &quotas, seconds, wait_status != 0);
     if (wait_status != 0)
         explain_failure(&quotas, report->started_at);
     quotas_free(&quotas);
