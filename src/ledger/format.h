@@ -145,7 +145,8 @@ struct slot_record {
     int64_t joined_at;
     _Atomic uint32_t flags, engines;
     _Atomic uint64_t extension_generation; /* equals generation if the owner knows of the extension */
-    char reserved[16];
+    _Atomic int64_t active_at;             /* before joined_at, it is an earlier owner's */
+    char reserved[8];
     char command[LEDGER_COMMAND];
 };
 

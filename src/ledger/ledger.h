@@ -273,12 +273,14 @@ struct slot_info {
     struct process_id process;
     int32_t rank, local_rank;
     uint32_t engines, flags;
+    int64_t active_at; /* ns since 1970 of its last launch, or else of joining; 0 under an older library */
     char command[LEDGER_COMMAND]; /* terminated, but not sanitised */
 };
 
 void ledger_slot_info(const struct ledger *ledger, uint32_t slot_index, struct slot_info *info);
 uint64_t ledger_slot_generation(const struct ledger *ledger, uint32_t slot_index);
 void ledger_slot_set_engines(struct ledger *ledger, const struct ledger_slot *slot, uint32_t engines);
+void ledger_slot_note_launch(struct ledger *ledger, const struct ledger_slot *slot, int64_t now);
 
 /* Returns the flags as they were before. */
 uint32_t ledger_slot_add_flags(struct ledger *ledger, const struct ledger_slot *slot, uint32_t flags);

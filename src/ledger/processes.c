@@ -61,6 +61,7 @@ static void add_slot(struct merger *merger, const struct ledger *ledger, int gpu
     process->flags |= slot.flags;
     if (used)
         process->engines |= slot.engines ? slot.engines : ENGINE_COMPUTE;
+    process->active_at = process->engines & ENGINE_GRAPHICS ? 0 : max_i64(process->active_at, slot.active_at);
     process->alive = process->alive || used || (check && slot_is_alive(check, slot_index));
 }
 

@@ -165,7 +165,7 @@ static void init_slot(struct ledger *ledger, const struct slot_params *params, s
     record->process = params->process;
     record->rank = params->rank;
     record->local_rank = params->local_rank;
-    record->joined_at = clock_ns(CLOCK_REALTIME);
+    record->active_at = record->joined_at = clock_ns(CLOCK_REALTIME);
     record->flags = record->engines = 0;
     memcpy(record->command, params->command, sizeof record->command);
 }
@@ -216,6 +216,7 @@ void ledger_slot_info(const struct ledger *ledger, uint32_t slot_index, struct s
                                .local_rank = record->local_rank,
                                .engines = record->engines,
                                .flags = record->flags};
+    info->active_at = record->active_at >= max_i64(record->joined_at, 0) ? record->active_at : 0;
     memcpy(info->command, record->command, sizeof info->command - 1);
 }
 
@@ -227,6 +228,15 @@ uint64_t ledger_slot_generation(const struct ledger *ledger, uint32_t slot_index
 void ledger_slot_set_engines(struct ledger *ledger, const struct ledger_slot *slot, uint32_t engines)
 {
     ledger->file->slots[slot->slot_index].engines = engines;
+}
+
+void ledger_slot_note_launch(struct ledger *ledger, const struct ledger_slot *slot, int64_t now)
+{
+    _Atomic int64_t *word = &ledger->file->slots[slot->slot_index].active_at;
+    if (ledger->is_multi_user)
+        copy_without_fault(word, &now, sizeof now);
+    else
+        atomic_store_explicit(word, now, memory_order_relaxed);
 }
 
 uint32_t ledger_slot_add_flags(struct ledger *ledger, const struct ledger_slot *slot, uint32_t flags)

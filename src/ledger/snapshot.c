@@ -193,6 +193,39 @@ static void read_uncounted(struct quota_snapshot *snapshot, const struct ledger_
         str_copy(uncounted->reason, sizeof uncounted->reason, "the job's stderr has the reason");
 }
 
+int64_t snapshot_started_at(const struct quota_snapshot *snapshot)
+{
+    return snapshot->is_waiting       ? 0
+           : snapshot->run_started_at ? snapshot->run_started_at
+                                      : snapshot->created_at;
+}
+
+static int64_t latest_activity(const struct quota_snapshot *snapshot, const struct gpu_snapshot *gpu)
+{
+    int64_t latest = 0;
+    for (const struct process_snapshot *process = gpu->processes;
+         process < gpu->processes + gpu->process_count; process++) {
+        if (process->alive && !process->active_at)
+            return 0;
+        latest = max_i64(latest, process->active_at);
+    }
+    if (!snapshot->active || (gpu->process_count && !latest))
+        return 0;
+    return gpu->used ? latest : max_i64(latest, snapshot_started_at(snapshot));
+}
+
+int64_t snapshot_active_at(const struct quota_snapshot *snapshot)
+{
+    int64_t latest = 0;
+    for (const struct gpu_snapshot *gpu = snapshot->gpus; gpu < snapshot->gpus + snapshot->gpu_count; gpu++) {
+        if (gpu->used && !gpu->active_at)
+            return 0;
+        if (gpu->peak || gpu->reserved)
+            latest = max_i64(latest, gpu->active_at);
+    }
+    return latest;
+}
+
 static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int fd,
                       const struct ctl_file *ctl, unsigned flags, struct error *error)
 {
@@ -220,6 +253,8 @@ static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int 
         if (gpu_entry(copy, gpu)->has_id &&
             !read_gpu(&snapshot->gpus[snapshot->gpu_count++], copy, gpu, snapshot->active, ctl, error))
             return false;
+    for (size_t i = 0; i < snapshot->gpu_count; i++)
+        snapshot->gpus[i].active_at = latest_activity(snapshot, &snapshot->gpus[i]);
     qsort(snapshot->gpus, snapshot->gpu_count, sizeof snapshot->gpus[0], compare_gpus);
     for (size_t i = 0; !(flags & SNAPSHOT_NO_PIDS) && i < snapshot->gpu_count; i++)
         processes_find_pids(snapshot->gpus[i].processes, snapshot->gpus[i].process_count);

@@ -15,6 +15,7 @@ struct process_snapshot {
     char command[LEDGER_COMMAND];
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t refusals, gpu_ns, wait_ns;
+    int64_t active_at; /* as in slot_info; also 0 if it draws, since that work passes no hook */
 };
 
 /* Every process that has held memory, or been refused it, on one of these GPUs. It also works on an open
@@ -36,6 +37,7 @@ struct gpu_snapshot {
     uint64_t reserved,
         held; /* promised, and the unused part that is being kept; 0 once the quota has ended */
     uint64_t refusals, overruns, driver_failures, gpu_ns, wait_ns;
+    int64_t active_at; /* the latest of its processes', or else the quota's start; 0 if any is unknown */
     size_t process_count;
     struct process_snapshot *processes;
 };
@@ -87,6 +89,12 @@ bool snapshot_read(struct quota_snapshot *snapshot, struct ledger_location locat
 bool snapshot_read_fd(struct quota_snapshot *snapshot, int fd, struct ledger_location location,
                       const struct ctl_file *ctl, unsigned flags, struct error *error);
 void snapshot_free(struct quota_snapshot *snapshot);
+
+/* When its last `run` started the command, or else when the ledger was made. 0 while it waits. */
+int64_t snapshot_started_at(const struct quota_snapshot *snapshot);
+
+/* The latest active_at of the GPUs that it uses. 0 if one is unknown, or if it uses none. */
+int64_t snapshot_active_at(const struct quota_snapshot *snapshot);
 
 /* The GPU with this entry number, or NULL. */
 const struct gpu_snapshot *snapshot_gpu_numbered(const struct quota_snapshot *snapshot, uint32_t number);

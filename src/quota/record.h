@@ -41,7 +41,8 @@ enum {
 struct record_gpu {
     struct gpu_id id;
     uint64_t limit, reserved, held, used, peak;
-    uint32_t flags, unused;
+    uint32_t flags;
+    uint32_t active_at; /* gpu_snapshot's, in seconds and rounded up; 0 if unknown */
 };
 
 struct record_header {

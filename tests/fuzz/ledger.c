@@ -128,11 +128,13 @@ static void show_in_overview(const struct quota_snapshot *snapshot)
     for (int as_json = 0; as_json < 2; as_json++)
         EXPECT(metrics_write(sink, &overview, (struct metrics_format){as_json, true}));
     struct rows rows = {0};
-    EXPECT(rows_build(&rows, &overview, true) && rows_sort(&rows, (struct sort_order){SORT_FULLNESS, false}));
+    EXPECT(rows_build(&rows, &overview, true) &&
+           rows_arrange(&rows, (struct sort_order){SORT_FULLNESS, false}, ""));
     screen_draw(sink, &(struct screen){0}, &overview, &rows);
-    screen_draw(sink,
-                &(struct screen){.size = {40, 160}, .is_live = true, .has_colour = true, .has_unicode = true},
-                &overview, &rows);
+    screen_draw(
+        sink,
+        &(struct screen){.display = {{80, 160}, .is_live = true, .has_colour = true, .has_unicode = true}},
+        &overview, &rows);
     rows_free(&rows);
 }
 

@@ -29,3 +29,10 @@ def check_with_promtool(text):
     assert done.returncode == 0, done.stderr
     series = [line.rpartition(" ")[0] for line in text.splitlines() if not line.startswith("#")]
     assert series and len(series) == len(set(series)), "a series appears twice"
+
+
+def steady(report):
+    """A JSON report without the figures that change between any two readings."""
+    if isinstance(report, dict):
+        return {key: steady(value) for key, value in report.items() if key != "idle_seconds"}
+    return [steady(item) for item in report] if isinstance(report, list) else report

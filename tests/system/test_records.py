@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import random
+import re
 import signal
 import socket
 import time
@@ -12,6 +13,7 @@ import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, rm
 from harness.host import STAGED_CLI, STAGED_LIBRARY
 from harness.machine import hold, preloading
+from harness.monitoring import steady
 from harness.node import RUNNING, encode_record, node_dir, publish, record_path
 from harness.paths import CLI
 from harness.process import TIMEOUT, output, poll, wait_until
@@ -52,7 +54,8 @@ def test_every_command_shows_reserved_and_held_memory_and_who_waits(machine):
         assert "6 GiB reserved, 4.49 GiB of it held" in output(machine.cli(verb, "q"))
         assert "for 15 GiB on GPU 0; place 1 in the queue" in output(machine.cli(verb, "w"))
     screen = output(machine.cli("top"))
-    assert "the unused part of its 6 GiB reservation" in screen and "for 15 GiB on GPU 0)" in screen
+    assert re.search(r"^  q .* 1.51 GiB +8 GiB 4.49 GiB ", screen, re.M)
+    assert re.search(r"^  w .* 15 GiB on GPU 0 .* wait ", screen, re.M)
     samples = {metric["name"]: metric["samples"] for metric in machine.json("metrics")["metrics"]}
     assert tuple(samples[f"gpuquota_card_memory_{name}_bytes"][0]["value"]
                  for name in ("reserved", "held")) == expected
@@ -83,8 +86,8 @@ def test_an_ordinary_user_sees_colleagues_quotas(host):
     card = host.json("top", user="bob")["gpus"][0]
     assert card["reserved_bytes"] == 6 * GIB
     assert [process["pid"] for process in card["unmetered"]] == [outsider]
-    rows = [line.split()[:2] for line in output(host.cli("top", user="bob")).splitlines()]
-    assert rows[rows.index(["train", "alice"]) + 1:][:2] == [["held", "alice"], [str(pid), "alice"]]
+    row = rf"^  train +{pid} alice .* 1.51 GiB +8 GiB 4.49 GiB .* \w+s +\w+s (run|idle) "
+    assert re.search(row, output(host.cli("top", user="bob")), re.M)
     for name in "train", pid:
         refusal = host.cli("kill", name, user="bob")
         assert refusal.returncode == 1 and "alice's" in refusal.stderr
@@ -158,12 +161,12 @@ def test_set_changes_all_or_nothing(machine):
     job = machine.job("8G", flags=("--reserve", "2G"))
     job("None")
     hold(machine.worker(), 10240, gpu=1)
-    before = machine.quota()
+    before = steady(machine.quota())
     for flags, cause in [("--reserve 7G --memory 7G", "on GPU 1: only"),
                          ("--reserve 9G", "give --memory too")]:
         result = machine.cli("set", "q", *flags.split())
         assert result.returncode == 1 and cause in result.stderr
-        assert machine.quota() == before and machine.used(0) == 2 * GIB
+        assert steady(machine.quota()) == before and machine.used(0) == 2 * GIB
 
 
 def test_set_fails_if_the_keeper_cannot_take_the_reservation_over(machine):

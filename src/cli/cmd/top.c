@@ -9,15 +9,14 @@
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/record_json.h"
-#include "cli/top/screen.h"
+#include "cli/top/keys.h"
 #include "config/env.h"
 #include "node/proc.h"
 #include "util/clock.h"
-#include "util/math.h"
 
 struct top {
     struct search_dirs dirs;
-    bool once, as_json, with_ended;
+    bool once, as_json;
     double interval; /* in seconds; 0 if none was given */
     struct screen screen;
     struct overview overview;
@@ -29,7 +28,7 @@ static bool parse_sort(const char *text, struct sort_order *order)
     for (order->key = 0; order->key < SORT_KEYS; order->key++)
         if (strcmp(text, sort_names[order->key]) == 0)
             return true;
-    log_msg("--sort \"%.100s\": it must be memory, fullness, gpu, refusals or name", text);
+    log_msg("--sort \"%.100s\": it must be memory, fullness, gpu, refusals, name, idle or age", text);
     return false;
 }
 
@@ -44,7 +43,7 @@ static bool apply_option(int key, const char *value, void *target)
 {
     struct top *top = target;
     top->once |= key == KEY_ONCE;
-    top->with_ended |= key == KEY_ALL;
+    top->screen.with_ended |= key == KEY_ALL;
     if (key == KEY_INTERVAL)
         return parse_seconds("--interval", value, &top->interval);
     return key != KEY_SORT || parse_sort(value, &top->screen.order);
@@ -55,7 +54,7 @@ static const struct option_group top_options = {
         {"once", KEY_ONCE, .doc = "print one reading; the default if the output is not a terminal"},
         {"interval", KEY_INTERVAL, "SECONDS",
          .doc = "the time between readings (default: 1); if the output is not a terminal, keep printing"},
-        {"sort", KEY_SORT, "memory|fullness|gpu|refusals|name",
+        {"sort", KEY_SORT, "memory|fullness|gpu|refusals|name|idle|age",
          .doc = "the order of the quotas (default: memory)"},
         {"all", KEY_ALL, .doc = "show ended quotas too"},
         {0},
@@ -142,17 +141,16 @@ static bool refresh(struct top *top)
     rows_free(&top->rows);
     overview_free(&top->overview);
     overview_read(&top->overview, &top->dirs);
-    return top->as_json || rows_build(&top->rows, &top->overview, top->with_ended);
+    return top->as_json || (rows_build(&top->rows, &top->overview, top->screen.with_ended) &&
+                            rows_arrange(&top->rows, top->screen.order, top->screen.filter));
 }
 
 static bool show(struct top *top)
 {
     if (top->as_json)
-        print_json(&top->overview, top->with_ended);
-    else if (rows_sort(&top->rows, top->screen.order))
-        screen_draw(stdout, &top->screen, &top->overview, &top->rows);
+        print_json(&top->overview, top->screen.with_ended);
     else
-        return false;
+        screen_draw(stdout, &top->screen, &top->overview, &top->rows);
     return fflush(stdout) == 0;
 }
 
@@ -168,37 +166,25 @@ static bool print_readings(struct top *top)
     return false;
 }
 
-static void handle_key(struct screen *screen, int key)
-{
-    size_t page = max_u64(saturating_sub(screen->size.rows, 4), 1);
-    if (key == 's')
-        screen->order.key = (screen->order.key + 1) % SORT_KEYS;
-    else if (key == 'r')
-        screen->order.is_reversed = !screen->order.is_reversed;
-    else if (key == KEY_UP || key == 'k' || key == KEY_PAGE_UP)
-        screen->first_row = saturating_sub(screen->first_row, key == KEY_PAGE_UP ? page : 1);
-    else if (key == KEY_DOWN || key == 'j' || key == KEY_PAGE_DOWN)
-        screen->first_row += key == KEY_PAGE_DOWN ? page : 1;
-    else if (key == KEY_HOME || key == KEY_END)
-        screen->first_row = key == KEY_HOME ? 0 : SIZE_MAX;
-}
-
 static bool run_live(struct top *top)
 {
     static char frame[1 << 17]; /* written at once, so that nothing flickers */
     setvbuf(stdout, frame, _IOFBF, sizeof frame);
     terminal_enter();
     int64_t due = 0;
-    for (int key = KEY_TIMEOUT; key != 'q' && key != KEY_HANGUP; key = terminal_wait_for_key(due)) {
-        top->with_ended ^= key == 'a';
-        if (key == 'a' || clock_ns(CLOCK_MONOTONIC) >= due) {
+    for (int key = KEY_TIMEOUT; key != KEY_HANGUP; key = terminal_wait_for_key(due)) {
+        top->screen.display.size = terminal_size();
+        /* A job may have ended since the last reading, and its name or PID gone to another. */
+        if (key_confirms_kill(&top->screen, key) || clock_ns(CLOCK_MONOTONIC) >= due) {
             if (!refresh(top))
                 return false;
             due = clock_ns(CLOCK_MONOTONIC) + (top->interval ? (int64_t)(top->interval * SECOND) : SECOND);
         }
-        top->screen.size = terminal_size();
-        handle_key(&top->screen, key);
-        if (!show(top))
+        enum key_result result = key_apply(&top->screen, &top->rows, key);
+        if (result == RESULT_QUIT)
+            break;
+        due = result == RESULT_READ_AGAIN ? 0 : due;
+        if (result == RESULT_NO_MEMORY || !show(top))
             return false;
     }
     return true;
@@ -210,10 +196,10 @@ static void detect_terminal(struct top *top)
     setlocale(LC_CTYPE, "");
     if (!isatty(STDOUT_FILENO) || !kind || !*kind || strcmp(kind, "dumb") == 0)
         return;
-    top->screen.size = terminal_size();
-    top->screen.is_live = !top->once && !top->as_json;
-    top->screen.has_colour = !no_colour || !*no_colour;
-    top->screen.has_unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
+    top->screen.display.size = terminal_size();
+    top->screen.display.is_live = !top->once && !top->as_json;
+    top->screen.display.has_colour = !no_colour || !*no_colour;
+    top->screen.display.has_unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
 }
 
 static int top_main(const struct command *command, int argc, char **argv)
@@ -222,10 +208,11 @@ static int top_main(const struct command *command, int argc, char **argv)
     if (!parse_options(command, argc, argv, &top) || !config_is_valid())
         return EXIT_USAGE;
     detect_terminal(&top);
-    bool ok = top.screen.is_live ? run_live(&top) : print_readings(&top);
+    bool ok = top.screen.display.is_live ? run_live(&top) : print_readings(&top);
     terminal_restore();
     if (!ok && !ferror(stdout))
         log_msg("no memory for the list of quotas");
+    free(top.screen.page);
     rows_free(&top.rows);
     overview_free(&top.overview);
     return ok ? 0 : EXIT_TROUBLE;
@@ -234,7 +221,8 @@ static int top_main(const struct command *command, int argc, char **argv)
 const struct command top_command = {
     .name = "top",
     .summary = "Watch every GPU, quota and process, and those that no quota counts.",
-    .notes = "Keys: q quits, s changes the sort key, r reverses, a shows ended quotas, arrows scroll.",
+    .notes = "Keys: the arrows select a job, e explains it and K kills it, after asking; / filters, s sorts, "
+             "? shows all keys and q quits.",
     .groups = {{&top_options, 0},
                {&json_option, offsetof(struct top, as_json)},
                {&search_options, offsetof(struct top, dirs)}},

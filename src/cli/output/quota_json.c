@@ -25,6 +25,12 @@ void json_kinds(struct json *json, const uint64_t bytes[KIND_COUNT])
     json_count(json, "managed_bytes", bytes[KIND_MANAGED]);
 }
 
+void json_idle(struct json *json, int64_t active_at)
+{
+    int64_t idle = active_at > 0 ? max_i64(clock_ns(CLOCK_REALTIME) - active_at, 0) : -1;
+    json_number(json, "idle_seconds", idle < 0 ? NAN : (double)idle / SECOND);
+}
+
 static void json_times(struct json *json, uint64_t gpu_ns, uint64_t wait_ns)
 {
     json_number(json, "gpu_seconds", (double)gpu_ns / SECOND);
@@ -50,6 +56,7 @@ static void json_process(struct json *json, const struct process_snapshot *proce
     json_kinds(json, process->bytes);
     json_count(json, "refusals", process->refusals);
     json_times(json, process->gpu_ns, process->wait_ns);
+    json_idle(json, process->alive ? process->active_at : 0);
     json_end(json, '}');
 }
 
@@ -127,11 +134,10 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_text(json, "ledger", quota->path);
     json_text(json, "parent", *quota->parent ? quota_name(quota->parent).text : NULL);
     json_bool(json, "active", quota->active);
-    int64_t started_at = quota->is_waiting       ? 0
-                         : quota->run_started_at ? quota->run_started_at
-                                                 : quota->created_at;
+    int64_t started_at = snapshot_started_at(quota);
     json_text(json, "state", quota_state_name(quota));
     json_number(json, "started_at", started_at ? (double)started_at / SECOND : NAN);
+    json_idle(json, snapshot_active_at(quota));
     json_text(json, "command", quota->run_started_at || quota->is_waiting ? quota->command : NULL);
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
     json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);

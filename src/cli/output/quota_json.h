@@ -5,5 +5,6 @@
 
 /* Each writes keys into the object that is open. */
 void json_gpu_id(struct json *json, const struct gpu_id *id);
+void json_idle(struct json *json, int64_t active_at); /* null for 0 */
 void json_kinds(struct json *json, const uint64_t bytes[KIND_COUNT]);
 void json_quota(struct json *json, const struct quota_snapshot *quota, bool with_ended_processes);

@@ -55,6 +55,17 @@ void json_queue(struct json *json, const struct record_list *records)
     json_end(json, ']');
 }
 
+static int64_t latest_activity(const struct record *record)
+{
+    int64_t latest = 0;
+    for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
+        if (gpu->used && !gpu->active_at)
+            return 0;
+        latest = max_i64(latest, gpu->active_at * SECOND);
+    }
+    return latest;
+}
+
 void json_record(struct json *json, const struct record *record)
 {
     bool gives_use = !(record->header.flags & RECORD_OF_PROCESS);
@@ -63,6 +74,7 @@ void json_record(struct json *json, const struct record *record)
     json_text(json, "state", record_state_name(record));
     json_number(json, "started_at",
                 record->header.started_at ? (double)record->header.started_at / SECOND : NAN);
+    json_idle(json, latest_activity(record));
     json_begin(json, "gpus", '[');
     for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
         json_begin(json, NULL, '{');

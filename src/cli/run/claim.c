@@ -76,6 +76,7 @@ static void update_entry(struct job_claim *claim, const struct gpu_snapshot *gpu
     entry->used = gpu->used;
     entry->peak = gpu->peak;
     entry->held = gpu->held;
+    entry->active_at = gpu->active_at > 0 ? (uint32_t)(gpu->active_at / SECOND + 1) : 0;
 }
 
 /* Returns whether a reservation has changed its size. */

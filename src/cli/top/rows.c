@@ -4,13 +4,21 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "cli/output/text.h"
+#include "cli/top/command.h"
 #include "node/proc.h"
 #include "util/array.h"
 #include "util/hash.h"
 #include "util/math.h"
 
-const char *const sort_names[SORT_KEYS] = {"memory", "fullness", "gpu", "refusals", "name"};
+#define IDLE_AFTER (60 * SECOND)
+
+#define ADD_NOTE(row, ...) \
+    str_format((row)->notes + strlen((row)->notes), sizeof(row)->notes - strlen((row)->notes), __VA_ARGS__)
+
+static char no_command[] = "";
 
 struct row_builder {
     struct rows *rows;
@@ -21,8 +29,13 @@ struct row_builder {
     struct row spare; /* takes the writes after a failure */
 };
 
+static void add_to_key(struct row *row, uint64_t value)
+{
+    row->key = hash_bytes((uint64_t[]){row->key, value}, 2 * sizeof value);
+}
+
 /* The row is valid until the next one is added. */
-static struct row *add_row(struct row_builder *builder, enum row_kind kind, size_t parent)
+static struct row *add_row(struct row_builder *builder, enum row_kind kind, size_t parent, uint64_t identity)
 {
     struct rows *rows = builder->rows;
     struct row *row = builder->has_failed ? NULL : ARRAY_PUSH(rows->items, rows->count);
@@ -30,13 +43,47 @@ static struct row *add_row(struct row_builder *builder, enum row_kind kind, size
     if (!row)
         return &builder->spare;
     *row = (struct row){.kind = kind, .parent = parent, .index = rows->count - 1, .user = UNKNOWN_USER};
+    row->command = no_command;
+    row->age = row->idle = -1;
     row->used = row->limit = row->peak = row->refusals = UINT64_MAX;
     row->busy_percent = row->share_percent = NAN;
     if (parent != NO_ROW) {
         row->depth = rows->items[parent].depth + 1;
         row->scale = rows->items[parent].scale;
+        row->key = rows->items[parent].key;
     }
+    add_to_key(row, identity);
     return row;
+}
+
+static void free_command(struct row *row)
+{
+    if (row->command != no_command)
+        free(row->command);
+}
+
+static void set_command(struct row_builder *builder, struct row *row, const char *text)
+{
+    char *copy = builder->has_failed ? NULL : strdup(text);
+    builder->has_failed = !copy;
+    if (!copy)
+        return;
+    str_sanitize(copy);
+    free_command(row);
+    row->command = copy;
+    row->program = command_program(copy);
+}
+
+/* Times are nanoseconds since 1970, or 0 if unknown. */
+static int64_t time_since(int64_t instant)
+{
+    return instant > 0 ? max_i64(clock_ns(CLOCK_REALTIME) - instant, 0) : -1;
+}
+
+static void set_running(struct row *row, int64_t active_at)
+{
+    row->idle = time_since(active_at);
+    row->state = row->idle >= IDLE_AFTER ? ROW_IDLE : ROW_RUNNING;
 }
 
 static void update_history(struct row *row, struct history *history, uint64_t gpu_ns)
@@ -46,6 +93,63 @@ static void update_history(struct row *row, struct history *history, uint64_t gp
     row->busy_percent = history_busy_percent(history, gpu_ns);
     row->history = history;
 }
+
+/* Processes */
+
+/* A ledger keeps only the start of a command, and it is often the end that tells jobs apart. */
+static void describe_process(struct row_builder *builder, struct row *row, int32_t pid,
+                             const char *known_command)
+{
+    char number[16], command[ROW_COMMAND_MAX] = "";
+    struct task_state task;
+    str_format(number, sizeof number, "%d", pid);
+    str_copy(row->name, sizeof row->name, number);
+    if (pid > 0 && read_task_state(number, &task)) {
+        row->pid = pid;
+        row->user = process_user(pid);
+        row->age = max_i64(
+            clock_ns(CLOCK_BOOTTIME) - (int64_t)task.start_ticks * (SECOND / sysconf(_SC_CLK_TCK)), 0);
+        row->state = task.state == 'T' || task.state == 't' ? ROW_STOPPED : row->state;
+        add_to_key(row, task.start_ticks);
+        process_command(pid, command, sizeof command);
+    }
+    set_command(builder, row, *command ? command : known_command);
+}
+
+static void add_process(struct row_builder *builder, const struct found_quota *quota,
+                        const struct process_snapshot *process, size_t parent)
+{
+    uint64_t identity = hash_bytes(&process->id, sizeof process->id);
+    struct row *row = add_row(builder, ROW_PROCESS, parent, identity);
+    set_running(row, process->active_at);
+    describe_process(builder, row, process->pid, process->command);
+    struct short_text pid = pid_text(process);
+    str_copy(row->name, sizeof row->name, pid.text);
+    if (process->rank >= 0) {
+        str_format(row->name, sizeof row->name, "%s rank %d", pid.text, process->rank);
+        str_format(row->short_name, sizeof row->short_name, "%s r%d", pid.text, process->rank);
+    }
+    row->ledger = quota->snapshot.path;
+    row->used = process->used;
+    row->peak = process->peak;
+    row->refusals = process->refusals;
+    update_history(row, history_get(row->ledger, &builder->card->device.id, identity + process->slot_index),
+                   process->gpu_ns);
+}
+
+/* One that only the driver lists. */
+static struct row *add_listed_process(struct row_builder *builder, enum row_kind kind,
+                                      const struct unmetered_process *process, size_t parent)
+{
+    struct row *row = add_row(builder, kind, parent, (uint32_t)process->pid);
+    set_running(row, 0);
+    describe_process(builder, row, process->pid, process->command);
+    row->used = process->bytes;
+    update_history(row, history_get("", &builder->card->device.id, (uint32_t)process->pid), 0);
+    return row;
+}
+
+/* Quotas */
 
 static bool is_shown(const struct row_builder *builder, const struct found_quota *quota)
 {
@@ -61,24 +165,88 @@ static const struct gpu_snapshot *usage_on_gpu(const struct row_builder *builder
     return gpu && gpu_was_used(gpu) ? gpu : NULL;
 }
 
+/* A name that `run` has made up is long and says nothing. Every command takes a PID in its place. */
+static void set_quota_pid(struct row *row, int32_t pid)
+{
+    int length = 0;
+    row->pid = pid ? pid : row->pid;
+    if (row->pid && sscanf(row->name, "run-%*[0-9]-%*6[0-9a-f]%n", &length) == 0 && length &&
+        !row->name[length])
+        str_format(row->short_name, sizeof row->short_name, "%d", row->pid);
+}
+
+static void set_reservation(struct row *row, uint64_t reserved, uint64_t held)
+{
+    uint64_t shortfall = reservation_shortfall(reserved, row->used, held);
+    row->reserved = reserved;
+    row->held = held;
+    row->has_trouble |= shortfall != 0;
+    if (shortfall)
+        ADD_NOTE(row, "(reservation %s short) ", size_text(shortfall).text);
+}
+
+static void describe_run(struct row_builder *builder, struct row *row, const struct quota_snapshot *quota)
+{
+    const struct record_list *records = &builder->overview->records;
+    char whole[ROW_COMMAND_MAX] = "";
+    for (const struct record *record = records->items; record < records->items + records->count; record++) {
+        if (record->header.quota != quota->identity || record->owner != quota->owner ||
+            record_is_queued(&record->header) || record->header.flags & RECORD_OF_PROCESS)
+            continue;
+        set_quota_pid(row, record_pid(record));
+        if (strlen(quota->command) == LEDGER_RUN_COMMAND - 1)
+            record_command(record, whole, sizeof whole);
+        break;
+    }
+    set_command(builder, row, str_starts_with(whole, quota->command) ? whole : quota->command);
+}
+
 static struct row *add_quota_row(struct row_builder *builder, const struct found_quota *quota, size_t parent)
 {
+    const struct quota_snapshot *snapshot = &quota->snapshot;
     const struct container *container = &quota->container;
-    const struct limits *limits = &quota->snapshot.limits;
-    struct row *row = add_row(builder, ROW_QUOTA, parent);
-    if (!quota->is_container_quota)
-        str_copy(row->name, sizeof row->name, quota->name.text);
-    else if (*container->pod)
-        str_format(row->name, sizeof row->name, "%s/%s", container->pod, container->name);
-    else
-        str_format(row->name, sizeof row->name, "container %.12s", container->name);
-    str_format(row->note, sizeof row->note, "%s%s%s%s%s%s", quota->snapshot.active ? "" : "(ended) ",
-               quota->snapshot.has_uncounted ? "(counting failed) " : "",
-               limits->options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "",
-               *container->namespace ? "namespace " : "", container->namespace,
-               *container->namespace ? "" : quota->snapshot.command);
-    row->user = quota->snapshot.owner;
+    struct row *row = add_row(builder, ROW_QUOTA, parent, snapshot->identity);
+    add_to_key(row, (uint64_t)snapshot_started_at(snapshot));
+    str_copy(row->name, sizeof row->name, quota->label);
+    if (quota->is_container_quota && !*container->pod)
+        str_format(row->short_name, sizeof row->short_name, "%.12s", container->name);
+    row->ledger = snapshot->path;
+    row->user = snapshot->owner;
+    row->age = time_since(snapshot_started_at(snapshot));
+    row->state = snapshot->active ? ROW_RUNNING : ROW_ENDED;
+    row->has_trouble = snapshot->has_uncounted;
+    ADD_NOTE(row, "%s%s", snapshot->has_uncounted ? "(counting failed) " : "",
+             snapshot->limits.options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "");
+    row->priority = (int)priority_or_normal(snapshot->limits.options[OPTION_PRIORITY]) - PRIORITY_NORMAL;
+    if (*container->namespace)
+        ADD_NOTE(row, "(namespace %s) ", container->namespace);
+    describe_run(builder, row, snapshot);
     return row;
+}
+
+/* Called once the rows under a quota have been added. Its only process needs no row of its own. */
+static void finish_quota(struct row_builder *builder, size_t index)
+{
+    struct rows *rows = builder->rows;
+    if (builder->has_failed || index + 1 == rows->count)
+        return;
+    struct row *quota = &rows->items[index], *child = quota + 1;
+    bool is_stopped = true;
+    for (const struct row *row = child; row < rows->items + rows->count; row++)
+        is_stopped &= row->state == ROW_STOPPED;
+    quota->state = is_stopped ? ROW_STOPPED : quota->state;
+    if (index + 2 != rows->count || child->kind != ROW_PROCESS)
+        return;
+    const char *rank = strstr(child->name, "rank");
+    if (rank)
+        ADD_NOTE(quota, "(%s) ", rank);
+    set_quota_pid(quota, child->pid);
+    if (!*quota->command && child->age >= 0) /* without `run`, its ledger may be far older than the job */
+        quota->age = child->age;
+    if (*child->command)
+        set_command(builder, quota, child->command);
+    free_command(child);
+    rows->count--;
 }
 
 /* A process is in every enclosing quota too, and is shown only in the innermost. An inner quota can hide only
@@ -95,40 +263,6 @@ static void mark_inner_processes(const struct gpu_snapshot *outer, const struct 
     }
 }
 
-static void add_process(struct row_builder *builder, const struct found_quota *quota,
-                        const struct process_snapshot *process, size_t parent)
-{
-    struct row *row = add_row(builder, ROW_PROCESS, parent);
-    str_format(row->name, sizeof row->name, process->pid ? "%d" : "(%d)",
-               process->pid ? process->pid : process->id.pid);
-    if (process->rank >= 0)
-        str_format(row->name + strlen(row->name), sizeof "rank -2147483648 ", " rank %d", process->rank);
-    str_copy(row->note, sizeof row->note, process->command);
-    row->user = process->pid ? process_user(process->pid) : UNKNOWN_USER;
-    row->used = process->used;
-    row->peak = process->peak;
-    row->refusals = process->refusals;
-    uint64_t key = hash_bytes(&process->id, sizeof process->id) + process->slot_index;
-    update_history(row, history_get(quota->snapshot.path, &builder->card->device.id, key), process->gpu_ns);
-}
-
-/* The driver lists held memory under no process, so it gets a row of its own among the quota's processes. */
-static void add_held(struct row_builder *builder, uint64_t reserved, uint64_t used, uint64_t held,
-                     size_t parent)
-{
-    uint64_t shortfall = reservation_shortfall(reserved, used, held);
-    if (!reserved || builder->has_failed)
-        return;
-    uint32_t user = builder->rows->items[parent].user;
-    struct row *row = add_row(builder, ROW_HELD, parent);
-    str_copy(row->name, sizeof row->name, "held");
-    str_format(row->note, sizeof row->note, "%s%s%sthe unused part of its %s reservation",
-               shortfall ? "(" : "", shortfall ? size_text(shortfall).text : "", shortfall ? " short) " : "",
-               size_text(reserved).text);
-    row->user = user;
-    row->used = held;
-}
-
 /* The recursion is as deep as the nesting, which is bounded. */
 static void add_quota(struct row_builder *builder, const struct found_quota *quota,
                       const struct gpu_snapshot *gpu, size_t parent)
@@ -139,45 +273,43 @@ static void add_quota(struct row_builder *builder, const struct found_quota *quo
     row->limit = gpu->limit;
     row->peak = gpu->peak;
     row->refusals = gpu->refusals;
-    uint32_t priority = quota->snapshot.limits.options[OPTION_PRIORITY];
-    if (priority_or_normal(priority) != PRIORITY_NORMAL) {
-        char note[sizeof row->note];
-        str_format(note, sizeof note, "(%s priority) %s", priority_word(priority), row->note);
-        str_copy(row->note, sizeof row->note, note);
-    }
-    if (gpu->driver_failures) {
-        char note[sizeof row->note];
-        str_format(note, sizeof note, "(%" PRIu64 " failed in the driver) %s", gpu->driver_failures,
-                   row->note);
-        str_copy(row->note, sizeof row->note, note);
-    }
+    if (quota->snapshot.active)
+        set_running(row, gpu->active_at);
+    row->has_trouble |= gpu->driver_failures != 0;
+    if (gpu->driver_failures)
+        ADD_NOTE(row, "(%" PRIu64 " failed in the driver) ", gpu->driver_failures);
+    set_reservation(row, gpu->reserved, gpu->held);
     row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
     row->share_percent = 100 * share_on_gpu(gpu);
     update_history(row, history_get(quota->snapshot.path, &gpu->id, 0), gpu->gpu_ns);
 
     bool is_inner[LEDGER_SLOTS] = {0};
-    uint64_t held_inside = 0; /* which the inner quotas show */
     for (size_t i = 0; i < builder->scan->count; i++) {
         const struct found_quota *other = builder->scan->quotas[i];
         const struct gpu_snapshot *inner_gpu = other->parent == quota ? usage_on_gpu(builder, other) : NULL;
         if (inner_gpu) {
             add_quota(builder, other, inner_gpu, index);
             mark_inner_processes(gpu, other, inner_gpu, is_inner);
-            held_inside += inner_gpu->held;
         }
     }
     for (size_t i = 0; i < gpu->process_count; i++)
         if (gpu->processes[i].alive && !is_inner[i])
             add_process(builder, quota, &gpu->processes[i], index);
-    add_held(builder, gpu->reserved, gpu->used + held_inside, saturating_sub(gpu->held, held_inside), index);
+    finish_quota(builder, index);
 }
 
 static struct row *add_record_row(struct row_builder *builder, const struct record *record, size_t parent)
 {
-    struct row *row = add_row(builder, ROW_QUOTA, parent);
-    str_copy(row->name, sizeof row->name, record->header.name);
-    record_command(record, row->note, sizeof row->note);
+    char command[ROW_COMMAND_MAX];
+    struct row *row = add_row(builder, ROW_QUOTA, parent, record->header.id);
+    str_copy(row->name, sizeof row->name, record_label(record).text);
+    record_command(record, command, sizeof command);
+    set_command(builder, row, command);
+    set_quota_pid(row, record_pid(record));
+    row->priority = (record->header.priority > 0) - (record->header.priority < 0);
     row->user = record->owner;
+    row->age = time_since(record->header.started_at);
+    row->state = ROW_RUNNING;
     return row;
 }
 
@@ -186,38 +318,36 @@ static void add_record(struct row_builder *builder, const struct record *record,
                        size_t parent)
 {
     const struct gpu_state *card = builder->card;
-    size_t index = add_record_row(builder, record, parent)->index;
+    struct row *row = add_record_row(builder, record, parent);
+    size_t index = row->index;
     uint64_t listed = 0;
+    row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
     for (size_t i = 0; i < card->other_count; i++) {
         const struct unmetered_process *process = &card->unmetered[card->unmetered_count + i];
         if (!record_is_same_quota(record, process->record))
             continue;
-        struct row *row = add_row(builder, ROW_PROCESS, index);
-        str_format(row->name, sizeof row->name, "%d", process->pid);
-        str_copy(row->note, sizeof row->note, process->command);
-        row->user = process->user;
-        row->used = process->bytes;
-        row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
+        add_listed_process(builder, ROW_PROCESS, process, index);
         listed += process->bytes == UINT64_MAX ? 0 : process->bytes;
     }
     if (builder->has_failed)
         return;
     bool gives_use = !(record->header.flags & RECORD_OF_PROCESS);
-    struct row *row = &builder->rows->items[index];
+    row = &builder->rows->items[index];
     row->used = gives_use ? gpu->used : listed;
     row->peak = gives_use ? gpu->peak : UINT64_MAX;
     row->limit = gpu->limit;
-    row->scale = gpu->limit == NO_LIMIT ? row->scale : gpu->limit;
+    set_running(row, gpu->active_at * SECOND);
+    set_reservation(row, gpu->reserved, gives_use ? gpu->held : saturating_sub(gpu->reserved, listed));
     update_history(row, history_get("record", &gpu->id, record->header.quota), 0);
-    row->busy_percent = NAN;
-    add_held(builder, gpu->reserved, row->used, gives_use ? gpu->held : saturating_sub(gpu->reserved, listed),
-             index);
+    finish_quota(builder, index);
 }
+
+/* Sections */
 
 static size_t add_heading(struct row_builder *builder, size_t *heading, const char *title)
 {
     if (*heading == NO_ROW) {
-        struct row *row = add_row(builder, ROW_HEADING, NO_ROW);
+        struct row *row = add_row(builder, ROW_HEADING, NO_ROW, hash_bytes(title, strlen(title)));
         str_copy(row->name, sizeof row->name, title);
         *heading = row->index;
     }
@@ -231,40 +361,28 @@ static void add_waiters(struct row_builder *builder)
     int64_t now = clock_host_ns();
     for (const struct record *record = records->items;
          record < records->items + records->count && record_is_queued(&record->header); record++) {
-        char command[LEDGER_COMMAND];
         struct row *row = add_record_row(builder, record, add_heading(builder, &heading, "Waiting"));
         row->kind = ROW_WAITER;
-        str_copy(command, sizeof command, row->note);
-        str_format(row->note, sizeof row->note, "(%s%s for %s) %s",
-                   record_is_stopped(&record->header, now) ? "stopped; " : "",
-                   duration_text(now - record->header.queued_at).text,
-                   record_wish(&record->header, record->gpus).text, command);
+        row->state = record_is_stopped(&record->header, now) ? ROW_STOPPED : ROW_WAITING;
+        row->age = max_i64(now - record->header.queued_at, 0);
+        str_copy(row->remark, sizeof row->remark, record_wish(&record->header, record->gpus).text);
         builder->rows->waiting++;
     }
 }
 
-static void add_unmetered(struct row_builder *builder, const struct unmetered_process *process, size_t parent)
-{
-    struct row *row = add_row(builder, ROW_UNMETERED, parent);
-    str_format(row->name, sizeof row->name, "%d unmetered%s", process->pid, process->is_certain ? "" : "?");
-    str_copy(row->note, sizeof row->note, process->command);
-    row->user = process->user;
-    row->used = process->bytes;
-    update_history(row, history_get("", &builder->card->device.id, (uint32_t)process->pid), 0);
-    builder->rows->unmetered++;
-}
-
 static void add_card(struct row_builder *builder, const struct gpu_state *card)
 {
-    struct row *row = add_row(builder, ROW_GPU, NO_ROW);
+    const struct gpu_id *id = &card->device.id;
+    struct row *row = add_row(builder, ROW_GPU, NO_ROW, hash_bytes(id, offsetof(struct gpu_id, index)));
     size_t index = row->index;
     builder->card = card;
-    str_copy(row->name, sizeof row->name, gpu_label(&card->device.id).text);
-    str_copy(row->note, sizeof row->note, card->is_listed ? card->device.name : "(not listed by the driver)");
-    str_sanitize(row->note);
+    str_copy(row->name, sizeof row->name, gpu_label(id).text);
+    set_command(builder, row, card->is_listed ? card->device.name : "(not listed by the driver)");
     row->used = gpu_state_used(card);
-    row->limit = row->scale = card->device.id.size;
-    update_history(row, history_get("", &card->device.id, 0), 0);
+    row->limit = row->scale = id->size;
+    row->reserved = card->reservations.reserved;
+    row->held = card->reservations.held;
+    update_history(row, history_get("", id, 0), 0);
     row->busy_percent = card->utilization < 0 ? NAN : (double)card->utilization;
     for (size_t i = 0; i < builder->scan->count; i++) {
         const struct found_quota *quota = builder->scan->quotas[i];
@@ -274,12 +392,15 @@ static void add_card(struct row_builder *builder, const struct gpu_state *card)
     }
     const struct record_list *records = &builder->overview->records;
     for (const struct record *record = records->items; record < records->items + records->count; record++) {
-        const struct record_gpu *gpu = overview_record_gpu(builder->overview, record, &card->device.id);
+        const struct record_gpu *gpu = overview_record_gpu(builder->overview, record, id);
         if (gpu)
             add_record(builder, record, gpu, index);
     }
-    for (size_t i = 0; i < card->unmetered_count; i++)
-        add_unmetered(builder, &card->unmetered[i], index);
+    for (size_t i = 0; i < card->unmetered_count; i++) {
+        row = add_listed_process(builder, ROW_UNMETERED, &card->unmetered[i], index);
+        str_copy(row->remark, sizeof row->remark, card->unmetered[i].is_certain ? "unmetered" : "unmetered?");
+        builder->rows->unmetered++;
+    }
 }
 
 static bool has_used_a_gpu(const struct quota_snapshot *snapshot)
@@ -318,61 +439,31 @@ bool rows_build(struct rows *rows, const struct overview *overview, bool with_en
     return !builder.has_failed;
 }
 
-static double weight(const struct row *row, enum sort_key key)
-{
-    double used = row->used == UINT64_MAX ? 0 : (double)row->used;
-    if (key == SORT_FULLNESS)
-        return row->scale ? used / (double)row->scale : 0;
-    if (key == SORT_GPU)
-        return isnan(row->busy_percent) ? -1 : row->busy_percent;
-    if (key == SORT_REFUSALS)
-        return row->refusals == UINT64_MAX ? -1 : (double)row->refusals;
-    return key == SORT_MEMORY ? used : 0;
-}
-
-/* GPUs and waiters keep their order. */
-static int compare_siblings(const struct row *a, const struct row *b, const struct sort_order *order)
-{
-    double a_weight = weight(a, order->key), b_weight = weight(b, order->key);
-    int result = a_weight != b_weight ? (a_weight < b_weight ? 1 : -1) : strverscmp(a->name, b->name);
-    if (a->parent == NO_ROW || a->kind == ROW_WAITER || result == 0)
-        return (a->index > b->index) - (a->index < b->index);
-    return order->is_reversed ? -result : result;
-}
-
-struct sorting {
-    const struct row *items;
-    struct sort_order order;
-};
-
-/* Two rows compare as those of their ancestors do that are siblings. */
-static int compare_rows(const void *left, const void *right, void *context)
-{
-    const struct sorting *sorting = context;
-    const struct row *a = *(const struct row *const *)left, *b = *(const struct row *const *)right;
-    int by_depth = a->depth - b->depth;
-    while (a->parent != b->parent) {
-        if (a->depth >= b->depth)
-            a = &sorting->items[a->parent];
-        else
-            b = &sorting->items[b->parent];
-    }
-    return a == b ? by_depth : compare_siblings(a, b, &sorting->order);
-}
-
-bool rows_sort(struct rows *rows, struct sort_order order)
-{
-    if (!rows->sorted && !(rows->sorted = calloc(rows->count + 1, sizeof(void *))))
-        return false;
-    for (size_t i = 0; i < rows->count; i++)
-        rows->sorted[i] = &rows->items[i];
-    qsort_r(rows->sorted, rows->count, sizeof(void *), compare_rows, &(struct sorting){rows->items, order});
-    return true;
-}
-
 void rows_free(struct rows *rows)
 {
+    for (size_t i = 0; i < rows->count; i++)
+        free_command(&rows->items[i]);
     free(rows->items);
-    free(rows->sorted);
+    free(rows->shown);
     *rows = (struct rows){0};
+}
+
+const struct row *row_root(const struct rows *rows, const struct row *row)
+{
+    while (row->parent != NO_ROW)
+        row = &rows->items[row->parent];
+    return row;
+}
+
+const char *row_state_word(const struct row *row)
+{
+    static const char *const words[] = {
+        [ROW_STATELESS] = "",   [ROW_RUNNING] = "run",  [ROW_IDLE] = "idle",
+        [ROW_STOPPED] = "stop", [ROW_WAITING] = "wait", [ROW_ENDED] = "ended"};
+    return words[row->state];
+}
+
+const char *row_priority_note(const struct row *row)
+{
+    return row->priority > 0 ? "(high priority) " : row->priority < 0 ? "(low priority) " : "";
 }

@@ -1,335 +1,236 @@
 #include "cli/top/screen.h"
 
-#include <inttypes.h>
-#include <limits.h>
-#include <math.h>
 #include <string.h>
 #include <time.h>
-#include <wchar.h>
 
+#include "cli/top/command.h"
+#include "cli/top/table.h"
 #include "node/proc.h"
 #include "util/math.h"
 
-#define PLAIN ""
-#define BOLD "\033[1m"
-#define DIM "\033[2m"
-#define INVERSE "\033[7m"
-#define RED "\033[31m"
-#define GREEN "\033[32m"
-#define YELLOW "\033[33m"
-#define CYAN "\033[36m"
+#define APPEND(text, size, ...) str_format((text) + strlen(text), (size)-strlen(text), __VA_ARGS__)
 
 enum {
-    WARNINGS_SHOWN = 3, /* on a live screen */
-    COMMAND_WIDTH_MIN = 16
+    DETAILS_FROM = 12, /* the lowest terminal that shows them */
+    TEXT_MAX = 512,
 };
 
-enum column {
-    NAME,
-    USER,
-    BAR,
-    USED,
-    LIMIT,
-    PEAK,
-    BUSY,
-    SHARE,
-    REFUSED,
-    HISTORY,
-    COLUMNS
-};
-
-/* appears_at is the narrowest terminal that shows the column. */
-static const struct {
-    const char *title;
-    int width, appears_at;
-    bool is_number;
-} columns[COLUMNS] = {
-    [NAME] = {"NAME", 12, 0, false},      [USER] = {"USER", 8, 96, false},
-    [BAR] = {"MEMORY", 10, 44, false},    [USED] = {"USED", 8, 0, true},
-    [LIMIT] = {"LIMIT", 8, 0, true},      [PEAK] = {"PEAK", 8, 108, true},
-    [BUSY] = {"GPU%", 4, 56, true},       [SHARE] = {"SHARE", 5, 120, true},
-    [REFUSED] = {"REFUSED", 7, 88, true}, [HISTORY] = {"HISTORY", 10, 68, false},
-};
-
-struct cursor {
-    FILE *out;
-    const struct screen *screen;
-    int widths[COLUMNS]; /* 0 for one that is left out */
-    int room;            /* left on this line */
-    int spaces;          /* held back until more text follows, so that no line ends in spaces */
-    int lines;
-};
-
-static int smaller(int a, int b)
+const struct row *screen_selection(struct screen *screen, const struct rows *rows)
 {
-    return a < b ? a : b;
+    for (size_t i = 0; screen->selection && i < rows->shown_count; i++)
+        if (rows->shown[i]->key == screen->selection)
+            return rows->shown[screen->position = i];
+    return NULL;
 }
 
-/* The text is valid UTF-8. A locale that cannot decode it is taken to give each character one cell. */
-static int character_width(const char *text, size_t *length)
+void screen_describe(const struct rows *rows, const struct row *row, char *text, size_t size)
 {
-    wchar_t wide;
-    for (*length = 1; (text[*length] & 0xC0) == 0x80;)
-        ++*length;
-    int width = mbrtowc(&wide, text, *length, &(mbstate_t){0}) == *length ? wcwidth(wide) : 1;
-    return width < 0 ? 1 : width;
+    const struct row *root = row_root(rows, row);
+    str_format(text, size, "%s %s%s", row->name, row->notes, row_priority_note(row));
+    text[strlen(text) - 1] = '\0';
+    if (row->pid && (row->kind == ROW_QUOTA || row->kind == ROW_WAITER))
+        APPEND(text, size, ", PID %d", row->pid);
+    if (row->user != UNKNOWN_USER)
+        APPEND(text, size, ", %s", user_text(row->user).text);
+    if (root != row && root->kind == ROW_GPU)
+        APPEND(text, size, ", %s", root->name);
+    if (*row->remark)
+        APPEND(text, size, ", %s%s", row->kind == ROW_WAITER ? "waits for " : "", row->remark);
+    if (row->kind == ROW_GPU && row->used != UINT64_MAX)
+        APPEND(text, size, ", %s free", size_text(saturating_sub(row->limit, row->used)).text);
+    if (row->peak != UINT64_MAX)
+        APPEND(text, size, ", peak %s", size_text(row->peak).text);
+    if (row->reserved)
+        APPEND(text, size, ", %s reserved, %s held", size_text(row->reserved).text,
+               size_text(row->held).text);
+    if (row->share_percent > 0)
+        APPEND(text, size, ", compute %g%%", row->share_percent);
 }
 
-/* Returns how many bytes fit into the cells, and sets *cells to the number that they take. */
-static size_t fitting_bytes(const char *text, int *cells)
-{
-    size_t bytes = 0, length;
-    int taken = 0;
-    for (int width; text[bytes] && taken + (width = character_width(text + bytes, &length)) <= *cells;
-         bytes += length)
-        taken += width;
-    *cells = taken;
-    return bytes;
-}
+/* The head */
 
-static void skip(struct cursor *cursor, int cells)
+static void put_warning(struct canvas *canvas, const char *text)
 {
-    cells = smaller(cells, cursor->room);
-    cursor->spaces += cells;
-    cursor->room -= cells;
-}
-
-/* Returns the cells taken. */
-static int put_up_to(struct cursor *cursor, const char *style, const char *text, int max)
-{
-    char safe[1024];
-    str_copy(safe, sizeof safe, text);
-    str_sanitize(safe); /* a cut may have split a character */
-    int cells = smaller(max, cursor->room);
-    size_t bytes = fitting_bytes(safe, &cells);
-    if (bytes == 0)
-        return 0;
-    bool is_styled = *style && cursor->screen->has_colour;
-    fprintf(cursor->out, "%*s%s%.*s%s", cursor->spaces, "", is_styled ? style : "", (int)bytes, safe,
-            is_styled ? "\033[0m" : "");
-    cursor->spaces = 0;
-    cursor->room -= cells;
-    return cells;
-}
-
-static void put(struct cursor *cursor, const char *style, const char *text)
-{
-    put_up_to(cursor, style, text, INT_MAX);
-}
-
-static bool start_line(struct cursor *cursor)
-{
-    const struct screen *screen = cursor->screen;
-    if (screen->is_live && cursor->lines == screen->size.rows) {
-        cursor->room = 0;
-        return false;
-    }
-    cursor->lines++;
-    if (screen->is_live)
-        fprintf(cursor->out, "\033[%d;1H\033[K", cursor->lines);
-    else if (cursor->lines > 1)
-        fputc('\n', cursor->out);
-    cursor->room = screen->size.columns ? screen->size.columns : INT_MAX;
-    cursor->spaces = 0;
-    return true;
-}
-
-static void put_cell(struct cursor *cursor, enum column column, const char *style, const char *text)
-{
-    int width = cursor->widths[column], length = (int)strlen(text);
-    if (!width)
-        return;
-    if (columns[column].is_number && length > width) {
-        text = "many"; /* a truncated number would mislead */
-        length = (int)strlen(text);
-    }
-    int indent = columns[column].is_number ? width - length : 0;
-    skip(cursor, indent);
-    skip(cursor, width - indent - put_up_to(cursor, style, text, width) + 1);
-}
-
-static double fullness(uint64_t bytes, uint64_t scale)
-{
-    return bytes == UINT64_MAX || !bytes ? 0 : bytes >= scale ? 1 : (double)bytes / (double)scale;
-}
-
-/* Scales the fraction to 0..count. Any fraction above 0 gives at least 1. */
-static int steps(double fraction, int count)
-{
-    int rounded = (int)(fraction * count + 0.5);
-    return rounded == 0 && fraction > 0 ? 1 : rounded;
-}
-
-static const char *colour_of(const struct row *row)
-{
-    double fraction = fullness(row->used, row->scale);
-    if (row->kind == ROW_PROCESS || row->kind == ROW_HELD)
-        return CYAN;
-    return fraction >= 0.9 ? RED : fraction >= 0.75 || row->kind == ROW_UNMETERED ? YELLOW : GREEN;
-}
-
-static void put_bar(struct cursor *cursor, const struct row *row)
-{
-    char full[256] = "", empty[256] = "", *full_end = full, *empty_end = empty;
-    int width = cursor->widths[BAR], filled = steps(fullness(row->used, row->scale), width);
-    if (!width)
-        return;
-    for (int cell = 0; cell < width && row->used != UINT64_MAX; cell++) {
-        if (cell < filled)
-            full_end = stpcpy(full_end, cursor->screen->has_unicode ? "\u25A0" : "#");
-        else
-            empty_end = stpcpy(empty_end, cursor->screen->has_unicode ? "\u00B7" : ".");
-    }
-    width -= put_up_to(cursor, colour_of(row), full, width);
-    skip(cursor, width - put_up_to(cursor, DIM, empty, width) + 1);
-}
-
-static void put_history(struct cursor *cursor, const struct row *row)
-{
-    static const char *const blocks[] = {" ",      "\u2581", "\u2582", "\u2583", "\u2584",
-                                         "\u2585", "\u2586", "\u2587", "\u2588"};
-    static const char *const signs[] = {" ", "_", ".", ":", "-", "=", "+", "*", "#"};
-    char text[4 * HISTORY_LENGTH] = "", *end = text;
-    for (int age = cursor->widths[HISTORY] - 1; row->history && age >= 0; age--) {
-        int level =
-            (size_t)age < row->history->count ? steps(fullness(row->history->bytes[age], row->scale), 8) : 0;
-        end = stpcpy(end, (cursor->screen->has_unicode ? blocks : signs)[level]);
-    }
-    put_cell(cursor, HISTORY, colour_of(row), text);
-}
-
-static void put_size(struct cursor *cursor, enum column column, uint64_t bytes)
-{
-    put_cell(cursor, column, PLAIN, bytes == UINT64_MAX ? "" : size_text(bytes).text);
-}
-
-static void put_percent(struct cursor *cursor, enum column column, double percent)
-{
-    char text[16] = "";
-    if (!isnan(percent))
-        str_format(text, sizeof text, "%.0f%%", percent);
-    put_cell(cursor, column, PLAIN, text);
-}
-
-static void put_row(struct cursor *cursor, const struct row *row)
-{
-    char name[sizeof row->name + 32], refusals[24] = "";
-    str_format(name, sizeof name, "%*s%s", 2 * row->depth, "", row->name);
-    if (row->refusals != UINT64_MAX)
-        str_format(refusals, sizeof refusals, "%" PRIu64, row->refusals);
-    put_cell(cursor, NAME,
-             row->kind == ROW_UNMETERED                          ? YELLOW
-             : row->kind == ROW_PROCESS || row->kind == ROW_HELD ? PLAIN
-                                                                 : BOLD,
-             name);
-    put_cell(cursor, USER, PLAIN, row->user == UNKNOWN_USER ? "" : user_text(row->user).text);
-    put_bar(cursor, row);
-    put_size(cursor, USED, row->used);
-    put_size(cursor, LIMIT, row->limit);
-    put_size(cursor, PEAK, row->peak);
-    put_percent(cursor, BUSY, row->busy_percent);
-    put_percent(cursor, SHARE, row->share_percent);
-    put_cell(cursor, REFUSED, row->refusals ? RED : DIM, refusals);
-    put_history(cursor, row);
-    put(cursor, row->kind == ROW_PROCESS || row->kind == ROW_UNMETERED ? PLAIN : DIM, row->note);
-}
-
-static void widen(int *width, int wanted, int *spare)
-{
-    int more = *width && wanted > *width && *spare > 0 ? smaller(wanted - *width, *spare) : 0;
-    *width += more;
-    *spare -= more;
-}
-
-static void lay_out(struct cursor *cursor, const struct rows *rows)
-{
-    int total = cursor->screen->size.columns ? cursor->screen->size.columns : INT_MAX, spare = total,
-        name = 0;
-    for (int column = 0; column < COLUMNS; column++) {
-        bool is_shown = total >= columns[column].appears_at && (column != HISTORY || cursor->screen->is_live);
-        cursor->widths[column] = is_shown ? columns[column].width : 0;
-        spare -= is_shown ? columns[column].width + 1 : 0;
-    }
-    for (size_t i = 0; i < rows->count; i++)
-        name = (int)max_u64(name, 2 * (size_t)rows->items[i].depth + strlen(rows->items[i].name));
-    widen(&cursor->widths[NAME], smaller(name, 20), &spare);
-    spare -= COMMAND_WIDTH_MIN;
-    widen(&cursor->widths[NAME], cursor->screen->size.columns ? smaller(name, 40) : name, &spare);
-    spare /= 2; /* the command keeps the other half */
-    widen(&cursor->widths[HISTORY], 20, &spare);
-    widen(&cursor->widths[BAR], 20, &spare);
-    widen(&cursor->widths[HISTORY], HISTORY_LENGTH, &spare);
-}
-
-static void put_warning(struct cursor *cursor, const char *text)
-{
-    if (*text && start_line(cursor)) {
-        put(cursor, YELLOW, "warning: ");
-        put(cursor, YELLOW, text);
+    if (*text && canvas_start_line(canvas)) {
+        canvas_put(canvas, YELLOW, "warning: ");
+        canvas_put(canvas, YELLOW, text);
     }
 }
 
-static void put_summary(struct cursor *cursor, const struct overview *overview, const struct rows *rows)
+/* A live screen spends one line on them all. */
+static void put_overcommitted(struct canvas *canvas, const struct overview *overview)
 {
-    char text[160], clock[16] = "";
+    char message[OVERCOMMIT_TEXT_MAX], list[TEXT_MAX] = "the limits add up to more than the size of";
+    size_t count = 0;
+    for (const struct gpu_state *gpu = overview->gpus; gpu < overview->gpus + overview->gpu_count; gpu++) {
+        if (!gpu_state_is_overcommitted(gpu, message))
+            continue;
+        APPEND(list, sizeof list, "%s %s", count ? "," : "",
+               gpu_label(&gpu->device.id).text + (count ? strlen("GPU ") : 0));
+        count++;
+        if (!canvas->display.is_live)
+            put_warning(canvas, message);
+    }
+    if (count && canvas->display.is_live)
+        put_warning(canvas, count == 1 ? message : list);
+}
+
+static void put_summary(struct canvas *canvas, const struct overview *overview, const struct rows *rows)
+{
+    char text[TEXT_MAX], clock[16] = "";
     struct tm now;
     if (localtime_r(&(time_t){time(NULL)}, &now))
         strftime(clock, sizeof clock, "%H:%M:%S", &now);
     str_format(text, sizeof text, "  %s  %zu GPU%s, %zu quota%s, %zu unmetered", clock, rows->gpus,
                rows->gpus == 1 ? "" : "s", rows->quotas, rows->quotas == 1 ? "" : "s", rows->unmetered);
     if (rows->waiting)
-        str_format(text + strlen(text), sizeof text - strlen(text), ", %zu waiting", rows->waiting);
-    start_line(cursor);
-    put(cursor, BOLD, "gpuquota top");
-    put(cursor, PLAIN, text);
-
-    char message[OVERCOMMIT_TEXT_MAX];
-    size_t count = 0;
-    for (size_t i = 0; i < overview->gpu_count; i++)
-        if (gpu_state_is_overcommitted(&overview->gpus[i], message) &&
-            (++count <= WARNINGS_SHOWN || !cursor->screen->is_live))
-            put_warning(cursor, message);
-    if (count > WARNINGS_SHOWN && cursor->screen->is_live) {
-        str_format(text, sizeof text, "the same goes for %zu more", count - WARNINGS_SHOWN);
-        put_warning(cursor, text);
-    }
-    put_warning(cursor, overview->driver_error.text);
-    put_warning(cursor, overview->scan.warning.text);
+        APPEND(text, sizeof text, ", %zu waiting", rows->waiting);
+    canvas_start_line(canvas);
+    canvas_put(canvas, BOLD, "gpuquota top");
+    canvas_put(canvas, PLAIN, text);
+    put_overcommitted(canvas, overview);
+    put_warning(canvas, overview->driver_error.text);
+    put_warning(canvas, overview->scan.warning.text);
 }
 
-static void put_footer(struct cursor *cursor, size_t shown, size_t count)
+/* Text of several lines */
+
+/* Writes the lines from `first` on, for as long as the canvas has fewer than `end`. Returns how many there
+ * are in all. */
+static size_t put_wrapped(struct canvas *canvas, const char *style, const char *text, size_t first, int end)
 {
-    const struct screen *screen = cursor->screen;
-    char text[160], range[80] = "";
-    while (cursor->lines < screen->size.rows - 1)
-        start_line(cursor);
+    size_t count = 0;
+    for (int indent = 0, columns = canvas->display.size.columns; *text; count++) {
+        char line[ROW_COMMAND_MAX];
+        size_t length = strcspn(text, "\n");
+        str_format(line, sizeof line, "%.*s", (int)length, text);
+        size_t bytes = text_fit(line, &(int){(int)max_i64(columns - indent, 2)});
+        const char *space = bytes < length ? memrchr(line, ' ', bytes + 1) : NULL;
+        bytes = space && (size_t)(space - line) > bytes / 2 ? (size_t)(space - line) : bytes;
+        line[bytes] = '\0';
+        if (count >= first && canvas->lines < end && canvas_start_line(canvas)) {
+            canvas_skip(canvas, indent);
+            canvas_put(canvas, style, line);
+        }
+        indent = bytes < length && columns > 8 ? 2 : 0;
+        text += bytes + (text[bytes] == '\n' || text[bytes] == ' ');
+    }
+    return count;
+}
+
+/* The position comes last, at the right edge, and takes the place of keys if need be. */
+static void put_footer(struct canvas *canvas, const char *keys, size_t first, size_t shown, size_t count)
+{
+    char range[80] = "";
     if (shown < count)
-        str_format(range, sizeof range, " arrows scroll: %zu-%zu of %zu ", screen->first_row + 1,
-                   screen->first_row + shown, count);
-    str_format(text, sizeof text, " q quit  s sort: %s  r reverse%s  a ended %s",
-               sort_names[screen->order.key], screen->order.is_reversed ? ": on" : "", range);
-    if (start_line(cursor))
-        put(cursor, INVERSE, text);
+        str_format(range, sizeof range, " %zu-%zu of %zu ", first + 1, first + shown, count);
+    canvas_clear_lines(canvas, canvas->display.size.rows - 1);
+    if (!canvas_start_line(canvas))
+        return;
+    if (canvas->display.has_colour)
+        canvas_highlight_line(canvas);
+    canvas_put_up_to(canvas, PLAIN, keys, (int)max_i64(canvas->room - text_width(range), canvas->room / 2));
+    canvas_skip(canvas, canvas->room - text_width(range));
+    canvas_put(canvas, PLAIN, range);
+    canvas_start_line(canvas); /* ends the highlight */
+}
+
+static void put_page(struct canvas *canvas, struct screen *screen)
+{
+    int height = canvas->display.size.rows - 1;
+    size_t count = put_wrapped(canvas, PLAIN, screen->page, 0, 0), shown = min_u64(count, (size_t)height);
+    screen->first_line = min_u64(screen->first_line, count - shown);
+    put_wrapped(canvas, PLAIN, screen->page, screen->first_line, height);
+    put_footer(canvas, shown < count ? " q back  arrows scroll" : " q back", screen->first_line, shown,
+               count);
+}
+
+/* The list */
+
+/* Once the list is scrolled, its first line names the GPU of the rows below, so the selection stays off it.
+ */
+static void scroll_to_selection(struct screen *screen, const struct row *selected, size_t shown, size_t count)
+{
+    if (selected && shown) {
+        size_t above = selected->depth > 0 && shown > 1;
+        screen->first_row = max_u64(screen->first_row, saturating_sub(screen->position + 1, shown));
+        screen->first_row = min_u64(screen->first_row, screen->position - above);
+    }
+    screen->first_row = min_u64(screen->first_row, count - shown);
+}
+
+static void put_rows(const struct table *table, size_t first, size_t shown, const struct row *selected)
+{
+    const struct rows *rows = table->rows;
+    for (size_t i = 0; i < shown && canvas_start_line(table->canvas); i++) {
+        const struct row *row = rows->shown[first + i];
+        if (i == 0 && shown > 1 && rows->shown[first + 1]->depth > 0)
+            row = row_root(rows, row);
+        if (row == selected)
+            canvas_highlight_line(table->canvas);
+        table_put_row(table, row);
+    }
+}
+
+static void put_details(struct canvas *canvas, const struct rows *rows, const struct row *row)
+{
+    char text[TEXT_MAX];
+    screen_describe(rows, row, text, sizeof text);
+    canvas_start_line(canvas);
+    canvas_put(canvas, CYAN, text);
+    canvas_start_line(canvas);
+    command_put(canvas, CYAN, rows, row);
+}
+
+static void describe_keys(const struct screen *screen, char *text, size_t size)
+{
+    if (screen->mode == SCREEN_FILTER)
+        str_format(text, size, " Filter: %s_   Enter keeps it, Esc clears it", screen->filter);
+    else if (screen->mode == SCREEN_CONFIRM)
+        str_copy(text, size, " y sends TERM, 2 INT, 9 KILL; any other key cancels");
+    else
+        str_format(text, size, " q quit  ? help  / filter%s%s  e explain  K kill  s sort: %s%s%s",
+                   *screen->filter ? ": " : "", screen->filter, sort_names[screen->order.key],
+                   screen->order.is_reversed ? ", reversed" : "", screen->with_ended ? "  a ended: on" : "");
+}
+
+static void put_live_list(const struct table *table, struct screen *screen)
+{
+    struct canvas *canvas = table->canvas;
+    const struct rows *rows = table->rows;
+    const struct row *selected = screen_selection(screen, rows);
+    int height = canvas->display.size.rows;
+    bool has_details = selected && selected->kind != ROW_HEADING && height >= DETAILS_FROM;
+    int end = height - 1 - 2 * has_details - (int)put_wrapped(canvas, PLAIN, screen->message, 0, 0);
+    size_t shown = min_u64(rows->shown_count, (size_t)max_i64(end - canvas->lines, 0));
+    scroll_to_selection(screen, selected, shown, rows->shown_count);
+    put_rows(table, screen->first_row, shown, selected);
+    if (!rows->shown_count && *screen->filter)
+        put_wrapped(canvas, DIM, "Nothing matches the filter.", 0, end);
+    canvas_clear_lines(canvas, end);
+    if (has_details)
+        put_details(canvas, rows, selected);
+    put_wrapped(canvas, BOLD YELLOW, screen->message, 0, height - 1);
+    char keys[TEXT_MAX];
+    describe_keys(screen, keys, sizeof keys);
+    put_footer(canvas, keys, screen->first_row, shown, rows->shown_count);
 }
 
 void screen_draw(FILE *out, struct screen *screen, const struct overview *overview, const struct rows *rows)
 {
-    struct cursor cursor = {.out = out, .screen = screen};
-    lay_out(&cursor, rows);
-    put_summary(&cursor, overview, rows);
-    start_line(&cursor);
-    for (int column = 0; column < COLUMNS; column++)
-        put_cell(&cursor, column, BOLD, columns[column].title);
-    put(&cursor, BOLD, "COMMAND");
-
-    size_t shown = rows->count;
-    if (screen->is_live)
-        shown = min_u64(shown, saturating_sub(screen->size.rows, cursor.lines + 1));
-    screen->first_row = min_u64(screen->first_row, rows->count - shown);
-    for (size_t i = 0; i < shown && start_line(&cursor); i++)
-        put_row(&cursor, rows->sorted[screen->first_row + i]);
-    if (screen->is_live)
-        put_footer(&cursor, shown, rows->count);
-    else
+    struct canvas canvas = {.out = out, .display = screen->display};
+    if (screen->mode == SCREEN_PAGE) {
+        put_page(&canvas, screen);
+        return;
+    }
+    struct table table = table_lay_out(&canvas, rows);
+    put_summary(&canvas, overview, rows);
+    canvas_start_line(&canvas);
+    table_put_titles(&table);
+    if (screen->display.is_live) {
+        put_live_list(&table, screen);
+    } else {
+        put_rows(&table, 0, rows->shown_count, NULL);
         fputc('\n', out);
+    }
 }

@@ -1,15 +1,32 @@
-/* Draws top's rows, on a terminal or as plain text. */
+/* Draws top's screen, on a terminal or as plain text. */
 #pragma once
-#include <stdio.h>
+#include "cli/top/canvas.h"
+#include "cli/top/order.h"
 
-#include "cli/top/rows.h"
-#include "cli/top/terminal.h"
+enum screen_mode {
+    SCREEN_LIST,
+    SCREEN_FILTER,  /* the filter is being typed */
+    SCREEN_CONFIRM, /* a kill of the selected row awaits confirmation */
+    SCREEN_PAGE,    /* help or an explanation covers the list */
+};
 
 struct screen {
-    struct terminal_size size; /* 0 by 0 for plain text, which is never cut */
-    bool is_live, has_colour, has_unicode;
+    struct display display;
+    enum screen_mode mode;
     struct sort_order order;
-    size_t first_row; /* clamped by screen_draw */
+    bool with_ended;
+    char filter[64];
+    char message[512];  /* until the next key */
+    uint64_t selection; /* a row's key, or 0 */
+    size_t position;    /* of the selected row in rows->shown, or of the last one that was selected */
+    char *page;
+    size_t first_row, first_line; /* of the list and of the page; screen_draw clamps them */
 };
+
+/* NULL if no row is selected, or if it is no longer shown. Updates the position. */
+const struct row *screen_selection(struct screen *screen, const struct rows *rows);
+
+/* One line of what the row's columns may lack. */
+void screen_describe(const struct rows *rows, const struct row *row, char *text, size_t size);
 
 void screen_draw(FILE *out, struct screen *screen, const struct overview *overview, const struct rows *rows);

@@ -105,6 +105,14 @@ struct terminal_size terminal_size(void)
     return (struct terminal_size){size.ws_col, size.ws_row};
 }
 
+static int unread_byte = -1; /* a key that closely followed Escape */
+
+void terminal_discard_input(void)
+{
+    unread_byte = -1;
+    tcflush(STDIN_FILENO, TCIFLUSH);
+}
+
 static int next_byte(int milliseconds)
 {
     unsigned char byte;
@@ -122,8 +130,10 @@ static int read_sequence(void)
                 {"H", KEY_HOME}, {"1~", KEY_HOME}, {"F", KEY_END},      {"4~", KEY_END}};
     char text[16] = "";
     int byte = next_byte(50);
-    if (byte != '[' && byte != 'O')
-        return byte < 0 ? KEY_REDRAW : byte;
+    if (byte != '[' && byte != 'O') {
+        unread_byte = byte;
+        return KEY_ESCAPE;
+    }
     for (size_t length = 0; length < sizeof text - 1 && (byte = next_byte(50)) >= 0;) {
         text[length++] = (char)byte;
         if (byte >= '@')
@@ -132,11 +142,20 @@ static int read_sequence(void)
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (strcmp(text, keys[i].text) == 0)
             return keys[i].key;
-    return KEY_REDRAW;
+    return KEY_UNKNOWN;
+}
+
+static int key_of(int byte)
+{
+    return byte < 0 ? KEY_REDRAW : byte == '\033' ? read_sequence() : byte;
 }
 
 int terminal_wait_for_key(int64_t deadline)
 {
+    int unread = unread_byte;
+    unread_byte = -1;
+    if (unread >= 0)
+        return key_of(unread);
     sigset_t wake_signals, other;
     sigemptyset(&wake_signals);
     sigaddset(&wake_signals, SIGWINCH);
@@ -154,6 +173,5 @@ int terminal_wait_for_key(int64_t deadline)
         return was_woken ? KEY_REDRAW : KEY_TIMEOUT;
     if ((ends[0].revents | ends[1].revents) & (POLLHUP | POLLERR | POLLNVAL))
         return KEY_HANGUP;
-    int byte = next_byte(0);
-    return byte < 0 ? KEY_REDRAW : byte == '\033' ? read_sequence() : byte;
+    return key_of(next_byte(0));
 }

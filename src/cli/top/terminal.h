@@ -7,6 +7,8 @@ enum key {
     KEY_TIMEOUT = 256,
     KEY_REDRAW, /* after a resize or a pause */
     KEY_HANGUP,
+    KEY_UNKNOWN,
+    KEY_ESCAPE,
     KEY_UP,
     KEY_DOWN,
     KEY_PAGE_UP,
@@ -22,6 +24,8 @@ struct terminal_size {
 void terminal_enter(void);
 void terminal_restore(void); /* does nothing unless terminal_enter was called */
 struct terminal_size terminal_size(void);
+
+void terminal_discard_input(void);
 
 /* The deadline is on the monotonic clock. */
 int terminal_wait_for_key(int64_t deadline);

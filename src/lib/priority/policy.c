@@ -264,6 +264,7 @@ void priority_check(void)
     if (!runtime_hierarchy())
         return;
     struct caller_state caller = runtime_enter();
+    runtime_note_launch(); /* here, so that a launch needs no second test of the clock */
     struct state *state = get_state();
     if (state && !state->tenants)
         add_tenant_without_group(state);

@@ -4,6 +4,7 @@
 
 #include "config/env.h"
 #include "lib/runtime/private.h"
+#include "util/clock.h"
 #include "util/filelock.h"
 
 enum {
@@ -223,4 +224,15 @@ struct account *runtime_account_for_gpu(const uint8_t uuid[16], struct error *er
     runtime_unlock();
     runtime_leave(caller);
     return account;
+}
+
+void runtime_note_launch(void)
+{
+    int64_t now = clock_ns(CLOCK_REALTIME);
+    runtime_lock();
+    for (struct client *client = clients; client; client = client->next)
+        for (int level = 0; client->hierarchy && client_is_ours(client) && level < client->hierarchy->depth;
+             level++)
+            ledger_slot_note_launch(&client->hierarchy->levels[level], &client->slots[level], now);
+    runtime_unlock();
 }

@@ -124,7 +124,7 @@ enum reap_urgency {
 void gpu_reap(struct hierarchy *hierarchy, struct gpu *gpu, int fd, enum reap_urgency urgency);
 int64_t gpu_next_reap(const struct gpu *gpu);
 
-/* ---- Clients and their accounts (client.c); all locked but the last */
+/* ---- Clients and their accounts (client.c); all locked but the last two */
 
 /* Where one client's use of one GPU is counted in one ledger. */
 struct level {
@@ -185,6 +185,9 @@ const struct ledger_slot *client_writer_slots(const struct client *client, int f
 
 /* The account of client_using_gpu, kept for the life of the process; or NULL. */
 struct account *runtime_account_for_gpu(const uint8_t uuid[16], struct error *error);
+
+/* Stores the time in this process's slots, from which readers get its idle time. */
+void runtime_note_launch(void);
 
 /* ---- The handle tree (handles.c); all locked */
 

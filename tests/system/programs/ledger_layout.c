@@ -21,6 +21,8 @@ int main(void)
     FIELD(slots[0]);
     FIELD(slots[0].process.pid);
     FIELD(slots[0].process.uid);
+    FIELD(slots[0].joined_at);
+    FIELD(slots[0].active_at);
     FIELD(failures[1]);
     FIELD(rows[0][0]);
     printf("\"file\": [0, %d]}\n", LEDGER_FILE_SIZE);
