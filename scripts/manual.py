@@ -47,7 +47,7 @@ class Option(NamedTuple):
 class Command(NamedTuple):
     name: str
     summary: str
-    operands: str  # none, quota, file or command
+    operands: str  # none, quota, file, command or user
     usage: Optional[str]
     notes: List[str]  # lines
     options: List[Option]

@@ -180,7 +180,8 @@ static void report_bad_option(const struct command *command, const char *word)
 static error_t take_operand(struct parser *parser, char *word, struct argp_state *state)
 {
     enum operands kind = parser->command->operands;
-    if (kind == OPERANDS_NONE || (kind == OPERANDS_QUOTA && parser->operand_count)) {
+    if (kind == OPERANDS_NONE ||
+        ((kind == OPERANDS_QUOTA || kind == OPERANDS_USER) && parser->operand_count)) {
         parser->has_reported = !usage_error(parser->command, "\"%.200s\" is one word too many", word);
         return EINVAL;
     }
@@ -263,7 +264,7 @@ static void describe_lines(struct json *json, const char *key, const char *text)
 
 void describe_commands(const struct command *const *commands)
 {
-    static const char *const kinds[] = {"none", "quota", "file", "command"};
+    static const char *const kinds[] = {"none", "quota", "file", "command", "user"};
     struct json json = {.out = stdout};
     declare_limit_flags();
     json_begin(&json, NULL, '[');

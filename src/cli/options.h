@@ -47,6 +47,7 @@ enum operands {
     OPERANDS_QUOTA,   /* at most one */
     OPERANDS_FILE,    /* any number */
     OPERANDS_COMMAND, /* the first one ends the options */
+    OPERANDS_USER,    /* at most one */
 };
 
 struct command {

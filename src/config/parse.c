@@ -252,6 +252,55 @@ bool parse_memory_or_none(const char *text, struct limits *limits, struct error 
     return true;
 }
 
+bool parse_total(const char *text, uint64_t *total, struct error *error)
+{
+    struct limits amounts = {.memory = strcasecmp(text, "unlimited") == 0 ? LIMIT_NONE : 0};
+    if (!*text || strpbrk(text, "=%"))
+        return fail(error, "it must be one size for all GPUs together, such as 16G, or none");
+    if (!amounts.memory && !parse_memory_or_none(text, &amounts, error))
+        return false;
+    *total = amounts.memory;
+    return true;
+}
+
+static bool allow_gpu(struct allowed_gpus *allowed, const struct gpu_selector *gpu, struct error *error)
+{
+    for (uint32_t i = 0; i < allowed->count; i++)
+        if (memcmp(&allowed->gpus[i], gpu, sizeof *gpu) == 0)
+            return true;
+    if (allowed->count == GPU_LIMITS_MAX)
+        return fail(error, "at most %d GPUs can be listed", GPU_LIMITS_MAX);
+    allowed->gpus[allowed->count++] = *gpu;
+    return true;
+}
+
+bool parse_allowed_gpus(const char *text, struct allowed_gpus *allowed, struct error *error)
+{
+    char copy[VALUE_MAX], *rest;
+    if (!str_copy(copy, sizeof copy, text))
+        return fail(error, "it is longer than %d bytes", VALUE_MAX - 1);
+    replace_typography(copy);
+    char *list = str_trim(copy);
+    *allowed = (struct allowed_gpus){.is_given = strcasecmp(list, "all") == 0 ? ALLOWED_GPUS_ALL : 1};
+    if (allowed->is_given == ALLOWED_GPUS_ALL || strcasecmp(list, "none") == 0)
+        return true;
+    for (char *item = strtok_r(list, ", \t'\"", &rest); item; item = strtok_r(NULL, ", \t'\"", &rest)) {
+        struct gpu_selector gpu;
+        int32_t last_index;
+        if (!parse_selector(item, &gpu, &last_index, error) || (gpu.digits && !strchr(item, '-')) ||
+            (gpu.digits && gpu.index == SELECTOR_MIG_UUID))
+            return fail(
+                error,
+                "\"%s\" names no GPU; list indexes, rising ranges or UUIDs, as in 0,2-3, GPU-2ef8 or, "
+                "for a MIG instance, GPU-2ef8/1",
+                item);
+        for (; gpu.index <= last_index; gpu.index++)
+            if (!allow_gpu(allowed, &gpu, error))
+                return false;
+    }
+    return allowed->count || fail(error, "it is empty; list GPUs, as in 0,2-3, or write all or none");
+}
+
 static bool check_selectors(const struct limits *limits, struct error *error)
 {
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
@@ -374,4 +423,31 @@ struct short_text selector_text(const struct gpu_selector *selector)
     else if (selector->index)
         str_format(result.text + length, sizeof result.text - length, "/%u", (uint32_t)selector->index - 1);
     return result;
+}
+
+static bool follows(const struct gpu_selector *next, const struct gpu_selector *gpu)
+{
+    return !next->digits && !gpu->digits && next->index == (int64_t)gpu->index + 1;
+}
+
+struct gpu_list_text allowed_gpus_text(const struct allowed_gpus *allowed)
+{
+    struct gpu_list_text list = {""};
+    const struct gpu_selector *first = allowed->gpus, *end = first + allowed->count;
+    if (!allowed->count)
+        str_copy(list.text, sizeof list.text, allowed->is_given ? "none" : "all");
+    for (const struct gpu_selector *gpu = first; gpu < end; gpu++) {
+        bool continues_range = gpu > first && follows(gpu, gpu - 1);
+        if (continues_range && gpu + 1 < end && follows(gpu + 1, gpu))
+            continue;
+        struct gpu_selector shortened = *gpu;
+        shortened.digits = min_u64(gpu->digits, 8);
+        size_t length = strlen(list.text);
+        str_format(list.text + length, sizeof list.text - length, "%s%s",
+                   continues_range ? "-"
+                   : gpu > first   ? ","
+                                   : "",
+                   selector_text(&shortened).text);
+    }
+    return list;
 }

@@ -19,6 +19,13 @@ bool parse_memory_or_none(const char *text, struct limits *limits, struct error 
 /* For limits that are used without NVML, which alone can tell what instance a MIG UUID names. */
 bool check_no_mig_uuid(const struct limits *limits, struct error *error);
 
+/* A size without a GPU, or "none" for LIMIT_NONE. */
+bool parse_total(const char *text, uint64_t *total, struct error *error);
+
+/* "0,2-3", "GPU-2ef8 GPU-77c1/1", "none" for no GPU, or "all", which gives ALLOWED_GPUS_ALL. */
+#define ALLOWED_GPUS_ALL 2 /* as is_given; never stored */
+bool parse_allowed_gpus(const char *text, struct allowed_gpus *allowed, struct error *error);
+
 /* "25" or "25%", from 1 to 100. */
 bool parse_share(const char *text, uint32_t *share, struct error *error);
 
@@ -32,3 +39,9 @@ bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);
 struct short_text limit_value_text(uint64_t amount);
 struct short_text selector_text(const struct gpu_selector *selector);
 struct short_text share_text(uint32_t share);
+
+/* "all" if none are given. UUIDs are shortened. */
+struct gpu_list_text {
+    char text[GPU_LIMITS_MAX * 16];
+};
+struct gpu_list_text allowed_gpus_text(const struct allowed_gpus *allowed);

@@ -35,6 +35,32 @@ static bool set_max_reserve(const struct setting *setting, const char *text, str
     return !amounts.gpu_limit_count || fail(error, "it is one size for every GPU, such as 20G or 25%%");
 }
 
+static bool set_total(const struct setting *setting, const char *text, struct settings *to,
+                      struct error *error)
+{
+    (void)setting;
+    uint64_t earlier = to->limits.total;
+    if (!parse_total(text, &to->limits.total, error))
+        return false;
+    to->has_none |= to->limits.total == LIMIT_NONE;
+    return !earlier || earlier == to->limits.total ||
+           fail(error, "the total is already %s; give one", limit_value_text(earlier).text);
+}
+
+static bool set_allowed_gpus(const struct setting *setting, const char *text, struct settings *to,
+                             struct error *error)
+{
+    (void)setting;
+    struct allowed_gpus allowed;
+    if (!parse_allowed_gpus(text, &allowed, error))
+        return false;
+    if (to->limits.allowed.is_given && memcmp(&to->limits.allowed, &allowed, sizeof allowed) != 0)
+        return fail(error, "the allowed GPUs are already given; list them all in one line");
+    to->limits.allowed = allowed;
+    to->has_none |= allowed.is_given == ALLOWED_GPUS_ALL;
+    return true;
+}
+
 static bool set_compute(const struct setting *setting, const char *text, struct settings *to,
                         struct error *error)
 {
@@ -180,6 +206,8 @@ const struct setting setting_table[] = {
     {"GPUQUOTA_DIR", {0}, .parse = set_dir},
     {"GPUQUOTA_NODE_DIR", {0}, .parse = set_node_dir},
     {"GPUQUOTA_MAX_RESERVE", {0}, .parse = set_max_reserve},
+    {"GPUQUOTA_TOTAL_MEMORY", {0}, .parse = set_total},
+    {"GPUQUOTA_ALLOWED_GPUS", {0}, .parse = set_allowed_gpus},
     {"GPUQUOTA_LOCK", {0}, .parse = set_lock},
 };
 const size_t setting_count = COUNT_OF(setting_table);
@@ -193,13 +221,25 @@ const struct setting *setting_named(const char *name)
     return NULL;
 }
 
-/* A common prefix weighs heavily: GPUQUOTA_MEM and GPUQUOTA_MEMORY_LIMIT both mean GPUQUOTA_MEMORY. */
+/* The length of the words of `real` that the name has too, in any order. */
+static int shared_words(const char *name, const char *real)
+{
+    int shared = 0;
+    for (size_t length; *real; real += length + (real[length] == '_')) {
+        length = strcspn(real, "_");
+        shared += memmem(name, strlen(name), real, length) ? (int)length + 1 : 0;
+    }
+    return shared;
+}
+
+/* A common prefix weighs heavily: GPUQUOTA_MEM and GPUQUOTA_MEMORY_LIMIT both mean GPUQUOTA_MEMORY. So do
+ * common words: GPUQUOTA_MEMORY_TOTAL means GPUQUOTA_TOTAL_MEMORY. */
 static int name_distance(const char *name, const char *real)
 {
-    int common = 0;
+    int common = 0, shared = shared_words(name, real);
     while (name[common] && name[common] == real[common])
         common++;
-    return (int)str_distance(name, real) - 2 * common;
+    return (int)str_distance(name, real) - 2 * (common > shared ? common : shared);
 }
 
 const struct setting *setting_nearest(const char *name)
@@ -340,6 +380,10 @@ struct limits_summary limits_summary(const struct limits *limits)
         APPEND(summary, "%s %.12s=%s", i || limits->memory ? "," : "",
                selector_text(&limits->gpu_limits[i].gpu).text,
                limit_value_text(limits->gpu_limits[i].amount).text);
+    if (limits->total)
+        APPEND(summary, ", total %s", limit_value_text(limits->total).text);
+    if (limits->allowed.is_given)
+        APPEND(summary, ", GPUs %s", allowed_gpus_text(&limits->allowed).text);
     if (limits->reserve.amount & ~LIMIT_NONE)
         APPEND(summary, ", reserve %s", limit_value_text(limits->reserve.amount).text);
     if (limits->headroom)

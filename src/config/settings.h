@@ -14,7 +14,7 @@ struct settings {
     struct limits limits;
     struct limits user;     /* what the config file's sections allow the user of this process */
     bool has_headroom;      /* so that a headroom of 0 overrides a default */
-    bool has_sections;      /* the config file has [users] or [user NAME] */
+    bool has_sections;      /* the config file has [users], [group NAME] or [user NAME] */
     bool has_none;          /* the config file says `none` above its first section */
     uint32_t locked;        /* by GPUQUOTA_LOCK: a bit for each row of the table */
     bool memory_is_implied; /* the memory limits are only those that the reservation implies */

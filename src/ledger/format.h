@@ -106,7 +106,9 @@ struct ledger_header {
     char uncounted_reason[LEDGER_REASON];
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
     _Atomic uint64_t oversized_limit; /* see ledger_note_oversized_limit */
-    char reserved[1752];
+    char reserved[968];
+    _Atomic uint64_t total;
+    struct allowed_gpus allowed;
     struct ledger_intervals intervals;
     struct ledger_placement placement;
     struct ledger_schedule schedule;
@@ -226,6 +228,7 @@ ASSERT_OFFSET(ledger_header, gpu_limits, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, generation, 2800);
 ASSERT_OFFSET(ledger_header, lookup_sequences, 2812);
+ASSERT_OFFSET(ledger_header, total, 4448);
 ASSERT_OFFSET(ledger_header, intervals, 5232);
 ASSERT_OFFSET(ledger_header, placement, 5304);
 ASSERT_OFFSET(ledger_header, schedule, 6624);

@@ -424,7 +424,8 @@ struct failure_facts {
     uint64_t card_free; /* NO_LIMIT if unknown */
     uint32_t holder_count, holders_left_out;
     uint64_t checksum; /* see oom_log.c */
-    uint64_t reserved[4];
+    uint64_t reserved[3];
+    uint64_t is_total; /* the limit and the use are those of all GPUs together */
 };
 
 /* Counts the failure and records it. The caller leaves out the time, the holders and the checksum. Returns

@@ -11,9 +11,14 @@ bool limits_have_memory(const struct limits *limits)
     return limits->memory || limits->gpu_limit_count;
 }
 
+bool limits_restrict_memory(const struct limits *limits)
+{
+    return limits_have_memory(limits) || limits->total || limits->allowed.is_given;
+}
+
 bool limits_have_any(const struct limits *limits)
 {
-    bool any = limits_have_memory(limits) || limits->compute;
+    bool any = limits_restrict_memory(limits) || limits->compute;
     for (int i = 0; i < INDEXED_SHARES_MAX; i++)
         any |= limits->compute_by_index[i] != 0;
     return any;
@@ -87,6 +92,16 @@ bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_
         if ((selector->uuid[i / 2] ^ gpu->uuid[i / 2]) & (i % 2 ? 0x0F : 0xF0))
             return false;
     return !selector->index || (uint32_t)selector->index == gpu->instance;
+}
+
+bool gpu_is_allowed(const struct allowed_gpus *allowed, const struct gpu_id *gpu)
+{
+    if (!allowed->is_given)
+        return true;
+    for (uint32_t i = 0, count = min_u64(allowed->count, GPU_LIMITS_MAX); i < count; i++)
+        if (gpu_selector_matches(&allowed->gpus[i], gpu))
+            return true;
+    return false;
 }
 
 void best_match_consider(struct best_match *best, const struct gpu_selector *selector, uint64_t amount,

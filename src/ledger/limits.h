@@ -83,6 +83,12 @@ struct reserve {
     struct gpu_limit gpus[GPU_LIMITS_MAX];
 };
 
+/* The GPUs that a quota may use. If they are given, every other one is closed to it. */
+struct allowed_gpus {
+    uint32_t is_given, count;
+    struct gpu_selector gpus[GPU_LIMITS_MAX];
+};
+
 struct limits {
     uint64_t memory; /* the amount for every GPU that has no limit of its own */
     uint64_t headroom;
@@ -92,6 +98,8 @@ struct limits {
     uint32_t gpu_limit_count;
     struct gpu_limit gpu_limits[GPU_LIMITS_MAX];
     struct reserve reserve; /* the fields from here on are newer than release 0.1 */
+    uint64_t total;         /* bytes on all GPUs together, or LIMIT_NONE */
+    struct allowed_gpus allowed;
 };
 
 enum limits_change {
@@ -104,10 +112,12 @@ enum limits_change {
 /* ---- Limits as values (limits.c) ---- */
 
 bool limits_have_memory(const struct limits *limits);
+bool limits_restrict_memory(const struct limits *limits); /* by those, a total or the allowed GPUs */
 bool limits_have_any(const struct limits *limits);
 void limits_copy_memory(struct limits *to, const struct limits *from);
 void limits_copy_compute(struct limits *to, const struct limits *from);
 bool gpu_selector_matches(const struct gpu_selector *selector, const struct gpu_id *gpu);
+bool gpu_is_allowed(const struct allowed_gpus *allowed, const struct gpu_id *gpu);
 
 /* The amount that was given for exactly this selector, and the one that applies to a GPU; 0 if none. */
 uint64_t limits_find_gpu(const struct limits *limits, const struct gpu_selector *selector);
@@ -153,8 +163,12 @@ uint32_t ledger_option(const struct ledger *ledger, enum quota_option option);
 /* The compute share on this GPU; 0 if there is none. */
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu);
 
-/* The limit in bytes on this GPU, headroom included, or NO_LIMIT. A fraction is of the parent's limit. */
+/* The limit in bytes on this GPU, headroom included, or NO_LIMIT. A fraction is of the parent's limit. It is
+ * never above the total. */
 uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit);
+
+/* The limit on all GPUs together, headroom included, or NO_LIMIT. quota/total.h says what counts. */
+uint64_t ledger_total_limit(const struct ledger *ledger);
 
 /* The bytes that the quota wants reserved on this GPU, or 0. Never more than its limit or the config file's
  * cap. ledger_wants_reserve is a cheap test for any GPU. */
@@ -164,7 +178,8 @@ bool ledger_wants_reserve(const struct ledger *ledger);
 /* The config file's cap in bytes, if the quota asks for a size above it on this GPU; else 0. */
 uint64_t ledger_reserve_cap(const struct ledger *ledger, const struct gpu_id *gpu);
 
-/* Placement assigns GPUs to a quota, once. Every other GPU is then closed to it: its limit there is 0. */
+/* Placement assigns GPUs to a quota, once. Every other GPU is then closed to it: its limit there is 0.
+ * So is a GPU that its limits do not allow. */
 bool ledger_assign_gpus(struct ledger *ledger, const struct gpu_id *gpus, size_t count);
 bool ledger_is_placed(const struct ledger *ledger);
 bool ledger_gpu_is_closed(const struct ledger *ledger, const struct gpu_id *gpu);

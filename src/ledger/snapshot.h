@@ -31,7 +31,7 @@ struct gpu_snapshot {
     struct gpu_id id;
     int number;       /* of its entry, as failures name it */
     uint64_t limit;   /* this quota's own, at most the card; or NO_LIMIT */
-    bool is_closed;   /* placement has given the quota other GPUs */
+    bool is_closed;   /* the quota was placed on other GPUs, or is not allowed this one */
     uint32_t compute; /* its share of this GPU; 0 if it has none */
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t reserved,

@@ -1,4 +1,6 @@
 /* Changes and reads the limits in a ledger's header. */
+#include <string.h>
+
 #include "ledger/internal.h"
 #include "util/hash.h"
 #include "util/math.h"
@@ -121,11 +123,28 @@ static bool change_reserve(struct ledger_header *header, const struct limits *li
     return change_amounts(stored, &amounts, change);
 }
 
-/* Limits that release 0.1 can express must hash as they do there, since both releases may share a ledger. */
+/* Only the config file gives these, so whoever writes them at the same time writes the same. */
+static void change_total_and_gpus(struct ledger_header *header, const struct limits *limits,
+                                  enum limits_change change)
+{
+    if (overrides(change, header->total, limits->total))
+        header->total = limits->total;
+    if (!overrides(change, header->allowed.is_given, limits->allowed.is_given))
+        return;
+    if (limits->allowed.is_given) {
+        memcpy(header->allowed.gpus, limits->allowed.gpus, sizeof header->allowed.gpus);
+        header->allowed.count = limits->allowed.count;
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+    header->allowed.is_given = limits->allowed.is_given;
+}
+
+/* Limits that an older release can express must hash as they do there, since both may share a ledger. */
 static uint64_t limits_hash(const struct limits *limits)
 {
-    return hash_bytes(limits,
-                      limits_give_reserve(limits) ? sizeof *limits : offsetof(struct limits, reserve));
+    return hash_bytes(limits, limits->total || limits->allowed.is_given ? sizeof *limits
+                              : limits_give_reserve(limits)             ? offsetof(struct limits, total)
+                                                                        : offsetof(struct limits, reserve));
 }
 
 static void change_compute(struct ledger_header *header, const struct limits *limits,
@@ -219,6 +238,7 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
         header->options[OPTION_PRIORITY] = limits->options[OPTION_PRIORITY];
     uint32_t old_share = header->compute;
     change_compute(header, limits, change);
+    change_total_and_gpus(header, limits, change);
     bool has_room = (!may_change_memory || change_memory(header, limits, change)) &&
                     change_reserve(header, limits, change);
     for (int gpu = 0; gpu == 0 || gpu < ledger_gpu_count(ledger); gpu++) {
@@ -244,6 +264,21 @@ void ledger_read_limits(const struct ledger *ledger, struct limits *limits)
     read_amounts(stored_reserve(header), &reserved);
     reserve_from_limits(&limits->reserve, &reserved);
     limits->reserve.max = header->placement.max_reserve;
+    limits->total = header->total & ~LIMIT_NONE;
+    if (header->allowed.is_given)
+        limits->allowed = header->allowed;
+    limits->allowed.count = min_u64(limits->allowed.count, GPU_LIMITS_MAX);
+}
+
+static uint64_t with_headroom(const struct ledger_header *header, uint64_t bytes)
+{
+    return (bytes + min_u64(header->headroom, LIMIT_FRACTION)) & ~(LEDGER_PAGE - 1);
+}
+
+uint64_t ledger_total_limit(const struct ledger *ledger)
+{
+    uint64_t total = ledger->file->header.total;
+    return total && total < LIMIT_FRACTION ? with_headroom(&ledger->file->header, total) : NO_LIMIT;
 }
 
 static uint64_t limit_for(struct ledger_header *header, const struct gpu_id *gpu, uint64_t parent_limit)
@@ -251,8 +286,7 @@ static uint64_t limit_for(struct ledger_header *header, const struct gpu_id *gpu
     uint64_t amount = stored_amount_on(stored_memory(header), gpu);
     if (!amount || amount & LIMIT_NONE)
         return NO_LIMIT;
-    return (amount_bytes(amount, parent_limit) + min_u64(header->headroom, LIMIT_FRACTION)) &
-           ~(LEDGER_PAGE - 1);
+    return with_headroom(header, amount_bytes(amount, parent_limit));
 }
 
 uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)
@@ -260,7 +294,7 @@ uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uin
     struct ledger_header *header = &ledger->file->header;
     if (ledger_gpu_is_closed(ledger, gpu))
         return 0;
-    uint64_t limit = limit_for(header, gpu, parent_limit);
+    uint64_t limit = min_u64(limit_for(header, gpu, parent_limit), ledger_total_limit(ledger));
     if (!header->gpu_limit_count)
         return limit;
     struct gpu_id stored = *gpu;
@@ -316,6 +350,8 @@ bool ledger_is_placed(const struct ledger *ledger)
 
 bool ledger_gpu_is_closed(const struct ledger *ledger, const struct gpu_id *gpu)
 {
+    if (!gpu_is_allowed(&ledger->file->header.allowed, gpu))
+        return true;
     if (!ledger_is_placed(ledger))
         return false;
     int entry = ledger_find_gpu(ledger, gpu);

@@ -11,6 +11,7 @@
 #include "node/walk.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
+#include "quota/total.h"
 #include "util/array.h"
 #include "util/math.h"
 
@@ -52,6 +53,14 @@ const struct ctl_file *control_file(void)
         ctl = ctl_file_of(open(CONTROL_DEVICE, O_RDONLY | O_CLOEXEC));
     has_tried = true;
     return &ctl;
+}
+
+uint64_t room_in_totals(struct hierarchy *hierarchy, const struct gpu_id *gpu)
+{
+    char node_dir[LEDGER_PATH];
+    node_dir_path(&ctx->config.environment, node_dir);
+    hierarchy_reap_totals(hierarchy, control_file());
+    return hierarchy_total_room(hierarchy, gpu, node_dir);
 }
 
 static bool exists(const char *path)

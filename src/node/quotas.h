@@ -41,6 +41,9 @@ bool is_machine_quota(const struct quota_snapshot *quota);
 /* Opens the driver's control device once, if there is one. */
 const struct ctl_file *control_file(void);
 
+/* What the totals of these quotas leave for a GPU, or NO_LIMIT. */
+uint64_t room_in_totals(struct hierarchy *hierarchy, const struct gpu_id *gpu);
+
 /* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
 bool is_container_quota_file(const char *name);
 

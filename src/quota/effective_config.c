@@ -41,23 +41,37 @@ void config_apply_locks(const struct effective_config *config, struct settings *
     warn_of_locks(config, settings_apply_locks(settings, &config->file));
 }
 
-/* Afterwards config->file has every lock, and the locked values. */
-static void read_file_and_embedded_defaults(struct effective_config *config)
+uint32_t config_apply_embedded(struct settings *file, const struct settings *embedded)
 {
-    struct settings *file = &config->file;
-    struct error error;
-    config->file_is_valid = settings_from_file(CONFIG_PATH, file, &config->file_error);
-    if (!settings_from_loaded_library(&config->embedded, &error) && config->file_is_valid)
-        config->file_is_valid = fail(&config->file_error, "%s", error.text);
     struct settings user = {.limits = file->user, .has_headroom = file->user.headroom};
-    uint32_t overruled =
-        settings_apply_locks(file, &config->embedded) | settings_apply_locks(&user, &config->embedded);
-    file->locked |= config->embedded.locked;
-    settings_default_modes_to(file, &config->embedded);
+    uint32_t overruled = settings_apply_locks(file, embedded) | settings_apply_locks(&user, embedded);
+    file->locked |= embedded->locked;
+    settings_default_modes_to(file, embedded);
     user.has_headroom = false;
     settings_default_modes_to(&user, file);
     file->user = user.limits;
-    warn_of_locks(config, overruled);
+    return overruled;
+}
+
+static void read_file_and_embedded_defaults(struct effective_config *config)
+{
+    struct error error;
+    config->file_is_valid = settings_from_file(CONFIG_PATH, &config->file, &config->file_error);
+    if (!settings_from_loaded_library(&config->embedded, &error) && config->file_is_valid)
+        config->file_is_valid = fail(&config->file_error, "%s", error.text);
+    warn_of_locks(config, config_apply_embedded(&config->file, &config->embedded));
+}
+
+static void ignore_file_settings(struct settings *variables)
+{
+    if (variables->max_reserve)
+        WARN_ONCE("GPUQUOTA_MAX_RESERVE has no effect as a variable; put it in " CONFIG_PATH);
+    if (variables->limits.total)
+        WARN_ONCE("GPUQUOTA_TOTAL_MEMORY has no effect as a variable; put it in " CONFIG_PATH);
+    if (variables->limits.allowed.is_given)
+        WARN_ONCE("GPUQUOTA_ALLOWED_GPUS has no effect as a variable; put it in " CONFIG_PATH);
+    variables->limits.total = 0;
+    variables->limits.allowed = (struct allowed_gpus){0};
 }
 
 /* Applies the table in the header to the settings that some variables gave. */
@@ -146,8 +160,7 @@ void config_read(struct effective_config *config)
         WARN_ONCE("GPUQUOTA_LOCK has no effect as a variable; put it in " CONFIG_PATH ", or bake it");
     if (!*config->linked_ledger) /* else `run` has warned */
         config_apply_locks(config, &config->environment);
-    if (config->environment.max_reserve)
-        WARN_ONCE("GPUQUOTA_MAX_RESERVE has no effect as a variable; put it in " CONFIG_PATH);
+    ignore_file_settings(&config->environment);
     resolve(config, &config->environment);
     name_default_quota(config);
     config->differs_from_start = false;

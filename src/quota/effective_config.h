@@ -11,7 +11,7 @@
  *   /overrideEnv                             4            3
  *   the container's variables at its start                4 (if they can be found and give a limit)
  *   the process's variables                  5            4 (otherwise)
- *   [user NAME], then [users]                                         2
+ *   [user NAME], [group NAME], then [users]                           2
  *   the top of the config file               6 *          5 *         3 **      2
  *   the embedded defaults                    7            6           4         3
  *
@@ -33,6 +33,10 @@ struct effective_config {
 
 /* Keeps no state, so threads may call it at once. */
 void config_read(struct effective_config *config);
+
+/* Gives the file's settings every lock, the locked values and the embedded defaults. Returns the bits of
+ * those that the file had set to something else. */
+uint32_t config_apply_embedded(struct settings *file, const struct settings *embedded);
 
 /* Puts locked settings back, with a warning for each that had another value. */
 void config_apply_locks(const struct effective_config *config, struct settings *settings);

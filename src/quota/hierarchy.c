@@ -279,7 +279,7 @@ bool hierarchy_is_strict(const struct hierarchy *hierarchy)
     for (int level = 0; level < hierarchy->depth; level++) {
         struct limits limits;
         ledger_read_limits(&hierarchy->levels[level], &limits);
-        if (limits_have_memory(&limits) && !limits_fail_open(&limits))
+        if (limits_restrict_memory(&limits) && !limits_fail_open(&limits))
             return true;
     }
     return false;

@@ -128,6 +128,12 @@ bool neighbours_include(const struct neighbours *neighbours, const struct ledger
     return find(neighbours, held_quota_key(quota)) != NULL;
 }
 
+uint64_t neighbours_size_of(const struct neighbours *neighbours, const struct ledger *quota)
+{
+    const struct neighbour *neighbour = find(neighbours, held_quota_key(quota));
+    return neighbour ? neighbour->wanted : 0;
+}
+
 static bool is_among(const struct neighbour *neighbour, const struct ledger *levels, int depth)
 {
     while (depth > 0 && held_quota_key(&levels[depth - 1]) != neighbour->quotas[0])

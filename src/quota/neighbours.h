@@ -28,6 +28,7 @@ uint64_t neighbours_unused_inside(const struct neighbours *neighbours, const str
                                   int level);
 
 bool neighbours_include(const struct neighbours *neighbours, const struct ledger *quota);
+uint64_t neighbours_size_of(const struct neighbours *neighbours, const struct ledger *quota); /* or 0 */
 
 /* What is free on the card but promised to somebody. */
 uint64_t reservations_owed(const char *node_dir, const struct gpu_id *gpu);

@@ -4,6 +4,7 @@
 
 #include "quota/paths.h"
 #include "quota/reservation_private.h"
+#include "quota/total.h"
 #include "util/clock.h"
 #include "util/hash.h"
 #include "util/math.h"
@@ -314,6 +315,26 @@ static bool fits_in_enclosing(struct reservation *reservation, const struct neig
     return true;
 }
 
+static bool fits_in_totals(struct reservation *reservation, uint64_t unused, struct error *error)
+{
+    for (int level = 0; level < reservation->depth; level++) {
+        struct ledger *ledger = &reservation->levels[level];
+        uint64_t total = ledger_total_limit(ledger);
+        if (total == NO_LIMIT || ledger_option(ledger, OPTION_MODE) == MODE_WARN)
+            continue;
+        total_reap(ledger, &reservation->ctl);
+        uint64_t room = saturating_sub(
+            total, total_use(reservation->levels, level, &reservation->gpu, reservation->node_dir).bytes);
+        if (unused > room) {
+            errno = EDQUOT;
+            return fail(error, "cannot reserve %s on %s: the quota %s has %s left of its %s on all GPUs",
+                        size_text(unused).text, gpu_label(&reservation->gpu).text,
+                        quota_label(ledger->path).text, size_text(room).text, size_text(total).text);
+        }
+    }
+    return true;
+}
+
 /* Whether the size fits in the enclosing quotas, and what it still needs fits on the card beside what is owed
  * to others. `more` is memory that an enclosing reservation can give up. */
 static bool has_room(struct reservation *reservation, uint64_t bytes, uint64_t more, struct error *error)
@@ -326,7 +347,8 @@ static bool has_room(struct reservation *reservation, uint64_t bytes, uint64_t m
     struct neighbours neighbours =
         neighbours_read(reservation->node_dir, &reservation->gpu, &reservation->ctl);
     uint64_t owed = neighbours_total(&neighbours, reservation->levels, reservation->depth).owed;
-    bool fits = fits_in_enclosing(reservation, &neighbours, unused, error);
+    bool fits = fits_in_enclosing(reservation, &neighbours, unused, error) &&
+                fits_in_totals(reservation, unused, error);
     neighbours_free(&neighbours);
     free_bytes = min_u64(free_bytes, rm_device_free_bytes(&reservation->device) + more);
     if (!fits || free_bytes >= owed + needed)
@@ -366,8 +388,10 @@ static bool try_to_grow(struct reservation *reservation, struct reservation *out
 static bool grow(struct reservation *reservation, struct reservation *outer, uint64_t bytes,
                  struct error *error)
 {
-    for (int level = 1; level < reservation->depth; level++)
+    for (int level = 1; level < reservation->depth; level++) {
         ledger_note_inner_reservation(&reservation->levels[level]);
+        ledger_add_gpu(&reservation->levels[level], &reservation->gpu); /* where total_use looks for it */
+    }
     ledger_reap(reservation->levels, reservation->entry, NULL, &reservation->ctl);
     for (int attempt = 1; has_room(reservation, bytes, outer ? reservation_held(outer) : 0, error);
          attempt++) {

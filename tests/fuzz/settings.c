@@ -31,6 +31,7 @@ static void check_selector(const struct gpu_selector *selector)
 static void check_limits(const struct limits *limits)
 {
     EXPECT(limits->gpu_limit_count <= GPU_LIMITS_MAX && limits->compute <= SHARE_WHOLE);
+    EXPECT(limits->allowed.count <= GPU_LIMITS_MAX && *allowed_gpus_text(&limits->allowed).text);
     EXPECT(limits->headroom < LIMIT_FRACTION);
     EXPECT(limits_are_within(limits, limits) && *limits_summary(limits).text);
     for (int i = 0; i < OPTIONS_MAX; i++)

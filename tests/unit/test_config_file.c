@@ -2,7 +2,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "config/file.h"
+#include "config/file_check.h"
+#include "config/parse.h"
 #include "unit.h"
 
 static struct settings settings;
@@ -61,6 +62,8 @@ TEST(the_nearest_name_is_the_one_that_was_meant)
 {
     static const char *const cases[][2] = {{"GPUQUOTA_MEM", "GPUQUOTA_MEMORY"},
                                            {"GPUQUOTA_MEMORY_LIMIT", "GPUQUOTA_MEMORY"},
+                                           {"GPUQUOTA_MEMORY_TOTAL", "GPUQUOTA_TOTAL_MEMORY"},
+                                           {"GPUQUOTA_GPUS", "GPUQUOTA_ALLOWED_GPUS"},
                                            {"GPUQUOTA_ONERROR", "GPUQUOTA_ON_ERROR"},
                                            {"GPUQUOTA_COMPUT", "GPUQUOTA_COMPUTE"}};
     FOR_EACH (row, cases)
@@ -73,6 +76,39 @@ TEST(only_modes_and_the_headroom_can_be_locked)
                                            {"lock=headrom", "did you mean GPUQUOTA_HEADROOM?"},
                                            {"lock=", "it is empty"},
                                            {"[users]\nlock=mode", "cannot be set for a user"}};
+    FOR_EACH (row, cases) {
+        assert_false(parse((*row)[0]));
+        assert_contains(error.text, (*row)[1]);
+    }
+}
+
+TEST(a_list_of_gpus_is_read_as_people_write_it)
+{
+    static const char *const cases[][2] = {{"allowed_gpus = 0, 1 2,5", "0-2,5"},
+                                           {"Allowed-GPUs = \"3\u20134\", '3'", "3-4"},
+                                           {"allowed_gpus = gpu-2EF8/1", "GPU-2ef8/1"},
+                                           {"allowed_gpus = None", "none"},
+                                           {"allowed_gpus = ALL", "all"}};
+    FOR_EACH (row, cases) {
+        assert_true(parse((*row)[0]));
+        assert_string_equal(allowed_gpus_text(&settings.limits.allowed).text, (*row)[1]);
+    }
+}
+
+TEST(a_bad_total_or_list_of_gpus_is_named)
+{
+    static const char *const cases[][2] = {{"allowed_gpus =", "it is empty"},
+                                           {"allowed_gpus = 0;1", "\"0;1\" names no GPU"},
+                                           {"allowed_gpus = 0123", "\"0123\" names no GPU"},
+                                           {"allowed_gpus = 3-1", "rising ranges"},
+                                           {"allowed_gpus = MIG-77c1", "GPU-2ef8/1"},
+                                           {"allowed_gpus = 0-32", "at most 32"},
+                                           {"allowed_gpus = 0\nallowed_gpus = 1", "in one line"},
+                                           {"total_memory = 50%", "one size for all GPUs"},
+                                           {"total_memory = 0=4G", "one size for all GPUs"},
+                                           {"total_memory = 16", "no unit"},
+                                           {"total_memory = 4G\ntotal_memory = 8G", "already 4 GiB"},
+                                           {"[group]", "is not a section"}};
     FOR_EACH (row, cases) {
         assert_false(parse((*row)[0]));
         assert_contains(error.text, (*row)[1]);
@@ -120,6 +156,8 @@ int main(void)
         cmocka_unit_test(a_file_may_be_missing_but_not_unreadable),
         cmocka_unit_test(the_nearest_name_is_the_one_that_was_meant),
         cmocka_unit_test(only_modes_and_the_headroom_can_be_locked),
+        cmocka_unit_test(a_list_of_gpus_is_read_as_people_write_it),
+        cmocka_unit_test(a_bad_total_or_list_of_gpus_is_named),
         cmocka_unit_test(the_check_covers_every_user),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -66,6 +66,8 @@ static bool collect(struct device_row *devices, const struct nvml_gpu_list *gpus
     for (size_t i = 0; ok && i < gpus->count; i++) {
         devices[i] = (struct device_row){.card = &gpus->items[i], .ordinal = -1};
         add_figures(&devices[i], &hierarchy, &levels);
+        devices[i].free_bytes =
+            min_u64(devices[i].free_bytes, room_in_totals(&hierarchy, &gpus->items[i].id));
     }
     if (ok)
         find_ordinals(devices, gpus);

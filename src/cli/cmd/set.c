@@ -22,15 +22,29 @@ struct change {
     bool changes_limits, resets_peak, as_json;
 };
 
+enum {
+    KEY_RESET_PEAK = KEY_FIRST,
+    KEY_TOTAL_MEMORY
+};
+
 static bool apply_option(int key, const char *value, void *target)
 {
-    (void)key, (void)value;
-    return ((struct change *)target)->resets_peak = true;
+    struct change *change = target;
+    struct error error;
+    if (key == KEY_RESET_PEAK)
+        return change->resets_peak = true;
+    if (setting_apply(setting_named("GPUQUOTA_TOTAL_MEMORY"), "--total-memory", value, &change->settings,
+                      &error))
+        return true;
+    log_msg("%s", error.text);
+    return false;
 }
 
 static const struct option_group set_options = {
     (const struct argp_option[]){
-        {"reset-peak", KEY_FIRST, .doc = "lower the peaks to the current use, to start a new phase"},
+        {"total-memory", KEY_TOTAL_MEMORY, "SIZE",
+         .doc = "the limit on all GPUs together, or none; only for a quota from the config file"},
+        {"reset-peak", KEY_RESET_PEAK, .doc = "lower the peaks to the current use, to start a new phase"},
         ABBREVIATION("r"),
         ABBREVIATION("re"),
         ABBREVIATION("res"),
@@ -130,6 +144,9 @@ static bool apply(struct change *change, const char *path, struct error *error)
     struct limits *limits = &change->settings.limits;
     struct ledger ledger;
     bool outlives_its_processes = is_user_ledger_path(path) || comes_from_config_file(path);
+    if (limits->total && !outlives_its_processes)
+        return fail(error, "only a quota from the config file has a total, and %s is none",
+                    quota_label(path).text);
     if ((!outlives_its_processes && !is_running(path, limits, error)) ||
         (change->changes_limits && !may_change(path, &change->settings, error)) ||
         !resolve_gpu_limits(limits, false, error) || !ledger_open(&ledger, locate_ledger(path), NULL, error))
@@ -147,6 +164,10 @@ static bool apply(struct change *change, const char *path, struct error *error)
 static void warn_of_limits(const struct quota_list *ancestors)
 {
     const struct quota_snapshot *quota = ancestors->items;
+    if (quota->limits.total && quota->limits.memory < LIMIT_FRACTION &&
+        quota->limits.memory > quota->limits.total)
+        log_msg("warning: the limit on all GPUs together is only %s; --total-memory changes that",
+                size_text(quota->limits.total).text);
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++) {
         uint64_t outer = ancestors_limit(ancestors, 1, &gpu->id);
         if (gpu->limit != NO_LIMIT && outer < gpu->limit)
@@ -185,7 +206,7 @@ static int set_main(const struct command *command, int argc, char **argv)
     struct quota_list ancestors = {0};
     bool done = find_quota(change.name, path, &error) && apply(&change, path, &error) &&
                 ancestors_read(&ancestors, path, &error);
-    if (done && limits_have_memory(&change.settings.limits))
+    if (done && limits_restrict_memory(&change.settings.limits))
         warn_of_limits(&ancestors);
     if (done)
         print_result(&change, ancestors.items);

@@ -1,13 +1,14 @@
 /* gpuquota status: limits and use, now. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/record_json.h"
 #include "cli/output/text.h"
-#include "config/file.h"
+#include "config/file_check.h"
 #include "node/proc.h"
 #include "node/scan.h"
 #include "util/array.h"
@@ -83,11 +84,23 @@ static void print_gpu(const struct gpu_snapshot *gpu)
             print_process(&table, &gpu->processes[i], "");
 }
 
+static void print_total(const struct quota_snapshot *quota)
+{
+    uint64_t used = 0;
+    for (size_t i = 0; i < quota->gpu_count; i++)
+        used += quota->gpus[i].used;
+    if (quota->limits.total && quota->active)
+        printf("  All GPUs: %s used of %s\n", size_text(used).text,
+               size_text(quota->limits.total + quota->limits.headroom).text);
+}
+
 static void print_record(const struct record *record)
 {
     const struct record_header *header = &record->header;
     bool is_queued = record_is_queued(header);
-    print_name(record_label(record).text, record->owner, true, is_queued ? "waiting" : "active");
+    struct quota_name label = record_label(record);
+    print_name(label.text, record->owner, strcmp(label.text, header->name) == 0,
+               is_queued ? "waiting" : "active");
     if (is_queued) {
         printf("wants %s\n", record_wish(header, record->gpus).text);
         return;
@@ -119,6 +132,7 @@ static void print_text(const struct status *status)
         print_heading(status, quota);
         print_wait(stdout, quota, &status->records);
         print_uncounted(stdout, quota);
+        print_total(quota);
         for (size_t i = 0; i < quota->gpu_count; i++)
             if ((quota->active && !quota->is_waiting) || gpu_was_used(&quota->gpus[i]))
                 print_gpu(&quota->gpus[i]);

@@ -120,7 +120,9 @@ static bool for_each_gpu(struct selftest *self, bool (*test)(struct selftest *se
             return call_failed(self, self->ordinal ? "listing the GPUs" : "starting CUDA", reply.status);
         if (!select_gpu(self, reply.uuid))
             return report_failure(self, CHECK, "CUDA has a GPU that NVML does not list");
-        passed &= test(self, reply.total);
+        uint64_t limits[LEVELS_MAX];
+        if (hierarchy_limits(&self->own, &self->gpu.id, limits)) /* else it is closed to this quota */
+            passed &= test(self, reply.total);
     }
 }
 
@@ -202,9 +204,10 @@ static void set_temporary_limit(struct selftest *self, uint64_t limit)
     ledger_change_limits(&self->temporary, &(struct limits){.memory = limit}, LIMITS_UPDATE);
 }
 
-static uint64_t room_left(const struct selftest *self)
+static uint64_t room_left(struct selftest *self)
 {
-    uint64_t room = self->gpu.free_bytes, limits[LEVELS_MAX];
+    uint64_t room = min_u64(self->gpu.free_bytes, room_in_totals(&self->own, &self->gpu.id)),
+             limits[LEVELS_MAX];
     hierarchy_limits(&self->own, &self->gpu.id, limits);
     for (int i = 0; i < self->own.depth; i++)
         room = min_u64(room, saturating_sub(limits[i], read_usage(self, self->own.levels[i].path).used));

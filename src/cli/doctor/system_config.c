@@ -11,10 +11,11 @@
 
 #include "cli/doctor/checks.h"
 #include "config/embedded_defaults.h"
-#include "config/file.h"
+#include "config/file_check.h"
 #include "config/parse.h"
 #include "node/quotas.h"
 #include "util/file.h"
+#include "util/hash.h"
 
 #define CHECK "config"
 #define PRELOAD_PATH "/etc/ld.so.preload"
@@ -23,6 +24,8 @@
 enum {
     PRELOAD_BYTES_MAX = 65536
 };
+
+static struct uid_list users; /* whom a heading concerns */
 
 static void report_problem(const char *problem, void *unused)
 {
@@ -100,7 +103,7 @@ void check_system_config(void)
     report_check(CHECK, CHECK_STARTED, "the lookup of the users in " CONFIG_PATH);
     if (lstat(CONFIG_PATH, &(struct stat){0}) != 0)
         return;
-    bool is_valid = config_file_check(CONFIG_PATH, report_problem, NULL) == 0;
+    bool is_valid = config_file_check_members(CONFIG_PATH, report_problem, NULL, &users) == 0;
     bool has_limits = file->has_sections || limits_have_any(&file->limits);
     if (has_limits && file->limits.options[OPTION_MODE] == MODE_WARN)
         is_valid =
@@ -110,34 +113,59 @@ void check_system_config(void)
                      has_limits ? "in force through " PRELOAD_PATH : "sets no limit");
 }
 
-static const struct nvml_gpu_list *known_gpus;
-
-static bool names_a_known_gpu(const struct gpu_selector *selector)
+static bool names_a_known_gpu(const struct gpu_selector *selector, const struct nvml_gpu_list *gpus)
 {
-    for (size_t i = 0; i < known_gpus->count; i++)
-        if (gpu_selector_matches(selector, &known_gpus->items[i].id))
+    for (size_t i = 0; i < gpus->count; i++)
+        if (gpu_selector_matches(selector, &gpus->items[i].id))
             return true;
     return false;
 }
 
-static void check_users_limits(uid_t user, const struct limits *limits)
+static void check_allowed_gpus(const char *who, const struct allowed_gpus *allowed,
+                               const struct nvml_gpu_list *gpus)
 {
-    char who[32] = "[users]";
-    if (user != NO_USER)
+    for (uint32_t i = 0; i < allowed->count; i++)
+        if (!names_a_known_gpu(&allowed->gpus[i], gpus))
+            report_check(CHECK, CHECK_WARNING,
+                         CONFIG_PATH " allows %s GPU %s, which the driver does not show", who,
+                         selector_text(&allowed->gpus[i]).text);
+}
+
+static void check_users_limits(const struct user_config *config, const struct nvml_gpu_list *gpus)
+{
+    const struct limits *limits = &config->settings.user;
+    uid_t user = config->reader.user.uid;
+    char who[sizeof config->reader.sections + 32] = "[users]";
+    if (user != NO_USER && strstr(config->reader.sections, "[user "))
         str_format(who, sizeof who, "user %u", (unsigned)user);
+    else if (user != NO_USER)
+        str_format(who, sizeof who, "the users of %s", config->reader.sections);
     if (limits->options[OPTION_MODE] == MODE_WARN &&
         ctx->config.file.limits.options[OPTION_MODE] != MODE_WARN)
         report_check(CHECK, user == NO_USER ? CHECK_FAILED : CHECK_WARNING,
                      CONFIG_PATH " sets mode = warn for %s, whose limits therefore refuse nothing", who);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        if (!names_a_known_gpu(&limits->gpu_limits[i].gpu))
+        if (!names_a_known_gpu(&limits->gpu_limits[i].gpu, gpus))
             report_check(CHECK, CHECK_WARNING,
                          CONFIG_PATH " gives %s a limit for GPU %s, which the driver does not show", who,
                          selector_text(&limits->gpu_limits[i].gpu).text);
+    check_allowed_gpus(who, &limits->allowed, gpus);
 }
 
+/* Of the users who have the same sections, as a group's members do, the first stands for all. */
 void check_users_in_config(const struct nvml_gpu_list *gpus)
 {
-    known_gpus = gpus;
-    config_file_visit_users(CONFIG_PATH, check_users_limits);
+    static struct user_config config;
+    uint64_t *seen = calloc(users.count + 1, sizeof *seen);
+    for (size_t i = 0; seen && i <= users.count; i++) {
+        config_file_for_user(CONFIG_PATH, i ? users.items[i - 1] : NO_USER, &config);
+        seen[i] = hash_bytes(config.reader.sections, strlen(config.reader.sections));
+        size_t first = 0;
+        while (seen[first] != seen[i])
+            first++;
+        if (first == i)
+            check_users_limits(&config, gpus);
+    }
+    free(seen);
+    check_allowed_gpus("the machine", &ctx->config.file.limits.allowed, gpus);
 }

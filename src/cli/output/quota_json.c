@@ -97,19 +97,32 @@ static void json_memory_limit(struct json *json, const char *gpu, uint64_t amoun
     json_end(json, '}');
 }
 
-static void json_limits(struct json *json, const struct limits *limits)
+void json_amounts(struct json *json, const char *key, const struct limits *limits)
 {
-    json_begin(json, "memory_limits", '[');
+    json_begin(json, key, '[');
     if (limits->memory & ~LIMIT_NONE)
         json_memory_limit(json, NULL, limits->memory);
     for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
         json_memory_limit(json, selector_text(&limits->gpu_limits[i].gpu).text, limits->gpu_limits[i].amount);
     json_end(json, ']');
+}
+
+void json_limits(struct json *json, const struct limits *limits)
+{
+    json_amounts(json, "memory_limits", limits);
+    json_count(json, "total_memory_bytes", limits->total ? limits->total : NO_LIMIT);
+    if (limits->allowed.is_given) {
+        json_begin(json, "allowed_gpus", '[');
+        for (uint32_t i = 0; i < limits->allowed.count; i++)
+            json_text(json, NULL, selector_text(&limits->allowed.gpus[i]).text);
+        json_end(json, ']');
+    } else {
+        json_text(json, "allowed_gpus", NULL);
+    }
     json_count(json, "headroom_bytes", limits->headroom);
     json_share(json, limits->compute);
     json_text(json, "compute_policy",
               option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
-    json_text(json, "priority", priority_word(limits->options[OPTION_PRIORITY]));
     json_text(json, "mode", option_word(OPTION_MODE, limits->options[OPTION_MODE]));
     json_text(json, "managed", option_word(OPTION_MANAGED, limits->options[OPTION_MANAGED]));
 }
@@ -142,6 +155,7 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);
     json_index(json, "signal", quota->run_ended_at && WIFSIGNALED(status) ? WTERMSIG(status) : -1);
     json_limits(json, &quota->limits);
+    json_text(json, "priority", priority_word(quota->limits.options[OPTION_PRIORITY]));
     json_uncounted(json, quota);
     json_begin(json, "gpus", '[');
     for (size_t i = 0; i < quota->gpu_count; i++)

@@ -7,24 +7,33 @@
 #include "node/quotas.h"
 #include "util/clock.h"
 
+void print_amounts(FILE *out, const struct limits *limits)
+{
+    bool has_general = limits->memory & ~LIMIT_NONE;
+    if (has_general)
+        fputs(limit_value_text(limits->memory).text, out);
+    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
+        fprintf(out, "%s%.12s=%s", i || has_general ? " " : "",
+                selector_text(&limits->gpu_limits[i].gpu).text,
+                limit_value_text(limits->gpu_limits[i].amount).text);
+}
+
 void print_limits(FILE *out, const struct limits *limits)
 {
-    fputs(limits->memory & ~LIMIT_NONE || limits->gpu_limit_count ? "memory" : "no memory limit", out);
-    if (limits->memory & ~LIMIT_NONE)
-        fprintf(out, " %s", limit_value_text(limits->memory).text);
-    for (uint32_t i = 0; i < limits->gpu_limit_count; i++)
-        fprintf(out, " %.12s=%s", selector_text(&limits->gpu_limits[i].gpu).text,
-                limit_value_text(limits->gpu_limits[i].amount).text);
+    bool has_amounts = limits->memory & ~LIMIT_NONE || limits->gpu_limit_count;
+    fputs(has_amounts || limits->total ? "memory " : "no memory limit", out);
+    print_amounts(out, limits);
+    if (limits->total)
+        fprintf(out, "%s%s on all GPUs together", has_amounts ? ", " : "",
+                limit_value_text(limits->total).text);
     if (limits->headroom)
         fprintf(out, " + %s headroom", size_text(limits->headroom).text);
-    const struct reserve *reserve = &limits->reserve;
-    if (reserve->amount & ~LIMIT_NONE || reserve->gpu_count)
-        fputs(", reserve", out);
-    if (reserve->amount & ~LIMIT_NONE)
-        fprintf(out, " %s", limit_value_text(reserve->amount).text);
-    for (uint32_t i = 0; i < reserve->gpu_count; i++)
-        fprintf(out, " %.12s=%s", selector_text(&reserve->gpus[i].gpu).text,
-                limit_value_text(reserve->gpus[i].amount).text);
+    if (limits->allowed.is_given)
+        fprintf(out, ", allowed GPUs %s", allowed_gpus_text(&limits->allowed).text);
+    struct limits reserved = reserve_as_limits(&limits->reserve);
+    if (reserved.memory & ~LIMIT_NONE || reserved.gpu_limit_count)
+        fputs(", reserve ", out);
+    print_amounts(out, &reserved);
     if (limits->compute)
         fprintf(out, ", compute %s (%s)", share_text(limits->compute).text,
                 option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));

@@ -5,6 +5,9 @@
 #include "ledger/snapshot.h"
 #include "node/records.h"
 
+/* Only the memory limits, such as "4 GiB 1=8 GiB"; nothing if there are none. */
+void print_amounts(FILE *out, const struct limits *limits);
+
 /* Such as "memory 4 GiB, compute 30% (cap)", without a line break. */
 void print_limits(FILE *out, const struct limits *limits);
 

@@ -9,6 +9,7 @@
 
 #include "cli/gpu_limits.h"
 #include "cli/run/waiting.h"
+#include "config/env.h"
 #include "config/parse.h"
 #include "node/quotas.h"
 #include "util/file.h"
@@ -68,6 +69,14 @@ struct request {
 
 /* ---- What the job asks for ---- */
 
+static bool is_closed(const struct hierarchy *hierarchy, const struct gpu_id *id)
+{
+    for (int level = 0; level < hierarchy->depth; level++)
+        if (ledger_gpu_is_closed(&hierarchy->levels[level], id))
+            return true;
+    return false;
+}
+
 /* Says why the request could not be met on this GPU even if nobody else used it. */
 static bool check_can_fit(const struct request *request, const struct record_gpu *gpu, uint64_t own_limit,
                           struct error *error)
@@ -97,6 +106,29 @@ static bool check_can_fit(const struct request *request, const struct record_gpu
     return !cap || !takes_the_card || cap >= gpu->id.size ||
            fail(error, "the config file lets this user reserve %s on a GPU, not a whole one; give --memory",
                 size_text(cap).text);
+}
+
+/* The job waits for room in a total, but not for more than the whole of one. */
+static bool check_fits_totals(const struct request *request, struct error *error)
+{
+    const struct own_record *record = &request->claim->record;
+    uint64_t sum = 0, least = NO_LIMIT;
+    for (size_t i = 0; i < record->header.gpu_count; i++) {
+        sum += record->gpus[i].reserved;
+        least = min_u64(least, record->gpus[i].reserved);
+    }
+    uint64_t needed = request->admission->gpus ? least * request->admission->gpus : sum;
+    for (int level = 1; level < request->hierarchy->depth; level++) {
+        const struct ledger *ledger = &request->hierarchy->levels[level];
+        if (needed > ledger_total_limit(ledger) && ledger_option(ledger, OPTION_MODE) != MODE_WARN)
+            return fail(error,
+                        "%s on %u GPUs can never fit: the quota %s around this one has a limit of %s on all "
+                        "GPUs together%s",
+                        size_text(needed).text, record->header.gpus_wanted, quota_label(ledger->path).text,
+                        size_text(ledger_total_limit(ledger)).text,
+                        request->admission->gpus ? "" : "; --gpus 1 would pick one");
+    }
+    return true;
 }
 
 /* Lists the GPUs that would suit the job in its record. */
@@ -142,6 +174,10 @@ static bool list_candidates(struct request *request, struct error *error)
                     "the quota %s is already running on %u of the visible GPUs; leave --gpus out, or choose "
                     "another --name",
                     record->header.name, count);
+    if (!count && request->visible.count && !wanted &&
+        is_closed(request->hierarchy, &request->visible.items[0]->id))
+        return fail(error,
+                    "every visible GPU is closed to this job; gpuquota devices shows its limit on each");
     if (!count)
         return fail(error, "CUDA_VISIBLE_DEVICES hides every GPU that %s",
                     has_size ? "has a size to reserve" : "this job may use");
@@ -316,7 +352,7 @@ static bool set_visible_devices(const struct request *request, struct error *err
     for (size_t i = 0; i < request->visible.count; i++) {
         const struct nvml_gpu *device = request->visible.items[i];
         size_t length = strlen(list);
-        if (ledger_gpu_is_closed(request->hierarchy->levels, &device->id))
+        if (is_closed(request->hierarchy, &device->id))
             continue;
         if (request->visible.has_mig)
             str_format(list + length, sizeof list - length, "%s%s", length ? "," : "", device->uuid);
@@ -381,17 +417,31 @@ static bool place(void *context, struct error *error)
            assign_gpus(request, error);
 }
 
+/* Programs take the first GPU that they see, so those that the config file forbids are hidden. A choice of
+ * the user's stands, and so does a failure here: the library refuses the memory in any case, and says why. */
+static void hide_forbidden_gpus(struct request *request)
+{
+    const struct settings *file = &ctx->config.file;
+    struct error ignored;
+    if ((file->user.allowed.is_given || file->limits.allowed.is_given) && !config_fails_open(&ctx->config) &&
+        !environment_get("CUDA_VISIBLE_DEVICES") && claim_open_hierarchy(request->claim, &ignored) &&
+        list_visible_gpus(&request->visible, &ignored))
+        set_visible_devices(request, &ignored);
+}
+
 struct admission_result admit_job(const struct admission *admission, struct job_claim *claim,
                                   char *const *command, struct error *error)
 {
     static struct request request;
     const struct admission_result failure = {.how = ADMISSION_FAILED};
-    if (!admission->gpus && !admission->waits && !ledger_wants_reserve(claim->ledger) &&
-        !ledger_is_placed(claim->ledger))
-        return (struct admission_result){.how = ADMITTED};
     request = (struct request){admission, claim, .hierarchy = &claim->reservations.hierarchy};
+    if (!admission->gpus && !admission->waits && !ledger_wants_reserve(claim->ledger) &&
+        !ledger_is_placed(claim->ledger)) {
+        hide_forbidden_gpus(&request);
+        return (struct admission_result){.how = ADMITTED};
+    }
     if (!claim_open_hierarchy(claim, error) || !list_visible_gpus(&request.visible, error) ||
-        !list_candidates(&request, error))
+        !list_candidates(&request, error) || !check_fits_totals(&request, error))
         return failure;
     struct ledger *ledger = request.hierarchy->levels;
     const struct record_header *header = &claim->record.header;
@@ -411,6 +461,8 @@ struct admission_result admit_job(const struct admission *admission, struct job_
     if (result.how != ADMITTED)
         return result; /* the signals stay blocked while the caller cleans up */
     sigprocmask(SIG_SETMASK, &previous, NULL);
+    if (!ledger_is_placed(ledger))
+        hide_forbidden_gpus(&request);
     return (!has_joined || join_admitted(&request, error)) &&
                    (!ledger_is_placed(ledger) || set_visible_devices(&request, error))
                ? result

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "quota/total.h"
 #include "util/clock.h"
 #include "util/math.h"
 
@@ -82,6 +83,68 @@ static enum charge_result charge_level(const struct allocation *allocation, cons
     return result;
 }
 
+/* Whether the quota's total has room, after reaping. It is worth a short wait if what is lacking belongs to
+ * an exiting process, or to a request that may yet be taken back. */
+static bool await_room_in_total(const struct allocation *allocation, int index, int fd, uint64_t bytes,
+                                uint64_t total, const char *node_dir)
+{
+    const struct account *account = allocation->account;
+    const struct level *level = &account->levels[index];
+    const struct ledger *levels = account->client->hierarchy->levels;
+    bool only_warns = ledger_option(level->ledger, OPTION_MODE) == MODE_WARN;
+    struct total_use use = total_use(levels, index, &account->gpu->id, node_dir);
+    for (int64_t deadline = 0; use.bytes + bytes > total; sleep_ns(MILLISECOND)) {
+        deadline = deadline ? deadline : clock_ns(CLOCK_MONOTONIC) + EXIT_WAIT_MAX;
+        struct ctl_file ctl = ctl_file_of(fd);
+        runtime_lock();
+        uint64_t exiting = total_exiting_bytes(level->ledger, level->slot);
+        total_reap(level->ledger, &ctl);
+        runtime_unlock();
+        use = total_use(levels, index, &account->gpu->id, runtime_node_dir());
+        if (use.bytes + bytes <= total)
+            break;
+        if (only_warns || use.bytes + bytes > total + use.pending + exiting ||
+            clock_ns(CLOCK_MONOTONIC) > deadline) {
+            runtime_lock();
+            oom_total_full(allocation, level, only_warns, bytes, total, use.bytes);
+            runtime_unlock();
+            return false;
+        }
+    }
+    return true;
+}
+
+/* quota/total.h has the protocol. The first look at the total keeps a hopeless request from standing in the
+ * way of others, and so need not read the reservations. */
+static enum charge_result charge_within_total(const struct allocation *allocation, int index, int fd,
+                                              uint64_t bytes, uint64_t limit)
+{
+    const struct account *account = allocation->account;
+    const struct level *level = &account->levels[index];
+    uint64_t total = ledger_total_limit(level->ledger);
+    if (total == NO_LIMIT || !limit)
+        return charge_level(allocation, level, fd, bytes, limit);
+    bytes = round_up(min_u64(bytes, LIMIT_FRACTION), LEDGER_PAGE); /* as the ledger counts it */
+    for (const char *node_dir = NULL; await_room_in_total(allocation, index, fd, bytes, total, node_dir);) {
+        enum charge_result result = charge_level(allocation, level, fd, bytes, limit);
+        if (result != CHARGE_GRANTED)
+            return result;
+        node_dir = runtime_node_dir();
+        struct total_use use =
+            total_use(account->client->hierarchy->levels, index, &account->gpu->id, node_dir);
+        if (use.bytes <= total && !use.is_damaged)
+            return CHARGE_GRANTED;
+        runtime_lock();
+        ledger_commit(level->ledger, level->gpu, level->slot, bytes, allocation->kind, 0);
+        runtime_unlock();
+        if (use.is_damaged)
+            return CHARGE_DAMAGED;
+    }
+    return ledger_option(level->ledger, OPTION_MODE) == MODE_WARN
+               ? charge_level(allocation, level, fd, bytes, NO_LIMIT)
+               : CHARGE_REFUSED;
+}
+
 /* Locked. At the innermost levels, ends a pending charge and counts what was taken. */
 static void commit_levels(const struct allocation *allocation, int depth, uint64_t pending, uint64_t taken)
 {
@@ -98,7 +161,7 @@ enum admission allocation_charge(struct allocation *allocation, int fd, uint64_t
     uint64_t more = bytes - allocation->pending, limits[LEVELS_MAX];
     gpu_limits(account->client->hierarchy, account->gpu, limits);
     for (int i = 0; i < account->depth; i++) {
-        enum charge_result result = charge_level(allocation, &account->levels[i], fd, more, limits[i]);
+        enum charge_result result = charge_within_total(allocation, i, fd, more, limits[i]);
         if (result == CHARGE_GRANTED)
             continue;
         runtime_lock();

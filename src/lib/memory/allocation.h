@@ -80,6 +80,10 @@ void refund_tokens_after_fork(void);
 void oom_quota_full(const struct allocation *allocation, const struct level *full, bool only_warns,
                     uint64_t requested, uint64_t limit, uint64_t used);
 
+/* The same for its limit on all GPUs together. */
+void oom_total_full(const struct allocation *allocation, const struct level *full, bool only_warns,
+                    uint64_t requested, uint64_t total, uint64_t used);
+
 /* The quota had room, but the driver had none. The program reports that itself. */
 void oom_driver_failed(const struct allocation *allocation, enum failure_cause cause, uint64_t card_free);
 

@@ -1,6 +1,8 @@
 /* Records a failed request in the ledgers, and tells the user in one line. */
 #include <stdlib.h>
 
+#include "config/file.h"
+#include "config/parse.h"
 #include "lib/memory/allocation.h"
 #include "quota/paths.h"
 #include "util/clock.h"
@@ -43,11 +45,11 @@ static const char *advice(const struct allocation *allocation, const struct leve
     return " for a CUDA context or kernel code";
 }
 
-void oom_quota_full(const struct allocation *allocation, const struct level *full, bool only_warns,
-                    uint64_t requested, uint64_t limit, uint64_t used)
+/* Returns whether a line is to be printed. */
+static bool record_refusal(const struct allocation *allocation, const struct level *full, bool only_warns,
+                           struct failure_facts facts)
 {
-    struct failure_facts facts = {
-        .requested = requested, .limit = limit, .used = used, .card_free = NO_LIMIT};
+    facts.card_free = NO_LIMIT;
     FOR_EACH_LEVEL (level, allocation->account) {
         facts.cause = level < full ? CAUSE_OUTER_QUOTA_FULL : only_warns ? CAUSE_OVERRUN : CAUSE_QUOTA_FULL;
         if (level == full || (level < full && !only_warns))
@@ -58,14 +60,50 @@ void oom_quota_full(const struct allocation *allocation, const struct level *ful
 
     int64_t now = clock_ns(CLOCK_MONOTONIC);
     if (now < quiet_until)
-        return;
+        return false;
     quiet_until = now + 60 * SECOND;
-    if (ledger_gpu_is_closed(full->ledger, &allocation->account->gpu->id)) {
+    return true;
+}
+
+static void log_closed_gpu(const struct ledger *ledger, const struct gpu_id *gpu, bool only_warns)
+{
+    struct limits limits;
+    ledger_read_limits(ledger, &limits);
+    if (gpu_is_allowed(&limits.allowed, gpu))
         runtime_log(
             "%s%s is closed to the quota %s: run --gpus gave it other GPUs. Keep the CUDA_VISIBLE_DEVICES "
             "that the job was started with, or ask for more with --gpus",
-            only_warns ? "warning: " : "", gpu_label(&allocation->account->gpu->id).text,
-            quota_label(full->ledger->path).text);
+            only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(ledger->path).text);
+    else
+        runtime_log("%s%s is closed to the quota %s: " CONFIG_PATH " has allowed_gpus = %s%s",
+                    only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(ledger->path).text,
+                    allowed_gpus_text(&limits.allowed).text,
+                    limits.allowed.count ? ". Choose among those with CUDA_VISIBLE_DEVICES, or leave that "
+                                           "unset and use gpuquota run"
+                                         : "");
+}
+
+void oom_total_full(const struct allocation *allocation, const struct level *full, bool only_warns,
+                    uint64_t requested, uint64_t total, uint64_t used)
+{
+    struct failure_facts facts = {.requested = requested, .limit = total, .used = used, .is_total = 1};
+    if (record_refusal(allocation, full, only_warns, facts))
+        runtime_log(
+            "%s on %s (quota %s): the limit is %s on all GPUs together, %s is in use or reserved, and %s "
+            "more was requested",
+            only_warns ? "warning: over the limit" : "out of memory",
+            gpu_label(&allocation->account->gpu->id).text, quota_label(full->ledger->path).text,
+            size_text(total).text, size_text(used).text, size_text(requested).text);
+}
+
+void oom_quota_full(const struct allocation *allocation, const struct level *full, bool only_warns,
+                    uint64_t requested, uint64_t limit, uint64_t used)
+{
+    if (!record_refusal(allocation, full, only_warns,
+                        (struct failure_facts){.requested = requested, .limit = limit, .used = used}))
+        return;
+    if (ledger_gpu_is_closed(full->ledger, &allocation->account->gpu->id)) {
+        log_closed_gpu(full->ledger, &allocation->account->gpu->id, only_warns);
         return;
     }
     runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",

@@ -7,6 +7,7 @@
 #include "lib/memory/allocation.h"
 #include "nvidia/rm_ioctl.h"
 #include "nvidia/rm_rewrite.h"
+#include "quota/total.h"
 #include "util/clock.h"
 #include "util/math.h"
 
@@ -62,6 +63,11 @@ static int64_t reap_for_query(struct hierarchy *hierarchy, const struct request 
         int entry = ledger_find_gpu(ledger, &gpu->id);
         is_lazy &= entry >= 0 && !ledger_shared_mem_count(ledger, entry);
         is_alone &= is_lazy && ledger_has_one_holder(ledger, entry);
+    }
+    if (hierarchy_has_total(hierarchy)) {
+        struct ctl_file ctl = ctl_file_of(request->fd);
+        hierarchy_reap_totals(hierarchy, &ctl);
+        is_lazy = is_alone = false; /* the other GPUs are not watched */
     }
     if (is_alone)
         return INT64_MAX;
@@ -122,7 +128,7 @@ uint64_t memory_free_in_hierarchy(struct hierarchy *hierarchy, struct gpu *gpu, 
                 free_bytes, free_in_quota(&hierarchy->levels[level], &gpu->id,
                                           saturating_sub(min_u64(limits[level], gpu->id.size),
                                                          reserve_promised_inside(hierarchy, gpu, level))));
-    return free_bytes;
+    return min_u64(free_bytes, hierarchy_total_room(hierarchy, &gpu->id, runtime_node_dir()));
 }
 
 static void note_shown_total(struct gpu *gpu, uint64_t total)
