@@ -205,7 +205,7 @@ def test_80_by_24_tells_a_sweep_apart(machine, terminal):
     jobs = [machine.worker(CLI, "run", "--memory", "1G", "--reserve", "0=1G", "--",
                            *with_arguments(*common, "--lr", rate, "--out", "/tmp/out")) for rate in "123"]
     pids = [hold(job, 100) for job in jobs]
-    refused = machine.job("1G", name="notebook")
+    refused = machine.job("1G", name="notebook", flags=["--priority", "high"])
     stopped = hold(refused, 400)
     refused("cuda.code_of(cuda.alloc, GIB)")
     backdate("notebook", 50)
@@ -218,10 +218,11 @@ def test_80_by_24_tells_a_sweep_apart(machine, terminal):
     for pid, rate in zip(pids, "123"):
         row = rf"^  {pid} +\S+ +618M +1G\* +0 +\d+[sm] +\d+[sm] \w+ +train.py…--lr {rate}…$"
         assert re.search(row, screen, re.M) and screen.count(f" {pid} ") == 1, screen
-    assert re.search(r"^  notebook +\S+ +918M +1G +[12] +\d+[sm] +2d idle ", screen, re.M)
+    assert re.search(r"^  notebook +\S+ +918M +1G +[12] +\d+[sm] +2d idle↑ ", screen, re.M)
+    assert re.search(r"^  notebook .* idle  \(high priority\) ", machine.cli("top").stdout, re.M)
     assert re.search(r"^Waiting\n  next +\S+ +15 GiB on each of 2 GPUs +\d+[sm] +- wait ", screen, re.M)
     os.kill(stopped, signal.SIGSTOP)
-    terminal.wait_for(r"notebook[^\n]* stop ")
+    terminal.wait_for(r"notebook[^\n]* stop↑ ")
     os.kill(stopped, signal.SIGKILL)
 
 

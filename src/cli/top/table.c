@@ -278,7 +278,7 @@ static void put_state(const struct table *table, const struct row *row)
     char state[16];
     const char *style = row->state == ROW_IDLE || row->state == ROW_STOPPED ? YELLOW : PLAIN;
     str_format(state, sizeof state, "%s%s", row_state_word(row),
-               row->state == ROW_ENDED
+               row->state == ROW_ENDED || !table->canvas->display.is_live
                    ? ""
                    : (table->canvas->display.has_unicode ? arrows : signs)[row->priority + 1]);
     put_cell(table, COLUMN_AGE, PLAIN, time_cell(table, row->age).text);
@@ -305,7 +305,7 @@ static void put_card_description(const struct table *table, const struct row *ro
 static void put_command(const struct table *table, const struct row *row)
 {
     struct canvas *canvas = table->canvas;
-    if (!canvas->display.is_live) /* where no help says what the state's sign means */
+    if (!canvas->display.is_live) /* in place of the state's sign, which needs the help */
         canvas_put(canvas, DIM, row_priority_note(row));
     if (canvas->room - text_width(row->notes) >= min_i64(text_width(row->command), COMMAND_MIN))
         canvas_put(canvas, row->has_trouble ? RED : DIM, row->notes);
