@@ -13,12 +13,11 @@ import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
 from harness.ledger import ledger_path
 from harness.machine import hold
-from harness.monitoring import (AWKWARD_NAME, AWKWARD_SHOWN, POD_UID, check_with_promtool, of_quota, samples,
-                                value)
+from harness.monitoring import (AWKWARD_NAME, AWKWARD_SHOWN, DASHBOARD, POD_UID, check_with_promtool,
+                                dashboard_queries, of_quota, samples, value)
 from harness.paths import CLI, ROOT
 from harness.process import TIMEOUT, wait_until
 
-DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
 ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
 
 
@@ -198,11 +197,6 @@ def test_without_the_http_library(machine, tmp_path):
     assert done.returncode == 1 and "install the package libmicrohttpd12" in done.stderr
 
 
-def dashboard_queries():
-    return [re.sub(r"\$(instance|owner)", ".*", target["expr"].replace("$__rate_interval", "1m"))
-            for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]]
-
-
 def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(machine, tmp_path):
     hold(machine.job("1G", name=AWKWARD_NAME), 2)
     log = tmp_path / "prometheus.log"
@@ -230,7 +224,7 @@ def test_prometheus_scrapes_it_and_runs_the_dashboards_queries(machine, tmp_path
                 rows = query('gpuquota_memory_used_bytes{gpu="0"}')
                 used = {row["metric"]["quota"]: int(row["value"][1]) for row in rows}
                 assert used[AWKWARD_SHOWN] == machine.used()
-                assert sum(bool(query(expression)) for expression in dashboard_queries()) >= 10
+                assert sum(bool(query(expression)) for _, expression in dashboard_queries()) >= 10
             finally:
                 prometheus.kill()
 

@@ -32,6 +32,7 @@ struct series {
     const struct gpu_snapshot *gpu;
     double busy_percent;
     int64_t last_launch;
+    bool is_top_level;
 };
 
 static double known(uint64_t figure)
@@ -48,6 +49,11 @@ static double excess(const struct series *s)
 {
     return only_warns(s) && s->gpu->limit != NO_LIMIT ? (double)saturating_sub(s->gpu->peak, s->gpu->limit)
                                                       : NAN;
+}
+
+static double total_limit(const struct series *s)
+{
+    return s->quota->limits.total ? (double)(s->quota->limits.total + s->quota->limits.headroom) : NAN;
 }
 
 static double live_processes(const struct series *s)
@@ -97,6 +103,9 @@ static double longest_wait(const struct series *s)
 #define METRICS(M) \
     M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
     M(QUOTA, gpuquota_waiting, s->quota->is_waiting, "1 while the quota's command waits in the queue.") \
+    M(QUOTA, gpuquota_top_level, s->is_top_level, \
+      "1 if no quota but the machine's encloses it, so that a sum by owner counts each byte once.") \
+    M(QUOTA, gpuquota_total_memory_limit_bytes, total_limit(s), "The quota's limit on all GPUs together.") \
     M(QUOTA, gpuquota_warn_mode, only_warns(s), "1 if the quota only warns, and refuses nothing.") \
     M(QUOTA, gpuquota_priority, (int)priority_or_normal(s->quota->limits.options[OPTION_PRIORITY]) - PRIORITY_NORMAL, \
       "The quota's priority: -1 for low, 0 for normal and 1 for high.") \
@@ -230,6 +239,8 @@ static void add_quota(struct series_list *list, const struct found_quota *quota,
     struct labels *labels = &series->labels;
     series->quota = &quota->snapshot;
     series->gpu = gpu;
+    series->is_top_level =
+        !is_machine_quota(&quota->snapshot) && (!quota->parent || is_machine_quota(&quota->parent->snapshot));
     labels_add(labels, "quota", quota->name.text);
     labels_add(labels, "owner", user_text(quota->snapshot.owner).text);
     label_ledger(labels, "ledger", quota->snapshot.path);
