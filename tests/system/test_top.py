@@ -355,6 +355,27 @@ def test_a_user_sees_but_cannot_kill_a_colleagues_job_of_the_same_name(host):
     assert jobs["bob"]("1") == 1
 
 
+def test_the_machines_quota_is_nobodys_job(host):
+    host.write("/etc/gpuquota.conf", "memory = 8G\n")
+    host.preload()
+    hold(host.worker(user="alice"), 2)
+    pid = hold(host.worker(user="carol"), 2, gpu=1)
+    with terminal_on(host) as terminal:
+        terminal.start_top()
+        terminal.wait_for(rf"GPU 1 [^\n]*\n  gpuquota-system +■[^\n]*\n    {pid} +carol ")
+        select(terminal, "system")
+        terminal.press("K")
+        terminal.wait_for("every user's jobs.*q quit")
+
+
+def test_a_users_quota_has_their_name_and_total(host):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 8G\ntotal_memory = 12G\n")
+    host.preload()
+    pid = hold(host.worker(user="alice"), 2)
+    row = rf"^  alice +{pid} alice .* 8 GiB .*\(12 GiB on all GPUs\) "
+    assert re.search(row, host.cli("top").stdout, re.M)
+
+
 def test_no_color(machine, terminal):
     hold(machine.job("1G", name="aa-job"), 2)
     terminal.start_top("NO_COLOR=1")

@@ -76,19 +76,23 @@ static const char *noun_of(const struct row *row)
 bool action_can_kill(const struct row *row, char *message, size_t size)
 {
     const char *noun = noun_of(row);
+    const char *extent = row->kind == ROW_QUOTA ? ", with all its processes on every GPU" : "";
+    struct short_text user = user_text(row->user);
     bool can_kill = false;
     if (row->state == ROW_ENDED)
         str_format(message, size, "The quota %s has ended.", row->name);
+    else if (row->kind == ROW_QUOTA && row->user == UNKNOWN_USER)
+        str_format(message, size, "The quota %s has every user's jobs; select one of them.", row->name);
     else if (!row->pid && !(row->kind == ROW_QUOTA && row->ledger))
         str_format(message, size, "Cannot kill %s %s: it is not visible from here.", noun, row->name);
     else if (geteuid() != 0 && row->user != geteuid())
-        str_format(message, size, "Only %s and root can kill %s %s.", user_text(row->user).text, noun,
-                   row->name);
+        str_format(message, size, "Only %s and root can kill %s %s.", user.text, noun, row->name);
     else
         can_kill = true;
-    if (can_kill)
-        str_format(message, size, "Kill %s %s of %s%s?", noun, row->name, user_text(row->user).text,
-                   row->kind == ROW_QUOTA ? ", with all its processes on every GPU" : "");
+    if (can_kill && strcmp(row->name, user.text) == 0)
+        str_format(message, size, "Kill %s %s%s?", noun, row->name, extent);
+    else if (can_kill)
+        str_format(message, size, "Kill %s %s of %s%s?", noun, row->name, user.text, extent);
     return can_kill;
 }
 

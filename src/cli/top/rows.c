@@ -211,20 +211,24 @@ static struct row *add_quota_row(struct row_builder *builder, const struct found
     if (quota->is_container_quota && !*container->pod)
         str_format(row->short_name, sizeof row->short_name, "%.12s", container->name);
     row->ledger = snapshot->path;
-    row->user = snapshot->owner;
+    row->user =
+        is_machine_quota(snapshot) ? UNKNOWN_USER : snapshot->owner; /* whoever came first owns that */
     row->age = time_since(snapshot_started_at(snapshot));
     row->state = snapshot->active ? ROW_RUNNING : ROW_ENDED;
     row->has_trouble = snapshot->has_uncounted;
     ADD_NOTE(row, "%s%s", snapshot->has_uncounted ? "(counting failed) " : "",
              snapshot->limits.options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "");
     row->priority = (int)priority_or_normal(snapshot->limits.options[OPTION_PRIORITY]) - PRIORITY_NORMAL;
+    if (snapshot->limits.total & ~LIMIT_NONE)
+        ADD_NOTE(row, "(%s on all GPUs) ", size_text(snapshot->limits.total).text);
     if (*container->namespace)
         ADD_NOTE(row, "(namespace %s) ", container->namespace);
     describe_run(builder, row, snapshot);
     return row;
 }
 
-/* Called once the rows under a quota have been added. Its only process needs no row of its own. */
+/* Called once the rows under a quota have been added. Its only process needs no row of its own, unless the
+ * quota is the whole machine's. */
 static void finish_quota(struct row_builder *builder, size_t index)
 {
     struct rows *rows = builder->rows;
@@ -235,7 +239,7 @@ static void finish_quota(struct row_builder *builder, size_t index)
     for (const struct row *row = child; row < rows->items + rows->count; row++)
         is_stopped &= row->state == ROW_STOPPED;
     quota->state = is_stopped ? ROW_STOPPED : quota->state;
-    if (index + 2 != rows->count || child->kind != ROW_PROCESS)
+    if (index + 2 != rows->count || child->kind != ROW_PROCESS || quota->user == UNKNOWN_USER)
         return;
     const char *rank = strstr(child->name, "rank");
     if (rank)
