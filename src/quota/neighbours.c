@@ -179,6 +179,12 @@ static uint64_t owed_to(const struct neighbours *neighbours, const struct neighb
     return owed;
 }
 
+/* How much the card must report as free for so many bytes to be available. */
+static uint64_t with_unusable(uint64_t bytes)
+{
+    return bytes < PIECE_UNIT ? bytes : bytes + UNUSABLE_FREE_MAX;
+}
+
 struct neighbour_totals neighbours_total(const struct neighbours *neighbours, const struct ledger *levels,
                                          int depth)
 {
@@ -193,13 +199,8 @@ struct neighbour_totals neighbours_total(const struct neighbours *neighbours, co
         totals.recently_owed += saturating_sub(owed, neighbour->lost);
         totals.taken += neighbour->taken;
     }
+    totals.reserved = with_unusable(totals.reserved);
+    totals.owed = with_unusable(totals.owed);
+    totals.recently_owed = with_unusable(totals.recently_owed);
     return totals;
-}
-
-uint64_t reservations_owed(const char *node_dir, const struct gpu_id *gpu)
-{
-    struct neighbours neighbours = neighbours_read(node_dir, gpu, NULL);
-    uint64_t owed = neighbours_total(&neighbours, NULL, 0).owed;
-    neighbours_free(&neighbours);
-    return owed;
 }

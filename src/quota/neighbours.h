@@ -2,6 +2,9 @@
 #pragma once
 #include "quota/hierarchy.h"
 
+/* A full card reports a little free memory that no request gets: 2 MiB on an H200. */
+#define UNUSABLE_FREE_MAX (UINT64_C(8) << 20)
+
 struct neighbours {
     size_t count;
     struct neighbour *items;
@@ -11,7 +14,8 @@ struct neighbours {
 struct neighbours neighbours_read(const char *node_dir, const struct gpu_id *gpu, const struct ctl_file *ctl);
 void neighbours_free(struct neighbours *neighbours);
 
-/* Sums over the reservations that are not those of the given quotas. */
+/* Sums over the reservations that are not those of the given quotas. They are for comparing with the card's
+ * free memory, so the sizes include its unusable part. */
 struct neighbour_totals {
     uint64_t reserved;
     uint64_t owed;          /* promised, but neither used nor held */
@@ -29,6 +33,3 @@ uint64_t neighbours_unused_inside(const struct neighbours *neighbours, const str
 
 bool neighbours_include(const struct neighbours *neighbours, const struct ledger *quota);
 uint64_t neighbours_size_of(const struct neighbours *neighbours, const struct ledger *quota); /* or 0 */
-
-/* What is free on the card but promised to somebody. */
-uint64_t reservations_owed(const char *node_dir, const struct gpu_id *gpu);

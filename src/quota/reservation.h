@@ -6,9 +6,6 @@
 #pragma once
 #include "quota/neighbours.h"
 
-/* A full card reports a little free memory that no request gets: 2 MiB on an H200. */
-#define UNUSABLE_FREE_MAX (UINT64_C(8) << 20)
-
 struct reservation;
 
 /* levels[0] is the quota, followed by those around it; they must stay open. Joins its reservation on the GPU,

@@ -29,6 +29,7 @@ def test_a_job_keeps_its_reservation_beside_a_neighbour_in_a_tight_loop(machine)
     refused += parent.ask("killed-workers", 10, PHASE_MIB)["refused"]
     refused += job.ask("phases", 3, PHASE_MIB)["refused"]
     result = neighbour.ask("stop")
-    record("reservation", refused=refused, **result)
+    status = quota.status()
+    record("reservation", refused=refused, **result, used=status["used_bytes"], held=status["held_bytes"])
     assert result["tries"] > 100
     assert refused == 0 and result["wins"] == 0

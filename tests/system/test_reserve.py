@@ -126,12 +126,17 @@ def test_a_neighbour_in_a_tight_loop_wins_nothing(machine, tmp_path, way):
     assert holder("rm.status_of(c.allocate, 4 * GIB - 2 * MIB)") == 0
 
 
-def test_a_killed_workers_memory_is_safe_while_every_other_process_is_stopped(machine, tmp_path):
-    holder, worker = reserving(machine), reserving(machine)
+@pytest.mark.parametrize("unusable", [0, 2 * MIB])
+def test_a_killed_workers_memory_is_safe_while_every_other_process_is_stopped(machine, tmp_path, unusable):
+    """A real card that is full reports 2 MiB as free, which a neighbour must not take to be spare."""
+    holder, worker, outsider = reserving(machine), reserving(machine), machine.worker()
     neighbour = machine.preloaded(LEDGER=tmp_path / "other.ledger")
     pid = holder("c = rm.Client(); c.allocate(2 * MIB); os.getpid()")
     worker("c = rm.Client(); c.allocate(3 * GIB)")
-    fill_beside(machine, neighbour)
+    card_reaches(machine, 4 * GIB)
+    outsider(f"c = rm.Client(); {unusable} and c.allocate({unusable})")
+    neighbour(FILL)
+    outsider("c.close()")
     full = machine.used()
     os.kill(pid, signal.SIGSTOP)
     machine.kill(worker)
