@@ -106,7 +106,8 @@ struct ledger_header {
     char uncounted_reason[LEDGER_REASON];
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
     _Atomic uint64_t oversized_limit; /* see ledger_note_oversized_limit */
-    char reserved[968];
+    struct collectives collectives;
+    char reserved[960];
     _Atomic uint64_t total;
     struct allowed_gpus allowed;
     struct ledger_intervals intervals;

@@ -151,6 +151,14 @@ bool ledger_has_uncounted(const struct ledger *ledger);
 /* Notes a limit that is larger than a GPU. True for the first caller with that value, who then warns. */
 bool ledger_note_oversized_limit(struct ledger *ledger, uint64_t bytes);
 
+/* How many of NCCL's kernels the quota's processes have launched. The counts wrap. */
+struct collectives {
+    _Atomic uint32_t all, most; /* together, and by any one */
+};
+
+/* NULL for a multi-user ledger. */
+struct collectives *ledger_collectives(const struct ledger *ledger);
+
 /* Whether launches have to be timed. The flag is the word that says so, or NULL for a multi-user ledger. */
 bool ledger_is_timed(struct ledger *ledger);
 const _Atomic uint32_t *ledger_timing_flag(const struct ledger *ledger);

@@ -69,3 +69,8 @@ bool ledger_note_oversized_limit(struct ledger *ledger, uint64_t bytes)
 {
     return atomic_exchange(&ledger->file->header.oversized_limit, bytes) != bytes;
 }
+
+struct collectives *ledger_collectives(const struct ledger *ledger)
+{
+    return ledger->is_multi_user ? NULL : &ledger->file->header.collectives;
+}

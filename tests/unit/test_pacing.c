@@ -544,7 +544,7 @@ static void all_reduce(int64_t duration)
     virtual_synchronize();
 }
 
-TEST(nccl_kernels_are_neither_paced_nor_charged)
+TEST(nccl_kernels_without_a_peer_in_the_quota_are_free)
 {
     struct quota *quota = share_of(1);
     assert_near(percent_used(start(quota, all_reduce, 50 * MILLISECOND), SECOND), 100, 0.01);
@@ -565,6 +565,68 @@ TEST(a_job_with_nccl_kernels_keeps_the_default_slice)
     virtual_sleep(2 * SECOND);
     /* A step's 14 ms and its events take eight slices, and the neighbour has one after each. */
     assert_near(percent_used(job, 5 * SECOND), 100.0 * 14 / (14 + 8 * 2), 0.02);
+}
+
+static void all_reduce_with_peers(int64_t duration)
+{
+    struct stream_state *state = compute_before_launch(NCCL_KERNEL, 1, STREAM);
+    virtual_launch_collective(STREAM, duration);
+    if (state)
+        compute_after_launch(state, true);
+}
+
+/* A forward pass, and a backward pass that reduces each layer's gradients. */
+static void data_parallel_step(int64_t duration)
+{
+    for (int i = 1; i <= 60; i++) {
+        steady(duration);
+        if (i > 20 && i % 8 == 4)
+            all_reduce_with_peers(MILLISECOND);
+    }
+    virtual_synchronize();
+}
+
+static void assert_two_ranks_use(uint32_t percent)
+{
+    struct quota *quota = share_of(percent);
+    int first = start(quota, data_parallel_step, 400 * MICROSECOND);
+    int second = start(quota, data_parallel_step, 400 * MICROSECOND);
+    virtual_sleep(3 * SECOND);
+    int64_t before = virtual_gpu_time(first) + virtual_gpu_time(second);
+    virtual_sleep(10 * SECOND);
+    int64_t used = virtual_gpu_time(first) + virtual_gpu_time(second) - before;
+    /* The two contexts overlap only some of the time, for which the probes overcharge them a little. */
+    assert_in_range(used * 100 / percent, 9 * SECOND, 10 * SECOND + SECOND / 5);
+}
+
+TEST(two_ranks_keep_the_gpu_busy_for_a_share_of_25)
+{
+    assert_two_ranks_use(25);
+}
+
+TEST(two_ranks_keep_the_gpu_busy_for_a_share_of_50)
+{
+    assert_two_ranks_use(50);
+}
+
+/* As when the first rank evaluates the model, and the second waits at a barrier. */
+static void train_and_then(int64_t duration)
+{
+    for (int i = 0; i < 5 + !duration; i++)
+        step_and_all_reduce(MILLISECOND);
+    if (!duration)
+        rest();
+    for (;;)
+        steady(duration);
+}
+
+TEST(a_rank_that_is_awaited_for_long_keeps_to_the_share)
+{
+    struct quota *quota = share_of(25);
+    int evaluating = start(quota, train_and_then, MILLISECOND);
+    start(quota, train_and_then, 0);
+    virtual_sleep(3 * SECOND);
+    assert_near(percent_used(evaluating, 5 * SECOND), 25, 0.02);
 }
 
 static void assert_reached_beside_a_neighbour(uint32_t percent, void (*step)(int64_t), int64_t duration)
@@ -726,7 +788,10 @@ int main(void)
         PACING_TEST(idle_time_between_two_threads_on_one_stream_is_not_charged),
         PACING_TEST(a_stream_that_waits_is_not_charged),
         PACING_TEST(a_context_that_waits_is_not_charged),
-        PACING_TEST(nccl_kernels_are_neither_paced_nor_charged),
+        PACING_TEST(nccl_kernels_without_a_peer_in_the_quota_are_free),
+        PACING_TEST(two_ranks_keep_the_gpu_busy_for_a_share_of_25),
+        PACING_TEST(two_ranks_keep_the_gpu_busy_for_a_share_of_50),
+        PACING_TEST(a_rank_that_is_awaited_for_long_keeps_to_the_share),
         PACING_TEST(a_job_with_nccl_kernels_keeps_the_default_slice),
         PACING_TEST(a_share_above_half_is_reached_beside_a_neighbour),
         PACING_TEST(twelve_streams_reach_their_share_beside_a_neighbour),

@@ -39,6 +39,7 @@ struct event {
 struct operation {
     int64_t remaining, not_before;
     struct event *event;
+    unsigned collective; /* its number, from 1 */
 };
 
 struct stream {
@@ -51,7 +52,7 @@ struct context {
     struct stream streams[VIRTUAL_STREAMS + 1];
     uint32_t nonempty; /* a bit for each stream */
     int64_t gpu_time, slice;
-    unsigned deepest_queue;
+    unsigned deepest_queue, collectives_launched, collectives_begun;
     pid_t pid;
 };
 
@@ -134,6 +135,15 @@ static int64_t schedule_gpu(void)
     return next;
 }
 
+static bool waits_for_peers(struct context *context, const struct operation *operation)
+{
+    context->collectives_begun = max_u64(context->collectives_begun, operation->collective);
+    for (int c = 1; c < world->context_count; c++)
+        if (world->contexts[c].collectives_begun < operation->collective)
+            return true;
+    return false;
+}
+
 static void run_gpu_until(int64_t time)
 {
     while (world->now < time) {
@@ -146,7 +156,7 @@ static void run_gpu_until(int64_t time)
             if (operation->not_before > world->now)
                 continue;
             runs_kernel |= !operation->event;
-            if ((operation->remaining -= step) > 0)
+            if (waits_for_peers(context, operation) || (operation->remaining -= step) > 0)
                 continue;
             if (operation->event)
                 *operation->event = (struct event){operation->event->pending - 1, world->now + step};
@@ -367,9 +377,17 @@ void virtual_launch(CUstream stream, int64_t duration)
         enqueue(own_context, stream_of(stream), (struct operation){.remaining = duration});
 }
 
+void virtual_launch_collective(CUstream stream, int64_t duration)
+{
+    spend('l', LAUNCH_CALL);
+    enqueue(own_context, stream_of(stream),
+            (struct operation){.remaining = duration, .collective = ++own_context->collectives_launched});
+}
+
 void virtual_block_stream(CUstream stream, int64_t duration)
 {
-    enqueue(own_context, stream_of(stream), (struct operation){1, world->now + duration, NULL});
+    enqueue(own_context, stream_of(stream),
+            (struct operation){.remaining = 1, .not_before = world->now + duration});
 }
 
 void virtual_set_capturing(CUstream stream, bool is_capturing)
@@ -474,7 +492,7 @@ static CUresult record_event(CUevent event, CUstream stream)
     require(!stream_of(stream)->is_capturing, "an event was captured into the program's graph");
     spend('r', EVENT_CALL);
     ((struct event *)event)->pending++;
-    enqueue(own_context, stream_of(stream), (struct operation){EVENT_TIME, 0, event});
+    enqueue(own_context, stream_of(stream), (struct operation){.remaining = EVENT_TIME, .event = event});
     return CUDA_SUCCESS;
 }
 

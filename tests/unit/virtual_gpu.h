@@ -44,6 +44,7 @@ uint64_t virtual_schedule_hash(void);
 CUcontext virtual_context(void);
 CUstream virtual_stream(int number);
 void virtual_launch(CUstream stream, int64_t duration);
+void virtual_launch_collective(CUstream stream, int64_t duration); /* spins until all processes run theirs */
 void virtual_block_stream(CUstream stream, int64_t duration);
 void virtual_set_capturing(CUstream stream, bool is_capturing);
 void virtual_set_slice(int64_t slice); /* 0 is the default */

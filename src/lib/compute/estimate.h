@@ -15,7 +15,7 @@ enum estimate_state {
     ESTIMATE_PENDING,       /* its first launch has not been timed yet */
     ESTIMATE_MEASURED_ONCE, /* a first launch also loads the code, so the second is timed alone too */
     ESTIMATE_KNOWN,
-    ESTIMATE_EXEMPT, /* it waits for other GPUs, and is neither paced nor charged */
+    ESTIMATE_COLLECTIVE, /* NCCL's: it waits for other ranks, so it can be charged only afterwards */
 };
 
 struct estimate {

@@ -14,7 +14,8 @@
 #define NOISY_BATCH_MAX (20 * MILLISECOND) /* a longer batch spans enough time slices to average them out */
 #define OVERLAP_TIMEOUT (100 * MILLISECOND)
 #define BUSY_AFTER_LAUNCH (10 * MILLISECOND) /* cheap launches are in no batch */
-#define EVENT_GPU_TIME (2 * MICROSECOND)     /* our own overhead, which is not charged */
+#define COLLECTIVE_ALLOWANCE_MAX SECOND
+#define EVENT_GPU_TIME (2 * MICROSECOND) /* our own overhead, which is not charged */
 
 enum {
     SAMPLE_LIMIT_BATCHES = 32,
@@ -259,13 +260,32 @@ static void poll_probes(struct event_timer *timer)
     memmove(timer->probes, timer->probes + done, timer->probe_count * sizeof timer->probes[0]);
 }
 
+static double own_fraction(const struct event_timer *timer)
+{
+    return probes_have_a_queue(timer) ? contention_own_fraction(&timer->contention) : 1;
+}
+
+/* NCCL's kernels spin until their peers arrive, and a peer that has been charged arrives later. So that ranks
+ * cannot delay each other more at every step, the charge is limited by that for the other work. */
+static int64_t measure_collective(struct event_timer *timer, const struct batch *batch)
+{
+    int64_t longest = (int64_t)((double)timer->collective_allowance / own_fraction(timer));
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the batch holds a reference to each event
+    struct span span = {max_i64(batch->start->time + batch->idle, batch->end->time - longest),
+                        batch->end->time};
+    int64_t uncovered = contention_add_span(&timer->contention, span, 1);
+    int64_t own = min_i64((int64_t)((double)uncovered * own_fraction(timer)), timer->collective_allowance);
+    timer->collective_allowance -= own;
+    return own;
+}
+
 /* Returns by how much the batch was underpaid. */
 static int64_t measure(struct event_timer *timer, const struct batch *batch)
 {
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the batch holds a reference to each event
     struct span span = {batch->start->time + batch->idle, batch->end->time};
     double uncovered = (double)contention_add_span(&timer->contention, span, batch->count);
-    double fraction = probes_have_a_queue(timer) ? contention_own_fraction(&timer->contention) : 1;
+    double fraction = own_fraction(timer);
     int64_t own = uncovered > EVENT_GPU_TIME ? (int64_t)((uncovered - EVENT_GPU_TIME) * fraction) : 0;
     if (own > 2 * batch->paid + ESTIMATE_TOLERANCE && batch->launches[0].estimate->state == ESTIMATE_KNOWN)
         timer->underestimated_until = clock_ns(CLOCK_MONOTONIC) + SECOND;
@@ -276,6 +296,7 @@ static int64_t measure(struct event_timer *timer, const struct batch *batch)
     int64_t taken = min_i64(batch->paid, whole);
     estimates_update(batch->launches, batch->count, max_i64(taken, own),
                      fraction < 0.95 && uncovered < NOISY_BATCH_MAX);
+    timer->collective_allowance = min_i64(timer->collective_allowance + own, COLLECTIVE_ALLOWANCE_MAX);
     return own - batch->paid;
 }
 
@@ -305,7 +326,7 @@ void event_timer_poll(struct event_timer *timer)
             continue;
         }
         if (status == CUDA_SUCCESS)
-            underpaid += measure(timer, batch);
+            underpaid += batch->is_collective ? measure_collective(timer, batch) : measure(timer, batch);
         *link = batch->next;
         batch_retire(timer, batch);
     }

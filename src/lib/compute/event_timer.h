@@ -34,6 +34,7 @@ struct batch {
     int64_t paid;
     int64_t idle; /* of the GPU, between the start and the first kernel */
     unsigned count;
+    bool is_collective; /* one of NCCL's kernels, for which nothing was paid */
     struct launch launches[BATCH_LAUNCHES];
 };
 
@@ -72,6 +73,7 @@ struct event_timer {
     uint64_t earlier_streams;
     int64_t streams_since;
     struct contention contention;
+    int64_t collective_allowance; /* how much of NCCL's time may still be charged */
 
     struct estimate_table estimates;
 };

@@ -86,8 +86,6 @@ static void estimate_launch(struct stream_state *ss, void *code, uint64_t shape)
     ss->launch.cost = estimate->ns;
 }
 
-/* NCCL's kernels spin until their peers arrive. If that were charged, paced ranks would delay each other more
- * at every step. */
 static bool is_nccl_kernel(void *code)
 {
     const char *name = NULL;
@@ -96,12 +94,20 @@ static bool is_nccl_kernel(void *code)
            name && strstr(name, "nccl");
 }
 
+static void note_collective(struct stream_state *ss)
+{
+    struct tokens *tokens = ss->timer->tokens;
+    rank_note_collective(&tokens->rank, tokens->account->levels[0].ledger);
+}
+
 static void classify_new_kernel(struct stream_state *ss)
 {
-    bool is_exempt = ss->launch.is_kernel && is_nccl_kernel(ss->launch.code);
-    ss->launch.estimate->state = is_exempt ? ESTIMATE_EXEMPT : ESTIMATE_PENDING;
-    if (is_exempt)
+    bool is_collective = ss->launch.is_kernel && is_nccl_kernel(ss->launch.code);
+    ss->launch.estimate->state = is_collective ? ESTIMATE_COLLECTIVE : ESTIMATE_PENDING;
+    if (is_collective) {
         batch_discard(ss);
+        note_collective(ss);
+    }
 }
 
 /* Run detection */
@@ -243,6 +249,22 @@ static void add_to_batch(struct stream_state *ss)
         batch_close(ss);
 }
 
+/* A collective is a batch of its own. Returns false if it is not timed. With no peer in the quota it is not
+ * charged: that would free no GPU time, since the peers would spin while this rank sleeps. */
+static bool begin_collective(struct stream_state *ss, int64_t now)
+{
+    batch_flush(ss);
+    throttle_collective(ss);
+    note_collective(ss);
+    if (ss->timer->tokens->rank.has_peers && event_timer_can_sample(ss->timer, now))
+        begin_batch(ss);
+    if (batch_state(ss) != BATCH_OPEN)
+        return false;
+    ss->batch.open->is_collective = ss->launch.closes_batch = true;
+    ss->launch.cost = 0;
+    return true;
+}
+
 /* The launch path */
 
 /* Most launches are in the middle of a run, and only spend tokens. They record no event, so they need not
@@ -278,11 +300,8 @@ static bool slow_path(struct stream_state *ss, bool is_held_by_monitor)
     }
     detect_end_of_run(ss, now);
     ss->last_launch = now;
-    if (state == ESTIMATE_EXEMPT) {
-        ss->timer->tokens->waits_for_peers = true;
-        batch_flush(ss);
-        return false;
-    }
+    if (state == ESTIMATE_COLLECTIVE)
+        return begin_collective(ss, now);
     ss->launch.is_timed_alone = state != ESTIMATE_KNOWN;
     throttle_launch(ss, is_held_by_monitor);
     choose_batch(ss, now);
@@ -314,6 +333,8 @@ void compute_after_launch(struct stream_state *ss, bool was_queued)
 {
     struct tokens *tokens = ss->timer->tokens;
     if (!was_queued) {
+        if (ss->launch.estimate->state == ESTIMATE_COLLECTIVE)
+            batch_discard(ss);
         tokens_add(tokens, ss->launch.cost);
         return;
     }

@@ -75,6 +75,7 @@ void batch_open(struct stream_state *ss)
     batch->start = start;
     batch->paid = batch->idle = 0;
     batch->count = 0;
+    batch->is_collective = false;
 }
 
 void batch_close(struct stream_state *ss)

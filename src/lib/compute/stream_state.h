@@ -84,3 +84,4 @@ void batch_discard(struct stream_state *ss); /* to BATCH_NONE, without timing th
 
 /* In throttle.c. Returns when the launch in progress is paid for, and may sleep. */
 void throttle_launch(struct stream_state *ss, bool is_held_by_monitor);
+void throttle_collective(struct stream_state *ss);

@@ -9,6 +9,8 @@
 #define QUEUED_TIME_MAX (20 * MILLISECOND)
 #define DRAIN_WAIT_MAX (500 * MILLISECOND) /* the queued work may itself be waiting for this launch */
 #define SHARE_CHECK_PERIOD (200 * MILLISECOND)
+#define PEER_CHECK_PERIOD (250 * MICROSECOND)
+#define CATCH_UP_MAX SECOND /* how early a rank may use its bookings while another waits for it */
 
 enum {
     QUEUED_UNKNOWN_MAX = 16,
@@ -67,22 +69,45 @@ static void wait_for_queue(struct stream_state *ss)
     }
 }
 
-/* Books the next quantum, and sleeps until it starts or a share changes. */
+/* Sleeps until booked time starts, a share changes, or another rank waits for this one. Returns the time. */
+static int64_t sleep_until(struct stream_state *ss, int64_t start, int64_t now)
+{
+    struct tokens *tokens = ss->timer->tokens;
+    const struct ledger *quota = tokens->account->levels[0].ledger;
+    int64_t since = now, period = tokens->rank.has_peers ? PEER_CHECK_PERIOD : SHARE_CHECK_PERIOD;
+    if (start > now)
+        ss->last_throttled = start;
+    uint64_t shares = tokens_shares_in_force(tokens, now);
+    while (now < start - (rank_is_awaited(&tokens->rank, quota) ? CATCH_UP_MAX : 0) && shares &&
+           tokens_shares_in_force(tokens, now) == shares) {
+        batch_flush(ss);
+        sleep_ns(min_i64(start - now, period));
+        now = clock_ns(CLOCK_MONOTONIC);
+    }
+    tokens_note_wait(tokens, now - since);
+    return now;
+}
+
 static void wait_for_share(struct stream_state *ss)
 {
     struct tokens *tokens = ss->timer->tokens;
-    int64_t booked_at = clock_ns(CLOCK_MONOTONIC), now = booked_at;
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
     struct quantum quantum = tokens_book(tokens, now, ss->launch.cost);
-    if (quantum.start > now) {
-        batch_flush(ss);
-        ss->last_throttled = quantum.start;
-    }
-    uint64_t shares = tokens_shares_in_force(tokens, now);
-    while (now < quantum.start && shares && tokens_shares_in_force(tokens, now) == shares) {
-        sleep_ns(min_i64(quantum.start - now, SHARE_CHECK_PERIOD));
-        now = clock_ns(CLOCK_MONOTONIC);
-    }
-    tokens_begin_quantum(tokens, quantum, now, now - booked_at);
+    tokens_begin_quantum(tokens, quantum, sleep_until(ss, quantum.start, now));
+}
+
+/* A rank that has used a booking early, to catch up, must not get ahead with it. The others would then do the
+ * same, and none would sleep. */
+void throttle_collective(struct stream_state *ss)
+{
+    const struct tokens *tokens = ss->timer->tokens;
+    if (!tokens->rank.has_peers || tokens->quantum_start <= ss->last_launch)
+        return;
+    int saved_errno = errno, cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    ss->last_launch = sleep_until(ss, tokens->quantum_start, ss->last_launch);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
 }
 
 void throttle_launch(struct stream_state *ss, bool is_held_by_monitor)

@@ -177,10 +177,15 @@ uint64_t tokens_shares_in_force(const struct tokens *tokens, int64_t now)
     return shares;
 }
 
-void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t now, int64_t waited)
+void tokens_note_wait(struct tokens *tokens, int64_t waited)
 {
     for (int level = 0; waited > 0 && level < tokens->account->depth; level++)
         rate_limit_add_wait(tokens->limits[level], waited);
+}
+
+void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t now)
+{
+    tokens->quantum_start = quantum.start;
     tokens->last_launch = now;
     tokens_add(tokens, quantum.spare);
     tokens->unpublished += quantum.first + quantum.spare;
@@ -263,7 +268,7 @@ static void watch_for_neighbours(struct tokens *tokens, int64_t now)
 static int64_t choose_slice(const struct tokens *tokens, int64_t now)
 {
     int64_t slice = INT64_MAX;
-    if (tokens->waits_for_peers) /* it would spin through a long slice */
+    if (tokens->rank.launched) /* NCCL's kernels would spin through a long slice */
         return 0;
     for (int level = 0; now < tokens->contended_until && level < tokens->account->depth; level++) {
         uint32_t share = limit_at(tokens, level, now).share;

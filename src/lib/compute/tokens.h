@@ -3,6 +3,7 @@
 #pragma once
 #include "ledger/rate_limit.h"
 #include "lib/compute/compute.h"
+#include "lib/compute/ranks.h"
 
 struct tokens {
     struct tokens *next; /* never freed */
@@ -14,12 +15,13 @@ struct tokens {
     _Atomic int64_t top, bottom;
     _Atomic int64_t unpublished; /* booked, and not yet added to the ledgers' counters */
     _Atomic int64_t last_launch;
+    _Atomic int64_t quantum_start; /* of the last booking; ahead of the clock after catching up with a peer */
+    struct rank rank;
     _Atomic int64_t contended_until;
     _Atomic unsigned probes, absences;
     _Atomic uint32_t ceiling; /* see compute_set_ceiling */
     _Atomic int64_t slice, wanted_slice;
     atomic_bool may_have_ceiling;
-    atomic_bool waits_for_peers; /* it has launched NCCL's kernels */
     atomic_bool was_refunded;
 
     /* Only the worker thread uses the rest. */
@@ -71,7 +73,8 @@ struct quantum {
 /* For a launch that the balance does not cover. The caller sleeps until the start, and then begins the
  * quantum. */
 struct quantum tokens_book(struct tokens *tokens, int64_t now, int64_t cost);
-void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t now, int64_t waited);
+void tokens_begin_quantum(struct tokens *tokens, struct quantum quantum, int64_t now);
+void tokens_note_wait(struct tokens *tokens, int64_t waited);
 
 /* A value that changes whenever a share is set or lifted at some level. 0 if none is in force. */
 uint64_t tokens_shares_in_force(const struct tokens *tokens, int64_t now);
