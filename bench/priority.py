@@ -136,7 +136,7 @@ def faults(bench: PriorityBench) -> Answer:
                 for number in signal.SIGSTOP, signal.SIGSTOP, signal.SIGSTOP, signal.SIGKILL:
                     seconds[number.name].append(recovery_time(bench, survivor, victim, number))
     return {"met": all(max(times) <= RECOVERY for times in seconds.values()),
-            "text": "; ".join(f"{len(times)} x {name}: full speed after {percentile(times, 50) * 1e3:.0f} ms, "
+            "text": "; ".join(f"{len(times)} x {name}: full speed in {percentile(times, 50) * 1e3:.0f} ms, "
                               f"at worst {max(times) * 1e3:.0f}" for name, times in seconds.items()),
             "recovery_seconds": seconds}
 
