@@ -61,6 +61,7 @@ uint64_t ledger_load_u64(const struct ledger *ledger, const _Atomic uint64_t *wo
 
 /* oom_log.c. The holder count must be in range. */
 uint64_t failure_checksum(const struct ledger_failure *failure);
+uint64_t failure_details_checksum(const struct ledger_failure *failure);
 
 /* slot.c */
 bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index);

@@ -22,6 +22,7 @@ enum {
     LEDGER_INTERVALS = 512,
     LEDGER_FAILURES = 4,
     LEDGER_FAILURE_HOLDERS = 128,
+    LEDGER_FAILURE_NEIGHBOURS = 16,
     LEDGER_LOOKUP_KEYS = 32,
     LEDGER_PATH = 1024,
     LEDGER_COMMAND = 96,
@@ -57,6 +58,7 @@ enum {
     SLOT_HAS_FAILED = 1 << 20,     /* a request failed, whether or not its record is still there */
     SLOT_REFUSED_INSIDE = 1 << 21, /* a quota nested in this one refused a request */
     SLOT_EXITED_CLEANLY = 1 << 22, /* after either, the process exited with status 0 */
+    SLOT_WORKED_ON = 1 << 23,      /* the process has launched a kernel since its last failure */
 };
 
 enum failure_cause {
@@ -412,7 +414,7 @@ uint32_t shared_mem_exporter(const struct ledger *ledger, int gpu, uint32_t tag)
 
 uint32_t ledger_shared_mem_count(const struct ledger *ledger, int gpu); /* 0 if nothing was ever shared */
 
-/* ---- The last few failed requests (oom_log.c), each with who held what. These two are stored. ---- */
+/* ---- The last few failed requests (oom_log.c), each with who held what. The structs are stored. ---- */
 
 struct failure_holder {
     struct process_id process; /* zeros for shared memory that no process is known to hold */
@@ -431,17 +433,43 @@ struct failure_facts {
     uint64_t limit, used;
     uint64_t card_free; /* NO_LIMIT if unknown */
     uint32_t holder_count, holders_left_out;
-    uint64_t checksum; /* see oom_log.c */
-    uint64_t reserved[3];
+    uint64_t checksum;         /* see oom_log.c */
+    uint64_t details_checksum; /* 0 if the record has no details */
+    uint64_t reserved[2];
     uint64_t is_total; /* the limit and the use are those of all GPUs together */
 };
 
-/* Counts the failure and records it. The caller leaves out the time, the holders and the checksum. Returns
- * its number. */
-uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts);
+enum {
+    NEIGHBOUR_IS_JOB = 1,         /* of a `run` whose quota does not enclose the process that failed */
+    NEIGHBOUR_IS_RESERVATION = 2, /* the unused part of one; the process is its `run` */
+    NEIGHBOUR_HAD_ENDED = 4,      /* the driver still listed it, so a process that it forked has its memory */
+};
+
+/* Memory outside the quota: on the full card, or in the enclosing quota that was full. */
+struct failure_neighbour {
+    struct process_id process; /* the PID is 0 for a whole quota whose processes were not visible */
+    uint64_t bytes;
+    uint32_t flags, unused;
+    char quota[72], command[144]; /* "" if it has none, or they were not visible */
+};
+
+/* What the process that failed could see beyond its ledger. */
+struct failure_details {
+    uint64_t growth_bytes; /* by which its own data had grown steadily, */
+    int64_t growth_ns;     /* and over how long */
+    uint32_t idle_gpus;    /* a bit for each NVML index */
+    uint32_t neighbour_count, neighbours_left_out;
+    uint32_t reserved[25];
+    struct failure_neighbour neighbours[LEDGER_FAILURE_NEIGHBOURS]; /* the largest first */
+};
+
+/* Counts the failure and records it. The caller leaves out the time, the holders and the checksums. The
+ * details may be NULL. Returns its number. */
+uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts,
+                               const struct failure_details *details);
 
 /* Notes that the slot which failed was later granted a request, so that a reader can tell it recovered. */
 void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes);
 
-/* Sets SLOT_EXITED_CLEANLY on the slots of this process. */
-void ledger_note_clean_exit(struct ledger *ledger, const struct process_id *process);
+/* Sets SLOT_EXITED_CLEANLY or SLOT_WORKED_ON on the slots of this process. */
+void ledger_add_process_flags(struct ledger *ledger, const struct process_id *process, uint32_t flags);

@@ -69,38 +69,52 @@ uint64_t failure_checksum(const struct ledger_failure *failure)
     return hash_bytes(parts, sizeof parts);
 }
 
-uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts)
+uint64_t failure_details_checksum(const struct ledger_failure *failure)
+{
+    return (hash_bytes(&failure->details, sizeof failure->details) + failure->number) | 1;
+}
+
+uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts,
+                               const struct failure_details *details)
 {
     count_failure(ledger, facts);
-    if (facts->cause != CAUSE_OVERRUN)
+    if (facts->cause != CAUSE_OVERRUN) {
+        ledger->file->slots[facts->slot_index].flags &= ~SLOT_WORKED_ON;
         ledger->file->slots[facts->slot_index].flags |= SLOT_HAS_FAILED;
+    }
     struct ledger_failure *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return 0;
     uint32_t count = add_holders(ledger, fresh, facts);
     fresh->facts = *facts;
     fresh->facts.at = clock_ns(CLOCK_REALTIME);
-    fresh->facts.holder_count = min_u64(count, LEDGER_FAILURE_HOLDERS);
+    fresh->facts.holder_count = min_u64(count, details ? HOLDERS_BEFORE_DETAILS : LEDGER_FAILURE_HOLDERS);
     fresh->facts.holders_left_out = count - fresh->facts.holder_count;
     uint64_t number = atomic_fetch_add(&ledger->file->header.failure_count, 1) + 1;
     fresh->number = number;
     fresh->facts.checksum = failure_checksum(fresh);
+    if (details) {
+        fresh->details = *details;
+        fresh->facts.details_checksum = failure_details_checksum(fresh);
+    }
 
     struct ledger_failure *entry = &ledger->file->failures[number % LEDGER_FAILURES];
     entry->number = 0;
     entry->granted_after = 0;
     entry->facts = fresh->facts;
     memcpy(entry->holders, fresh->holders, fresh->facts.holder_count * sizeof fresh->holders[0]);
+    if (details)
+        entry->details = *details;
     entry->number = number;
     free(fresh);
     return number;
 }
 
-void ledger_note_clean_exit(struct ledger *ledger, const struct process_id *process)
+void ledger_add_process_flags(struct ledger *ledger, const struct process_id *process, uint32_t flags)
 {
     for (uint32_t i = 0; i < ledger_slot_count(ledger); i++)
         if (same_process(&ledger->file->slots[i].process, process))
-            ledger->file->slots[i].flags |= SLOT_EXITED_CLEANLY;
+            ledger->file->slots[i].flags |= flags;
 }
 
 void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes)

@@ -47,6 +47,7 @@ static void add_slot(struct merger *merger, const struct ledger *ledger, int gpu
     /* After an exec, the program that holds the memory gives the name. */
     if (process->slot_index == LEDGER_SLOTS || used > process->used) {
         process->slot_index = slot_index;
+        process->liveness_lock = slot.liveness_lock;
         memcpy(process->command, slot.command, sizeof process->command);
         str_sanitize(process->command);
     }

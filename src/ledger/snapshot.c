@@ -151,6 +151,28 @@ const struct gpu_snapshot *snapshot_gpu_numbered(const struct quota_snapshot *sn
     return NULL;
 }
 
+const struct failure_details *failure_details(const struct ledger_failure *failure)
+{
+    static const struct failure_details none;
+    return failure->facts.details_checksum ? &failure->details : &none;
+}
+
+static bool sanitize_details(struct ledger_failure *failure)
+{
+    struct failure_details *details = &failure->details;
+    if (failure->facts.holder_count > HOLDERS_BEFORE_DETAILS ||
+        details->neighbour_count > LEDGER_FAILURE_NEIGHBOURS ||
+        (failure->facts.checksum && failure->facts.details_checksum != failure_details_checksum(failure)))
+        return false;
+    for (uint32_t i = 0; i < details->neighbour_count; i++) {
+        struct failure_neighbour *neighbour = &details->neighbours[i];
+        copy_text(neighbour->quota, neighbour->quota, sizeof neighbour->quota);
+        copy_text(neighbour->command, neighbour->command, sizeof neighbour->command);
+        neighbour->process.pid = neighbour->process.pid > 0 ? neighbour->process.pid : 0;
+    }
+    return true;
+}
+
 static bool sanitize_failure(const struct quota_snapshot *snapshot, struct ledger_failure *failure)
 {
     const struct failure_facts *facts = &failure->facts;
@@ -163,6 +185,8 @@ static bool sanitize_failure(const struct quota_snapshot *snapshot, struct ledge
         copy_text(holder->command, holder->command, sizeof holder->command);
         is_valid = snapshot_gpu_numbered(snapshot, holder->gpu) != NULL;
     }
+    if (facts->details_checksum && !sanitize_details(failure))
+        failure->facts.details_checksum = 0;
     return is_valid;
 }
 

@@ -9,7 +9,8 @@ struct process_snapshot {
     struct process_id id;
     int32_t pid; /* as the reader would use it; 0 if it cannot see the process */
     int32_t rank, local_rank;
-    uint32_t slot_index; /* of the slot that holds most */
+    uint32_t slot_index;    /* of the slot that holds most */
+    uint64_t liveness_lock; /* of the same */
     uint32_t flags, engines;
     bool alive; /* an ended process stays listed for its peak, until its slot is reused */
     char command[LEDGER_COMMAND];
@@ -42,14 +43,28 @@ struct gpu_snapshot {
     struct process_snapshot *processes;
 };
 
+enum {
+    HOLDERS_BEFORE_DETAILS =
+        LEDGER_FAILURE_HOLDERS - sizeof(struct failure_details) / sizeof(struct failure_holder)
+};
+
 /* Stored in ledgers. */
 struct ledger_failure {
     _Atomic uint64_t number;        /* from 1; 0 while it is being written */
     _Atomic uint64_t granted_after; /* the largest request granted to the same slot since */
     struct failure_facts facts;
-    /* The slot that failed, then the others on its GPU, then the rest. */
-    struct failure_holder holders[LEDGER_FAILURE_HOLDERS];
+    union {
+        /* The slot that failed, then the others on its GPU, then the rest. */
+        struct failure_holder holders[LEDGER_FAILURE_HOLDERS];
+        struct { /* older readers take the details for unused holders */
+            struct failure_holder first_holders[HOLDERS_BEFORE_DETAILS];
+            struct failure_details details;
+        };
+    };
 };
+
+/* All zeros if the record has none. */
+const struct failure_details *failure_details(const struct ledger_failure *failure);
 
 /* The last time that a process's GPU memory could not be counted. */
 struct uncounted {

@@ -9,15 +9,6 @@
 #include "util/file.h"
 #include "util/proc.h"
 
-uint32_t process_user(int32_t pid)
-{
-    char path[64], text[2048];
-    str_format(path, sizeof path, "/proc/%d/status", pid);
-    char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, "\nUid:\t") : NULL;
-    field = field ? strchr(field + strlen("\nUid:\t"), '\t') : NULL;
-    return field ? (uint32_t)strtoul(field, NULL, 10) : UNKNOWN_USER;
-}
-
 void process_command_sanitized(int32_t pid, char *text, size_t size)
 {
     process_command(pid, text, size);

@@ -5,12 +5,8 @@
 #include <stdint.h>
 
 #include "util/error.h"
+#include "util/proc.h"
 #include "util/str.h"
-
-#define UNKNOWN_USER UINT32_MAX
-
-/* The effective user; UNKNOWN_USER if the process is gone or hidden. */
-uint32_t process_user(int32_t pid);
 
 /* ""  if unknown. */
 void process_command_sanitized(int32_t pid, char *text, size_t size);

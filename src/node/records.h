@@ -5,15 +5,6 @@
 /* Reads this process's node directory, and fills in the PIDs that the kernel confirms. */
 void records_read_with_pids(struct record_list *list);
 
-/* Where the job's `run` has ended, its keeper stands in. 0 if the reader can see neither. */
-static inline int32_t record_pid(const struct record *record)
-{
-    return record->pid ? record->pid : record->keeper_pid;
-}
-
-/* The innermost record whose `run` or keeper is this process or an ancestor of it; or NULL. */
-const struct record *record_of_process(const struct record_list *list, int32_t pid);
-
 /* The command after the "--" of the job's `run`, as far as /proc shows it to the reader; else "". */
 void record_command(const struct record *record, char *text, size_t size);
 

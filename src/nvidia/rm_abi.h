@@ -62,6 +62,7 @@ enum {
     GET_PIDS_SIZEOF = 3812, GET_PIDS_idType = 0, GET_PIDS_id = 4, GET_PIDS_pidTblCount = 8, GET_PIDS_pidTbl = 12,
     GET_PID_INFO_SIZEOF = 14408, GET_PID_INFO_pidInfoListCount = 0, GET_PID_INFO_pidInfoList = 8,
     PID_INFO_SIZEOF = 72, PID_INFO_pid = 0, PID_INFO_result = 8, PID_INFO_memPrivate = 16,
+        PID_INFO_memSharedOwned = 24, PID_INFO_protectedMemPrivate = 40, PID_INFO_protectedMemSharedOwned = 48,
         PID_INFO_smcSubscription = 64,
     UTIL_SAMPLES_samples = 16, UTIL_SAMPLE_fb = 8, /* the first of a sample's engines */
     ENGINE_UTIL_util = 0, ENGINE_UTIL_procId = 8, ENGINE_UTIL_subProcessName = 16, ENGINE_UTIL_pOsPidInfo = 120,

@@ -1,11 +1,13 @@
 #include "nvidia/rm_control.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "nvidia/rm_abi.h"
 #include "nvidia/rm_ioctl.h"
 #include "util/file.h"
 #include "util/math.h"
+#include "util/proc.h"
 
 static bool control(struct rm_client rm, uint32_t object, uint32_t command, void *params, uint32_t size)
 {
@@ -168,6 +170,49 @@ bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uin
     *size = get_u64(body, NVOS32_total);
     *free_bytes = get_u64(body, NVOS32_free);
     return true;
+}
+
+static size_t read_process_bytes(struct rm_client rm, uint32_t subdevice, const unsigned char *pids,
+                                 size_t count, struct rm_process *processes)
+{
+    unsigned char *params = calloc(1, GET_PID_INFO_SIZEOF);
+    if (!params)
+        return 0;
+    unsigned char *entries = params + GET_PID_INFO_pidInfoList;
+    put_u32(params, GET_PID_INFO_pidInfoListCount, count);
+    for (size_t i = 0; i < count; i++)
+        put_u32(entries + i * PID_INFO_SIZEOF, PID_INFO_pid, get_u32(pids, 4 * i));
+    size_t found = 0;
+    bool is_read = control(rm, subdevice, NV2080_CTRL_CMD_GPU_GET_PID_INFO, params, GET_PID_INFO_SIZEOF);
+    for (const unsigned char *entry = entries; is_read && entry < entries + count * PID_INFO_SIZEOF;
+         entry += PID_INFO_SIZEOF) {
+        uint64_t bytes = get_u64(entry, PID_INFO_memPrivate) + get_u64(entry, PID_INFO_memSharedOwned) +
+                         get_u64(entry, PID_INFO_protectedMemPrivate) +
+                         get_u64(entry, PID_INFO_protectedMemSharedOwned);
+        if (bytes && get_u32(entry, PID_INFO_result) == NV_OK)
+            processes[found++] = (struct rm_process){(int32_t)get_u32(entry, PID_INFO_pid), bytes};
+    }
+    free(params);
+    return found;
+}
+
+struct rm_process *rm_list_processes(struct rm_client rm, uint32_t subdevice, size_t *count)
+{
+    unsigned char params[GET_PIDS_SIZEOF] = {0};
+    put_u32(params, GET_PIDS_idType, NV2080_CTRL_GPU_GET_PIDS_ID_TYPE_CLASS);
+    put_u32(params, GET_PIDS_id, NV20_SUBDEVICE_0);
+    *count = 0;
+    /* Older releases go by host PIDs, which would name the wrong processes here. */
+    if ((driver_release(rm.fd) < 565 && !process_namespace_is_the_hosts()) ||
+        !control(rm, subdevice, NV2080_CTRL_CMD_GPU_GET_PIDS, params, sizeof params))
+        return NULL;
+    size_t listed = min_u64(get_u32(params, GET_PIDS_pidTblCount), NV2080_CTRL_GPU_GET_PIDS_MAX_COUNT);
+    struct rm_process *processes = calloc(listed + 1, sizeof *processes);
+    for (size_t first = 0; processes && first < listed; first += NV2080_CTRL_GPU_GET_PID_INFO_MAX_COUNT)
+        *count += read_process_bytes(rm, subdevice, params + GET_PIDS_pidTbl + 4 * first,
+                                     min_u64(listed - first, NV2080_CTRL_GPU_GET_PID_INFO_MAX_COUNT),
+                                     processes + *count);
+    return processes;
 }
 
 uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle, bool is_unified)

@@ -17,6 +17,15 @@ int32_t rm_nvml_index(int fd, uint32_t gpu_id);
 bool rm_gpu_memory(struct rm_client rm, uint32_t device, uint32_t subdevice, uint64_t *size,
                    uint64_t *free_bytes);
 
+struct rm_process {
+    int32_t pid; /* before 570.148, in a PID namespace, it may be a thread's */
+    uint64_t bytes;
+};
+
+/* The processes of the caller's PID namespace that have memory on the GPU. The caller frees the result, which
+ * is NULL if the driver cannot tell. */
+struct rm_process *rm_list_processes(struct rm_client rm, uint32_t subdevice, size_t *count);
+
 /* The size behind a handle if it is video memory, or of any kind for a unified GPU; else 0. */
 uint64_t rm_video_memory_size(struct rm_client rm, uint32_t handle, bool is_unified);
 

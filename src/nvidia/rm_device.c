@@ -69,17 +69,27 @@ static bool attach(struct rm_device *device, const struct gpu_id *gpu)
            (!gpu->instance || subscribe(rm, minor, gpu->instance - 1));
 }
 
-bool rm_device_open(struct rm_device *device, const struct gpu_id *gpu, struct error *error)
+void rm_device_close(struct rm_device *device)
 {
-    *device = (struct rm_device){.rm.fd = file_open(CONTROL_DEVICE, O_RDWR, 0), .node_fd = -1};
-    if (device->rm.fd < 0)
-        return fail(error, "cannot open " CONTROL_DEVICE ": %s", errno_text(errno));
-    device->rm.client = allocate(device->rm, 0, 0, NV01_ROOT_CLIENT, NULL);
-    if (device->rm.client && attach(device, gpu))
-        return true;
     file_close(device->node_fd);
     file_close(device->rm.fd);
     device->rm.fd = device->node_fd = -1;
+}
+
+bool rm_client_open(struct rm_client *rm)
+{
+    *rm = (struct rm_client){.fd = file_open(CONTROL_DEVICE, O_RDWR, 0)};
+    return rm->fd >= 0 && (rm->client = allocate(*rm, 0, 0, NV01_ROOT_CLIENT, NULL));
+}
+
+bool rm_device_open(struct rm_device *device, const struct gpu_id *gpu, struct error *error)
+{
+    device->node_fd = -1;
+    if (rm_client_open(&device->rm) && attach(device, gpu))
+        return true;
+    if (device->rm.fd < 0)
+        return fail(error, "cannot open " CONTROL_DEVICE ": %s", errno_text(errno));
+    rm_device_close(device);
     errno = ENODEV;
     return fail(error, "the driver does not let this process open %s", gpu_label(gpu).text);
 }

@@ -14,8 +14,13 @@ struct rm_device {
     int node_fd; /* /dev/nvidiaN, which keeps the GPU initialised */
 };
 
+/* A client without a GPU. The caller closes its descriptor, also after a failure. */
+bool rm_client_open(struct rm_client *rm);
+
 /* The GPU may be a MIG instance. */
 bool rm_device_open(struct rm_device *device, const struct gpu_id *gpu, struct error *error);
+
+void rm_device_close(struct rm_device *device);
 
 /* The size is a multiple of 2 MiB. */
 bool rm_device_allocate(const struct rm_device *device, uint32_t handle, uint64_t bytes);

@@ -93,8 +93,7 @@ struct record {
     struct record_header header;
     uid_t owner;
     struct record_gpu *gpus;
-    int32_t pid,
-        keeper_pid; /* as the reader would use them; 0 until records_read_with_pids has verified them */
+    int32_t pid, keeper_pid; /* as the reader would use them; 0 until records_find_pids has verified them */
 };
 
 /* False for anything but a whole record. Otherwise the caller frees record->gpus. */
@@ -109,6 +108,18 @@ struct record_list {
 
 void records_read(struct record_list *list, const char *directory);
 void records_free(struct record_list *list);
+
+/* Fills in the PIDs that the kernel confirms (record_pids.c). */
+void records_find_pids(struct record_list *list);
+
+/* Where the job's `run` has ended, its keeper stands in. 0 if the reader can see neither. */
+static inline int32_t record_pid(const struct record *record)
+{
+    return record->pid ? record->pid : record->keeper_pid;
+}
+
+/* The innermost record whose `run` or keeper is this process or an ancestor of it; or NULL. */
+const struct record *record_of_process(const struct record_list *list, int32_t pid);
 
 /* Returns a descriptor that gets POLLHUP when the owner notifies or ends. Or -1, with errno EPIPE if the
  * owner is ending. */

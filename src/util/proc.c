@@ -1,5 +1,7 @@
 #include "util/proc.h"
 
+#include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -97,6 +99,44 @@ struct process_id process_self(void)
     read_task_state("self", &task);
     return (struct process_id){
         .namespace = process_namespace(), .start_ticks = task.start_ticks, .pid = getpid(), .uid = geteuid()};
+}
+
+/* A column, counted from 0, of a line near the start of /proc/PID/status. */
+static bool read_status(int32_t pid, const char *key, int column, uint32_t *value)
+{
+    char path[64], text[2048];
+    str_format(path, sizeof path, "/proc/%d/status", pid);
+    char *field = file_read(path, text, sizeof text) > 0 ? strstr(text, key) : NULL;
+    if (!field)
+        return false;
+    field += strlen(key);
+    for (; column >= 0; column--)
+        *value = (uint32_t)strtoul(field, &field, 10);
+    return true;
+}
+
+uint32_t process_user(int32_t pid)
+{
+    uint32_t user;
+    return read_status(pid, "\nUid:\t", 1, &user) ? user : UNKNOWN_USER;
+}
+
+int32_t process_of_thread(int32_t thread)
+{
+    uint32_t pid;
+    return read_status(thread, "\nTgid:\t", 0, &pid) ? (int32_t)pid : thread;
+}
+
+bool process_is_running(int32_t pid, uint64_t *start_ticks)
+{
+    char name[16];
+    struct task_state task = {0};
+    str_format(name, sizeof name, "%d", pid);
+    bool is_visible = read_task_state(name, &task);
+    *start_ticks = task.start_ticks;
+    if (is_visible)
+        return (task.state != 'Z' && task.state != 'X') || task.threads > 1;
+    return pid > 0 && kill(pid, 0) != 0 && errno == EPERM;
 }
 
 void process_command(int32_t pid, char *text, size_t size)

@@ -45,6 +45,17 @@ bool read_task_state(const char *name, struct task_state *task);
 struct process_id process_self(void);
 bool process_namespace_is_the_hosts(void);
 
+#define UNKNOWN_USER UINT32_MAX
+
+/* The effective user; UNKNOWN_USER if the process is gone or hidden. */
+uint32_t process_user(int32_t pid);
+
+/* Returns its argument if that is gone or hidden. */
+int32_t process_of_thread(int32_t thread);
+
+/* Also for another user's process that /proc hides, whose start is then 0. */
+bool process_is_running(int32_t pid, uint64_t *start_ticks);
+
 /* The command line with spaces between its words, cut to fit. Not sanitised. PID 0 is the caller. */
 void process_command(int32_t pid, char *text, size_t size);
 

@@ -9,6 +9,7 @@
 #include "hami/read.h"
 #include "ledger/format.h"
 #include "target.h"
+#include "util/clock.h"
 #include "util/math.h"
 
 int cli_main(int argc, char **argv);
@@ -29,7 +30,8 @@ static const struct part {
              PART(failures[2], 1024),
              PART(rows[0], 1024),
              PART(rows[1], 1024),
-             PART(shared_mem[0], 256)};
+             PART(shared_mem[0], 256),
+             PART(failures[2].details, 1024)};
 
 static char folder[] = "/tmp/gpuquota-fuzz-XXXXXX", path[64];
 static struct ledger ledger;
@@ -48,12 +50,16 @@ static void add_slot(int rank)
     ledger_commit(&ledger, 0, &slot, 0, KIND_CONTEXT, 518 * MIB);
     ledger_commit(&ledger, rank % 2, &slot, 0, KIND_DATA, 256 * MIB);
     EXPECT(shared_mem_hold(&ledger, 0, &slot, &nobody, &(struct shared_mem_claim){7, 64 * MIB, -1}));
+    struct failure_details details = {GIB, 60 * SECOND, .idle_gpus = 4, .neighbour_count = 1,
+                                      .neighbours = {{process_self(), GIB, .quota = "n", .command = "n"}}};
     if (rank >= 2)
-        ledger_record_failure(&ledger, &(struct failure_facts){.cause = CAUSE_QUOTA_FULL,
-                                                               .slot_index = slot.slot_index,
-                                                               .requested = 2 * GIB,
-                                                               .limit = 4 * GIB,
-                                                               .used = 3 * GIB});
+        ledger_record_failure(&ledger,
+                              &(struct failure_facts){.cause = CAUSE_QUOTA_FULL,
+                                                      .slot_index = slot.slot_index,
+                                                      .requested = 2 * GIB,
+                                                      .limit = 4 * GIB,
+                                                      .used = 3 * GIB},
+                              &details);
     if (rank == 3)
         ledger_leave(&slot);
 }

@@ -128,7 +128,7 @@ def test_an_enclosing_quota_is_named_with_all_its_holders(machine):
 @pytest.mark.parametrize("code, status, outcome", [
     ("cuda.start(); cuda.alloc(GIB)", 0, "healthy"),
     ("cuda.start(); cuda.alloc(GIB); exit(3)", 3, "healthy"),
-    ("cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB)", 0, "recovered"),
+    ("cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB); cuda.launch(cuda.function(), 1)", 0, "recovered"),
     ("cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB); cuda.alloc(GIB); exit(3)", 3, "recovered"),
 ])
 def test_no_false_alarm(machine, code, status, outcome):

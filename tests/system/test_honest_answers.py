@@ -9,7 +9,7 @@ from harness.ledger import ledger_path
 from harness.machine import hold, python
 from harness.paths import CLI
 
-REFUSED = "cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB)"
+REFUSED = "cuda.start(); cuda.code_of(cuda.alloc, 8 * GIB); cuda.launch(cuda.function(), 1)"
 
 
 def verdict(source, name="q"):

@@ -95,7 +95,8 @@ TEST(the_newest_failures_are_kept_and_all_are_counted)
     assert_true(holder_take(&holder, MIB, NO_LIMIT));
     for (uint64_t requested = 1; requested <= 10; requested++)
         ledger_record_failure(&fixture.ledger,
-                              &(struct failure_facts){.cause = CAUSE_QUOTA_FULL, .requested = requested});
+                              &(struct failure_facts){.cause = CAUSE_QUOTA_FULL, .requested = requested},
+                              NULL);
     assert_int_equal(fixture_snapshot()->refusals, 10);
     assert_int_equal(fixture.snapshot.failure_count, LEDGER_FAILURES);
     assert_int_equal(fixture.snapshot.failures[0].facts.requested, 10);
@@ -133,7 +134,7 @@ TEST(a_failure_that_an_overtaken_writer_has_mixed_is_dropped)
     for (uint32_t i = 0; i <= LEDGER_FAILURES; i++) {
         ledger_record_failure(
             &fixture.ledger,
-            &(struct failure_facts){.cause = CAUSE_QUOTA_FULL, .slot_index = i > 0, .requested = i});
+            &(struct failure_facts){.cause = CAUSE_QUOTA_FULL, .slot_index = i > 0, .requested = i}, NULL);
         if (i == 0)
             overtaken = entry->holders[0];
     }

@@ -1,7 +1,7 @@
 #include "cli/explain/explain.h"
 
 #include <inttypes.h>
-#include <string.h>
+#include <stdlib.h>
 
 #include "cli/output/text.h"
 #include "config/file.h"
@@ -9,9 +9,9 @@
 #include "quota/paths.h"
 #include "util/math.h"
 
-#define APPEND(paragraph, ...) \
-    str_format((paragraph) + strlen(paragraph), PARAGRAPH_MAX - strlen(paragraph), __VA_ARGS__)
-#define SIZE(bytes) size_text(bytes).text
+enum {
+    NEIGHBOURS_NAMED = 3
+};
 
 /* Rounded up, and in a form that --memory takes. */
 static struct short_text flag_size(uint64_t bytes)
@@ -25,10 +25,33 @@ static struct short_text flag_size(uint64_t bytes)
 
 static void describe_process(char *text, const struct process_snapshot *process)
 {
-    APPEND(text, "PID %d (", process->pid ? process->pid : process->id.pid);
+    APPEND(text, "PID %d%s (", process->pid ? process->pid : process->id.pid,
+           process->pid ? "" : " of a container");
     if (rank_of(process->rank, process->local_rank) >= 0)
         APPEND(text, "rank %d, ", rank_of(process->rank, process->local_rank));
     APPEND(text, "%s)", process->command);
+}
+
+static bool is_outer_full(const struct diagnosis *diagnosis)
+{
+    return diagnosis->refusing_quota != diagnosis->quota ||
+           diagnosis->failure->facts.cause == CAUSE_OUTER_QUOTA_FULL;
+}
+
+/* Its record of the failure may have been overwritten. It is then known by its limit. */
+static void describe_outer(char *text, const struct diagnosis *diagnosis)
+{
+    const struct quota_snapshot *outer = diagnosis->refusing_quota;
+    for (size_t level = 1; outer == diagnosis->quota && level < diagnosis->ancestors->count; level++) {
+        const struct gpu_snapshot *gpu =
+            snapshot_gpu(&diagnosis->ancestors->items[level], &diagnosis->gpu->id);
+        outer = gpu && gpu->limit == diagnosis->failure->facts.limit ? &diagnosis->ancestors->items[level]
+                                                                     : outer;
+    }
+    if (outer == diagnosis->quota)
+        APPEND(text, "an enclosing quota");
+    else
+        APPEND(text, "the enclosing quota %s", quota_label(outer->path).text);
 }
 
 static void describe_event(char *event, const struct diagnosis *diagnosis)
@@ -47,11 +70,35 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
            gpu_label(&diagnosis->gpu->id).text, SIZE(facts->used),
            facts->limit == NO_LIMIT ? "the card's " : "",
            SIZE(min_u64(facts->limit, diagnosis->gpu->id.size)));
-    if (diagnosis->refusing_quota != diagnosis->quota)
-        APPEND(event, " That is the limit of the enclosing quota %s.",
-               quota_name(diagnosis->refusing_quota->path).text);
-    else if (facts->cause == CAUSE_OUTER_QUOTA_FULL)
-        APPEND(event, " That is the limit of an enclosing quota, whose other holders are not shown.");
+    if (is_outer_full(diagnosis)) {
+        APPEND(event, " That is the limit of ");
+        describe_outer(event, diagnosis);
+        APPEND(event, ".");
+    }
+}
+
+static void name_neighbours(char *text, const struct diagnosis *diagnosis)
+{
+    size_t named = min_u64(diagnosis->neighbour_count, NEIGHBOURS_NAMED);
+    size_t more = diagnosis->neighbour_count - named + diagnosis->details->neighbours_left_out;
+    for (size_t i = 0; i < named; i++) {
+        APPEND(text, "%s%s by ", i ? "; " : " Held outside the job: ", SIZE(diagnosis->neighbours[i].bytes));
+        describe_neighbour(text, &diagnosis->neighbours[i]);
+    }
+    if (named && more)
+        APPEND(text, "; and less by %zu more", more);
+    if (named)
+        APPEND(text, ".");
+}
+
+/* "GPU 1 was idle", "GPUs 1, 2 were idle". */
+static void describe_idle(char *text, uint32_t gpus)
+{
+    bool is_one = !(gpus & (gpus - 1));
+    APPEND(text, is_one ? "GPU" : "GPUs");
+    for (const char *separator = ""; gpus; gpus &= gpus - 1, separator = ",")
+        APPEND(text, "%s %d", separator, __builtin_ctz(gpus));
+    APPEND(text, is_one ? " was idle" : " were idle");
 }
 
 /* Advises --memory of `run` only for a quota that `run` made. For any other it would add a second quota. */
@@ -69,18 +116,43 @@ static const char *where_to_raise(const struct diagnosis *diagnosis)
                                  : "where it was given: GPUQUOTA_MEMORY, a CDI preset or Slurm's shards";
 }
 
+/* A card is sold as a little more than CUDA can use, so a need just above that would name this very card. */
+static void suggest_gpu(char *fix, const struct diagnosis *diagnosis, uint64_t need)
+{
+    uint64_t size = diagnosis->gpu->id.size;
+    if (need > size + size / 10)
+        APPEND(fix, "use a GPU with more than %s.", SIZE(need));
+    else if (need <= size && diagnosis->others)
+        APPEND(fix, "use a GPU on which others leave more room.");
+    else
+        APPEND(fix, "use a larger GPU than this one.");
+}
+
 static void suggest_limit(char *fix, const struct diagnosis *diagnosis)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;
+    const struct gpu_snapshot *gpu = diagnosis->gpu;
     uint64_t need = max_u64(facts->used + facts->requested, facts->asked + diagnosis->totals.context);
+    uint64_t outer_limit = ancestors_limit(diagnosis->ancestors, 1, &gpu->id);
     if (facts->cause == CAUSE_OVERRUN)
-        need = max_u64(need, diagnosis->gpu->peak);
-    if (facts->cause == CAUSE_CARD_FULL || need > diagnosis->gpu->id.size)
-        APPEND(fix, "use a GPU with more than %s.", SIZE(need));
-    else if (facts->cause == CAUSE_OUTER_QUOTA_FULL || diagnosis->refusing_quota != diagnosis->quota)
-        APPEND(fix, "have the enclosing quota raised to at least %s.", flag_size(need).text);
+        need = max_u64(need, gpu->peak);
+    if (facts->cause == CAUSE_CARD_FULL || need >= gpu->id.size) {
+        suggest_gpu(fix, diagnosis, need);
+        return;
+    }
+    struct short_text size =
+        round_up(need, 64 * MIB) < gpu->id.size ? flag_size(need) : (struct short_text){"100%"};
+    if (facts->cause != CAUSE_OUTER_QUOTA_FULL && gpu->limit > facts->limit && gpu->limit >= need)
+        APPEND(fix, "try again: the limit has been raised since.");
+    else if (is_outer_full(diagnosis))
+        APPEND(fix, "have the enclosing quota raised to at least %s.", size.text);
+    else if (outer_limit < need)
+        APPEND(
+            fix,
+            "raise the limit to at least %s (%s), and have an enclosing quota raised too, which allows %s.",
+            size.text, where_to_raise(diagnosis), SIZE(outer_limit));
     else
-        APPEND(fix, "raise the limit to at least %s (%s).", flag_size(need).text, where_to_raise(diagnosis));
+        APPEND(fix, "raise the limit to at least %s (%s).", size.text, where_to_raise(diagnosis));
 }
 
 static void describe_strays(char *text, const struct holders *holders, const struct gpu_snapshot *gpu)
@@ -96,9 +168,69 @@ static void describe_strays(char *text, const struct holders *holders, const str
             APPEND(text, "%s %d", named > 1 ? "," : "", holder_rank(holder));
     if (named > NAMED_MAX)
         APPEND(text, " and %zu more", named - NAMED_MAX);
-    APPEND(text, " left %s of stray memory on %s, which is another rank's GPU (%s of contexts, %s of data).",
-           SIZE(totals.stray), gpu_label(&gpu->id).text, SIZE(totals.stray_context),
-           SIZE(totals.stray - totals.stray_context));
+    APPEND(text, " left %s of stray memory on %s, which is another rank's GPU", SIZE(totals.stray),
+           gpu_label(&gpu->id).text);
+    if (totals.stray_context) /* unknown for processes that have ended */
+        APPEND(text, " (%s of contexts, %s of data)", SIZE(totals.stray_context),
+               SIZE(totals.stray - totals.stray_context));
+    APPEND(text, ".");
+}
+
+static void suggest_own_gpus(char *fix)
+{
+    APPEND(fix, "select each rank's GPU before its first CUDA call (torch.cuda.set_device(local_rank)), and "
+                "load checkpoints with map_location=\"cpu\"; or show each rank one GPU with "
+                "CUDA_VISIBLE_DEVICES.");
+}
+
+static void describe_sharing(char *text, const struct diagnosis *diagnosis)
+{
+    APPEND(text, "%zu ranks were all on %s while ", diagnosis->totals.ranks,
+           gpu_label(&diagnosis->gpu->id).text);
+    describe_idle(text, diagnosis->details->idle_gpus);
+    APPEND(text, ".");
+}
+
+static void suggest_spreading(char *fix, const struct diagnosis *diagnosis)
+{
+    APPEND(fix,
+           "give each rank a GPU of its own: call torch.cuda.set_device(local_rank) before the first CUDA "
+           "call, and do not hard-code cuda:0. ");
+    APPEND(fix, diagnosis->quota->is_placed ? "Ask for as many GPUs with --gpus."
+                                            : "CUDA_VISIBLE_DEVICES, if it is set, must list them all.");
+}
+
+static void advise_on_uneven_ranks(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    int32_t rank = holder_rank(diagnosis->largest_rank);
+    APPEND(advice->cause, "rank %d held %s, while no other rank has held more than %s.", rank,
+           SIZE(diagnosis->largest_rank->process.used), SIZE(diagnosis->peer_peak));
+    APPEND(advice->fix,
+           "look for what rank %d alone does, such as evaluating, gathering results, saving a checkpoint "
+           "or taking longer inputs, and spread that over the ranks or move it to the CPU. Otherwise ",
+           rank);
+    suggest_limit(advice->fix, diagnosis);
+}
+
+static void advise_on_growth(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    APPEND(advice->cause, "the process's memory grew steadily, by %s in the last %s, which suggests a leak.",
+           SIZE(diagnosis->details->growth_bytes), duration_text(diagnosis->details->growth_ns).text);
+    APPEND(advice->fix,
+           "look for what each step keeps, such as tensors added to a list or a sum without .detach() or "
+           ".item(); gpuquota run --profile=memory.html shows which library grows. More memory only "
+           "delays a leak. If the growth is intended, ");
+    suggest_limit(advice->fix, diagnosis);
+}
+
+static void advise_on_full_quota(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    if (is_outer_full(diagnosis))
+        describe_outer(advice->cause, diagnosis);
+    APPEND(advice->cause, is_outer_full(diagnosis) ? " is full." : "the quota is full.");
+    APPEND(advice->fix, "%suse less memory (a smaller batch or model), or ",
+           diagnosis->neighbour_count ? "end another holder of that quota, " : "");
+    suggest_limit(advice->fix, diagnosis);
 }
 
 static void advise_on_card(struct advice *advice, const struct diagnosis *diagnosis)
@@ -116,7 +248,17 @@ static void advise_on_card(struct advice *advice, const struct diagnosis *diagno
     const struct gpu_snapshot *gpu = diagnosis->gpu;
     struct limits reserve = reserve_as_limits(&diagnosis->quota->limits.reserve);
     uint64_t reserved = amount_bytes(limits_value_on(&reserve, &gpu->id), gpu->id.size);
-    APPEND(advice->fix, "find the others with gpuquota top, and stop or limit them, or use another GPU. ");
+    if (diagnosis->neighbour_count)
+        APPEND(advice->fix, "have the others stopped or limited, ");
+    else if (diagnosis->others)
+        APPEND(advice->fix, "the job could not see the others; look for them with gpuquota top or nvidia-smi "
+                            "on the host. Otherwise ");
+    APPEND(advice->fix, "queue for room with --wait, or use another GPU");
+    if (diagnosis->details->idle_gpus) {
+        APPEND(advice->fix, ": ");
+        describe_idle(advice->fix, diagnosis->details->idle_gpus);
+    }
+    APPEND(advice->fix, ". ");
     if (!reserved)
         APPEND(advice->fix,
                "A limit reserves nothing, so a higher one will not help; --reserve keeps memory for a job.");
@@ -135,7 +277,7 @@ static void advise_on_contexts(struct advice *advice, const struct diagnosis *di
     const struct holder_totals *totals = &diagnosis->totals;
     APPEND(advice->cause, "the contexts of %zu processes take %s (up to %s each) before any data.",
            totals->with_context, SIZE(totals->context), SIZE(totals->largest_context));
-    if (totals->ranks)
+    if (totals->ranks > 1)
         APPEND(advice->fix,
                "if each rank should have a GPU of its own, select it before the first CUDA call. Otherwise ");
     APPEND(advice->fix,
@@ -153,10 +295,11 @@ static void advise_on_fraction(struct advice *advice, const struct diagnosis *di
            "%s of %s was in use by then, counting its own context.",
            gpu_label(&gpu->id).text, SIZE(gpu->peak),
            SIZE(ancestors_limit(diagnosis->ancestors, 0, &gpu->id)));
+    bool has_whole_card = ancestors_limit(diagnosis->ancestors, 0, &gpu->id) >= gpu->id.size;
     if (diagnosis->free_hundredths)
         APPEND(advice->fix, "pass --gpu-memory-utilization 0.%02d, the largest fraction that fits, or ",
                diagnosis->free_hundredths);
-    APPEND(advice->fix, "raise the limit.");
+    APPEND(advice->fix, has_whole_card ? "use a larger GPU than this one." : "raise the limit.");
 }
 
 static void advise_on_uncounted(struct advice *advice, const struct diagnosis *diagnosis)
@@ -184,10 +327,10 @@ static void give_reason(struct advice *advice, const struct diagnosis *diagnosis
 {
     switch (diagnosis->reason) {
     case REASON_QUOTA_FULL:
+        advise_on_full_quota(advice, diagnosis);
+        break;
     case REASON_CARD_TOO_SMALL:
-        APPEND(advice->cause, diagnosis->reason == REASON_QUOTA_FULL
-                                  ? "the quota is full."
-                                  : "this job needs more than the whole card.");
+        APPEND(advice->cause, "this job needs more than the whole card.");
         APPEND(advice->fix, "use less memory (a smaller batch or model), or ");
         suggest_limit(advice->fix, diagnosis);
         break;
@@ -220,19 +363,63 @@ static void give_reason(struct advice *advice, const struct diagnosis *diagnosis
         break;
     case REASON_STRAY_RANKS:
         describe_strays(advice->cause, &diagnosis->holders, diagnosis->gpu);
-        APPEND(advice->fix,
-               "select each rank's GPU before its first CUDA call (torch.cuda.set_device(local_rank)), and "
-               "load checkpoints with map_location=\"cpu\"; or show each rank one GPU with "
-               "CUDA_VISIBLE_DEVICES.");
+        suggest_own_gpus(advice->fix);
+        break;
+    case REASON_RANKS_SHARE_GPU:
+        describe_sharing(advice->cause, diagnosis);
+        suggest_spreading(advice->fix, diagnosis);
+        break;
+    case REASON_UNEVEN_RANKS:
+        advise_on_uneven_ranks(advice, diagnosis);
+        break;
+    case REASON_STEADY_GROWTH:
+        advise_on_growth(advice, diagnosis);
         break;
     default:
-        break;
+        return;
+    }
+    name_neighbours(advice->cause, diagnosis);
+}
+
+static void start_sentence(char *paragraph)
+{
+    if (*paragraph)
+        APPEND(paragraph, " Also, ");
+}
+
+static bool note_strays(struct advice *advice, const struct holders *holders)
+{
+    const struct holder *stray = holders->items, *end = stray + holders->count;
+    while (stray < end && !stray->home)
+        stray++;
+    if (stray == end)
+        return false;
+    start_sentence(advice->note);
+    describe_strays(advice->note, holders, stray->gpu);
+    start_sentence(advice->fix);
+    suggest_own_gpus(advice->fix);
+    return true;
+}
+
+/* These waste memory whether or not they have caused a failure, so they always get their fix. */
+static void note_misplaced_ranks(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    struct holders at_peak = {0};
+    if (diagnosis->reason != REASON_STRAY_RANKS && !note_strays(advice, &diagnosis->holders) &&
+        !diagnosis->failure && !diagnosis->holders.count && holders_at_peak(&at_peak, diagnosis->quota))
+        note_strays(advice, &at_peak);
+    free(at_peak.items);
+    if (diagnosis->reason != REASON_RANKS_SHARE_GPU && ranks_share_gpu(diagnosis)) {
+        start_sentence(advice->note);
+        describe_sharing(advice->note, diagnosis);
+        APPEND(advice->note, " If that is not intended, ");
+        suggest_spreading(advice->note, diagnosis);
     }
 }
 
-static void add_note(char *note, const struct diagnosis *diagnosis)
+static void add_note(struct advice *advice, const struct diagnosis *diagnosis)
 {
-    const struct holders *holders = &diagnosis->holders;
+    char *note = advice->note;
     const struct quota_snapshot *quota = diagnosis->quota;
     if (quota->has_uncounted && diagnosis->reason != REASON_CANNOT_COUNT) {
         APPEND(note, "%s: %s.", uncounted_summary(quota), quota->uncounted.reason);
@@ -240,10 +427,11 @@ static void add_note(char *note, const struct diagnosis *diagnosis)
         APPEND(note, "a quota inside this one refused a request of ");
         describe_process(note, refused_inside(quota));
         APPEND(note, ". Run gpuquota explain on that quota.");
+    } else if (diagnosis->outcome == OUTCOME_OUT_OF_MEMORY && diagnosis->failure &&
+               process_flags(quota, &diagnosis->failure->holders[0].process) & SLOT_EXITED_CLEANLY) {
+        APPEND(note, "the process exited with code 0, but launched no kernel after this failure.");
     }
-    for (size_t i = 0; diagnosis->reason != REASON_STRAY_RANKS && !*note && i < holders->count; i++)
-        if (holders->items[i].home)
-            describe_strays(note, holders, holders->items[i].gpu);
+    note_misplaced_ranks(advice, diagnosis);
     if (!*note && !diagnosis->reason && diagnosis->result.how == RUN_FAILED &&
         diagnosis->free_hundredths >= 0 && diagnosis->free_hundredths < 90)
         APPEND(note,
@@ -265,7 +453,7 @@ void advise(struct advice *advice, const struct diagnosis *diagnosis)
     } else if (diagnosis->reason == REASON_RECORD_LOST) {
         advise_on_lost_record(advice, diagnosis);
     }
-    add_note(advice->note, diagnosis);
+    add_note(advice, diagnosis);
 }
 
 void advise_briefly(const struct diagnosis *diagnosis)
@@ -277,6 +465,8 @@ void advise_briefly(const struct diagnosis *diagnosis)
     log_msg("%s", advice.event);
     log_msg("cause: %s", advice.cause);
     log_msg("fix: %s", advice.fix);
+    if (*advice.note)
+        log_msg("note: %s", advice.note);
     struct quota_name name = quota_name(diagnosis->quota->path);
     bool is_plain = !strchr(strrchr(diagnosis->quota->path, '/'), '%') && name.text[0] != '-';
     if (diagnosis->failure)

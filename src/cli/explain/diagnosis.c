@@ -9,9 +9,6 @@
 /* An error handler may still take a little memory. A program that takes this much has recovered. */
 #define RECOVERY_BYTES (64 * MIB)
 
-/* An upper bound on what the driver uses for each process without counting it to the process. */
-#define DRIVER_OVERHEAD (16 * MIB)
-
 #define VLLM_FRACTION 0.92 /* the highest default of any release */
 
 struct run_result run_result_of(const struct quota_snapshot *quota)
@@ -21,28 +18,33 @@ struct run_result run_result_of(const struct quota_snapshot *quota)
     return (struct run_result){quota->wait_status ? RUN_FAILED : RUN_SUCCEEDED, 0};
 }
 
-/* The process whose request failed must itself have gone on. The command's exit code alone is not enough,
- * since it may be another rank's or a wrapper script's. */
-static bool has_recovered(const struct diagnosis *diagnosis, const struct ledger_failure *failure)
+uint32_t process_flags(const struct quota_snapshot *quota, const struct process_id *process)
 {
-    const struct quota_snapshot *quota = diagnosis->quota;
-    bool is_alive = false, is_alone = true;
     uint32_t flags = 0;
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
-        for (size_t i = 0; i < gpu->process_count; i++) {
-            bool is_requester = same_process(&gpu->processes[i].id, &failure->holders[0].process);
-            is_alone &= is_requester;
-            is_alive |= is_requester && gpu->processes[i].alive;
-            flags |= is_requester ? gpu->processes[i].flags : 0;
-        }
+        for (size_t i = 0; i < gpu->process_count; i++)
+            flags |= same_process(&gpu->processes[i].id, process) ? gpu->processes[i].flags : 0;
+    return flags;
+}
+
+static bool is_alive(const struct quota_snapshot *quota, const struct process_id *process)
+{
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++)
+            if (same_process(&gpu->processes[i].id, process) && gpu->processes[i].alive)
+                return true;
+    return false;
+}
+
+/* The process whose request failed must itself have gone on to work. An exit code of 0 is not enough: a
+ * program may catch the error, print it and end. Nor is a launch, which its error handler may make. */
+static bool has_recovered(const struct quota_snapshot *quota, const struct ledger_failure *failure)
+{
+    const struct process_id *process = &failure->holders[0].process;
     uint64_t granted = failure->granted_after;
-    if (granted && (is_alive || granted >= min_u64(failure->facts.requested, RECOVERY_BYTES)))
-        return true;
-    /* The library of release 0.1.0 sets neither flag. Its process is taken for the command if it was alone.
-     */
-    bool exited_cleanly = flags & SLOT_HAS_FAILED ? flags & SLOT_EXITED_CLEANLY : flags && is_alone;
-    return exited_cleanly && diagnosis->result.how == RUN_SUCCEEDED &&
-           failure->facts.at >= quota->run_started_at;
+    uint32_t flags = process_flags(quota, process);
+    return (granted && granted >= min_u64(failure->facts.requested, RECOVERY_BYTES)) ||
+           (flags & SLOT_WORKED_ON && (flags & SLOT_EXITED_CLEANLY || is_alive(quota, process)));
 }
 
 /* Later grants are recorded only in a process's newest failure. */
@@ -63,7 +65,7 @@ static void choose_failure(struct diagnosis *diagnosis)
         enum outcome outcome = OUTCOME_OUT_OF_MEMORY;
         if (failure->facts.cause == CAUSE_OVERRUN)
             outcome = OUTCOME_OVER_LIMIT;
-        else if (is_superseded(quota, failure) || has_recovered(diagnosis, failure))
+        else if (is_superseded(quota, failure) || has_recovered(quota, failure))
             outcome = OUTCOME_RECOVERED;
         if (failure->facts.at >= diagnosis->result.since && outcome > diagnosis->outcome) {
             diagnosis->outcome = outcome;
@@ -142,55 +144,6 @@ static void find_refusing_quota(struct diagnosis *diagnosis)
     }
 }
 
-/* Looks for memory that the user did not mean to use, and without which the request would have fitted. */
-static enum reason find_waste(const struct diagnosis *diagnosis, uint64_t room, uint64_t missing)
-{
-    const struct failure_facts *facts = &diagnosis->failure->facts;
-    const struct holder_totals *totals = &diagnosis->totals;
-    uint64_t contexts = totals->context + (facts->kind == KIND_CONTEXT ? facts->requested : 0);
-    if (facts->asked > room)
-        return REASON_NONE;
-    if (totals->strays && totals->stray + (contexts - totals->context) >= missing)
-        return REASON_STRAY_RANKS;
-    if (totals->with_context > 1 && contexts >= room / 2 && contexts - totals->largest_context >= missing)
-        return REASON_MANY_CONTEXTS;
-    return REASON_NONE;
-}
-
-static enum reason reason_of_full_card(struct diagnosis *diagnosis)
-{
-    const struct failure_facts *facts = &diagnosis->failure->facts;
-    uint64_t size = diagnosis->gpu->id.size, own_room = saturating_sub(size, facts->used);
-    uint64_t free_bytes = facts->card_free == NO_LIMIT ? 0 : facts->card_free;
-    uint64_t outside = saturating_sub(own_room, free_bytes);
-    diagnosis->others = outside > DRIVER_OVERHEAD * (diagnosis->totals.processes + 1) ? outside : 0;
-    bool fits_alone = facts->requested <= own_room && facts->asked <= size;
-    if (fits_alone && diagnosis->others > diagnosis->totals.stray)
-        return REASON_CARD_FULL;
-    enum reason waste = find_waste(diagnosis, size, saturating_sub(facts->requested, free_bytes));
-    if (waste)
-        return waste;
-    return fits_alone && (diagnosis->others || facts->requested <= free_bytes) ? REASON_CARD_FULL
-                                                                               : REASON_CARD_TOO_SMALL;
-}
-
-static enum reason reason_of_failure(struct diagnosis *diagnosis)
-{
-    const struct failure_facts *facts = &diagnosis->failure->facts;
-    if (facts->cause == CAUSE_DRIVER_LIMIT)
-        return REASON_DRIVER_LIMIT;
-    if (facts->cause == CAUSE_CARD_FULL)
-        return reason_of_full_card(diagnosis);
-    if (diagnosis->gpu->is_closed)
-        return REASON_GPU_CLOSED;
-    uint64_t own_context = diagnosis->failure->holders[0].pages[KIND_CONTEXT] * LEDGER_PAGE;
-    if (own_context + (facts->kind == KIND_CONTEXT ? facts->requested : 0) > facts->limit)
-        return REASON_QUOTA_BELOW_CONTEXT;
-    enum reason waste =
-        find_waste(diagnosis, facts->limit, saturating_sub(facts->used + facts->requested, facts->limit));
-    return waste ? waste : REASON_QUOTA_FULL;
-}
-
 static double wanted_fraction(const char *command)
 {
     static const char *const flags[] = {"--gpu-memory-utilization", "--gpu_memory_utilization"};
@@ -235,12 +188,25 @@ static void check_fraction(struct diagnosis *diagnosis)
     }
 }
 
+/* The neighbours are those of the innermost quota of the process that failed, which may lie inside this one.
+ */
+static void take_details(struct diagnosis *diagnosis)
+{
+    const struct failure_details *details = diagnosis->details = failure_details(diagnosis->failure);
+    for (size_t i = 0; i < details->neighbour_count; i++)
+        if (!details->neighbours[i].process.pid ||
+            !failure_lists_process(diagnosis->failure, &details->neighbours[i].process))
+            diagnosis->neighbours[diagnosis->neighbour_count++] = details->neighbours[i];
+}
+
 bool diagnose(struct diagnosis *diagnosis, const struct quota_list *ancestors, struct run_result result)
 {
+    static const struct failure_details no_details;
     *diagnosis = (struct diagnosis){.ancestors = ancestors,
                                     .quota = ancestors->items,
                                     .refusing_quota = ancestors->items,
                                     .result = result,
+                                    .details = &no_details,
                                     .free_hundredths = -1};
     choose_failure(diagnosis);
     check_unrecorded(diagnosis);
@@ -249,14 +215,19 @@ bool diagnose(struct diagnosis *diagnosis, const struct quota_list *ancestors, s
             check_fraction(diagnosis);
         return holders_now(&diagnosis->holders, diagnosis->quota);
     }
-    if (diagnosis->failure->facts.cause == CAUSE_OUTER_QUOTA_FULL)
+    const struct ledger_failure *own = diagnosis->failure;
+    take_details(diagnosis);
+    if (own->facts.cause == CAUSE_OUTER_QUOTA_FULL)
         find_refusing_quota(diagnosis);
     diagnosis->gpu = snapshot_gpu_numbered(diagnosis->refusing_quota, diagnosis->failure->facts.gpu);
     if (!holders_at_failure(&diagnosis->holders, diagnosis->refusing_quota, diagnosis->failure))
         return false;
+    for (struct holder *holder = diagnosis->holders.items;
+         holder < diagnosis->holders.items + diagnosis->holders.count; holder++)
+        holder->is_outside = own != diagnosis->failure && !failure_lists_process(own, &holder->process.id);
     diagnosis->totals = holders_sum(&diagnosis->holders, diagnosis->gpu);
     if (diagnosis->outcome != OUTCOME_RECOVERED)
-        diagnosis->reason = reason_of_failure(diagnosis);
+        diagnosis->reason = find_reason(diagnosis);
     return true;
 }
 

@@ -95,7 +95,7 @@ bool holders_at_failure(struct holders *holders, const struct quota_snapshot *qu
     return true;
 }
 
-bool holders_now(struct holders *holders, const struct quota_snapshot *quota)
+static bool list_holders(struct holders *holders, const struct quota_snapshot *quota, bool at_peak)
 {
     size_t capacity = 1;
     for (size_t i = 0; i < quota->gpu_count; i++)
@@ -104,11 +104,57 @@ bool holders_now(struct holders *holders, const struct quota_snapshot *quota)
     if (!holders->items)
         return false;
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
-        for (size_t i = 0; i < gpu->process_count; i++)
-            if (gpu->processes[i].used)
-                holders->items[holders->count++] = (struct holder){gpu->processes[i], .gpu = gpu};
+        for (size_t i = 0; i < gpu->process_count; i++) {
+            struct holder holder = {gpu->processes[i], .gpu = gpu};
+            if (at_peak)
+                holder.process.used = holder.process.peak;
+            if (holder.process.used)
+                holders->items[holders->count++] = holder;
+        }
     sort_and_find_strays(holders);
     return true;
+}
+
+bool holders_now(struct holders *holders, const struct quota_snapshot *quota)
+{
+    return list_holders(holders, quota, false);
+}
+
+bool holders_at_peak(struct holders *holders, const struct quota_snapshot *quota)
+{
+    return list_holders(holders, quota, true);
+}
+
+bool failure_lists_process(const struct ledger_failure *failure, const struct process_id *process)
+{
+    for (size_t i = 0; i < failure->facts.holder_count; i++)
+        if (same_process(&failure->holders[i].process, process))
+            return true;
+    return false;
+}
+
+static bool is_rank_at_home(const struct holder *holder, const struct gpu_snapshot *gpu)
+{
+    return holder->gpu == gpu && holder_rank(holder) >= 0 && !holder->home && !holder->is_outside &&
+           (holder->asked || holder->process.used > holder->process.bytes[KIND_SHARED]);
+}
+
+static void sum_ranks(struct holder_totals *totals, const struct holders *holders,
+                      const struct gpu_snapshot *gpu)
+{
+    const struct holder *end = holders->items + holders->count;
+    int32_t asker = -1;
+    for (const struct holder *holder = holders->items; holder < end; holder++)
+        asker = holder->asked ? holder_rank(holder) : asker;
+    for (const struct holder *holder = holders->items; holder < end; holder++) {
+        if (!is_rank_at_home(holder, gpu))
+            continue;
+        const struct holder *first = holders->items;
+        while (!is_rank_at_home(first, gpu) || holder_rank(first) != holder_rank(holder))
+            first++;
+        totals->ranks += first == holder;
+        totals->of_other_ranks += holder_rank(holder) == asker ? 0 : holder->process.used;
+    }
 }
 
 struct holder_totals holders_sum(const struct holders *holders, const struct gpu_snapshot *gpu)
@@ -119,7 +165,6 @@ struct holder_totals holders_sum(const struct holders *holders, const struct gpu
             continue;
         uint64_t context = holder->process.bytes[KIND_CONTEXT];
         totals.processes++;
-        totals.ranks += holder_rank(holder) > 0;
         totals.with_context += context || holder->asked;
         totals.context += context;
         totals.largest_context = max_u64(totals.largest_context, context);
@@ -127,5 +172,6 @@ struct holder_totals holders_sum(const struct holders *holders, const struct gpu
         totals.stray += holder->home ? holder->process.used - holder->process.bytes[KIND_SHARED] : 0;
         totals.stray_context += holder->home ? context : 0;
     }
+    sum_ranks(&totals, holders, gpu);
     return totals;
 }

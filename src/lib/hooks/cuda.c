@@ -181,7 +181,7 @@ static CUresult destroy_green_context(CUresult (*real)(CUcontext), CUcontext gre
 
 #define ALWAYS true
 #define IF_TIMED compute_may_be_on()
-#define IF_PACED (priority_before_launch(), compute_may_be_on())
+#define IF_PACED (memory_before_launch(), priority_before_launch(), compute_may_be_on())
 #define IF_POOLS pools_are_in_use()
 #define IF_MANAGED managed_is_in_use()
 

@@ -51,16 +51,6 @@ static void allocate_on_unknown_gpu(struct request *request)
         free_and_refuse(request);
 }
 
-static void record_driver_failure(const struct request *request, const struct allocation *allocation,
-                                  enum failure_cause cause)
-{
-    uint64_t card_free = gpu_free_bytes(rm_client_of(request), request->object);
-    runtime_lock();
-    gpu_reap(allocation->account->client->hierarchy, allocation->account->gpu, request->fd, REAP_NOW);
-    oom_driver_failed(allocation, cause, card_free);
-    runtime_unlock();
-}
-
 /* True if the memory now exists and is charged. */
 static bool charge_and_forward(struct request *request, struct allocation *allocation)
 {
@@ -71,8 +61,8 @@ static bool charge_and_forward(struct request *request, struct allocation *alloc
     }
     enum request_result result = reserve_forward_allocation(allocation->account, request);
     if (result == REQUEST_CARD_FULL || result == REQUEST_CGROUP_FULL)
-        record_driver_failure(request, allocation,
-                              result == REQUEST_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT);
+        oom_driver_failed(allocation, request,
+                          result == REQUEST_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT);
     if (result != REQUEST_DONE)
         return false;
     /* The driver may have rounded the size up further than expected. */

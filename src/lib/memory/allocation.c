@@ -72,14 +72,16 @@ static enum charge_result charge_level(const struct allocation *allocation, cons
         sleep_ns(MILLISECOND);
         runtime_lock();
     }
-
-    if (result == CHARGE_REFUSED) {
-        oom_quota_full(allocation, level, only_warns, bytes, full_limit,
-                       totals.used + totals.pending + promised);
-        if (only_warns)
-            result = ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, NO_LIMIT, &totals);
-    }
     runtime_unlock();
+    if (result != CHARGE_REFUSED)
+        return result;
+
+    oom_quota_full(allocation, level, only_warns, bytes, full_limit, totals.used + totals.pending + promised);
+    if (only_warns) {
+        runtime_lock();
+        result = ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, NO_LIMIT, &totals);
+        runtime_unlock();
+    }
     return result;
 }
 
@@ -105,9 +107,7 @@ static bool await_room_in_total(const struct allocation *allocation, int index, 
             break;
         if (only_warns || use.bytes + bytes > total + use.pending + exiting ||
             clock_ns(CLOCK_MONOTONIC) > deadline) {
-            runtime_lock();
             oom_total_full(allocation, level, only_warns, bytes, total, use.bytes);
-            runtime_unlock();
             return false;
         }
     }
@@ -194,9 +194,7 @@ void allocation_commit(struct allocation *allocation, uint64_t bytes)
     allocation->pending = 0;
     allocation->bytes = bytes;
     allocation_announce(allocation, &caller);
-    FOR_EACH_LEVEL (level, allocation->account)
-        if (level->last_failure)
-            ledger_note_grant(level->ledger, level->last_failure, bytes);
+    oom_note_grant(allocation);
     runtime_unlock();
     reserve_balance(allocation->account);
     frameworks_note(allocation);

@@ -74,7 +74,7 @@ bool refund_token_spend(struct refund_token token, bool is_owner);
 
 void refund_tokens_after_fork(void);
 
-/* ---- oom.c; locked */
+/* ---- oom.c */
 
 /* The quota at this level is full. Prints at most one line a minute. */
 void oom_quota_full(const struct allocation *allocation, const struct level *full, bool only_warns,
@@ -85,9 +85,20 @@ void oom_total_full(const struct allocation *allocation, const struct level *ful
                     uint64_t requested, uint64_t total, uint64_t used);
 
 /* The quota had room, but the driver had none. The program reports that itself. */
-void oom_driver_failed(const struct allocation *allocation, enum failure_cause cause, uint64_t card_free);
+void oom_driver_failed(const struct allocation *allocation, const struct request *request,
+                       enum failure_cause cause);
+
+/* Locked. After a charge. */
+void oom_note_grant(const struct allocation *allocation);
 
 void oom_after_fork(void);
+
+/* ---- survey.c. These fill in the neighbours and the idle GPUs. */
+
+void survey_card(struct failure_details *details, const struct account *account,
+                 const struct request *request, uint64_t card_free);
+void survey_quota(struct failure_details *details, const struct account *account, const struct level *full,
+                  bool is_total);
 
 /* ---- sharing.c */
 

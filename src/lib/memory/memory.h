@@ -4,6 +4,8 @@
  *   allocation.c    charging, refusing and refunding one allocation
  *   refund_token.c  keeps a parent and a forked child from both refunding an allocation
  *   oom.c           the record and the message of a failed request
+ *   survey.c        who else has memory when a request fails, and which GPUs are idle
+ *   growth.c        whether the process's memory has grown steadily
  *   sharing.c       exports, imports and duplicates
  *   managed.c       managed memory, which is counted at the CUDA calls
  *   pools.c         managed memory pools, likewise
@@ -33,6 +35,16 @@ extern void (*memory_listener)(const struct account *account, bool is_charge);
 
 /* If set, the unified memory driver's requests are dispatched too, since they can fail for want of memory. */
 extern atomic_bool memory_may_be_reserved;
+
+/* A launch shows that the process went on to work after a failure, or worked while its memory grew. */
+extern atomic_bool memory_awaits_launch;
+void memory_note_launch(void);
+
+static inline void memory_before_launch(void)
+{
+    if (atomic_load_explicit(&memory_awaits_launch, memory_order_relaxed))
+        memory_note_launch();
+}
 
 /* ---- Queries */
 

@@ -92,6 +92,15 @@ uint64_t gpu_free_bytes(struct rm_client rm, uint32_t handle)
     return owner && rm_gpu_memory(rm, device, subdevice, &size, &free_bytes) ? free_bytes : NO_LIMIT;
 }
 
+uint32_t gpu_subdevice(struct rm_client rm, uint32_t handle)
+{
+    runtime_lock();
+    const struct handle *owner = handle_device(handle_find(rm.client, handle));
+    uint32_t subdevice = owner ? owner->device.subdevice : 0;
+    runtime_unlock();
+    return subdevice;
+}
+
 uint64_t gpu_limits(struct hierarchy *hierarchy, const struct gpu *gpu, uint64_t limits[LEVELS_MAX])
 {
     uint64_t tightest = hierarchy_limits(hierarchy, &gpu->id, limits), parent_limit = gpu->id.size;

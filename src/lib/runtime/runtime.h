@@ -111,6 +111,9 @@ struct gpu *gpu_of_handle(struct rm_client rm, uint32_t handle);
 /* The real free memory of that GPU, or NO_LIMIT if the driver does not say. */
 uint64_t gpu_free_bytes(struct rm_client rm, uint32_t handle);
 
+/* The subdevice of that GPU in the same client, or 0. */
+uint32_t gpu_subdevice(struct rm_client rm, uint32_t handle);
+
 /* Fills in each level's limit, or NO_LIMIT, and returns the tightest. Needs no lock. */
 uint64_t gpu_limits(struct hierarchy *hierarchy, const struct gpu *gpu, uint64_t limits[LEVELS_MAX]);
 
