@@ -374,6 +374,8 @@ def test_a_users_quota_has_their_name_and_total(host):
     pid = hold(host.worker(user="alice"), 2)
     row = rf"^  alice +{pid} alice .* 8 GiB .*\(12 GiB on all GPUs\) "
     assert re.search(row, host.cli("top").stdout, re.M)
+    hold(host.worker(user="alice"), 2)
+    assert re.search(r"^  alice .*GPUs\)$", host.cli("top").stdout, re.M)
 
 
 def test_no_color(machine, terminal):

@@ -52,10 +52,13 @@ int canvas_put_up_to(struct canvas *canvas, const char *style, const char *text,
     size_t bytes = text_fit(safe, &cells);
     if (bytes == 0)
         return 0;
+    size_t blanks = 0;
+    while (blanks < bytes && safe[bytes - 1 - blanks] == ' ')
+        blanks++;
     bool is_styled = *style && canvas->display.has_colour && !canvas->is_highlighted;
-    fprintf(canvas->out, "%*s%s%.*s%s", canvas->spaces, "", is_styled ? style : "", (int)bytes, safe,
-            is_styled ? RESET : "");
-    canvas->spaces = 0;
+    fprintf(canvas->out, "%*s%s%.*s%s", canvas->spaces, "", is_styled ? style : "", (int)(bytes - blanks),
+            safe, is_styled ? RESET : "");
+    canvas->spaces = (int)blanks;
     canvas->room -= cells;
     return cells;
 }
