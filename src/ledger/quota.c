@@ -17,10 +17,7 @@ void ledger_parent(const struct ledger *ledger, char path[LEDGER_PATH])
 static void store_command(struct ledger_run *run, char *const *command)
 {
     char text[sizeof run->command] = "";
-    for (; *command; command++) {
-        size_t length = strlen(text);
-        str_format(text + length, sizeof text - length, "%s%s", length ? " " : "", *command);
-    }
+    str_join(text, sizeof text, command);
     memcpy(run->command, text, sizeof text);
 }
 

@@ -54,6 +54,13 @@ char *str_keep(const char *text)
     return start + size <= sizeof room ? memcpy(room + start, text, size) : strdup(text);
 }
 
+void str_join(char *to, size_t size, char *const *words)
+{
+    *to = '\0';
+    for (size_t length = 0; *words && length + 1 < size; words++, length += strlen(to + length))
+        str_format(to + length, size - length, "%s%s", length ? " " : "", *words);
+}
+
 bool str_starts_with(const char *text, const char *prefix)
 {
     return strncmp(text, prefix, strlen(prefix)) == 0;

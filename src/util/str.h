@@ -18,6 +18,9 @@ struct short_text size_text(uint64_t bytes);
 bool str_copy(char *to, size_t size, const char *from);
 bool str_format(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
+/* The words, up to NULL, with spaces between them, and cut to fit. */
+void str_join(char *to, size_t size, char *const *words);
+
 /* A copy that is never freed, or NULL. Short ones avoid malloc, whose set-up would slow every process. */
 char *str_keep(const char *text);
 

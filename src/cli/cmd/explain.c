@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "cli/explain/explain.h"
+#include "cli/history/recall.h"
 #include "config/env.h"
 #include "util/math.h"
 
@@ -41,16 +41,34 @@ static bool explain_quota(const char *path, bool as_json, struct error *error)
     return done;
 }
 
+static bool explain(const char *name, bool as_json, struct error *error)
+{
+    char path[LEDGER_PATH];
+    enum selection_result result = select_quota(name, path, error);
+    bool may_recall =
+        (result == SELECTED_BY_DEFAULT || result == SELECTION_EMPTY) && lookup_includes(geteuid());
+    json_t *entry = !may_recall ? NULL
+                    : name      ? history_find(name)
+                                : history_find_relevant(result == SELECTION_EMPTY);
+    if (entry) {
+        struct page page = screen_page();
+        bool done = history_explain(entry, as_json ? NULL : &page, error);
+        json_decref(entry);
+        return done;
+    }
+    if (may_recall && name && str_starts_with(error->text, "there is no quota named"))
+        return fail(error, "%s, and gpuquota history your past runs", error->text);
+    return result <= SELECTED_BY_DEFAULT && explain_quota(path, as_json, error);
+}
+
 static int explain_main(const struct command *command, int argc, char **argv)
 {
     bool as_json = false;
     char **operands = parse_options(command, argc, argv, &as_json);
     if (!operands || !config_is_valid())
         return EXIT_USAGE;
-    const char *name = operands[0];
-    char path[LEDGER_PATH];
     struct error error;
-    bool done = select_quota(name, path, &error) && explain_quota(path, as_json, &error);
+    bool done = explain(operands[0], as_json, &error);
     if (!done)
         log_msg("%s", error.text);
     return done ? 0 : EXIT_TROUBLE;
@@ -61,9 +79,9 @@ const struct command explain_command = {
     .summary = "Say who held the memory when it ran out, why, and what to do.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes =
-        NAME_NOTE "The default is the quota that this shell is in, or else the most relevant recent one, "
-                  "of yours or of the --user.",
+    .notes = NAME_NOTE "It may also be a run that gpuquota history lists. The default is the quota that this "
+                       "shell is in, or else the most relevant recent one, "
+                       "of yours or of the --user.",
     .groups = {{&lookup_options, 0}, {&json_option, 0}},
     .main = explain_main,
 };

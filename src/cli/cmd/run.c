@@ -9,6 +9,7 @@
 #include "cli/run/supervise.h"
 #include "cli/run/unmetered_scan.h"
 #include "quota/paths.h"
+#include "util/file.h"
 
 struct run {
     struct job job;
@@ -62,6 +63,7 @@ static bool enter(struct run *run, char **command, struct error *error)
         !job_start_observer(&run->job, error) || !job_quota_enter(&run->quota, ctx, error))
         return false;
     claim_init(&run->quota.claim, &run->quota.ledger);
+    history_entry_init(&run->quota.history, &run->quota.ledger, run->quota.name, command);
     warn_if_unlimitable(command[0]);
     if (run->admission.waits)
         warn_if_missing(command[0]);
@@ -70,13 +72,20 @@ static bool enter(struct run *run, char **command, struct error *error)
 
 static int give_up(struct run *run, struct admission_result result, const struct error *error)
 {
+    static const char *const reasons[] = {[ADMISSION_NO_ROOM] = "there was no room",
+                                          [ADMISSION_TIMED_OUT] = "--wait-timeout ran out",
+                                          [ADMISSION_INTERRUPTED] = "a signal ended its wait"};
+    int status = result.how == ADMISSION_INTERRUPTED
+                     ? W_EXITCODE(0, result.signal)
+                     : W_EXITCODE(result.how == ADMISSION_TIMED_OUT ? EXIT_TIMED_OUT : EXIT_NOT_RUN, 0);
     if (result.how == ADMISSION_FAILED)
         log_msg("%s", error->text);
     job_quota_discard(&run->quota);
     supervise_finish(&run->job, true);
-    if (result.how == ADMISSION_INTERRUPTED)
-        return exit_like(W_EXITCODE(0, result.signal));
-    return result.how == ADMISSION_TIMED_OUT ? EXIT_TIMED_OUT : EXIT_NOT_RUN;
+    history_entry_end(&run->quota.history, status);
+    history_entry_write_unstarted(&run->quota.history,
+                                  result.how == ADMISSION_FAILED ? error->text : reasons[result.how]);
+    return exit_like(status);
 }
 
 static bool start(struct run *run, char **command, struct error *error)
@@ -89,6 +98,8 @@ static bool start(struct run *run, char **command, struct error *error)
     if (!exit_report_prepare(&run->report, &run->quota.ledger, error))
         return false;
     ledger_note_run_start(&run->quota.ledger, command);
+    run->quota.ledger_fd = file_open(run->quota.ledger.path, O_RDONLY | O_UNTRUSTED, 0);
+    run->quota.history.started_at = clock_ns(CLOCK_REALTIME);
     if (!supervise_start(&run->job, &run->quota, error))
         return false;
     if (run->report.has_profile) {
@@ -134,7 +145,8 @@ static int run_main(const struct command *command, int argc, char **argv)
     }
     bool has_driver = unmetered_scan_init(&run.scan, run.quota.link.library);
     struct job_result result = supervise_wait(&run.job, &run.quota, has_driver ? &run.scan : NULL);
-    bool is_written = exit_report_write(&run.report, &run.quota.ledger, result.wait_status);
+    bool is_written = exit_report_write(&run.report, &run.quota, result.wait_status);
+    job_quota_write_history(&run.quota);
     if (has_driver)
         warn_if_idle(&run, result);
     job_quota_close(&run.quota, result.has_survivors);

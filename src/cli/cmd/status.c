@@ -13,6 +13,11 @@
 #include "node/scan.h"
 #include "util/array.h"
 #include "util/clock.h"
+#include "util/math.h"
+
+enum {
+    PAST_RUNS_SHOWN = 5
+};
 
 struct status {
     bool as_json, lists_all;
@@ -120,6 +125,35 @@ static void print_record(const struct record *record)
     }
 }
 
+static bool is_past_run(const struct quota_snapshot *quota)
+{
+    return !quota->active && quota->run_ended_at && !quota->has_uncounted;
+}
+
+static void print_past_run(const struct quota_snapshot *quota)
+{
+    uint64_t peak = 0, refusals = 0;
+    for (size_t i = 0; i < quota->gpu_count; i++) {
+        peak = max_u64(peak, quota->gpus[i].peak);
+        refusals += quota->gpus[i].refusals + quota->gpus[i].driver_failures;
+    }
+    print_name(quota_label(quota->path).text, quota->owner, quota->owner != geteuid(), "ended");
+    printf("%s, peak %s, %" PRIu64 " refused: %s\n", wait_status_text(quota->wait_status).text,
+           size_text(peak).text, refusals, quota->command);
+}
+
+/* A sweep leaves many, which would push the active ones off the screen. */
+static void print_past_runs(const struct quota_list *list)
+{
+    size_t count = 0;
+    for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++)
+        if (is_past_run(quota) && ++count <= PAST_RUNS_SHOWN)
+            print_past_run(quota);
+    if (count > PAST_RUNS_SHOWN)
+        printf("%zu more %s ended. gpuquota history lists your past runs.\n", count - PAST_RUNS_SHOWN,
+               count - PAST_RUNS_SHOWN == 1 ? "has" : "have");
+}
+
 static void print_text(const struct status *status)
 {
     const struct quota_list *list = &status->list;
@@ -129,7 +163,11 @@ static void print_text(const struct status *status)
         printf("No quotas. Start one with: gpuquota run --memory 4G -- COMMAND\n%s",
                status->lists_all ? "" : "To see other users' and containers': gpuquota status --all\n");
     for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++) {
+        if (!status->name && is_past_run(quota))
+            continue;
         print_heading(status, quota);
+        if (*quota->command)
+            printf("  command: %s\n", quota->command);
         print_wait(stdout, quota, &status->records);
         print_uncounted(stdout, quota);
         print_total(quota);
@@ -139,6 +177,8 @@ static void print_text(const struct status *status)
     }
     for (size_t i = 0; i < status->other_count; i++)
         print_record(&status->records.items[status->others[i]]);
+    if (!status->name)
+        print_past_runs(list);
 }
 
 static void print_json(const struct status *status)

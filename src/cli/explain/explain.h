@@ -202,6 +202,16 @@ void json_explanation(struct json *json, const struct diagnosis *diagnosis, cons
 const char *outcome_name(enum outcome outcome);
 const char *reason_name(enum reason reason); /* NULL for none */
 
+/* A failure that is older does not decide what `explain` is about. */
+#define RECENT (3600 * SECOND)
+
+enum selection_result {
+    SELECTED,
+    SELECTED_BY_DEFAULT, /* none was named, and none has a recent failure */
+    SELECTION_EMPTY,
+    SELECTION_FAILED,
+};
+
 /* The argument is a quota's name, a ledger's path, a directory that holds ledgers, or NULL. If several quotas
- * fit, it takes the one with the most serious recent failure. */
-bool select_quota(const char *argument, char path[LEDGER_PATH], struct error *error);
+ * fit, it takes the one with the most serious recent failure. The last two results come with an error. */
+enum selection_result select_quota(const char *argument, char path[LEDGER_PATH], struct error *error);

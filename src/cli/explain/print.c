@@ -1,7 +1,5 @@
 #include "cli/explain/explain.h"
 
-#include <sys/wait.h>
-
 #include "cli/output/text.h"
 #include "util/clock.h"
 #include "util/math.h"
@@ -38,10 +36,8 @@ static void print_heading(const struct page *page, const struct quota_snapshot *
     FILE *out = page->out;
     fprintf(out, "Quota %s (%s", quota_label(quota->path).text,
             quota->active && !quota->is_waiting ? "active" : quota_state_name(quota));
-    if (quota->run_ended_at && WIFSIGNALED(quota->wait_status))
-        fprintf(out, ", signal %d", WTERMSIG(quota->wait_status));
-    else if (quota->run_ended_at)
-        fprintf(out, ", exit code %d", WEXITSTATUS(quota->wait_status));
+    if (quota->run_ended_at)
+        fprintf(out, ", %s", wait_status_text(quota->wait_status).text);
     fprintf(out, ")%s%s\n", *quota->command ? ": " : "", quota->command);
     if (!page->is_live)
         return;

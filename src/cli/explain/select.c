@@ -10,8 +10,6 @@
 #include "node/walk.h"
 #include "util/clock.h"
 
-#define RECENT (3600 * SECOND)
-
 enum {
     DEPTH_MAX = 2
 };
@@ -44,7 +42,7 @@ static int relevance(const struct quota_list *list, struct quota_snapshot *quota
                                                                : quota->gpu_count > 0 || quota->has_uncounted;
 }
 
-static bool choose(struct quota_list *list, char path[LEDGER_PATH], struct error *error)
+static enum selection_result choose(struct quota_list *list, char path[LEDGER_PATH], struct error *error)
 {
     const struct quota_snapshot *best = NULL;
     int best_relevance = 0;
@@ -57,12 +55,18 @@ static bool choose(struct quota_list *list, char path[LEDGER_PATH], struct error
             best_relevance = found;
         }
     }
-    bool found = list->unreadable && best_relevance < OUTCOME_OVER_LIMIT
-                     ? fail(error, "a ledger cannot be read, so its job's GPU memory may have been refused; "
-                                   "remove it, or name another quota to explain")
-                     : best && str_copy(path, LEDGER_PATH, best->path);
+    enum selection_result result = best_relevance >= OUTCOME_OVER_LIMIT ? SELECTED
+                                   : best                               ? SELECTED_BY_DEFAULT
+                                                                        : SELECTION_EMPTY;
+    if (best)
+        str_copy(path, LEDGER_PATH, best->path);
+    if (result != SELECTED && list->unreadable) {
+        fail(error, "a ledger cannot be read, so its job's GPU memory may have been refused; "
+                    "remove it, or name another quota to explain");
+        result = SELECTION_FAILED;
+    }
     quotas_free(list);
-    return found;
+    return result;
 }
 
 struct selection {
@@ -87,18 +91,23 @@ static bool find_at_path(const char *argument, char path[LEDGER_PATH], struct er
     struct selection candidates = {.error = error};
     fail(error, "there is no ledger in %s, nor up to %d levels below it", argument, DEPTH_MAX);
     walk_ledgers(absolute, &(struct walk){add_candidate, &candidates, DEPTH_MAX, .flags = WALK_ANY_NAME});
-    return choose(&candidates.list, path, error);
+    return choose(&candidates.list, path, error) <= SELECTED_BY_DEFAULT;
 }
 
-bool select_quota(const char *argument, char path[LEDGER_PATH], struct error *error)
+static bool find_named(const char *argument, char path[LEDGER_PATH], struct error *error)
 {
-    if (argument && *argument == '/')
+    if (*argument == '/')
         return find_at_path(argument, path, error);
+    return find_quota(argument, path, error) ||
+           (access(argument, F_OK) == 0 && find_at_path(argument, path, error));
+}
+
+enum selection_result select_quota(const char *argument, char path[LEDGER_PATH], struct error *error)
+{
     if (argument)
-        return find_quota(argument, path, error) ||
-               (access(argument, F_OK) == 0 && find_at_path(argument, path, error));
+        return find_named(argument, path, error) ? SELECTED : SELECTION_EMPTY;
     if (default_ledger(path))
-        return true;
+        return SELECTED;
     struct quota_list list = {0};
     quotas_add_all(&list, SNAPSHOT_FAILURES);
     fail(error, "there is no quota to explain; start the job with gpuquota run -- COMMAND");

@@ -1,6 +1,7 @@
 #include "cli/output/text.h"
 
 #include <inttypes.h>
+#include <sys/wait.h>
 
 #include "config/parse.h"
 #include "config/settings.h"
@@ -81,6 +82,14 @@ void print_uncounted(FILE *out, const struct quota_snapshot *quota)
 {
     if (quota->has_uncounted)
         fprintf(out, "  warning: %s: %s\n", uncounted_summary(quota), quota->uncounted.reason);
+}
+
+struct short_text wait_status_text(int wait_status)
+{
+    struct short_text result;
+    str_format(result.text, sizeof result.text, "%s %d", WIFSIGNALED(wait_status) ? "signal" : "exit code",
+               WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : WEXITSTATUS(wait_status));
+    return result;
 }
 
 struct short_text number_text(int number)

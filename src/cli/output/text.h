@@ -43,5 +43,8 @@ void print_process(struct process_table *table, const struct process_snapshot *p
 /* In parentheses if it is a PID of a namespace that the reader cannot see into; "-" for no process. */
 struct short_text pid_text(const struct process_snapshot *process);
 
+/* "exit code 1" or "signal 9". */
+struct short_text wait_status_text(int wait_status);
+
 /* "-" for a negative number. */
 struct short_text number_text(int number);

@@ -4,12 +4,8 @@
 
 #include "cli/explain/explain.h"
 #include "cli/run/report.h"
-#include "cli/run/setup.h"
-#include "hami/read.h"
 #include "ledger/profile_format.h"
-#include "util/array.h"
 #include "util/clock.h"
-#include "util/file.h"
 
 static bool is_report_or_profile(const char *start)
 {
@@ -55,7 +51,6 @@ bool exit_report_check(struct exit_report *report, char *const *command, struct 
 bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error)
 {
     report->started_at = clock_ns(CLOCK_REALTIME);
-    report->ledger_fd = file_open(ledger->path, O_RDONLY | O_UNTRUSTED, 0);
     if (report->has_report)
         ledger_change_limits(ledger, &(struct limits){.options[OPTION_TIMING] = OPTION_ON}, LIMITS_UPDATE);
     return !report->has_profile || recorder_open(&report->recorder, ledger, error);
@@ -109,26 +104,7 @@ static void explain_failure(const struct quota_list *quotas, int64_t since)
     diagnosis_free(&diagnosis);
 }
 
-/* Processes that started after the deletion were refused, or joined a new ledger of the same name. */
-static bool read_deleted(const struct exit_report *report, const struct ledger *ledger,
-                         struct quota_list *quotas, struct error *error)
-{
-    *quotas = (struct quota_list){0};
-    struct quota_snapshot *snapshot =
-        ledger_gpu_count(ledger) ? ARRAY_PUSH(quotas->items, quotas->count) : NULL;
-    if (!snapshot)
-        return fail(error, "the ledger %s was deleted while the job ran, so the job's GPU use is unknown",
-                    ledger->path);
-    if (report->has_report || report->has_profile)
-        log_msg(
-            "warning: the ledger %s was deleted while the job ran; processes that opened a GPU after that "
-            "are missing from the report",
-            ledger->path);
-    return snapshot_read_fd(snapshot, report->ledger_fd, locate_ledger(ledger->path), control_file(),
-                            SNAPSHOT_FAILURES, error);
-}
-
-bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status)
+bool exit_report_write(struct exit_report *report, const struct job_quota *quota, int wait_status)
 {
     double seconds = (double)(clock_ns(CLOCK_REALTIME) - report->started_at) / SECOND;
     bool is_wanted = report->has_report || report->has_profile;
@@ -138,13 +114,17 @@ bool exit_report_write(struct exit_report *report, const struct ledger *ledger, 
         recorder_stop(&report->recorder);
     struct quota_list quotas;
     struct error error;
-    if (!(ledger_was_deleted(ledger) ? read_deleted(report, ledger, &quotas, &error)
-                                     : ancestors_read(&quotas, ledger->path, &error))) {
+    if (!job_quota_read(quota, &quotas, &error)) {
         if (is_wanted)
             log_msg("%s", error.text);
         quotas_free(&quotas);
         return !is_wanted;
     }
+    if (is_wanted && ledger_was_deleted(&quota->ledger))
+        log_msg(
+            "warning: the ledger %s was deleted while the job ran; processes that opened a GPU after that "
+            "are missing from the report",
+            quota->ledger.path);
     if (report->prints_report)
         report_as_text(stderr, &quotas, seconds);
     bool is_written = write_outputs(report, &quotas, seconds, wait_status != 0);

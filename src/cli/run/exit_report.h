@@ -2,6 +2,7 @@
 #pragma once
 #include "cli/output/file.h"
 #include "cli/profile/profile.h"
+#include "cli/run/setup.h"
 
 struct exit_report {
     bool prints_report, has_report, has_profile;
@@ -11,7 +12,6 @@ struct exit_report {
         bool is_profile;
     } outputs[OUTPUTS_MAX];
     struct recorder recorder;
-    int ledger_fd;      /* still readable if the ledger is deleted */
     int64_t started_at; /* nanoseconds since 1970 */
 };
 
@@ -25,4 +25,4 @@ bool exit_report_check(struct exit_report *report, char *const *command, struct 
 bool exit_report_prepare(struct exit_report *report, struct ledger *ledger, struct error *error);
 
 /* Returns false, after a message, if a file could not be written. */
-bool exit_report_write(struct exit_report *report, const struct ledger *ledger, int wait_status);
+bool exit_report_write(struct exit_report *report, const struct job_quota *quota, int wait_status);

@@ -82,15 +82,18 @@ static void detach(struct keeper *keeper)
 void record_command_end(struct job_quota *quota, int wait_status, bool has_survivors)
 {
     ledger_note_run_end(&quota->ledger, wait_status);
+    history_entry_end(&quota->history, wait_status);
     if (has_survivors)
         preload_link_repair(&quota->link, &quota->settings);
     else
         preload_link_release(&quota->link);
 }
 
+/* The ledger is still open if `run` has been killed, or has ended before the job's last process. */
 static _Noreturn void finish(struct keeper *keeper)
 {
     if (ledger_is_open(&keeper->quota->ledger)) {
+        job_quota_write_history(keeper->quota);
         preload_link_release(&keeper->quota->link);
         job_quota_close(keeper->quota, false);
     }

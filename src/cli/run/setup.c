@@ -11,6 +11,7 @@
 #include "config/parse.h"
 #include "hami/read.h"
 #include "quota/paths.h"
+#include "util/array.h"
 #include "util/clock.h"
 #include "util/file.h"
 #include "util/hash.h"
@@ -190,6 +191,31 @@ bool job_quota_open(struct job_quota *quota, struct error *error)
     return quota_path(&quota->settings, quota->name, path, error) &&
            preload_link_init(&quota->link, path, error) &&
            ledger_open(&quota->ledger, locate_ledger(path), NULL, error);
+}
+
+/* Processes that started after a deletion were refused, or joined a new ledger of the same name. */
+bool job_quota_read(const struct job_quota *quota, struct quota_list *quotas, struct error *error)
+{
+    const char *path = quota->ledger.path;
+    if (!ledger_was_deleted(&quota->ledger))
+        return ancestors_read(quotas, path, error);
+    *quotas = (struct quota_list){0};
+    struct quota_snapshot *snapshot = ARRAY_PUSH(quotas->items, quotas->count);
+    if (snapshot && !snapshot_read_fd(snapshot, quota->ledger_fd, locate_ledger(path), control_file(),
+                                      SNAPSHOT_FAILURES, error))
+        return false;
+    return (snapshot && snapshot->gpu_count) ||
+           fail(error, "the ledger %s was deleted while the job ran, so the job's GPU use is unknown", path);
+}
+
+void job_quota_write_history(const struct job_quota *quota)
+{
+    struct quota_list quotas;
+    struct error error;
+    if (!*quota->history.directory)
+        return;
+    history_entry_write(&quota->history, job_quota_read(quota, &quotas, &error) ? &quotas : NULL, error.text);
+    quotas_free(&quotas);
 }
 
 bool ledger_was_deleted(const struct ledger *ledger)

@@ -119,6 +119,12 @@ static void stand_in_for_keeper(struct job_claim *claim, struct pollfd *polled, 
     set_signal_blocked(SIGBUS, true);
 }
 
+/* A run that dies with its keeper, or with the machine, is known by the entry that was written last. */
+static bool history_is_due(int64_t seconds)
+{
+    return seconds == 1 || seconds == 10 || seconds == 60 || seconds % 600 == 0;
+}
+
 struct job_result supervise_wait(struct job *job, struct job_quota *quota, struct unmetered_scan *scan)
 {
     sigset_t all;
@@ -126,6 +132,7 @@ struct job_result supervise_wait(struct job *job, struct job_quota *quota, struc
     struct pollfd polled[] = {{job->run_end, POLLIN, 0}, {signalfd(-1, &all, SFD_CLOEXEC), POLLIN, 0}};
     struct job_result result = {0};
     int64_t due = clock_ns(CLOCK_MONOTONIC) + SECOND;
+    int64_t seconds = 0;
     for (;;) {
         if (result.has_lost_keeper)
             stand_in_for_keeper(&quota->claim, polled, COUNT_OF(polled), due);
@@ -140,9 +147,12 @@ struct job_result supervise_wait(struct job *job, struct job_quota *quota, struc
         if (is_due) {
             if (scan)
                 unmetered_scan_run(scan);
+            if (history_is_due(++seconds))
+                job_quota_write_history(quota);
             due = clock_ns(CLOCK_MONOTONIC) + SECOND;
         }
     }
+    history_entry_end(&quota->history, result.wait_status);
     if (job->observer)
         kill(job->observer, SIGKILL);  /* it exits while the reports are written */
     set_signal_blocked(SIGBUS, false); /* its handler covers a truncated ledger */
