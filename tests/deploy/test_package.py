@@ -57,7 +57,8 @@ def check_installation(host, prefix, sources):
     assert output(host.run("/stage/gpuquota-sim", "--", *limited, user="alice")) == filled(3072)
     assert f'"{prefix}/lib/gpuquota/libgpuquota.so"' in output(host.run(f"{prefix}/bin/gpuquota", "cdi"))
     for pattern in SHARED_FILES:
-        (file,) = host.path(f"{prefix}/share").glob(pattern + "*")
+        share = host.path(f"{prefix}/share")
+        (file,) = *share.glob(pattern), *share.glob(pattern + ".gz")
         assert file.stat().st_size and file.stat().st_mode & 0o044 == 0o044
 
 
