@@ -135,8 +135,7 @@ static void change_total_and_gpus(struct ledger_header *header, const struct lim
         memcpy(header->allowed.gpus, limits->allowed.gpus, sizeof header->allowed.gpus);
         header->allowed.count = limits->allowed.count;
     }
-    atomic_thread_fence(memory_order_seq_cst);
-    header->allowed.is_given = limits->allowed.is_given;
+    __atomic_store_n(&header->allowed.is_given, limits->allowed.is_given, __ATOMIC_SEQ_CST);
 }
 
 /* Limits that an older release can express must hash as they do there, since both may share a ledger. */

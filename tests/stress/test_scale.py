@@ -60,7 +60,7 @@ def test_the_lock_tests_of_a_thousand_joins_are_linear(machine):
 def test_an_idle_profile_of_a_thousand_slots_takes_a_small_part_of_a_core(machine, tmp_path):
     job = machine.job("2G", flags=[f"--profile={tmp_path}/profile.json"])
     job(JOIN)
-    stat = Path(f"/proc/{job('os.getppid()')}/stat")
+    stat = Path(f"/proc/{job.process.pid}/stat")
     assert len(os.listdir(stat.parent / "task")) > 1, "this is not the process with the recorder's thread"
 
     def cpu_seconds():

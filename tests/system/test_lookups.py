@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from harness.machine import preloading, python
-from harness.paths import BUILD_DIR, CLI, LIBRARY, PROGRAMS
+from harness.paths import BUILD_DIR, CLI, LIBRARY, PROGRAMS, SANITIZER_RUNTIME
 from harness.process import output
 
 LIMITED = "plain 0 2, managed 0 2\n"
@@ -33,7 +33,8 @@ def test_threads_that_race_to_dlsym_after_a_deep_bound_load(machine):
 
 @pytest.mark.parametrize("bind_now", ["", "1"])
 def test_libcuda_preloaded_ahead_of_the_library(machine, bind_now):
-    preloads = preloading(BUILD_DIR / "sim/libcuda.so.1", LIBRARY)
+    # ASan must come before libc, which libcuda would otherwise bring in first.
+    preloads = preloading(BUILD_DIR / "sim/libcuda.so.1", LIBRARY, SANITIZER_RUNTIME)
     env = {"GPUQUOTA_MEMORY": "1G", "LD_BIND_NOW": bind_now}
     assert output(machine.run(*preloads, PROGRAMS / "linked", env=env)) == LIMITED
 
