@@ -62,6 +62,20 @@ def reported_gpu(path, card):
     return gpu
 
 
+@pytest.mark.whole_card
+def test_the_neighbour_that_filled_the_card_is_named(machine, card):
+    quota = machine.quota("--memory", "1T")
+    job, neighbour = quota.start(python_workload("filler.py")), machine.start(python_workload("filler.py"))
+    neighbour.ask("fill")
+    job.ask("fill")
+    drivers = card.processes()[neighbour.pid]
+    neighbour.finish()
+    largest = ask(machine, "explain", quota.name)["neighbours"][0]
+    record("neighbour", ours_mib=mib(largest["used_bytes"]), driver_mib=mib(drivers))
+    assert largest["pid"] == neighbour.pid and "filler.py" in largest["command"] and not largest["running"]
+    assert same_mib(largest["used_bytes"], drivers)
+
+
 @pytest.mark.lengthy
 def test_a_refusal_is_explained_fixed_and_reported(machine, card, tmp_path):
     report = tmp_path / "report.json"

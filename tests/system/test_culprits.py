@@ -107,6 +107,16 @@ def test_a_colleague_is_named_and_only_root_is_told_to_kill(host):
     assert f"gpuquota kill {pid}" in said(host)
 
 
+def test_a_process_that_proc_hides_is_known_by_its_pid_and_size(host):
+    host.check("mount -o remount,hidepid=2 /proc")
+    pid = hold(host.worker(user="bob"), 12288)
+    host.worker(STAGED_CLI, "run", "--name", "q", "--", user="alice")(
+        "cuda.start(); cuda.code_of(cuda.alloc, 4 * GIB)")
+    assert figures(host.json("explain", "q", user="alice"), "pid", "user", "command", "used_bytes") == [
+        (pid, None, None, CONTEXT_BYTES + 12 * GIB)]
+    assert "/proc hides its owner" in said(host, user="alice")
+
+
 def test_the_users_own_notebook_is_found_in_the_users_quota(host):
     host.write("/etc/gpuquota.conf", "[users]\nmemory = 6G\n")
     host.preload()
