@@ -436,7 +436,8 @@ struct failure_facts {
     uint64_t checksum;         /* see oom_log.c */
     uint64_t details_checksum; /* 0 if the record has no details */
     uint64_t reserved[2];
-    uint64_t is_total; /* the limit and the use are those of all GPUs together */
+    uint32_t is_total;     /* the limit and the use are those of all GPUs together */
+    uint32_t is_forbidden; /* the config file does not allow the GPU */
 };
 
 enum {

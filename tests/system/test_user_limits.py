@@ -118,6 +118,27 @@ def test_reservations_count_against_the_total_and_keep_their_promise(host):
     assert waiter.communicate()[0] == "started\n"
 
 
+def test_explain_names_the_total_and_the_holder_on_another_gpu(host):
+    configure(host, "[users]\ntotal_memory = 3G\n")
+    notebook, job = client(host, 0), client(host, 1, STAGED_CLI, "run", "--name", "train", "--")
+    assert takes(notebook, "2 * GIB") and not takes(job, "2 * GIB")
+    report = host.json("explain", "train")
+    assert (report["cause"], report["failure"]["used_bytes"]) == ("total_full", 2 * GIB)
+    assert "total_memory in /etc/gpuquota.conf raised to at least 4G" in report["fix"]
+    pid = notebook("__import__('os').getpid()")
+    for name in "train", "alice":
+        assert re.search(rf"^ +{pid} .* 2 GiB", host.cli("explain", name).stdout, re.M)
+
+
+@pytest.mark.parametrize("limit", ["1G", "50%"])
+def test_explain_names_a_gpu_that_is_not_allowed(host, limit):
+    configure(host, "[users]\nallowed_gpus = 1\n")
+    result = host.cli("run", "--name", "q", "--memory", limit, "--", TOTAL, user="bob",
+                      env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert "has allowed_gpus = 1" in result.stderr and "cause: GPU 0 is not among" in result.stderr
+    assert host.json("explain", "q")["cause"] == "gpu_not_allowed"
+
+
 def test_root_changes_a_total_and_nobody_else_does(host):
     configure(host, "[users]\ntotal_memory = 2G\n")
     worker = client(host, 0, "env", "GPUQUOTA_TOTAL_MEMORY=9G")

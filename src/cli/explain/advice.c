@@ -65,11 +65,19 @@ static void describe_event(char *event, const struct diagnosis *diagnosis)
     while (!requester->asked)
         requester++;
     describe_process(event, &requester->process);
-    APPEND(event, " asked for %s%s on %s, with %s of %s%s in use.",
-           SIZE(max_u64(facts->asked, facts->requested)), purposes[facts->kind],
-           gpu_label(&diagnosis->gpu->id).text, SIZE(facts->used),
-           facts->limit == NO_LIMIT ? "the card's " : "",
-           SIZE(min_u64(facts->limit, diagnosis->gpu->id.size)));
+    APPEND(event, " asked for %s%s on %s", SIZE(max_u64(facts->asked, facts->requested)),
+           purposes[facts->kind], gpu_label(&diagnosis->gpu->id).text);
+    if (facts->is_forbidden) {
+        APPEND(event, ".");
+        return;
+    }
+    if (facts->is_total)
+        APPEND(event, ", with %s of %s in use or reserved on all GPUs together.", SIZE(facts->used),
+               SIZE(facts->limit));
+    else
+        APPEND(event, ", with %s of %s%s in use.", SIZE(facts->used),
+               facts->limit == NO_LIMIT ? "the card's " : "",
+               SIZE(min_u64(facts->limit, diagnosis->gpu->id.size)));
     if (is_outer_full(diagnosis)) {
         APPEND(event, " That is the limit of ");
         describe_outer(event, diagnosis);
@@ -233,6 +241,25 @@ static void advise_on_full_quota(struct advice *advice, const struct diagnosis *
     suggest_limit(advice->fix, diagnosis);
 }
 
+static void advise_on_total(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    const struct failure_facts *facts = &diagnosis->failure->facts;
+    APPEND(advice->cause, "the limit on all GPUs together is reached, so another GPU will not help.");
+    APPEND(advice->fix,
+           "free memory or a reservation on any GPU, use less (a smaller batch or model), or have "
+           "total_memory in " CONFIG_PATH " raised to at least %s.",
+           flag_size(facts->used + max_u64(facts->requested, facts->asked)).text);
+}
+
+static void advise_on_forbidden_gpu(struct advice *advice, const struct diagnosis *diagnosis)
+{
+    APPEND(advice->cause, "%s is not among the allowed_gpus in " CONFIG_PATH ".",
+           gpu_label(&diagnosis->gpu->id).text);
+    APPEND(advice->fix,
+           "gpuquota limits shows the allowed GPUs. Choose among them with CUDA_VISIBLE_DEVICES, or "
+           "leave that unset and start the job with gpuquota run.");
+}
+
 static void advise_on_card(struct advice *advice, const struct diagnosis *diagnosis)
 {
     const struct failure_facts *facts = &diagnosis->failure->facts;
@@ -357,6 +384,12 @@ static void give_reason(struct advice *advice, const struct diagnosis *diagnosis
                gpu_label(&diagnosis->gpu->id).text);
         APPEND(advice->fix,
                "keep the program from setting CUDA_VISIBLE_DEVICES, or ask for more GPUs with --gpus.");
+        break;
+    case REASON_GPU_NOT_ALLOWED:
+        advise_on_forbidden_gpu(advice, diagnosis);
+        return;
+    case REASON_TOTAL_FULL:
+        advise_on_total(advice, diagnosis);
         break;
     case REASON_MANY_CONTEXTS:
         advise_on_contexts(advice, diagnosis);

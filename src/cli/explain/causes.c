@@ -93,7 +93,11 @@ enum reason find_reason(struct diagnosis *diagnosis)
         return REASON_DRIVER_LIMIT;
     if (facts->cause == CAUSE_CARD_FULL)
         return reason_of_full_card(diagnosis);
-    if (diagnosis->gpu->is_closed)
+    if (facts->is_forbidden)
+        return REASON_GPU_NOT_ALLOWED;
+    if (facts->is_total)
+        return REASON_TOTAL_FULL;
+    if (diagnosis->gpu->is_closed && !facts->limit)
         return REASON_GPU_CLOSED;
     uint64_t own_context = diagnosis->failure->holders[0].pages[KIND_CONTEXT] * LEDGER_PAGE;
     if (own_context + (facts->kind == KIND_CONTEXT ? facts->requested : 0) > facts->limit)

@@ -82,6 +82,8 @@ enum reason {
     REASON_FREE_FRACTION,
     REASON_CANNOT_COUNT,
     REASON_GPU_CLOSED,
+    REASON_GPU_NOT_ALLOWED,
+    REASON_TOTAL_FULL,
     REASON_RECORD_LOST, /* later failures have overwritten it */
 };
 

@@ -116,6 +116,8 @@ const char *reason_name(enum reason reason)
         [REASON_CANNOT_COUNT] = "cannot_count",
         [REASON_RECORD_LOST] = "record_lost",
         [REASON_GPU_CLOSED] = "gpu_closed",
+        [REASON_GPU_NOT_ALLOWED] = "gpu_not_allowed",
+        [REASON_TOTAL_FULL] = "total_full",
     };
     return reasons[reason];
 }

@@ -89,7 +89,8 @@ static void print_holder(struct process_table *table, const struct holder *holde
     print_process(table, &holder->process, remark);
 }
 
-/* After a failure, only the GPU where it happened is shown; the JSON has the others. */
+/* After a failure, only the GPU where it happened is shown, unless the limit was for all together. The JSON
+ * has the others. */
 static void print_holders(const struct page *page, const struct diagnosis *diagnosis)
 {
     const struct holders *holders = &diagnosis->holders;
@@ -97,7 +98,7 @@ static void print_holders(const struct page *page, const struct diagnosis *diagn
     struct process_table table = {page->out, 2, .columns = COLUMN_RANK | COLUMN_USE};
     bool has_foreign = false;
     for (const struct holder *holder = holders->items; holder < holders->items + holders->count; holder++) {
-        if ((diagnosis->failure && holder->gpu != diagnosis->gpu) ||
+        if ((diagnosis->failure && !diagnosis->failure->facts.is_total && holder->gpu != diagnosis->gpu) ||
             (holder->is_outside && diagnosis->neighbour_count))
             continue;
         if (holder->gpu != last) {

@@ -139,22 +139,17 @@ static bool record_refusal(const struct allocation *allocation, const struct lev
     return is_due;
 }
 
-static void log_closed_gpu(const struct ledger *ledger, const struct gpu_id *gpu, bool only_warns)
+/* A percentage of a closed GPU is 0 too, so the level that refused may lie inside the one that forbids it. */
+static const struct ledger *forbidding_quota(struct account *account, struct allowed_gpus *allowed)
 {
-    struct limits limits;
-    ledger_read_limits(ledger, &limits);
-    if (gpu_is_allowed(&limits.allowed, gpu))
-        runtime_log(
-            "%s%s is closed to the quota %s: run --gpus gave it other GPUs. Keep the CUDA_VISIBLE_DEVICES "
-            "that the job was started with, or ask for more with --gpus",
-            only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(ledger->path).text);
-    else
-        runtime_log("%s%s is closed to the quota %s: " CONFIG_PATH " has allowed_gpus = %s%s",
-                    only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(ledger->path).text,
-                    allowed_gpus_text(&limits.allowed).text,
-                    limits.allowed.count ? ". Choose among those with CUDA_VISIBLE_DEVICES, or leave that "
-                                           "unset and use gpuquota run"
-                                         : "");
+    FOR_EACH_LEVEL (level, account) {
+        struct limits limits;
+        ledger_read_limits(level->ledger, &limits);
+        *allowed = limits.allowed;
+        if (!gpu_is_allowed(allowed, &account->gpu->id))
+            return level->ledger;
+    }
+    return NULL;
 }
 
 void oom_total_full(const struct allocation *allocation, const struct level *full, bool only_warns,
@@ -172,18 +167,34 @@ void oom_total_full(const struct allocation *allocation, const struct level *ful
 void oom_quota_full(const struct allocation *allocation, const struct level *full, bool only_warns,
                     uint64_t requested, uint64_t limit, uint64_t used)
 {
-    if (!record_refusal(allocation, full, only_warns,
-                        (struct failure_facts){.requested = requested, .limit = limit, .used = used}))
+    const struct gpu_id *gpu = &allocation->account->gpu->id;
+    struct allowed_gpus allowed;
+    const struct ledger *forbidding = limit ? NULL : forbidding_quota(allocation->account, &allowed);
+    struct failure_facts facts = {
+        .requested = requested, .limit = limit, .used = used, .is_forbidden = forbidding != NULL};
+    if (!record_refusal(allocation, full, only_warns, facts))
         return;
-    runtime_lock();
-    if (ledger_gpu_is_closed(full->ledger, &allocation->account->gpu->id))
-        log_closed_gpu(full->ledger, &allocation->account->gpu->id, only_warns);
-    else
-        runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
-                    only_warns ? "warning: over the limit" : "out of memory",
-                    gpu_label(&allocation->account->gpu->id).text, quota_label(full->ledger->path).text,
-                    size_text(limit).text, size_text(used).text, size_text(requested).text,
-                    advice(allocation, full, requested, limit));
+    if (forbidding) {
+        runtime_log("%s%s is closed to the quota %s: " CONFIG_PATH " has allowed_gpus = %s%s",
+                    only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(forbidding->path).text,
+                    allowed_gpus_text(&allowed).text,
+                    allowed.count ? ". Choose among those with CUDA_VISIBLE_DEVICES, or leave that unset and "
+                                    "use gpuquota run"
+                                  : "");
+        return;
+    }
+    if (ledger_gpu_is_closed(full->ledger, gpu)) {
+        runtime_log(
+            "%s%s is closed to the quota %s: run --gpus gave it other GPUs. Keep the CUDA_VISIBLE_DEVICES "
+            "that the job was started with, or ask for more with --gpus",
+            only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(full->ledger->path).text);
+        return;
+    }
+    runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
+                only_warns ? "warning: over the limit" : "out of memory",
+                gpu_label(&allocation->account->gpu->id).text, quota_label(full->ledger->path).text,
+                size_text(limit).text, size_text(used).text, size_text(requested).text,
+                advice(allocation, full, requested, limit));
     runtime_unlock();
 }
 
