@@ -74,13 +74,25 @@ uint64_t failure_details_checksum(const struct ledger_failure *failure)
     return (hash_bytes(&failure->details, sizeof failure->details) + failure->number) | 1;
 }
 
+/* A process has a slot for each of its driver clients, and readers merge their flags. */
+static void change_process_flags(struct ledger *ledger, const struct process_id *process, uint32_t cleared,
+                                 uint32_t set)
+{
+    for (uint32_t i = 0; i < ledger_slot_count(ledger); i++)
+        if (same_process(&ledger->file->slots[i].process, process)) {
+            ledger->file->slots[i].flags &= ~cleared;
+            ledger->file->slots[i].flags |= set;
+        }
+}
+
 uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts *facts,
                                const struct failure_details *details)
 {
     count_failure(ledger, facts);
     if (facts->cause != CAUSE_OVERRUN) {
-        ledger->file->slots[facts->slot_index].flags &= ~SLOT_WORKED_ON;
-        ledger->file->slots[facts->slot_index].flags |= SLOT_HAS_FAILED;
+        struct slot_record *slot = &ledger->file->slots[facts->slot_index];
+        change_process_flags(ledger, &slot->process, SLOT_WORKED_ON, 0);
+        slot->flags |= SLOT_HAS_FAILED;
     }
     struct ledger_failure *fresh = malloc(sizeof *fresh);
     if (!fresh)
@@ -112,9 +124,7 @@ uint64_t ledger_record_failure(struct ledger *ledger, const struct failure_facts
 
 void ledger_add_process_flags(struct ledger *ledger, const struct process_id *process, uint32_t flags)
 {
-    for (uint32_t i = 0; i < ledger_slot_count(ledger); i++)
-        if (same_process(&ledger->file->slots[i].process, process))
-            ledger->file->slots[i].flags |= flags;
+    change_process_flags(ledger, process, 0, flags);
 }
 
 void ledger_note_grant(struct ledger *ledger, uint64_t failure_number, uint64_t bytes)
