@@ -20,6 +20,7 @@ from . import _library
 from ._library import Error, NoQuotaError
 
 __all__ = ["Error", "GpuUsage", "NoQuotaError", "Peak", "Usage", "mark", "peak", "usage"]
+__version__ = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,15 @@ class Peak:
         self._interval = _library.call("gpuquota_peak_open")
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, raised: type[BaseException] | None, *details: object) -> None:
         if os.getpid() != self._pid:
             return  # a forked child must leave its parent's measurement running
         with self._lock:
             try:
                 self._result = self.by_gpu
+            except Error:
+                if not raised:  # else the block's own exception is the one that its caller handles
+                    raise
             finally:
                 interval, self._interval = self._interval, None
                 if interval:

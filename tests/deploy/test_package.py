@@ -24,13 +24,6 @@ def make(folder, *words):
     return run("make", "-C", folder, *words, env=variables, timeout=1200, umask=0o077)
 
 
-@pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fresh") / "gpuquota"
-    output(run("git", "clone", "--quiet", ROOT, folder))
-    return folder
-
-
 @pytest.fixture(scope="module", params=["checkout", "clone"])
 def packages(request):
     if request.param == "checkout":

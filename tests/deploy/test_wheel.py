@@ -6,19 +6,11 @@ import sys
 import pytest
 from harness.deploy import check_pip_installation
 from harness.host import PrivateHost
-from harness.paths import ROOT
 from harness.process import PLAIN_ENVIRONMENT, output, run
 
 COMPILE_SECONDS = 1200
 # pip builds in an isolated environment, with Debian's wheels of the backend in place of an index.
 PIP_SETTINGS = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/usr/share/python-wheels", "PIP_NO_CACHE_DIR": "1"}
-
-
-@pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fresh") / "gpuquota"
-    output(run("git", "clone", "--quiet", ROOT, folder))
-    return folder
 
 
 @pytest.fixture(scope="module")

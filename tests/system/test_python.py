@@ -205,3 +205,22 @@ def test_the_last_releases_library_is_named_as_too_old(machine):
     job = with_module(machine.worker(released / "gpuquota", "run", "--"))
     with pytest.raises(WorkerError, match="released/libgpuquota.so, is older than the Python module"):
         job("gpuquota.peak()")
+
+
+def test_a_damaged_ledger_does_not_hide_the_blocks_own_exception(job):
+    assert job("""
+        cuda.start()
+        try:
+            with gpuquota.peak() as p:
+                with open(os.environ["GPUQUOTA_LEDGER"], "r+b") as ledger:
+                    ledger.write(bytes(64))
+                raise KeyError
+        except KeyError:
+            pass
+        repr(p)
+        """) == "<Peak, not measured>"
+
+
+def test_the_version_is_the_commands():
+    version = output(run(sys.executable, "-c", f"{IMPORT_MODULE}print(gpuquota.__version__)"))
+    assert f"gpuquota {version}" == output(run(CLI, "--version"))
