@@ -36,6 +36,7 @@ def isolated_settings(tmp_path_factory, monkeypatch):
     """Keeps every test away from the user's quotas and history, and lets a sanitized library run anywhere."""
     for name in [name for name in os.environ if name.startswith("GPUQUOTA_")]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("COLUMNS", raising=False)
     # Not in tmp_path, which tests hand to the simulator or expect to be empty.
     monkeypatch.setenv("GPUQUOTA_DIR", str(tmp_path_factory.mktemp("quotas")))
     monkeypatch.setenv("GPUQUOTA_NODE_DIR", str(tmp_path_factory.mktemp("node")))

@@ -12,7 +12,8 @@ struct process_snapshot {
     uint32_t slot_index;    /* of the slot that holds most */
     uint64_t liveness_lock; /* of the same */
     uint32_t flags, engines;
-    bool alive; /* an ended process stays listed for its peak, until its slot is reused */
+    bool alive;           /* an ended process stays listed for its peak, until its slot is reused */
+    bool has_cut_command; /* it is from a failure's record, which has less room */
     char command[LEDGER_COMMAND];
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t refusals, gpu_ns, wait_ns;

@@ -67,7 +67,7 @@ static bool find_among_own(const char *name, char path[LEDGER_PATH], struct erro
         return false;
     return access(path, F_OK) == 0 || (own_ledger(path) && is_called(path, name)) ||
            (config_file_ledger(&ctx->config, path) && is_called(path, name)) ||
-           fail(error, "there is no quota named \"%s\"; gpuquota status --all lists them", name);
+           fail(error, NO_SUCH_QUOTA " \"%s\"; gpuquota status --all lists them", name);
 }
 
 static bool find_users_quota(uint32_t user, char path[LEDGER_PATH], struct error *error)

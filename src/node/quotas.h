@@ -47,6 +47,9 @@ uint64_t room_in_totals(struct hierarchy *hierarchy, const struct gpu_id *gpu);
 /* Whether a file of this name, in a container's directory, holds the quota of the container as a whole. */
 bool is_container_quota_file(const char *name);
 
+/* How the error begins if nothing has the name. */
+#define NO_SUCH_QUOTA "there is no quota named"
+
 /* Takes the first that fits: an absolute path, a quota of the caller's, a name that `top` shows, a relative
  * path, a PID. A path is that of a ledger, a cache file or a container's directory. NULL stands for the
  * caller's own quota, or the one that the config file gives the --user. */

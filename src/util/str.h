@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
@@ -17,6 +18,9 @@ struct short_text size_text(uint64_t bytes);
 /* Copies and always terminates; false if the text was cut. */
 bool str_copy(char *to, size_t size, const char *from);
 bool str_format(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
+
+/* "..." if the text fills its array, and so was most likely cut. A space at the cut may have been dropped. */
+#define CUT_MARK(array) (strlen(array) + 2 >= sizeof(array) ? "..." : "")
 
 /* The words, up to NULL, with spaces between them, and cut to fit. */
 void str_join(char *to, size_t size, char *const *words);

@@ -53,6 +53,12 @@ def test_the_neighbours_on_a_full_card_are_known_after_they_have_ended(machine):
     assert "kill" not in said(machine) and "none of the others" in said(machine)
 
 
+def test_a_neighbours_long_command_ends_in_a_mark(machine):
+    hold(machine.worker("sh", "-c", f'exec "$@" {"x" * 200}', "sh"), 12288)
+    run(machine, CRASH)
+    assert re.search(r"GiB  /\S+python.*xxx\.\.\.$", output(machine.cli("explain", "q")), re.MULTILINE)
+
+
 def test_an_unused_reservation_is_a_holder_and_its_fix_works(machine):
     hold(machine.job(name="keep", flags=["--reserve", "12G"]), 1024)
     run(machine, CRASH)
@@ -201,6 +207,15 @@ def test_only_a_process_that_went_on_to_work_has_recovered(machine, afterwards, 
     found = machine.json("explain", "q")
     assert (found["outcome"], found["quota"]["exit_code"]) == (outcome, 0)
     assert ("exited with code 0" in said(machine)) == (outcome == "out_of_memory")
+
+
+def test_work_before_a_failure_is_no_recovery_in_a_process_with_two_driver_clients(machine):
+    job = machine.job("2G")
+    job("cuda.start(); video = rm.Client(); video.allocate(2 * MIB)")
+    job("cuda.code_of(cuda.alloc, 8 * GIB); cuda.launch(cuda.function(), 1)")
+    assert machine.json("explain", "q")["outcome"] == "recovered"
+    job("cuda.code_of(cuda.alloc, 8 * GIB)")
+    assert machine.json("explain", "q")["outcome"] == "out_of_memory"
 
 
 @pytest.mark.parametrize("afterwards", [

@@ -63,6 +63,73 @@ def test_a_run_is_listed_with_what_it_needed(machine):
         0o700, 0o600, 0o600, 0o600]
 
 
+def test_a_sweep_fits_a_terminal_and_shows_what_differs(machine):
+    long = ["--config", "configs/resnet50_imagenet_baseline.yaml", "--batch"]
+    for size in 512, 1024, 4096:
+        job = python("import sys; cuda.start(); cuda.alloc(int(sys.argv[4]) * MIB)")
+        machine.cli("run", "--memory", "4G", "--", *job, *long, size, "--epochs", "90")
+    *rows, _, note = output(machine.cli("history", env={"COLUMNS": 80})).splitlines()
+    assert max(map(len, [*rows, note])) <= 80 and "gpuquota explain RUN says how much" in note
+    assert {"RUN", "EXIT", "PEAK", "REFUSED", "COMMAND"} <= set(rows[0].split()) and "GPU" not in rows[0]
+    for row, run, size in zip(rows[1:], runs(machine), (512, 1024, 4096), strict=True):
+        assert row.startswith(run["id"]) and f"batch {size}" in row
+    for columns in "", 20, 1000:  # a pipe, too narrow for any of it, and wide
+        assert " ".join(long) in output(machine.cli("history", env={"COLUMNS": columns}))
+
+
+def test_columns_line_up_beside_a_name_that_is_not_ascii(machine):
+    for name in "résumé", "resume":
+        machine.cli("run", "--name", name, "--", "true")
+    assert len({line.rindex(" ") for line in output(machine.cli("history")).splitlines()}) == 1
+
+
+def test_figures_that_several_runs_shared_are_marked(machine):
+    first = machine.job("4G")
+    hold(first, 1024)
+    machine.cli("run", "--name", "q", "--", "true")
+    first.finish()
+    machine.cli("run", "--name", "q", "--", "true")
+    assert [(run["shared"], run["peak_bytes"]) for run in runs(machine)] == [
+        (True, CONTEXT_BYTES + GIB), (True, CONTEXT_BYTES + GIB), (False, 0)]
+    text = output(machine.cli("history"))
+    assert text.count("*1.51 GiB") == 2 and "*0 B" not in text and "the same --name" in text
+
+
+def test_a_run_that_asked_for_a_negative_size_is_kept(machine):
+    machine.cli("run", "--memory", "2G", "--", *python("rm.Client().allocate(2 ** 64 - GIB)"))
+    assert [run["outcome"] for run in runs(machine)] == ["out_of_memory"]
+
+
+def test_a_run_that_is_named_after_its_program_is_found_beside_that(machine, tmp_path):
+    for name in "train", "other":
+        (tmp_path / name).write_text("#!/bin/sh\n")
+    machine.cli("run", "--name", "train", "--memory", "2G", "--", *python(CRASH))
+    reboot()
+    assert "the quota is full" in output(machine.cli("explain", "train", cwd=tmp_path))
+    result = machine.cli("explain", "other", cwd=tmp_path)
+    assert result.returncode == 1 and "not a gpuquota ledger" in result.stderr
+
+
+def test_status_points_to_explain_for_a_run_that_is_only_in_the_history(machine):
+    machine.cli("run", "--name", "train", "--", "true")
+    reboot()
+    for name in "train", "other":
+        result = machine.cli("status", name)
+        assert result.returncode == 1 and ("gpuquota explain" in result.stderr) == (name == "train")
+
+
+@pytest.mark.parametrize("argument", ["", "x" * 300, " x" * 150, "x " * 150],
+                         ids=["whole", "cut", "cut at a space", "cut after a space"])
+def test_a_command_that_was_cut_ends_in_a_mark(machine, argument):
+    job = machine.job("2G", inside=("sh", "-c", f'exec "$@" "{argument}"', "sh"))
+    hold(job, 1)
+    job("cuda.code_of(cuda.alloc, 4 * GIB)")
+    marks = [output(machine.cli(verb)).count("...") for verb in ("status", "explain")]
+    job.finish()
+    marks.append(output(machine.cli("status")).count("..."))
+    assert marks == ([2, 3, 1] if argument else [0, 0, 0])
+
+
 def test_every_printed_command_of_a_sweep_works_and_status_stays_short(machine):
     job = python("import sys; rm.Client().allocate(int(sys.argv[1]) * MIB)")
     sweep = machine.run("sh", "-c", 'for n in $(seq 101 120); do "$@" $n & done; wait', "sh",

@@ -1,20 +1,15 @@
 /* gpuquota explain: who held the memory, and why it ran out. */
-#include <stdlib.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/history/recall.h"
-#include "config/env.h"
-#include "util/math.h"
+#include "cli/output/text.h"
+#include "util/file.h"
 
 static struct page screen_page(void)
 {
-    const char *columns = environment_get("COLUMNS");
-    struct winsize size = {0};
-    ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
-    int64_t width = columns ? strtol(columns, NULL, 10) : size.ws_col;
-    return (struct page){stdout, width > 0 ? (int)min_i64(width, PAGE_WIDTH) : PAGE_WIDTH, true};
+    int width = screen_columns();
+    return (struct page){stdout, width && width < PAGE_WIDTH ? width : PAGE_WIDTH, true};
 }
 
 static bool explain_quota(const char *path, bool as_json, struct error *error)
@@ -45,6 +40,12 @@ static bool explain(const char *name, bool as_json, struct error *error)
 {
     char path[LEDGER_PATH];
     enum selection_result result = select_quota(name, path, error);
+    /* A run is often named after its program, which may be in the working directory. */
+    if (result == SELECTED && name && *name != '/' && path_identity(name) == path_identity(path)) {
+        if (explain_quota(path, as_json, error))
+            return true;
+        result = SELECTION_EMPTY;
+    }
     bool may_recall =
         (result == SELECTED_BY_DEFAULT || result == SELECTION_EMPTY) && lookup_includes(geteuid());
     json_t *entry = !may_recall ? NULL
@@ -56,7 +57,7 @@ static bool explain(const char *name, bool as_json, struct error *error)
         json_decref(entry);
         return done;
     }
-    if (may_recall && name && str_starts_with(error->text, "there is no quota named"))
+    if (may_recall && name && str_starts_with(error->text, NO_SUCH_QUOTA))
         return fail(error, "%s, and gpuquota history your past runs", error->text);
     return result <= SELECTED_BY_DEFAULT && explain_quota(path, as_json, error);
 }

@@ -1,25 +1,14 @@
 /* gpuquota history: past runs, and what they needed. */
-#include <math.h>
-
 #include "cli/cli.h"
-#include "cli/history/entry.h"
-#include "cli/history/recall.h"
-#include "cli/output/text.h"
+#include "cli/history/store.h"
+#include "cli/history/table.h"
 #include "config/parse.h"
 #include "util/clock.h"
-#include "util/math.h"
 
 struct listing {
     bool as_json;
     int64_t since;   /* nanoseconds since 1970 */
     json_t *entries; /* the oldest first, each with only its summary */
-};
-
-static const char *const headings[] = {"RUN",  "SUBMITTED", "WAITED",  "RAN",     "EXIT",
-                                       "PEAK", "LIMIT",     "REFUSED", "GPU TIME"};
-
-struct row {
-    char cells[COUNT_OF(headings)][QUOTA_NAME_MAX + 8];
 };
 
 static bool apply_since(int key, const char *value, void *since)
@@ -49,94 +38,6 @@ static bool collect(json_t *entry, void *context)
     return true;
 }
 
-static struct short_text size_cell(double bytes)
-{
-    return isnan(bytes) ? (struct short_text){"-"} : size_text((uint64_t)bytes);
-}
-
-static struct short_text time_cell(double seconds)
-{
-    struct short_text text = {"-"};
-    if (seconds >= 10 && seconds < 0x1p33)
-        return duration_text((int64_t)(seconds * SECOND));
-    if (seconds < 10)
-        str_format(text.text, sizeof text.text, seconds < 0.05 ? "%.0fs" : "%.1fs", seconds);
-    return text;
-}
-
-static struct short_text exit_cell(const json_t *entry)
-{
-    struct short_text text = {"?"};
-    double code = run_number(entry, "exit_code"), signal = run_number(entry, "signal");
-    bool is_oom = strcmp(run_text(entry, "outcome"), outcome_name(OUTCOME_OUT_OF_MEMORY)) == 0;
-    if (!isnan(code) || !isnan(signal))
-        str_format(text.text, sizeof text.text, "%s%.0f", isnan(code) ? "sig " : "",
-                   isnan(code) ? signal : code);
-    if (is_oom)
-        str_format(text.text + strlen(text.text), sizeof text.text - strlen(text.text), " (OOM)");
-    return text;
-}
-
-static struct row row_of(const json_t *entry)
-{
-    struct short_text refused = {"-"};
-    double refusals = run_number(entry, "refusals") + run_number(entry, "driver_failures");
-    if (!isnan(refusals))
-        str_format(refused.text, sizeof refused.text, "%.0f", refusals);
-    const struct short_text cells[] = {
-        submission_text(entry),
-        time_cell(run_number(entry, "waiting_seconds")),
-        time_cell(isnan(run_number(entry, "started_at")) ? NAN : run_number(entry, "elapsed_seconds")),
-        exit_cell(entry),
-        size_cell(run_number(entry, "peak_bytes")),
-        size_cell(run_number(entry, "limit_bytes")),
-        refused,
-        time_cell(run_number(entry, "gpu_seconds"))};
-    struct row row;
-    str_copy(row.cells[0], sizeof row.cells[0], run_text(entry, "id"));
-    str_sanitize(row.cells[0]);
-    for (size_t i = 0; i < COUNT_OF(cells); i++)
-        str_copy(row.cells[i + 1], sizeof row.cells[i + 1], cells[i].text);
-    return row;
-}
-
-static void print_row(const struct row *row, const int *widths, const char *command)
-{
-    char text[HISTORY_COMMAND];
-    str_copy(text, sizeof text, command);
-    str_sanitize(text);
-    for (size_t i = 0; i < COUNT_OF(headings); i++)
-        printf("%*s  ", i < 2 ? -widths[i] : widths[i], row->cells[i]);
-    printf("%s\n", text);
-}
-
-static void print_text(const struct listing *listing)
-{
-    size_t count = json_array_size(listing->entries);
-    struct row heading;
-    int widths[COUNT_OF(headings)];
-    if (!count) {
-        printf("No runs have ended%s. Start one with: gpuquota run -- COMMAND\n",
-               listing->since ? " in that time" : " yet");
-        return;
-    }
-    for (size_t i = 0; i < COUNT_OF(headings); i++) {
-        str_copy(heading.cells[i], sizeof heading.cells[i], headings[i]);
-        widths[i] = (int)strlen(headings[i]);
-    }
-    for (size_t number = 0; number < count; number++) {
-        struct row row = row_of(json_array_get(listing->entries, number));
-        for (size_t i = 0; i < COUNT_OF(headings); i++)
-            widths[i] = (int)max_u64(widths[i], strlen(row.cells[i]));
-    }
-    print_row(&heading, widths, "COMMAND");
-    for (size_t number = 0; number < count; number++) {
-        const json_t *entry = json_array_get(listing->entries, number);
-        struct row row = row_of(entry);
-        print_row(&row, widths, run_text(entry, "command"));
-    }
-}
-
 static void print_json(const struct listing *listing)
 {
     json_t *runs = json_array(), *root = json_pack("{so}", "runs", runs);
@@ -157,9 +58,16 @@ static int history_main(const struct command *command, int argc, char **argv)
     if (!history_walk(collect, &listing, &error) || !history_is_writable(&error))
         log_msg("warning: runs are not being recorded: %s; set XDG_STATE_HOME to a directory of yours",
                 error.text);
-    (listing.as_json ? print_json : print_text)(&listing);
+    bool is_printed = true;
+    if (listing.as_json)
+        print_json(&listing);
+    else if (!json_array_size(listing.entries))
+        printf("No runs have ended%s. Start one with: gpuquota run -- COMMAND\n",
+               listing.since ? " in that time" : " yet");
+    else if (!(is_printed = history_print_table(listing.entries)))
+        log_msg("no memory to list the runs");
     json_decref(listing.entries);
-    return 0;
+    return is_printed ? 0 : EXIT_TROUBLE;
 }
 
 const struct command history_command = {
@@ -167,7 +75,8 @@ const struct command history_command = {
     .summary = "List your past runs, with exit, waiting time, peak memory, refusals and GPU time.",
     .notes = "At least the last 1,000 are kept, under XDG_STATE_HOME or ~/.local/state, and gpuquota explain "
              "RUN works for each. PEAK is that of the fullest GPU. GPU time is measured only under a compute "
-             "share, for a report, or with GPUQUOTA_TIMING=on.",
+             "share, for a report, or with GPUQUOTA_TIMING=on. A narrow terminal gets fewer columns and "
+             "shortened commands; a pipe gets all.",
     .groups = {{&history_options, offsetof(struct listing, since)},
                {&json_option, offsetof(struct listing, as_json)}},
     .main = history_main,

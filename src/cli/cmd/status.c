@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "cli/history/recall.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/record_json.h"
 #include "cli/output/text.h"
@@ -138,8 +139,8 @@ static void print_past_run(const struct quota_snapshot *quota)
         refusals += quota->gpus[i].refusals + quota->gpus[i].driver_failures;
     }
     print_name(quota_label(quota->path).text, quota->owner, quota->owner != geteuid(), "ended");
-    printf("%s, peak %s, %" PRIu64 " refused: %s\n", wait_status_text(quota->wait_status).text,
-           size_text(peak).text, refusals, quota->command);
+    printf("%s, peak %s, %" PRIu64 " refused: %s%s\n", wait_status_text(quota->wait_status).text,
+           size_text(peak).text, refusals, quota->command, CUT_MARK(quota->command));
 }
 
 /* A sweep leaves many, which would push the active ones off the screen. */
@@ -167,7 +168,7 @@ static void print_text(const struct status *status)
             continue;
         print_heading(status, quota);
         if (*quota->command)
-            printf("  command: %s\n", quota->command);
+            printf("  command: %s%s\n", quota->command, CUT_MARK(quota->command));
         print_wait(stdout, quota, &status->records);
         print_uncounted(stdout, quota);
         print_total(quota);
@@ -259,6 +260,18 @@ static bool select_quotas(struct status *status, struct error *error)
     return found ? quotas_add(&status->list, path, 0, error) : status->other_count > 0;
 }
 
+static void log_not_found(const char *name, const struct error *error)
+{
+    json_t *run = name && lookup_includes(geteuid()) && str_starts_with(error->text, NO_SUCH_QUOTA)
+                      ? history_find(name)
+                      : NULL;
+    if (run)
+        log_msg(NO_SUCH_QUOTA " \"%s\" any more, but gpuquota explain has that run from the history", name);
+    else
+        log_msg("%s", error->text);
+    json_decref(run);
+}
+
 static void warn_of_config(const char *problem, void *unused)
 {
     (void)unused;
@@ -283,7 +296,7 @@ static int status_main(const struct command *command, int argc, char **argv)
     if (found)
         (status.as_json ? print_json : print_text)(&status);
     else
-        log_msg("%s", error.text);
+        log_not_found(status.name, &error);
     quotas_free(&status.list);
     records_free(&status.records);
     scan_free(&status.scan);

@@ -1,6 +1,4 @@
 /* gpuquota top: every GPU, quota and process, live. */
-#include <langinfo.h>
-#include <locale.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -193,13 +191,13 @@ static bool run_live(struct top *top)
 static void detect_terminal(struct top *top)
 {
     const char *kind = environment_get("TERM"), *no_colour = environment_get("NO_COLOR");
-    setlocale(LC_CTYPE, "");
+    bool has_unicode = use_locale();
     if (!isatty(STDOUT_FILENO) || !kind || !*kind || strcmp(kind, "dumb") == 0)
         return;
     top->screen.display.size = terminal_size();
     top->screen.display.is_live = !top->once && !top->as_json;
     top->screen.display.has_colour = !no_colour || !*no_colour;
-    top->screen.display.has_unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
+    top->screen.display.has_unicode = has_unicode;
 }
 
 static int top_main(const struct command *command, int argc, char **argv)

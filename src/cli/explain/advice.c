@@ -29,7 +29,7 @@ static void describe_process(char *text, const struct process_snapshot *process)
            process->pid ? "" : " of a container");
     if (rank_of(process->rank, process->local_rank) >= 0)
         APPEND(text, "rank %d, ", rank_of(process->rank, process->local_rank));
-    APPEND(text, "%s)", process->command);
+    APPEND(text, "%s%s)", process->command, command_cut_mark(process));
 }
 
 static bool is_outer_full(const struct diagnosis *diagnosis)

@@ -16,6 +16,7 @@ static void add_slot(struct holders *holders, const struct failure_holder *slot,
                                   gpu,
                                   .asked = holders->count == 0};
         str_copy(holder->process.command, sizeof holder->process.command, slot->command);
+        holder->process.has_cut_command = *CUT_MARK(slot->command);
         holders->count++;
     }
     for (int kind = 0; kind < KIND_COUNT; kind++) {

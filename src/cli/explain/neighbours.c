@@ -68,7 +68,7 @@ void describe_neighbour(char *text, const struct failure_neighbour *neighbour)
     if (neighbour->flags & NEIGHBOUR_IS_JOB)
         APPEND(text, " in the quota %s", neighbour->quota);
     if (*command)
-        APPEND(text, " (%s%s)", command, is_whole ? "" : "...");
+        APPEND(text, " (%s%s)", command, is_whole ? CUT_MARK(neighbour->command) : "...");
 }
 
 struct lock_search {

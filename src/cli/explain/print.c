@@ -38,7 +38,7 @@ static void print_heading(const struct page *page, const struct quota_snapshot *
             quota->active && !quota->is_waiting ? "active" : quota_state_name(quota));
     if (quota->run_ended_at)
         fprintf(out, ", %s", wait_status_text(quota->wait_status).text);
-    fprintf(out, ")%s%s\n", *quota->command ? ": " : "", quota->command);
+    fprintf(out, ")%s%s%s\n", *quota->command ? ": " : "", quota->command, CUT_MARK(quota->command));
     if (!page->is_live)
         return;
     struct record_list records;
@@ -126,7 +126,7 @@ static const char *or_dash(const char *text)
 
 static void print_neighbours(const struct page *page, const struct diagnosis *diagnosis)
 {
-    static const char row[] = "%10s  %-*s  %-*s %10s  %s\n";
+    static const char row[] = "%10s  %-*s  %-*s %10s  %s%s\n";
     const struct failure_neighbour *first = diagnosis->neighbours, *end = first + diagnosis->neighbour_count;
     int user_width = (int)strlen("USER"), quota_width = (int)strlen("QUOTA");
     uint64_t unseen = diagnosis->others;
@@ -140,14 +140,15 @@ static void print_neighbours(const struct page *page, const struct diagnosis *di
     fprintf(page->out, "\nHeld by others %s at that moment:\n",
             diagnosis->failure->facts.cause == CAUSE_CARD_FULL ? "on the card"
                                                                : "in the quota that was full");
-    fprintf(page->out, row, "PID", user_width, "USER", quota_width, "QUOTA", "USED", "COMMAND");
+    fprintf(page->out, row, "PID", user_width, "USER", quota_width, "QUOTA", "USED", "COMMAND", "");
     for (const struct failure_neighbour *neighbour = first; neighbour < end; neighbour++) {
         struct process_snapshot process = {neighbour->process, .pid = visible_pid(&neighbour->process)};
         fprintf(page->out, row, pid_text(&process).text, user_width, or_dash(neighbour_user(neighbour).text),
                 quota_width, or_dash(neighbour_quota(neighbour).text), SIZE(neighbour->bytes),
                 neighbour->flags & NEIGHBOUR_IS_RESERVATION ? "(reserved and unused)"
                 : neighbour->flags & NEIGHBOUR_HAD_ENDED    ? "(had ended; kept by a process that it forked)"
-                                                            : or_dash(neighbour->command));
+                                                            : or_dash(neighbour->command),
+                neighbour->flags & NEIGHBOUR_HAD_ENDED ? "" : CUT_MARK(neighbour->command));
     }
     if (diagnosis->details->neighbours_left_out)
         fprintf(page->out, "  The record had no room for %u smaller ones.\n",

@@ -161,18 +161,19 @@ static void json_details(struct json *json, const struct diagnosis *diagnosis, c
     json_end(json, '}');
 }
 
-static void store(const struct history_entry *entry, const struct diagnosis *diagnosis,
+static void store(const struct history_entry *entry, bool is_shared, const struct diagnosis *diagnosis,
                   const struct advice *advice, const char *problem)
 {
     char *text = NULL;
     size_t size = 0;
-    struct json json = {.out = open_memstream(&text, &size)};
+    struct json json = {.out = open_memstream(&text, &size), .is_signed = true};
     if (!json.out)
         return;
     json_begin(&json, NULL, '{');
     json_count(&json, "version", HISTORY_VERSION);
     json_begin(&json, "run", '{');
     json_identity(&json, entry);
+    json_bool(&json, "shared", is_shared);
     if (diagnosis)
         json_use(&json, diagnosis);
     else
@@ -234,6 +235,8 @@ static void explain_and_store(const struct history_entry *entry, struct quota_li
                                 entry->is_first_run ? 0 : entry->started_at};
     struct diagnosis diagnosis;
     struct advice advice;
+    bool is_shared =
+        entry->started_at && (!entry->is_first_run || ancestors->items->run_started_at > entry->started_at);
     show_as_ended(ancestors->items, entry);
     if (diagnose(&diagnosis, ancestors,
                  entry->ended_at ? result : (struct run_result){RUN_UNKNOWN, result.since})) {
@@ -242,7 +245,7 @@ static void explain_and_store(const struct history_entry *entry, struct quota_li
         if (!diagnosis.failure) /* who holds memory now is of no use later */
             diagnosis.holders.count = 0;
         keep_largest_processes(ancestors->items);
-        store(entry, &diagnosis, &advice, NULL);
+        store(entry, is_shared, &diagnosis, &advice, NULL);
     }
     diagnosis_free(&diagnosis);
 }
@@ -252,7 +255,7 @@ void history_entry_write(const struct history_entry *entry, struct quota_list *a
     if (ancestors)
         explain_and_store(entry, ancestors, "");
     else
-        store(entry, NULL, NULL, problem);
+        store(entry, false, NULL, NULL, problem);
 }
 
 void history_entry_write_unstarted(const struct history_entry *entry, const char *why)

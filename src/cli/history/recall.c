@@ -89,13 +89,13 @@ static size_t read_neighbours(json_t *entry, struct failure_neighbour neighbours
     return count;
 }
 
-struct short_text submission_text(const json_t *entry)
+struct short_text submission_text(const json_t *entry, bool with_year)
 {
     struct short_text result = {""};
     struct tm local;
     time_t at = (time_t)run_number(entry, "submitted_at");
     if (localtime_r(&at, &local))
-        strftime(result.text, sizeof result.text, "%F %R", &local);
+        strftime(result.text, sizeof result.text, with_year ? "%F %R" : "%m-%d %R", &local);
     return result;
 }
 
@@ -103,7 +103,7 @@ static void print_origin(const struct page *page, const json_t *entry)
 {
     char text[PARAGRAPH_MAX] = "";
     APPEND(text, "This is from the history: the run %s of %s on %s.", run_text(entry, "id"),
-           submission_text(entry).text, run_text(entry, "host"));
+           submission_text(entry, true).text, run_text(entry, "host"));
     if (isnan(run_number(entry, "ended_at")))
         APPEND(
             text,
@@ -134,7 +134,7 @@ bool history_explain(json_t *entry, const struct page *page, struct error *error
         str_sanitize(line);
         fprintf(page->out, "%s\n", line);
     }
-    if (strcmp(run_text(entry, "outcome"), outcome_name(OUTCOME_OUT_OF_MEMORY)) == 0)
+    if (run_is_out_of_memory(entry))
         print_actions(page, neighbours, count, NULL);
     print_origin(page, entry);
     return true;

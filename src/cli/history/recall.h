@@ -15,4 +15,4 @@ json_t *history_find_relevant(bool takes_any);
 bool history_explain(json_t *entry, const struct page *page, struct error *error);
 
 /* Local time, to the minute. */
-struct short_text submission_text(const json_t *entry);
+struct short_text submission_text(const json_t *entry, bool with_year);

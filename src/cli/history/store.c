@@ -197,6 +197,11 @@ double run_number(const json_t *entry, const char *key)
                : NAN;
 }
 
+bool run_is_out_of_memory(const json_t *entry)
+{
+    return strcmp(run_text(entry, "outcome"), outcome_name(OUTCOME_OUT_OF_MEMORY)) == 0;
+}
+
 double run_last_seen(const json_t *entry)
 {
     return run_number(entry, "submitted_at") + run_number(entry, "waiting_seconds") +

@@ -30,6 +30,8 @@ bool history_walk(bool (*visit)(json_t *entry, void *context), void *context, st
 const char *run_text(const json_t *entry, const char *key);
 double run_number(const json_t *entry, const char *key);
 
+bool run_is_out_of_memory(const json_t *entry);
+
 /* When the entry was last brought up to date, in seconds since 1970. */
 double run_last_seen(const json_t *entry);
 

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "util/math.h"
 #include "util/str.h"
 
 static void start_item(struct json *json, const char *key)
@@ -68,7 +69,7 @@ void json_count(struct json *json, const char *key, uint64_t value)
     if (value == UINT64_MAX)
         fputs("null", json->out);
     else
-        fprintf(json->out, "%" PRIu64, value);
+        fprintf(json->out, "%" PRIu64, json->is_signed ? min_u64(value, INT64_MAX) : value);
 }
 
 void json_index(struct json *json, const char *key, int64_t value)

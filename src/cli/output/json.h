@@ -9,6 +9,7 @@ struct json {
     FILE *out;
     int depth;
     bool has_items;
+    bool is_signed; /* for jansson, which rejects a count above INT64_MAX */
 };
 
 void json_begin(struct json *json, const char *key, char bracket);

@@ -1,12 +1,17 @@
 #include "cli/output/text.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
+#include "config/env.h"
 #include "config/parse.h"
 #include "config/settings.h"
 #include "node/quotas.h"
 #include "util/clock.h"
+#include "util/math.h"
 
 void print_amounts(FILE *out, const struct limits *limits)
 {
@@ -84,6 +89,15 @@ void print_uncounted(FILE *out, const struct quota_snapshot *quota)
         fprintf(out, "  warning: %s: %s\n", uncounted_summary(quota), quota->uncounted.reason);
 }
 
+int screen_columns(void)
+{
+    const char *columns = environment_get("COLUMNS");
+    struct winsize size = {0};
+    ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
+    int64_t width = columns ? strtol(columns, NULL, 10) : 0;
+    return width > 0 ? (int)min_i64(width, UINT16_MAX) : size.ws_col;
+}
+
 struct short_text wait_status_text(int wait_status)
 {
     struct short_text result;
@@ -108,6 +122,11 @@ struct short_text pid_text(const struct process_snapshot *process)
     return result;
 }
 
+const char *command_cut_mark(const struct process_snapshot *process)
+{
+    return process->has_cut_command ? "..." : CUT_MARK(process->command);
+}
+
 void print_process(struct process_table *table, const struct process_snapshot *process, const char *remark)
 {
     FILE *out = table->out;
@@ -127,5 +146,5 @@ void print_process(struct process_table *table, const struct process_snapshot *p
     if (table->columns & COLUMN_HISTORY)
         fprintf(out, " %10s %8" PRIu64 " %8.2f s", size_text(process->peak).text, process->refusals,
                 (double)process->gpu_ns / SECOND);
-    fprintf(out, "  %s%s\n", process->command, remark);
+    fprintf(out, "  %s%s%s\n", process->command, command_cut_mark(process), remark);
 }

@@ -37,11 +37,17 @@ struct process_table {
     bool has_heading;
 };
 
+/* "..." if the ledger has only the start of the command, and otherwise "". */
+const char *command_cut_mark(const struct process_snapshot *process);
+
 /* Prints the heading before the first row. The remark follows the command. */
 void print_process(struct process_table *table, const struct process_snapshot *process, const char *remark);
 
 /* In parentheses if it is a PID of a namespace that the reader cannot see into; "-" for no process. */
 struct short_text pid_text(const struct process_snapshot *process);
+
+/* From COLUMNS, or else from the terminal on stdout; 0 if there is neither. */
+int screen_columns(void);
 
 /* "exit code 1" or "signal 9". */
 struct short_text wait_status_text(int wait_status);

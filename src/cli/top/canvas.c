@@ -1,12 +1,20 @@
 #include "cli/top/canvas.h"
 
+#include <langinfo.h>
 #include <limits.h>
+#include <locale.h>
 #include <wchar.h>
 
 #include "util/math.h"
 #include "util/str.h"
 
 #define RESET "\033[0m"
+
+bool use_locale(void)
+{
+    setlocale(LC_CTYPE, "");
+    return strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
+}
 
 /* A locale that cannot decode a character is taken to give it one cell. */
 static int character_width(const char *text, size_t *length)

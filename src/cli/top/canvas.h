@@ -42,6 +42,9 @@ void canvas_skip(struct canvas *canvas, int cells);
 
 const char *canvas_ellipsis(const struct canvas *canvas);
 
+/* Makes widths follow the user's locale. Returns whether its encoding is UTF-8. */
+bool use_locale(void);
+
 int text_width(const char *text);
 
 /* Returns how many bytes fit into the cells, and sets *cells to the number that they take. */

@@ -1,6 +1,5 @@
 /* A command is split into pieces, at spaces and at the separators within words. Pieces are then kept for as
- * long as they fit: first those that its peers lack, then the program's name, and then the rest in order. A
- * peer is another row of the same kind, depth and user that runs the same program. */
+ * long as they fit: first those that its peers lack, then the program's name, and then the rest in order. */
 #include "cli/top/command.h"
 
 #include <ctype.h>
@@ -8,6 +7,7 @@
 #include <string.h>
 
 #include "util/hash.h"
+#include "util/str.h"
 
 enum {
     PIECE_BYTES = 12, /* a longer one is split, so that each fits a narrow column */
@@ -26,7 +26,7 @@ struct piece {
 struct pieces {
     int count, program; /* the first piece of the program's name */
     int room;
-    struct piece items[ROW_COMMAND_MAX];
+    struct piece items[COMMAND_MAX];
 };
 
 static const char *word_end(const char *word)
@@ -138,16 +138,14 @@ static void compare_with_peer(struct pieces *own, const char *command, uint64_t 
 }
 
 /* Takes the nearest in the list, so that the result does not depend on the order or the filter. */
-static void compare_with_peers(struct pieces *own, const struct rows *rows, const struct row *row)
+static void compare_with_peers(struct pieces *own, const char *command, struct command_list list, size_t at)
 {
     int peers = 0;
-    for (size_t step = 2; step < 2 * rows->count && peers < PEERS_MAX; step++) {
-        size_t index = step % 2 ? row->index - step / 2 : row->index + step / 2;
-        const struct row *other = index < rows->count ? &rows->items[index] : NULL;
-        if (other && other->program == row->program && other->user == row->user &&
-            other->depth == row->depth && other->kind == row->kind &&
-            strcmp(other->command, row->command) != 0)
-            compare_with_peer(own, other->command, UINT64_C(1) << peers++);
+    for (size_t step = 2; step < 2 * list.count && peers < PEERS_MAX; step++) {
+        size_t index = step % 2 ? at - step / 2 : at + step / 2;
+        const char *other = index < list.count ? list.peer(list.items, at, index) : NULL;
+        if (other && strcmp(other, command) != 0)
+            compare_with_peer(own, other, UINT64_C(1) << peers++);
     }
 }
 
@@ -179,7 +177,7 @@ static bool loses_its_space(const struct pieces *pieces, int index)
 /* Keeps all of the pieces from first up to end, or else none. */
 static bool keep(struct pieces *pieces, int first, int end)
 {
-    bool was_kept[ROW_COMMAND_MAX];
+    bool was_kept[COMMAND_MAX];
     int width = 0;
     for (int i = first; i < end; i++) {
         was_kept[i] = pieces->items[i].is_kept;
@@ -299,21 +297,22 @@ static void choose(struct pieces *pieces)
         next++;
 }
 
-void command_put(struct canvas *canvas, const char *style, const struct rows *rows, const struct row *row)
+void command_put(struct canvas *canvas, const char *style, const char *command, struct command_list list,
+                 size_t index)
 {
     static struct pieces pieces;
-    if (canvas->room == 0 || text_width(row->command) <= canvas->room) {
-        canvas_put(canvas, style, row->command);
+    if (canvas->room == 0 || text_width(command) <= canvas->room) {
+        canvas_put(canvas, style, command);
         return;
     }
-    split(&pieces, row->command);
+    split(&pieces, command);
     pieces.room = canvas->room;
     for (struct piece *piece = pieces.items; piece < pieces.items + pieces.count; piece++) {
         char text[PIECE_BYTES + 8];
         str_format(text, sizeof text, "%.*s", piece->length, piece->text);
         piece->width = text_width(text);
     }
-    compare_with_peers(&pieces, rows, row);
+    compare_with_peers(&pieces, command, list, index);
     choose(&pieces);
     for (int i = 0; i < pieces.count; i++)
         if (pieces.items[i].is_kept)

@@ -100,7 +100,7 @@ static void update_history(struct row *row, struct history *history, uint64_t gp
 static void describe_process(struct row_builder *builder, struct row *row, int32_t pid,
                              const char *known_command)
 {
-    char number[16], command[ROW_COMMAND_MAX] = "";
+    char number[16], command[COMMAND_MAX] = "";
     struct task_state task;
     str_format(number, sizeof number, "%d", pid);
     str_copy(row->name, sizeof row->name, number);
@@ -188,7 +188,7 @@ static void set_reservation(struct row *row, uint64_t reserved, uint64_t held)
 static void describe_run(struct row_builder *builder, struct row *row, const struct quota_snapshot *quota)
 {
     const struct record_list *records = &builder->overview->records;
-    char whole[ROW_COMMAND_MAX] = "";
+    char whole[COMMAND_MAX] = "";
     for (const struct record *record = records->items; record < records->items + records->count; record++) {
         if (record->header.quota != quota->identity || record->owner != quota->owner ||
             record_is_queued(&record->header) || record->header.flags & RECORD_OF_PROCESS)
@@ -304,7 +304,7 @@ static void add_quota(struct row_builder *builder, const struct found_quota *quo
 
 static struct row *add_record_row(struct row_builder *builder, const struct record *record, size_t parent)
 {
-    char command[ROW_COMMAND_MAX];
+    char command[COMMAND_MAX];
     struct row *row = add_row(builder, ROW_QUOTA, parent, record->header.id);
     str_copy(row->name, sizeof row->name, record_label(record).text);
     record_command(record, command, sizeof command);

@@ -3,10 +3,6 @@
 #include "node/history.h"
 #include "node/overview.h"
 
-enum {
-    ROW_COMMAND_MAX = 2048
-};
-
 enum row_kind {
     ROW_GPU,
     ROW_QUOTA,

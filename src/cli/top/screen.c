@@ -101,7 +101,7 @@ static size_t put_wrapped(struct canvas *canvas, const char *style, const char *
 {
     size_t count = 0;
     for (int indent = 0, columns = canvas->display.size.columns; *text; count++) {
-        char line[ROW_COMMAND_MAX];
+        char line[COMMAND_MAX];
         size_t length = strcspn(text, "\n");
         str_format(line, sizeof line, "%.*s", (int)length, text);
         size_t bytes = text_fit(line, &(int){(int)max_i64(columns - indent, 2)});
@@ -179,7 +179,7 @@ static void put_details(struct canvas *canvas, const struct rows *rows, const st
     canvas_start_line(canvas);
     canvas_put(canvas, CYAN, text);
     canvas_start_line(canvas);
-    command_put(canvas, CYAN, rows, row);
+    put_row_command(canvas, CYAN, rows, row);
 }
 
 static void describe_keys(const struct screen *screen, char *text, size_t size)

@@ -302,6 +302,21 @@ static void put_card_description(const struct table *table, const struct row *ro
     canvas_put(table->canvas, DIM, row->command);
 }
 
+static const char *peer_command(const void *rows, size_t own, size_t index)
+{
+    const struct row *row = (const struct row *)rows + own, *other = (const struct row *)rows + index;
+    return other->program == row->program && other->user == row->user && other->depth == row->depth &&
+                   other->kind == row->kind
+               ? other->command
+               : NULL;
+}
+
+void put_row_command(struct canvas *canvas, const char *style, const struct rows *rows, const struct row *row)
+{
+    command_put(canvas, style, row->command, (struct command_list){rows->items, rows->count, peer_command},
+                row->index);
+}
+
 static void put_command(const struct table *table, const struct row *row)
 {
     struct canvas *canvas = table->canvas;
@@ -311,7 +326,7 @@ static void put_command(const struct table *table, const struct row *row)
         canvas_put(canvas, row->has_trouble ? RED : DIM, row->notes);
     else if (row->has_trouble)
         canvas_put(canvas, RED, "! ");
-    command_put(canvas, PLAIN, table->rows, row);
+    put_row_command(canvas, PLAIN, table->rows, row);
 }
 
 void table_put_row(const struct table *table, const struct row *row)

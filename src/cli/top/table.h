@@ -35,3 +35,7 @@ struct table table_lay_out(struct canvas *canvas, const struct rows *rows);
 /* Each fills the line that the caller has started. */
 void table_put_titles(const struct table *table);
 void table_put_row(const struct table *table, const struct row *row);
+
+/* Writes the row's command in the rest of the line, shortened to what tells it from similar rows. */
+void put_row_command(struct canvas *canvas, const char *style, const struct rows *rows,
+                     const struct row *row);
