@@ -18,7 +18,7 @@ export CMAKE_FLAGS JOBS PYTHON SYSROOTS
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS) -- --no-print-directory
 
-.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-portable test-package test-wheel test-browser stress fuzz bench lint install package clean
+.PHONY: all tests demo test test-sanitized test-gpu test-slurm test-kubernetes test-portable test-package test-wheel test-browser stress fuzz bench lint install package clean
 
 all:
 	@scripts/need build
@@ -49,6 +49,11 @@ test-gpu: tests
 test-slurm: tests
 	@scripts/need slurm
 	$(PYTHON) -m pytest -q -ra tests/deploy/test_slurm.py $(PYTEST_FLAGS)
+
+test-kubernetes: tests
+	@scripts/need kubernetes
+	@scripts/kubernetes-tools
+	$(PYTHON) -m pytest -q -ra tests/deploy/test_kubernetes.py $(PYTEST_FLAGS)
 
 test-portable: tests
 	@scripts/need portable

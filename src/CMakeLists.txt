@@ -10,6 +10,7 @@ endfunction()
 
 # What the library and the command have in common.
 static_library(gpuquota_common util/* nvidia/* ledger/* config/* hami/* quota/*)
+target_compile_definitions(gpuquota_common PUBLIC GPUQUOTA_VERSION="${PROJECT_VERSION}")
 
 # The library without its hooks, so that unit tests can link it.
 static_library(gpuquota_modules lib/* lib/runtime/* lib/memory/* lib/compute/* lib/priority/*)
@@ -59,5 +60,4 @@ target_link_libraries(gpuquota_cli_deps INTERFACE gpuquota_common ${JANSSON_LIBR
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c node/*.c)
 add_executable(gpuquota ${cli_sources})
 set_target_properties(gpuquota PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_compile_definitions(gpuquota PRIVATE GPUQUOTA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gpuquota PRIVATE gpuquota_cli_deps)

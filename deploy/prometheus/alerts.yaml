@@ -10,7 +10,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Quota {{ $labels.quota }} was refused GPU memory
+          summary: >-
+            Quota {{ $labels.quota }}
+            {{- with $labels.pod }} (pod {{ $labels.namespace }}/{{ . }}, container {{ $labels.container }}){{ end }}
+            was refused GPU memory
           description: "On {{ $labels.instance }}, run: gpuquota explain {{ $labels.ledger }}"
 
       - alert: GpuQuotaNearlyFull
@@ -20,14 +23,20 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: Quota {{ $labels.quota }} is {{ $value | humanizePercentage }} full
+          summary: >-
+            Quota {{ $labels.quota }}
+            {{- with $labels.pod }} (pod {{ $labels.namespace }}/{{ . }}, container {{ $labels.container }}){{ end }}
+            is {{ $value | humanizePercentage }} full
 
       - alert: GpuQuotaWouldRefuse
         expr: gpuquota_memory_excess_bytes > 0
         labels:
           severity: warning
         annotations:
-          summary: Quota {{ $labels.quota }} only warns, and needs {{ $value | humanize1024 }}B more
+          summary: >-
+            Quota {{ $labels.quota }}
+            {{- with $labels.pod }} (pod {{ $labels.namespace }}/{{ . }}, container {{ $labels.container }}){{ end }}
+            only warns, and needs {{ $value | humanize1024 }}B more
 
       - alert: GpuFullWithinQuota
         expr: >
@@ -36,7 +45,10 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: The driver had no memory for quota {{ $labels.quota }}, which was within its limit
+          summary: >-
+            The driver had no memory for quota {{ $labels.quota }}
+            {{- with $labels.pod }} (pod {{ $labels.namespace }}/{{ . }}, container {{ $labels.container }}){{ end }},
+            which was within its limit
 
       - alert: GpuQuotaThrottled
         expr: rate(gpuquota_wait_seconds_total[5m]) > 0.5
@@ -44,7 +56,10 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: Quota {{ $labels.quota }} spends most of its time waiting for its compute share
+          summary: >-
+            Quota {{ $labels.quota }}
+            {{- with $labels.pod }} (pod {{ $labels.namespace }}/{{ . }}, container {{ $labels.container }}){{ end }}
+            spends most of its time waiting for its compute share
 
       - alert: GpuOvercommitted
         expr: gpuquota_card_memory_committed_bytes > gpuquota_card_memory_size_bytes

@@ -13,7 +13,7 @@ tests:
       - {series: 'gpuquota_memory_limit_bytes{quota="full"}', values: 100x40}
       - {series: 'gpuquota_memory_used_bytes{quota="preallocated"}', values: 92x40}
       - {series: 'gpuquota_memory_limit_bytes{quota="preallocated"}', values: 100x40}
-      - {series: 'gpuquota_memory_excess_bytes{quota="over"}', values: 1048576x40}
+      - {series: 'gpuquota_memory_excess_bytes{quota="over",namespace="team",pod="train",container="main"}', values: 1048576x40}
       - {series: 'gpuquota_memory_excess_bytes{quota="within"}', values: 0x40}
       - {series: 'gpuquota_wait_seconds_total{quota="waiting"}', values: 0+45x40}
       - {series: 'gpuquota_wait_seconds_total{quota="free"}', values: 0+6x40}
@@ -55,8 +55,9 @@ tests:
       - alertname: GpuQuotaWouldRefuse
         eval_time: 1m
         exp_alerts:
-          - exp_labels: {severity: warning, quota: over}
-            exp_annotations: {summary: "Quota over only warns, and needs 1MiB more"}
+          - exp_labels: {severity: warning, quota: over, namespace: team, pod: train, container: main}
+            exp_annotations:
+              summary: Quota over (pod team/train, container main) only warns, and needs 1MiB more
       - alertname: GpuQuotaThrottled
         eval_time: 39m
         exp_alerts:

@@ -16,6 +16,9 @@ struct defaults_note {
     char text[DEFAULTS_TEXT_MAX]; /* ends at the first zero */
 };
 
+/* The library's .comment section has this and then the version. */
+#define VERSION_MARK "gpuquota library version "
+
 /* This program's own note. Searching a file for its header finds that file's note. */
 extern const struct defaults_note defaults_note;
 

@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define CLAIMS_DIR "/claims/"
 #define POD_LOGS "/var/log/pods"
 #define CONTAINER_LABEL_PREFIX "container " /* then the start of its ID */
 
@@ -12,6 +13,7 @@ struct container {
     uint64_t key; /* identifies its directory; 0 for no container */
     char name[128], pod_uid[64];
     char pod[256], namespace[64]; /* the pod is called by its UID if its name cannot be found */
+    bool is_claim;                /* the name is the UID of a claim of HAMi's DRA driver */
 };
 
 /* Whether the name has the form <pod UID>_<container>. */

@@ -163,11 +163,15 @@ static void visit_ledger(const struct walk_entry *file, void *context)
     }
 }
 
+static bool has_parent(const char *path, const char *name, const char *parent)
+{
+    return (size_t)(name - path) >= strlen(parent) && str_starts_with(name - strlen(parent), parent);
+}
+
 static bool is_container_directory(int fd, const char *path, const char *name)
 {
-    static const char parent[] = "/containers/";
     struct stat status;
-    return ((size_t)(name - path) >= strlen(parent) && str_starts_with(name - strlen(parent), parent)) ||
+    return has_parent(path, name, "/containers/") || has_parent(path, name, CLAIMS_DIR) ||
            is_pod_directory(name) || fstatat(fd, CDI_LEDGER, &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
@@ -184,6 +188,7 @@ static void enter_directory(int fd, const char *path, int depth, void *context)
         scanner->finds_containers && !directory->container.key && is_container_directory(fd, path, name);
     if (directory->is_container_top) {
         container_from_directory(&directory->container, name, file_identity(fd));
+        directory->container.is_claim = has_parent(path, name, CLAIMS_DIR);
         directory->budget = budget_for(scanner, directory->container.key);
     } else if (!directory->budget && fstat(fd, &status) == 0 && status.st_uid != 0) {
         directory->budget = budget_for(scanner, status.st_uid);
@@ -254,6 +259,7 @@ static void scan_everywhere(struct scanner *scanner, const struct search_dirs *d
         if (is_trusted(runtimes[i]) && is_trusted(path))
             scan_directory(scanner, path, DEPTH_MAX);
     }
+    scan_directory(scanner, "/usr/local/vgpu/claims", DEPTH_MAX);
     for (size_t i = 0; i < dirs->count; i++)
         scan_directory(scanner, dirs->directories[i], DEPTH_MAX);
     if (*ctx->config.environment.dir)
@@ -343,6 +349,7 @@ void scan_quotas(struct scan *scan, const struct search_dirs *dirs)
     sort_and_deduplicate(scan);
     find_pids(scan);
     scan_link_parents(scan);
+    scan_find_claim_pods(scan);
     struct pod_names pods = {.dir = dirs->pod_logs ? dirs->pod_logs : POD_LOGS};
     for (size_t i = 0; i < scan->count; i++) {
         container_find_pod(&scan->quotas[i]->container, &pods);

@@ -41,6 +41,9 @@ const struct found_quota *scan_at_path(const struct scan *scan, const char *path
 /* Whether the scan has read the ledger of this record's quota. */
 bool scan_has_ledger(const struct scan *scan, const struct record *record);
 
+/* Gives each claim the pod and the container that have it mounted, if one is running (claims.c). */
+void scan_find_claim_pods(struct scan *scan);
+
 /* Sets every quota's parent (tree.c). */
 void scan_link_parents(struct scan *scan);
 

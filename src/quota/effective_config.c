@@ -57,6 +57,11 @@ static void read_file_and_embedded_defaults(struct effective_config *config)
 {
     struct error error;
     config->file_is_valid = settings_from_file(CONFIG_PATH, &config->file, &config->file_error);
+    /* The file that the OCI hook writes describes one job, so its priority is that quota's own. */
+    if (str_ends_with(config->file.ledger, "/" CDI_LEDGER)) {
+        config->file.limits.options[OPTION_PRIORITY] = config->file.max_priority;
+        config->file.max_priority = 0;
+    }
     if (!settings_from_loaded_library(&config->embedded, &error) && config->file_is_valid)
         config->file_is_valid = fail(&config->file_error, "%s", error.text);
     warn_of_locks(config, config_apply_embedded(&config->file, &config->embedded));
@@ -184,6 +189,12 @@ void config_read(struct effective_config *config)
 bool limits_fail_open(const struct limits *limits)
 {
     return limits->options[OPTION_ON_ERROR] == ON_ERROR_ALLOW || limits->options[OPTION_MODE] == MODE_WARN;
+}
+
+/* Of the files that the OCI hook writes, only a pod's has locks. */
+bool config_is_from_annotations(const struct effective_config *config)
+{
+    return config->file.locked && str_ends_with(config->file.ledger, "/" CDI_LEDGER);
 }
 
 bool config_names_a_quota(const struct effective_config *config)

@@ -76,3 +76,6 @@ bool config_own_ledger(const struct effective_config *config, char path[LEDGER_P
 
 /* The limits that the settings give to the quota of this kind. */
 const struct limits *config_limits(const struct effective_config *config, enum quota_kind kind);
+
+/* Whether this is a container that the Kubernetes plugin limits. */
+bool config_is_from_annotations(const struct effective_config *config);

@@ -10,7 +10,7 @@
 enum {
     BLOCK_MIB = 64,
     OUT_OF_MEMORY = 2,
-    WAIT_SECONDS_MAX = 120
+    WAIT_SECONDS_MAX = 1800
 };
 
 static void *find(const char *name)

@@ -16,7 +16,7 @@ target_link_options(fuzz_request PRIVATE LINKER:--wrap=driver_release)
 # The whole CLI, with its main function under another name.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cli/*.c ${PROJECT_SOURCE_DIR}/src/node/*.c)
 add_library(fuzz_cli OBJECT ${cli_sources})
-target_compile_definitions(fuzz_cli PRIVATE main=cli_main GPUQUOTA_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(fuzz_cli PRIVATE main=cli_main)
 target_compile_options(fuzz_cli PRIVATE -Wno-missing-prototypes)
 target_link_libraries(fuzz_cli PUBLIC gpuquota_cli_deps)
 set_target_properties(fuzz_cli PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -18,7 +18,8 @@ struct library {
     char path[PATH_MAX]; /* with links followed */
     struct stat status;
     char *bytes;
-    char *text; /* within the bytes */
+    char *text;       /* within the bytes */
+    char version[32]; /* "" if the library is too old to say */
 };
 
 static bool read_library(const char *path, struct library *library, struct error *error)
@@ -40,6 +41,10 @@ static bool read_library(const char *path, struct library *library, struct error
     char *note = memmem(library->bytes, size, &defaults_note.header, sizeof defaults_note.header);
     if (!note || note + sizeof defaults_note > library->bytes + size)
         return fail(error, "%s is not gpuquota's library: it has no place for defaults", path);
+    const char *mark = memmem(library->bytes, size, VERSION_MARK, strlen(VERSION_MARK));
+    library->bytes[size] = '\0';
+    str_copy(library->version, sizeof library->version, mark ? mark + strlen(VERSION_MARK) : "");
+    str_sanitize(library->version);
     library->text = note + offsetof(struct defaults_note, text);
     library->text[DEFAULTS_TEXT_MAX - 1] = '\0';
     return true;
@@ -71,6 +76,7 @@ static void show(const struct library *library, bool as_json)
     if (as_json) {
         json_begin(&json, NULL, '{');
         json_text(&json, "library", library->path);
+        json_text(&json, "version", library->version);
         json_begin(&json, "defaults", '[');
     } else if (!*library->text) {
         printf("# no defaults are baked in\n");

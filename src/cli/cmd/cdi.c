@@ -229,13 +229,15 @@ enum {
     KEY_COMPUTE,
     KEY_OUTPUT,
     KEY_ON_CREATE,
-    KEY_ON_STOP
+    KEY_ON_STOP,
+    KEY_ID,
+    KEY_NODE_DIR
 };
 
 struct cdi_arguments {
     struct spec spec;
     size_t output_count;
-    const char *outputs[OUTPUTS_MAX + 1], *on_create;
+    const char *outputs[OUTPUTS_MAX + 1], *on_create, *id, *node_dir;
     bool on_stop;
 };
 
@@ -253,6 +255,10 @@ static bool apply_option(int key, const char *value, void *target)
         arguments->on_create = value;
     else if (key == KEY_ON_STOP)
         arguments->on_stop = true;
+    else if (key == KEY_ID)
+        arguments->id = value;
+    else if (key == KEY_NODE_DIR)
+        arguments->node_dir = value;
     else if (!(key == KEY_MEMORY ? add_memory : add_compute)(&arguments->spec, value, &error)) {
         log_msg("%s", error.text);
         return false;
@@ -269,6 +275,9 @@ static const struct option_group cdi_options = {
         {"on-create", KEY_ON_CREATE, "SETTING",
          .doc = "for the container runtime: create the quota, and add this setting to it"},
         {"on-stop", KEY_ON_STOP, .doc = "for the container runtime: mark the quota as ended"},
+        {"id", KEY_ID, "ID",
+         .doc = "with those two: name the quota's directory, in place of the container's ID"},
+        {"node-dir", KEY_NODE_DIR, "DIR", .doc = "with --on-stop: delete the ended jobs' records there"},
         {0},
     },
     apply_option};
@@ -282,9 +291,9 @@ static int cdi_main(const struct command *command, int argc, char **argv)
     if (!parse_options(command, argc, argv, &arguments))
         return EXIT_USAGE;
     if (arguments.on_create)
-        return exit_status(oci_hook_create(arguments.on_create, &error), &error);
+        return exit_status(oci_hook_create(arguments.id, arguments.on_create, &error), &error);
     if (arguments.on_stop)
-        return exit_status(oci_hook_stop(&error), &error);
+        return exit_status(oci_hook_stop(arguments.id, arguments.node_dir, &error), &error);
     return exit_status(write_spec(arguments.outputs, &arguments.spec, &error), &error);
 }
 

@@ -92,6 +92,11 @@ static bool may_change(const char *path, const struct settings *settings, struct
     if (overruled)
         return fail(error, "%s is locked, so it cannot be changed from here",
                     setting_table[__builtin_ctz(overruled)].name);
+    /* A pod's processes are often root. */
+    if (config_is_from_annotations(&ctx->config) && is_same_file(path, ctx->config.file.ledger))
+        return fail(
+            error,
+            "this container's limits come from its pod's annotations, and cannot be changed from inside");
     if (geteuid() != 0 && comes_from_config_file(path))
         return fail(error, "the quota %s comes from the config file; only root may change its limits",
                     quota_label(path).text);

@@ -6,6 +6,7 @@
 #include "cli/output/text.h"
 #include "config/file.h"
 #include "hami/read.h"
+#include "node/containers.h"
 #include "quota/paths.h"
 #include "util/math.h"
 
@@ -118,6 +119,11 @@ static const char *where_to_raise(const struct diagnosis *diagnosis)
         return "in " CONFIG_PATH;
     if (is_named_as_a_cache(file))
         return "the pod's request for GPU memory";
+    const char *container = strstr(quota->path, "/containers/");
+    if (strcmp(file, CDI_LEDGER) == 0 &&
+        (config_is_from_annotations(&ctx->config) ||
+         (container && is_pod_directory(container + strlen("/containers/")))))
+        return "the pod's annotation gpuquota.local/memory";
     if (quota->active && diagnosis->result.how != RUN_FAILED)
         return "--memory of gpuquota set";
     return quota->run_started_at ? "--memory of gpuquota run"

@@ -20,7 +20,9 @@
 #include "hami/read.h"
 #include "ledger/snapshot.h"
 #include "node/quotas.h"
+#include "quota/held_file.h"
 #include "quota/paths.h"
+#include "quota/record.h"
 #include "util/clock.h"
 #include "util/file.h"
 
@@ -193,12 +195,12 @@ static bool is_mounted_here(const char *dir, const char *name)
     return source && source == path_identity(name);
 }
 
-bool oci_hook_create(const char *setting, struct error *error)
+bool oci_hook_create(const char *id, const char *setting, struct error *error)
 {
     static struct oci_container container;
     struct path_text dir;
     umask(022);
-    if (!oci_read_state(&container, error) || !oci_find_root(&container, error) ||
+    if (!oci_read_state(&container, id, error) || !oci_find_root(&container, error) ||
         !enter_mounts(&container, error) || !make_dir(&container, &dir, error) ||
         !go_to_mount_point(container.root, "etc", CONF, error))
         return false;
@@ -216,30 +218,34 @@ bool oci_hook_create(const char *setting, struct error *error)
             mount_here(dir.text, CDI_LEDGER, 0, error));
 }
 
-static bool saw_a_gpu(const char *dir)
+/* A container's processes end by SIGKILL, and so leave their files. A walk deletes the dead ones. */
+static void clean_node_dir(const char *node_dir, const struct quota_snapshot *quota)
 {
-    static struct quota_snapshot quota;
-    struct error ignored;
-    bool saw_one = snapshot_read(&quota, locate_ledger(path_in(dir, CDI_LEDGER).text),
-                                 &(struct ctl_file){.fd = -1}, SNAPSHOT_NO_PIDS, &ignored) &&
-                   (quota.gpu_count || quota.has_uncounted);
-    snapshot_free(&quota);
-    return saw_one;
+    node_dir_walk(node_dir, RECORD_SUFFIX, NULL, NULL);
+    for (size_t i = 0; i < quota->gpu_count; i++)
+        node_dir_walk(node_dir, held_file_suffix(&quota->gpus[i].id).text, NULL, NULL);
 }
 
-bool oci_hook_stop(struct error *error)
+bool oci_hook_stop(const char *id, const char *node_dir, struct error *error)
 {
     static struct oci_container container;
-    if (!oci_read_state(&container, error))
+    if (!oci_read_state(&container, id, error))
         return false;
     struct path_text dir = path_in(QUOTAS, container.id);
     if (!lock_quotas())
         return true; /* a rootless engine: the directory is in the bundle */
     bool good = true;
-    if (saw_a_gpu(dir.text))
+    static struct quota_snapshot quota;
+    struct error ignored;
+    bool is_read = snapshot_read(&quota, locate_ledger(path_in(dir.text, CDI_LEDGER).text),
+                                 &(struct ctl_file){.fd = -1}, SNAPSHOT_NO_PIDS, &ignored);
+    if (is_read && node_dir)
+        clean_node_dir(node_dir, &quota);
+    if (is_read && (quota.gpu_count || quota.has_uncounted))
         good = write_text(path_in(dir.text, ENDED).text, O_TRUNC, "", error);
     else
         remove_flat_directory(dir.text);
+    snapshot_free(&quota);
     remove_old_dirs();
     return good;
 }

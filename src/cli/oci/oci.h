@@ -10,10 +10,12 @@
 #define CONTAINER_LIBRARY "/" CONTAINER_DIR "/lib/libgpuquota.so"
 #define CONTAINER_PROGRAM "/" CONTAINER_DIR "/bin/gpuquota"
 
-/* Called once for each preset chosen, with its line for the container's config file. */
-bool oci_hook_create(const char *setting, struct error *error);
+/* Called once for each preset chosen, with its lines for the container's config file. In both, `id` replaces
+ * the runtime's ID as the name of the container's directory, unless it is NULL. */
+bool oci_hook_create(const char *id, const char *setting, struct error *error);
 
-bool oci_hook_stop(struct error *error);
+/* Also deletes the container's files from the node directory, unless that is NULL. */
+bool oci_hook_stop(const char *id, const char *node_dir, struct error *error);
 
 /* What the runtime says of the container (state.c). */
 struct oci_container {
@@ -23,7 +25,7 @@ struct oci_container {
 };
 
 /* Reads the state from stdin. It has everything but the root. */
-bool oci_read_state(struct oci_container *container, struct error *error);
+bool oci_read_state(struct oci_container *container, const char *id, struct error *error);
 
 /* From the bundle's config.json. */
 bool oci_find_root(struct oci_container *container, struct error *error);

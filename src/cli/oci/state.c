@@ -54,7 +54,7 @@ static bool copy_string(const json_t *object, const char *key, char *to, size_t 
     return length > 0 && str_copy(to, size, json_string_value(member)) && strlen(to) == length;
 }
 
-bool oci_read_state(struct oci_container *container, struct error *error)
+bool oci_read_state(struct oci_container *container, const char *id, struct error *error)
 {
     json_t *state = load_json(stdin, "the container's state", error);
     if (!state)
@@ -67,7 +67,8 @@ bool oci_read_state(struct oci_container *container, struct error *error)
     if (!is_state)
         return fail(error,
                     "stdin holds no container's id and bundle; this option is for the runtime to call");
-    return (*container->id != '.' && !container->id[strspn(container->id, ID_CHARACTERS)]) ||
+    bool fits = !id || str_copy(container->id, sizeof container->id, id);
+    return (fits && *container->id != '.' && !container->id[strspn(container->id, ID_CHARACTERS)]) ||
            fail(error, "the container's id \"%s\" cannot name a folder", container->id);
 }
 

@@ -15,6 +15,7 @@
 
 /* What a series is about. */
 enum scope {
+    BUILD,
     MACHINE,
     CARD,
     QUOTA,
@@ -151,6 +152,7 @@ static double longest_wait(const struct series *s)
     M(CARD, gpuquota_card_unmetered_processes, if_listed(s, s->card->unmetered_count), \
       "Processes that the driver lists and no quota counts.") \
     M(CARD, gpuquota_card_utilization_ratio, utilization(s) / 100, "How busy the card is, from 0 to 1.") \
+    M(BUILD, gpuquota_build_info, ((void)s, 1), "1, with the exporter's version as a label.") \
     M(MACHINE, gpuquota_driver_up, !*s->overview->driver_error.text, "1 if NVML lists the GPUs.") \
     M(MACHINE, gpuquota_queue_jobs, queue_length(s), "Jobs of all users that wait for room.") \
     M(MACHINE, gpuquota_queue_longest_wait_seconds, longest_wait(s), \
@@ -301,11 +303,12 @@ static bool gather(struct series_list *list, bool with_hami_names)
 {
     const struct overview *overview = list->overview;
     const struct scan *scan = &overview->scan;
-    size_t max = 1 + 2 * overview->gpu_count;
+    size_t max = 2 + 2 * overview->gpu_count;
     for (size_t i = 0; i < scan->count; i++)
         max += 1 + 2 * scan->quotas[i]->snapshot.gpu_count;
     if (!(list->items = calloc(max, sizeof *list->items)))
         return false;
+    labels_add(&add_series(list, BUILD)->labels, "version", GPUQUOTA_VERSION);
     add_series(list, MACHINE);
     for (size_t i = 0; i < overview->gpu_count; i++)
         if (overview->gpus[i].is_listed)

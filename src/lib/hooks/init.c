@@ -1,6 +1,7 @@
 /* The library's constructor, and the list of its modules. */
 #include <errno.h>
 
+#include "config/embedded_defaults.h"
 #include "config/env.h"
 #include "hami/env.h"
 #include "lib/compute/compute.h"
@@ -10,6 +11,8 @@
 #include "lib/priority/priority.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/container_start.h"
+
+__asm__(".ident \"" VERSION_MARK GPUQUOTA_VERSION "\"");
 
 extern const struct module hami_module;
 
