@@ -142,6 +142,17 @@ static void read_scheduler(struct effective_config *config, const struct environ
     compare_with_start(config);
 }
 
+/* The config file's highest priority also holds for the one that HAMi's variable gives. */
+static void cap_scheduler_priority(struct effective_config *config)
+{
+    uint32_t *priority = &config->hami.settings.limits.options[OPTION_PRIORITY];
+    if (!*priority)
+        return;
+    struct settings asked = {.limits.options[OPTION_PRIORITY] = *priority};
+    config_apply_locks(config, &asked);
+    *priority = asked.limits.options[OPTION_PRIORITY];
+}
+
 /* A server and a trainer that have only variables must not end up with one priority. */
 static void name_default_quota(struct effective_config *config)
 {
@@ -170,6 +181,7 @@ void config_read(struct effective_config *config)
     name_default_quota(config);
     config->differs_from_start = false;
     read_scheduler(config, &environment);
+    cap_scheduler_priority(config);
     /* A reservation does not lower the limit that a pod was scheduled with. */
     struct limits *own = &config->environment.limits;
     if (limits_give_reserve(own) && !limits_have_memory(own) &&

@@ -4,11 +4,14 @@ These tests check what the driver is told. The timing of turns is tested on a vi
 tests/unit/test_turns.c, and latencies are measured by bench/priority.py.
 """
 
+import json
 import os
 import signal
 
 import pytest
 from harness import MS
+from harness.host import STAGED_LIBRARY
+from harness.machine import preloading
 from harness.paths import CLI, LIBRARY
 from harness.process import wait_until
 
@@ -116,6 +119,8 @@ def test_a_priority_is_at_most_the_enclosing_one(machine, outer, inner, microsec
     job = start(machine, inner, "q", before=[CLI, "run", "--name", "outer", "--priority", outer, "--"])
     assert slice_after_launch(machine, job) == microseconds
     assert [f"keeps the priority at {outer}" in line for line in job.stderr()] == [True] * warns
+    result = machine.cli("set", "q", "--priority", inner or "none")
+    assert (result.returncode, f"keeps the priority at {outer}" in result.stderr) == (0, warns)
 
 
 def test_the_variable_alone_keeps_a_server_and_a_trainer_apart(machine):
@@ -145,6 +150,20 @@ def test_the_config_file_gives_each_user_a_highest_priority(host):
         assert ["the highest that" in line for line in job.stderr()] == [True] * (user == "alice")
     result = host.cli("set", "q-high", "--priority", "high", user="alice")
     assert result.returncode == 1 and "allows this user is normal" in result.stderr
+
+
+@pytest.mark.parametrize("user, number, microseconds", [("alice", 0, DEFAULT), ("alice", 2, SHORT),
+                                                        ("bob", 0, LONG)])
+def test_the_highest_priority_holds_for_hamis_variable(host, user, number, microseconds):
+    host.write("/etc/gpuquota.conf", "priority = normal\n[user bob]\npriority = high\n")
+    job = prepare(host.worker(*preloading(STAGED_LIBRARY), user=user, env={
+        "CUDA_DEVICE_MEMORY_SHARED_CACHE": "/tmp/a.cache", "CUDA_DEVICE_MEMORY_LIMIT": "2g",
+        "CUDA_TASK_PRIORITY": str(number)}))
+    job(f"time.sleep(0.07); {LAUNCH}")
+    state = json.loads(host.check("/stage/gpuquota-sim --dir /stage/machine --state"))
+    [found] = state["gpus"][0]["contexts"]
+    assert found["slice_us"] == microseconds
+    assert ["the highest that" in line for line in job.stderr()] == [True] * (microseconds == DEFAULT)
 
 
 def test_a_normal_job_yields_only_while_a_high_one_is_on_its_gpu(machine):

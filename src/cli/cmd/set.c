@@ -185,6 +185,17 @@ static void warn_of_limits(const struct quota_list *ancestors)
     }
 }
 
+static void warn_of_priority(const struct quota_list *ancestors, uint32_t wanted)
+{
+    uint32_t outer = 0;
+    for (size_t level = 1; level < ancestors->count; level++)
+        outer = priority_lower(outer, ancestors->items[level].limits.options[OPTION_PRIORITY]);
+    if (outer && outer < priority_lower(wanted, 0))
+        log_msg("warning: an enclosing quota keeps the priority at %s", priority_word(outer));
+    if (ancestors->items->is_waiting)
+        log_msg("note: the job keeps its place in the queue, and has this priority once it runs");
+}
+
 static void print_result(const struct change *change, const struct quota_snapshot *quota)
 {
     if (change->as_json) {
@@ -213,6 +224,8 @@ static int set_main(const struct command *command, int argc, char **argv)
                 ancestors_read(&ancestors, path, &error);
     if (done && limits_restrict_memory(&change.settings.limits))
         warn_of_limits(&ancestors);
+    if (done && change.settings.limits.options[OPTION_PRIORITY])
+        warn_of_priority(&ancestors, change.settings.limits.options[OPTION_PRIORITY]);
     if (done)
         print_result(&change, ancestors.items);
     else
