@@ -302,8 +302,9 @@ static bool fits_in_enclosing(struct reservation *reservation, const struct neig
             ledger_reap(ledger, entry, NULL, &reservation->ctl);
             ledger_totals(ledger, entry, &totals);
         }
+        /* The quota's own pending charges are part of `unused`. */
         uint64_t room =
-            saturating_sub(limit, totals.used + totals.pending +
+            saturating_sub(limit, totals.used + saturating_sub(totals.pending, pending_bytes(reservation)) +
                                       neighbours_unused_inside(neighbours, reservation->levels, level));
         if (unused > room) {
             errno = EDQUOT;
@@ -323,8 +324,8 @@ static bool fits_in_totals(struct reservation *reservation, uint64_t unused, str
         if (total == NO_LIMIT || ledger_option(ledger, OPTION_MODE) == MODE_WARN)
             continue;
         total_reap(ledger, &reservation->ctl);
-        uint64_t room = saturating_sub(
-            total, total_use(reservation->levels, level, &reservation->gpu, reservation->node_dir).bytes);
+        uint64_t use = total_use(reservation->levels, level, &reservation->gpu, reservation->node_dir).bytes;
+        uint64_t room = saturating_sub(total, saturating_sub(use, pending_bytes(reservation)));
         if (unused > room) {
             errno = EDQUOT;
             return fail(error, "cannot reserve %s on %s: the quota %s has %s left of its %s on all GPUs",

@@ -235,6 +235,15 @@ def test_it_works_under_hami(machine, tmp_path):
     card_reaches(machine, 2 * GIB)
 
 
+@pytest.mark.parametrize("size", ["2G", "100%"])
+def test_a_pod_can_reserve_its_whole_limit(machine, tmp_path, size):
+    job = machine.worker("env", "CUDA_DEVICE_MEMORY_LIMIT_0=2g", f"GPUQUOTA_RESERVE={size}",
+                         f"CUDA_DEVICE_MEMORY_SHARED_CACHE={tmp_path}/pod.cache", *preloading(LIBRARY))
+    job("c = rm.Client(); c.allocate(GIB)")
+    assert job.stderr() == []
+    card_reaches(machine, 2 * GIB)
+
+
 def inside(machine, outer_flags, inner_flags, name):
     inner = [CLI, "run", "--name", name, *inner_flags, "--"]
     return machine.job(name="outer", flags=outer_flags, inside=inner)

@@ -101,6 +101,13 @@ def test_racing_processes_fill_the_total_and_never_pass_it(host):
     assert sum(used(host)) == 2 * GIB
 
 
+def test_the_variable_can_reserve_the_whole_total(host):
+    configure(host, "[users]\ntotal_memory = 4G\n")
+    job = host.worker(user="alice", env={"GPUQUOTA_RESERVE": "4G"})
+    job("c = rm.Client(); c.allocate(GIB)")
+    assert job.stderr() == [] and host.json("devices")["devices"][0]["reserved_bytes"] == 4 * GIB
+
+
 def test_reservations_count_against_the_total_and_keep_their_promise(host):
     configure(host, "[users]\ntotal_memory = 6G\n")
     job = client(host, 0, "env", "CUDA_VISIBLE_DEVICES=0", STAGED_CLI, "run", "--reserve", "4G", "--")
