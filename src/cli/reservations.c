@@ -58,6 +58,16 @@ uint64_t reservation_set_parent_limit(const struct reservation_set *set, const s
     return tightest;
 }
 
+uint64_t reservation_set_scope(const struct reservation_set *set)
+{
+    for (int level = 1; level < set->hierarchy.depth; level++) {
+        const struct ledger *ledger = &set->hierarchy.levels[level];
+        if (ledger_is_placed(ledger) || ledger_wants_reserve(ledger))
+            return ledger->identity;
+    }
+    return 0;
+}
+
 static void close_empty(struct reservation_set *set)
 {
     for (size_t i = set->count; i-- > 0;)

@@ -30,6 +30,9 @@ struct reservation *reservation_set_find(const struct reservation_set *set, cons
 /* What the card and the enclosing quotas allow the quota on a GPU. */
 uint64_t reservation_set_parent_limit(const struct reservation_set *set, const struct gpu_id *gpu);
 
+/* The identity of the innermost enclosing quota that was placed or has a reservation, or 0. */
+uint64_t reservation_set_scope(const struct reservation_set *set);
+
 /* Gives every GPU its size, or changes nothing: then *failed is the one at fault, and errno is that of
  * reservation_resize. Reservations that end up empty are closed. */
 bool reservation_set_resize(struct reservation_set *set, const struct reservation_size *sizes, size_t count,

@@ -1,5 +1,6 @@
 #include "cli/set_reserve.h"
 
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/gpu_limits.h"
@@ -64,16 +65,15 @@ static bool check_cap(const struct reservation_set *set, const struct reservatio
     struct record_list records;
     node_dir_path(&ctx->config.environment, directory);
     records_read(&records, directory);
-    uint64_t others = user_reserved_bytes(&records, geteuid(), ledger->identity, &size->gpu);
+    struct user_reserved reserved = user_reserved_bytes(&records, geteuid(), ledger->identity,
+                                                        reservation_set_scope(set), &size->gpu, size->bytes);
     records_free(&records);
-    for (int level = 1; level < set->hierarchy.depth; level++)
-        others = ledger_wants_reserve(&set->hierarchy.levels[level]) ? 0 : others;
-    return others + size->bytes <= cap ||
+    return user_reserved_fits(reserved, cap) ||
            fail(error,
                 "cannot reserve %s on %s: the config file lets this user reserve %s there, and their other "
                 "jobs have %s",
                 size_text(size->bytes).text, gpu_label(&size->gpu).text, size_text(cap).text,
-                size_text(others).text);
+                size_text(reserved.without).text);
 }
 
 static bool find_size(const struct reservation_set *set, const struct limits *change, uint64_t before,
@@ -159,6 +159,32 @@ static bool store(struct ledger *ledger, const struct limits *change, struct err
                 GPU_LIMITS_MAX);
 }
 
+/* A lower limit has lowered the reservation, so the stored setting has to follow. */
+static struct limits with_lowered_reserve(const struct ledger *ledger, const struct limits *change,
+                                          const struct size_list *before, const struct size_list *after)
+{
+    struct limits result = *change, stored;
+    if (limits_give_reserve(change))
+        return result;
+    ledger_read_limits(ledger, &stored);
+    struct reserve *reserve = &result.reserve;
+    bool is_uniform = !stored.reserve.gpu_count && !change->gpu_limit_count;
+    for (size_t i = 0; i < after->count; i++) {
+        const struct reservation_size *size = &after->items[i];
+        is_uniform &= size->bytes == after->items[0].bytes;
+        if (size->bytes >= before->items[i].bytes || reserve->gpu_count == GPU_LIMITS_MAX)
+            continue;
+        struct gpu_limit *entry = &reserve->gpus[reserve->gpu_count++];
+        *entry = (struct gpu_limit){
+            {.digits = 2 * sizeof size->gpu.uuid, .index = (int32_t)size->gpu.instance}, size->bytes};
+        memcpy(entry->gpu.uuid, size->gpu.uuid, sizeof entry->gpu.uuid);
+    }
+    if (is_uniform && reserve->gpu_count)
+        *reserve = (struct reserve){.amount = after->items[0].bytes};
+    reserve->max = stored.reserve.max;
+    return result;
+}
+
 static bool resize_and_store(struct reservation_set *set, const struct limits *change, struct error *error)
 {
     static struct size_list before, grown, after;
@@ -179,7 +205,8 @@ static bool resize_and_store(struct reservation_set *set, const struct limits *c
     }
     if (!reservation_set_resize(set, grown.items, grown.count, &failed, error))
         return false;
-    bool is_stored = pass_to_keeper(set, &before, error) && store(set->hierarchy.levels, change, error);
+    struct limits complete = with_lowered_reserve(set->hierarchy.levels, change, &before, &after);
+    bool is_stored = pass_to_keeper(set, &before, error) && store(set->hierarchy.levels, &complete, error);
     reservation_set_resize(set, is_stored ? after.items : before.items, after.count, &failed, &ignored);
     return is_stored;
 }

@@ -304,8 +304,12 @@ uint64_t ledger_limit(const struct ledger *ledger, const struct gpu_id *gpu, uin
 bool ledger_wants_reserve(const struct ledger *ledger)
 {
     const struct ledger_placement *placement = &ledger->file->header.placement;
-    return (ledger_load_u64(ledger, &placement->reserve) & ~LIMIT_NONE) ||
-           ledger_load_u32(ledger, &placement->gpu_reserve_count);
+    uint64_t any = ledger_load_u64(ledger, &placement->reserve) & ~LIMIT_NONE;
+    /* An entry that has been taken off stays in the table, with an amount of 0. */
+    uint32_t count = min_u64(ledger_load_u32(ledger, &placement->gpu_reserve_count), GPU_LIMITS_MAX);
+    for (uint32_t i = 0; !any && i < count; i++)
+        any = ledger_load_u64(ledger, &placement->gpu_reserves[i].amount);
+    return any;
 }
 
 uint64_t ledger_reserve(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "node/proc.h"
+#include "quota/nested_sum.h"
 #include "util/math.h"
 
 static struct unmetered_process *with_pid(struct unmetered_process *processes, size_t count, int32_t pid)
@@ -105,14 +106,15 @@ static bool is_inside_a_limit(const struct found_quota *quota, const struct gpu_
     return false;
 }
 
-static bool is_inside_a_reservation(const struct found_quota *quota, const struct gpu_id *id)
+/* The identity of the innermost enclosing quota with a reservation on the GPU, or 0. */
+static uint64_t reservation_around(const struct found_quota *quota, const struct gpu_id *id)
 {
     while ((quota = quota->parent)) {
         const struct gpu_snapshot *gpu = snapshot_gpu(&quota->snapshot, id);
         if (gpu && gpu->reserved)
-            return true;
+            return quota->snapshot.identity;
     }
-    return false;
+    return 0;
 }
 
 static void add_quota(struct overview *overview, const struct found_quota *quota)
@@ -126,10 +128,6 @@ static void add_quota(struct overview *overview, const struct found_quota *quota
         if (snapshot->active && card->is_listed && gpu->limit != NO_LIMIT &&
             !is_inside_a_limit(quota, &gpu->id))
             card->committed += min_u64(gpu->limit, card->device.id.size);
-        if (gpu->reserved && !is_inside_a_reservation(quota, &gpu->id)) {
-            card->reservations.reserved += gpu->reserved;
-            card->reservations.held += gpu->held;
-        }
     }
 }
 
@@ -151,31 +149,30 @@ const struct record_gpu *overview_record_gpu(const struct overview *overview, co
     return gpu && !scan_has_ledger(&overview->scan, record) ? gpu : NULL;
 }
 
-static bool draws_on_another(const struct record_list *records, const struct record *record,
-                             const struct gpu_id *id)
-{
-    for (size_t i = 0; record->header.scope && i < records->count; i++) {
-        const struct record_gpu *gpu = records->items[i].header.quota == record->header.scope
-                                           ? record_occupies(&records->items[i], id)
-                                           : NULL;
-        if (gpu && gpu->reserved)
-            return true;
-    }
-    return false;
-}
-
-static void add_records(struct overview *overview, struct gpu_state *card)
+static void add_reservations(struct overview *overview, struct gpu_state *card)
 {
     const struct record_list *records = &overview->records;
     const struct gpu_id *id = &card->device.id;
+    struct nested_sum sum = {0};
+    for (size_t i = 0; i < overview->scan.count; i++) {
+        const struct found_quota *quota = overview->scan.quotas[i];
+        const struct gpu_snapshot *gpu = snapshot_gpu(&quota->snapshot, id);
+        if (gpu && gpu->reserved)
+            nested_sum_add(&sum, quota->snapshot.identity, reservation_around(quota, id),
+                           (struct reserved_bytes){gpu->reserved, gpu->held});
+    }
     for (const struct record *record = records->items; record < records->items + records->count; record++) {
         const struct record_gpu *gpu = overview_record_gpu(overview, record, id);
         card->reservations.waiting += record_is_queued(&record->header) && record_gpu(record, id);
-        if (gpu && !draws_on_another(records, record, id)) {
-            card->reservations.reserved += min_u64(gpu->reserved, id->size);
-            card->reservations.held += min_u64(gpu->held, id->size);
-        }
+        if (gpu)
+            nested_sum_add(
+                &sum, record->header.quota, record->header.scope,
+                (struct reserved_bytes){min_u64(gpu->reserved, id->size), min_u64(gpu->held, id->size)});
     }
+    struct reserved_bytes total = nested_sum_total(&sum);
+    nested_sum_free(&sum);
+    card->reservations.reserved = total.reserved;
+    card->reservations.held = total.held;
 }
 
 /* A record is its owner's word. It does not clear a process whose ledger the caller could have read. */
@@ -222,7 +219,7 @@ void overview_read(struct overview *overview, const struct search_dirs *dirs)
     for (struct gpu_state *gpu = overview->gpus; gpu < overview->gpus + overview->gpu_count; gpu++) {
         describe_unmetered(gpu);
         separate_others(overview, gpu);
-        add_records(overview, gpu);
+        add_reservations(overview, gpu);
         if (gpu->hides_processes && !*overview->scan.warning.text)
             fail(&overview->scan.warning,
                  "NVML does not list the processes on %s, so unmetered ones are not shown",

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "quota/nested_sum.h"
 #include "util/math.h"
 
 /* A program outside gpuquota frees memory without a word, so the first waiter polls. After a notification it
@@ -60,21 +61,29 @@ void queue_leave(struct queue *queue)
     memset(queue->gpus, 0, sizeof queue->gpus);
 }
 
-uint64_t user_reserved_bytes(const struct record_list *records, uid_t user, uint64_t quota,
-                             const struct gpu_id *id)
+struct user_reserved user_reserved_bytes(const struct record_list *records, uid_t user, uint64_t quota,
+                                         uint64_t scope, const struct gpu_id *id, uint64_t bytes)
 {
-    uint64_t sum = 0;
-    const struct record *counted = NULL;
+    struct nested_sum sum = {0};
     FOR_EACH_RECORD(record, records)
     {
-        const struct record_gpu *gpu = record_occupies(record, id);
-        if (gpu && record->owner == user && !record->header.scope && record->header.quota != quota &&
-            !record_is_same_quota(record, counted)) {
-            sum += gpu->reserved;
-            counted = record;
-        }
+        const struct record_gpu *gpu = record->owner == user ? record_occupies(record, id) : NULL;
+        if (gpu)
+            nested_sum_add(&sum, record->header.quota, record->header.scope,
+                           (struct reserved_bytes){.reserved = gpu->reserved});
     }
-    return sum;
+    struct user_reserved result;
+    nested_sum_add(&sum, quota, scope, (struct reserved_bytes){0});
+    result.without = nested_sum_total(&sum).reserved;
+    nested_sum_add(&sum, quota, scope, (struct reserved_bytes){.reserved = bytes});
+    result.with = nested_sum_total(&sum).reserved;
+    nested_sum_free(&sum);
+    return result;
+}
+
+bool user_reserved_fits(struct user_reserved reserved, uint64_t cap)
+{
+    return reserved.with <= max_u64(cap, reserved.without);
 }
 
 /* ---- Reading the records ---- */
@@ -187,8 +196,9 @@ static void count_jobs(struct queue *queue, size_t i, int *watched)
                 is_exclusive || wanted->flags & RECORD_GPU_EXCLUSIVE ? wanted->id.size + 1 : gpu->reserved;
     }
     state->needs_polling = watched_bytes + wanted->reserved <= wanted->id.size;
-    state->user_taken =
-        user_reserved_bytes(&queue->records, geteuid(), queue->record->header.quota, &wanted->id);
+    if (queue->max_reserve)
+        state->of_user = user_reserved_bytes(&queue->records, geteuid(), queue->record->header.quota,
+                                             queue->record->header.scope, &wanted->id, wanted->reserved);
 }
 
 /* False if only a change in the waiters directly ahead can matter. Those are watched. */
@@ -262,9 +272,8 @@ static bool quota_was_admitted(const struct queue *queue)
 
 static bool is_within_cap(const struct queue *queue, size_t i)
 {
-    const struct record_gpu *wanted = &queue->record->gpus[i];
-    return !queue->max_reserve || queue->record->header.scope || !wanted->reserved ||
-           queue->gpus[i].user_taken + wanted->reserved <= amount_bytes(queue->max_reserve, wanted->id.size);
+    return user_reserved_fits(queue->gpus[i].of_user,
+                              amount_bytes(queue->max_reserve, queue->record->gpus[i].id.size));
 }
 
 /* As far as the records go. */

@@ -28,12 +28,17 @@ struct queue_driver {
     void *context;
 };
 
+/* What all of a user's jobs reserve on a GPU, without one quota's reservation and with it. */
+struct user_reserved {
+    uint64_t without, with;
+};
+
 /* What the last reading of the records says of a GPU. The pointers are into queue.records. */
 struct queue_gpu {
     const struct record *ahead;     /* the nearest waiter ahead that wants it */
     const struct record *exclusive; /* the job that has it to itself */
     uint64_t taken;                 /* what the jobs on it use or have reserved */
-    uint64_t user_taken;            /* what this user's jobs have reserved */
+    struct user_reserved of_user;   /* zero without a cap */
     uint64_t room;                  /* at the last look */
     unsigned jobs;
     bool is_awaited;    /* some waiter ahead has already found no room */
@@ -83,6 +88,9 @@ void queue_leave(struct queue *queue);
 
 bool queue_is_waiting_ahead(const struct queue *queue, const struct record *record, int64_t now);
 
-/* What a user's jobs have reserved on a GPU, apart from the quota with this identity. */
-uint64_t user_reserved_bytes(const struct record_list *records, uid_t user, uint64_t quota,
-                             const struct gpu_id *id);
+/* For a reservation of so many bytes by the quota with this identity and scope. */
+struct user_reserved user_reserved_bytes(const struct record_list *records, uid_t user, uint64_t quota,
+                                         uint64_t scope, const struct gpu_id *id, uint64_t bytes);
+
+/* One that only draws on an enclosing reservation fits under any cap. */
+bool user_reserved_fits(struct user_reserved reserved, uint64_t cap);

@@ -25,7 +25,7 @@ enum record_state {
 };
 
 enum {
-    RECORD_WAS_ADMITTED = 1,   /* it has come through the queue */
+    RECORD_WAS_ADMITTED = 1,   /* it has come through the queue, or `set` has given it a reservation */
     RECORD_OF_PROCESS = 2,     /* one process has published it, once, so it gives no use */
     RECORD_HAS_OWN_LIMITS = 4, /* so a GPU of its may come to be RECORD_GPU_OWN_LIMIT */
 };
@@ -130,7 +130,7 @@ bool record_is_stopped(const struct record_header *header, int64_t now);
 bool record_is_ahead(const struct record_header *header, const struct record_header *other);
 bool record_is_same_quota(const struct record *record, const struct record *other);
 
-/* Whether the record is of another run of this process's quota, which has come through the queue. */
+/* Whether the record is of another run of this process's quota, which has RECORD_WAS_ADMITTED. */
 bool record_is_admitted_run_of(const struct record *record, const struct record_header *own);
 
 const struct record_gpu *record_gpu(const struct record *record, const struct gpu_id *id);

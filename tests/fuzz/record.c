@@ -31,7 +31,8 @@ static void check(struct record *record)
     struct record_list list = {1, record};
     for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + header->gpu_count; gpu++) {
         EXPECT(record_gpu(record, &gpu->id) == gpu && *gpu_label(&gpu->id).text);
-        EXPECT(user_reserved_bytes(&list, record->owner, 0, &gpu->id) <= UINT64_C(1) << 50);
+        EXPECT(user_reserved_bytes(&list, record->owner, 0, record->header.quota, &gpu->id, 0).with <=
+               UINT64_C(1) << 50);
     }
     char *text;
     size_t length;

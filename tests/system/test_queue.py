@@ -192,7 +192,21 @@ def test_a_timeout_is_124(card):
     start(card, "train", "10G")
     result = attempt(card, "--memory", "8G", "--wait-timeout", "0.2s")
     assert (result.returncode, result.stdout) == (124, "")
-    assert "gave up waiting for 8 GiB on GPU 0" in result.stderr and "train has reserved" in result.stderr
+    assert "gave up waiting for 8 GiB on GPU 0 after 0.2s\n" in result.stderr
+    assert "train has reserved" in result.stderr
+
+
+@pytest.mark.parametrize("endless", ["0", "none", "infinity"])
+def test_a_timeout_can_be_taken_off(card, endless):
+    holder = start(card, "train", "10G")
+    job = enqueue(card, "q", "8G", flags=(*ONE, "--wait-timeout", "0.001", "--wait-timeout", endless))
+    holder.finish()
+    assert job.receive() == "0"
+
+
+def test_a_percentage_inside_a_limit_is_shown_in_bytes_before_the_job_uses_its_gpu(card):
+    start(card, "q", "50%", before=[CLI, "run", "--memory", "6G", "--"])
+    assert card.account()["limit_bytes"] == card.account()["reserved_bytes"] == 3 * GIB
 
 
 # Order
@@ -379,11 +393,30 @@ def test_a_user_at_their_cap_waits_without_holding_others_up(host, line):
     assert not third.has_answered()
 
 
+@pytest.mark.parametrize("outer", ["none", "1G", "6G"])
+def test_the_cap_counts_reservations_inside_another_job_once(host, outer):
+    host.write("/etc/gpuquota.conf", "max_reserve = 6G\n")
+    run = [STAGED_CLI, "run", "--name", "outer", "--memory", "12G", "--reserve", outer, *ONE, "--",
+           STAGED_CLI, "run", "--memory", "5G"]
+    first = host.worker(*run, "--name", "first", "--reserve", "4G", "--", user="alice")
+    first("None")
+    refused = host.cli(*run[1:], "--reserve", "3G", "--", "true", user="alice")
+    assert refused.returncode == 125 and "what you may reserve" in refused.stderr
+    host.worker(*run, "--name", "second", "--reserve", "2G", "--", user="alice")("None")
+    refused = host.cli("set", "second", "--reserve", "3G", user="alice")
+    assert refused.returncode == 1 and "lets this user reserve 6 GiB" in refused.stderr
+    for user in "alice", "bob":  # from the ledgers, and from the records
+        card = poll(lambda: host.json("devices", user=user)["devices"][0],
+                    lambda card: card["reserved_bytes"] == card["held_bytes"] == 6 * GIB)
+        assert card["reserved_bytes"] == card["held_bytes"] == 6 * GIB
+
+
 def test_a_higher_priority_goes_first(card):
     holder = start(card, "holder", "10G")
     waiters = {name: enqueue(card, name, "10G", flags=(*WAIT, "--priority", name))
                for name in ("low", "normal", "high")}
     assert [entry["priority"] for entry in card.json("queue")["queue"]] == ["high", "normal", "low"]
+    assert "keeps its place in the queue" in card.cli("set", "low", "--priority", "high").stderr
     holder.finish()
     assert waiters["high"].receive() == "0"
     assert queued(card) == ["normal", "low"]

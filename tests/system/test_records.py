@@ -124,6 +124,15 @@ def test_kill_sends_the_given_signal_once(machine):
     assert job.process.wait(TIMEOUT) == -signal.SIGKILL
 
 
+@pytest.mark.parametrize("name", ["SEGV", "sigpipe", "PWR"])
+def test_kill_knows_the_standard_signals(machine, name):
+    number = signal.Signals["SIG" + name.upper().removeprefix("SIG")]
+    job = machine.job("1G")
+    job(f"import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [{number}]); None")
+    output(machine.cli("kill", "q", "--signal", name))
+    assert job("[int(number) for number in signal.sigpending()]") == [number]
+
+
 def test_kill_takes_a_stopped_waiter_out_and_ends_a_quota_without_run(machine):
     reserving(machine)
     waiter, plain = waiting(machine), machine.preloaded(MEMORY="2G")
@@ -155,6 +164,33 @@ def test_set_starts_changes_and_ends_a_reservation(machine):
         assert (machine.used(0), machine.used(1)) == (0, used * GIB), flags
     job.finish()
     assert machine.used(1) == 0
+
+
+@pytest.mark.parametrize("reserve, memory, sizes", [("4G", "2G", [2, 2]), ("4G", "1=2G", [4, 2]),
+                                                    ("0=1G,1=4G", "2G", [1, 2])])
+def test_a_lower_limit_lowers_the_reservation_for_good(machine, reserve, memory, sizes):
+    machine.job("8G", flags=("--reserve", reserve))("None")
+    assert re.search(r"reserve.*[ =]2 GiB", output(machine.cli("set", "q", "--memory", memory)))
+    output(machine.cli("run", "--name", "q", "--", "true"))
+    output(machine.cli("set", "q", "--memory", "8G"))
+    output(machine.cli("run", "--name", "q", "--", "true"))
+    assert [machine.used(gpu) for gpu in (0, 1)] == [size * GIB for size in sizes]
+
+
+def test_a_second_run_joins_once_a_reservation_on_one_gpu_has_been_taken_off(machine):
+    machine.job("8G", flags=("--reserve", "1=4G"))("None")
+    output(machine.cli("set", "q", "--reserve", "none"))
+    output(machine.cli("run", "--name", "q", "--", "true"))
+    assert machine.used(1) == 0
+
+
+def test_a_second_run_shares_a_reservation_that_set_has_started(machine):
+    hold(machine.job("8G"), 100)
+    output(machine.cli("set", "q", "--reserve", "2G"))
+    waiting(machine)
+    result = machine.cli("run", "--name", "q", "--", "true")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (machine.used(0), machine.used(1)) == (2 * GIB, 0)
 
 
 def test_set_changes_all_or_nothing(machine):

@@ -27,9 +27,11 @@ static bool apply_signal(int key, const char *value, void *target)
     static const struct {
         const char *name;
         int number;
-    } signals[] = {NAMED(HUP),  NAMED(INT),  NAMED(QUIT), NAMED(ABRT), NAMED(KILL),
-                   NAMED(USR1), NAMED(USR2), NAMED(ALRM), NAMED(TERM), NAMED(CONT),
-                   NAMED(STOP), NAMED(TSTP), NAMED(XCPU), NAMED(WINCH)};
+    } signals[] = {NAMED(HUP),    NAMED(INT),  NAMED(QUIT),  NAMED(ILL),  NAMED(TRAP), NAMED(ABRT),
+                   NAMED(BUS),    NAMED(FPE),  NAMED(KILL),  NAMED(USR1), NAMED(SEGV), NAMED(USR2),
+                   NAMED(PIPE),   NAMED(ALRM), NAMED(TERM),  NAMED(CHLD), NAMED(CONT), NAMED(STOP),
+                   NAMED(TSTP),   NAMED(TTIN), NAMED(TTOU),  NAMED(URG),  NAMED(XCPU), NAMED(XFSZ),
+                   NAMED(VTALRM), NAMED(PROF), NAMED(WINCH), NAMED(IO),   NAMED(PWR),  NAMED(SYS)};
     (void)key;
     char *end;
     long number = strtol(value, &end, 10);

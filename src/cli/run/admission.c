@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -40,7 +41,10 @@ static bool apply_option(int key, const char *value, void *target)
         return false;
     }
     admission->waits = true;
-    if (key == KEY_WAIT || parse_duration(value, &admission->timeout, &error))
+    if (key == KEY_WAIT)
+        return true;
+    bool is_endless = strcasecmp(value, "none") == 0 || strcasecmp(value, "infinity") == 0;
+    if (parse_duration(is_endless ? "0" : value, &admission->timeout, &error))
         return true;
     log_msg("--wait-timeout \"%.100s\": %s", value, error.text);
     return false;
@@ -52,7 +56,8 @@ const struct option_group admission_options = {
          .doc = "pick N of the visible GPUs that have room for --memory, or else N that nobody uses"},
         {"wait", KEY_WAIT, .doc = "queue until there is room, instead of failing"},
         {"wait-timeout", KEY_WAIT_TIMEOUT, "DURATION",
-         .doc = "like --wait, but exit with 124 after so long, such as 90s, 10m or 1h30m; 0 is for ever"},
+         .doc = "like --wait, but exit with 124 after so long, such as 90s, 10m or 1h30m; 0 or none is for "
+                "ever"},
         {0},
     },
     apply_option};
@@ -100,8 +105,10 @@ static bool check_can_fit(const struct request *request, const struct record_gpu
         return fail(error, "the reservation of %s is more than the memory limit of %s on %s", size.text,
                     size_text(own_limit).text, label.text);
     if (cap && gpu->reserved > cap)
-        return fail(error, "%s can never fit: the config file lets this user reserve %s on a GPU", size.text,
-                    size_text(cap).text);
+        return fail(error,
+                    "%s can never fit: the config file lets this user reserve %s on a GPU; --reserve can ask "
+                    "for less than --memory",
+                    size.text, size_text(cap).text);
     bool takes_the_card = gpu->flags & RECORD_GPU_EXCLUSIVE && !request->claim->record.header.scope;
     return !cap || !takes_the_card || cap >= gpu->id.size ||
            fail(error, "the config file lets this user reserve %s on a GPU, not a whole one; give --memory",
@@ -337,7 +344,7 @@ static struct admission_result wait_in_queue(struct request *request, int signal
     waiting_line_end(&line);
     if (result.how == ADMISSION_NO_ROOM || result.how == ADMISSION_TIMED_OUT) {
         record_withdraw(queue->record); /* the report takes a while, and must not hold others up */
-        report_no_room(queue, request->devices, result.how == ADMISSION_TIMED_OUT);
+        report_no_room(queue, request->devices, result.how == ADMISSION_TIMED_OUT ? admission->timeout : 0);
     }
     queue_leave(queue);
     return result;
@@ -378,6 +385,27 @@ static bool assign_gpus(struct request *request, struct error *error)
            fail(error, "cannot extend the ledger %s: %s", ledger->path, strerror(errno));
 }
 
+/* A record lags behind `set`, so its sizes are not used. A reservation that has just ended is made again. */
+static bool join_reservations(struct request *request, struct error *error)
+{
+    const struct own_record *record = &request->claim->record;
+    struct reservation_set *set = &request->claim->reservations;
+    struct reservation_size sizes[LEDGER_GPUS];
+    size_t count = 0, failed;
+    for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
+        if (!gpu->reserved)
+            continue;
+        const struct reservation *reservation = reservation_set_join(set, &gpu->id, error);
+        if (!reservation)
+            return false;
+        if (!reservation_size(reservation))
+            sizes[count++] = (struct reservation_size){
+                gpu->id, ledger_reserve(request->hierarchy->levels, &gpu->id,
+                                        reservation_set_parent_limit(set, &gpu->id))};
+    }
+    return reservation_set_resize(set, sizes, count, &failed, error);
+}
+
 /* A further run of a quota that has been admitted shares its GPUs and its reservation. */
 static bool join_admitted(struct request *request, struct error *error)
 {
@@ -399,22 +427,34 @@ static bool join_admitted(struct request *request, struct error *error)
                     "the quota %s is already running on other GPUs than --gpus %u; leave that out, or "
                     "choose another --name",
                     record->header.name, wanted);
-    struct reservation_size sizes[LEDGER_GPUS];
-    size_t count = 0, failed;
-    for (size_t i = 0; i < record->header.gpu_count; i++)
-        if (record->gpus[i].reserved)
-            sizes[count++] = (struct reservation_size){record->gpus[i].id, record->gpus[i].reserved};
     struct error ignored;
     record_publish(record, &ignored);
     record_notify(record);
-    return reservation_set_resize(&request->claim->reservations, sizes, count, &failed, error);
+    return join_reservations(request, error);
+}
+
+/* A limit in percent is shown in bytes, which the job's processes would work out only when they use the GPU.
+ */
+static void note_parent_limits(struct request *request)
+{
+    const struct own_record *record = &request->claim->record;
+    struct ledger *ledger = request->hierarchy->levels;
+    for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
+        int entry = ledger_find_gpu(ledger, &gpu->id);
+        if (entry >= 0)
+            ledger_note_parent_limit(ledger, entry,
+                                     reservation_set_parent_limit(&request->claim->reservations, &gpu->id));
+    }
 }
 
 static bool place(void *context, struct error *error)
 {
     struct request *request = context;
-    return !request->admission->gpus || ledger_is_placed(request->hierarchy->levels) ||
-           assign_gpus(request, error);
+    if (request->admission->gpus && !ledger_is_placed(request->hierarchy->levels) &&
+        !assign_gpus(request, error))
+        return false;
+    note_parent_limits(request);
+    return true;
 }
 
 /* Programs take the first GPU that they see, so those that the config file forbids are hidden. A choice of
@@ -427,6 +467,14 @@ static void hide_forbidden_gpus(struct request *request)
         !environment_get("CUDA_VISIBLE_DEVICES") && claim_open_hierarchy(request->claim, &ignored) &&
         list_visible_gpus(&request->visible, &ignored))
         set_visible_devices(request, &ignored);
+}
+
+static bool has_reserved(const struct ledger *ledger)
+{
+    for (int entry = 0; entry < ledger_gpu_count(ledger); entry++)
+        if (ledger_reserved(ledger, entry))
+            return true;
+    return false;
 }
 
 struct admission_result admit_job(const struct admission *admission, struct job_claim *claim,
@@ -445,7 +493,7 @@ struct admission_result admit_job(const struct admission *admission, struct job_
         return failure;
     struct ledger *ledger = request.hierarchy->levels;
     const struct record_header *header = &claim->record.header;
-    if (!admission->gpus && header->gpu_count > 1 && !ledger_is_placed(ledger))
+    if (!admission->gpus && header->gpu_count > 1 && !ledger_is_placed(ledger) && !has_reserved(ledger))
         log_msg("note: this takes %s; --gpus 1 would pick one", record_wish(header, claim->record.gpus).text);
     request.queue = (struct queue){&claim->record,
                                    {room_on, take_memory, place, &request},

@@ -37,13 +37,9 @@ bool claim_open_hierarchy(struct job_claim *claim, struct error *error)
     if (!reservation_set_open(&claim->reservations, error))
         return false;
     update_priority(claim);
-    header->scope = 0;
-    for (int level = hierarchy->depth - 1; level > 0; level--) {
-        const struct ledger *ledger = &hierarchy->levels[level];
-        header->parent = ledger->identity;
-        header->scope =
-            ledger_is_placed(ledger) || ledger_wants_reserve(ledger) ? ledger->identity : header->scope;
-    }
+    header->scope = reservation_set_scope(&claim->reservations);
+    if (hierarchy->depth > 1)
+        header->parent = hierarchy->levels[1].identity;
     return true;
 }
 
@@ -89,6 +85,8 @@ static bool update_sizes(struct job_claim *claim)
         uint64_t size = reservation ? reservation_size(reservation) : 0;
         has_changed |= size != entry->reserved;
         entry->reserved = size;
+        if (size) /* also if `set` has started it, so that a further run joins it */
+            claim->record.header.flags |= RECORD_WAS_ADMITTED;
     }
     return has_changed;
 }

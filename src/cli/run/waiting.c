@@ -127,13 +127,14 @@ static size_t count_waiters_ahead(const struct queue *queue, const struct record
     return count;
 }
 
-void report_no_room(const struct queue *queue, const struct nvml_gpu *const *devices, bool has_timed_out)
+void report_no_room(const struct queue *queue, const struct nvml_gpu *const *devices, int64_t timeout)
 {
     const struct own_record *own = queue->record;
     struct wish_text wish = record_wish(&own->header, own->gpus);
-    if (has_timed_out)
-        log_msg("gave up waiting for %s after %s", wish.text,
-                duration_text(clock_host_ns() - own->header.queued_at).text);
+    if (timeout % SECOND && timeout < 60 * SECOND)
+        log_msg("gave up waiting for %s after %gs", wish.text, (double)timeout / SECOND);
+    else if (timeout)
+        log_msg("gave up waiting for %s after %s", wish.text, duration_text(timeout).text);
     else
         log_msg("there is no room for %s now; add --wait to queue for it", wish.text);
     struct record_list records;

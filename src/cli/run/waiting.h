@@ -14,5 +14,6 @@ struct waiting_line {
 void waiting_line_show(struct waiting_line *line, struct queue *queue);
 void waiting_line_end(struct waiting_line *line);
 
-/* Says who holds what on each GPU of the record, whose devices these are. */
-void report_no_room(const struct queue *queue, const struct nvml_gpu *const *devices, bool has_timed_out);
+/* Says who holds what on each GPU of the record, whose devices these are. The timeout is the one that has run
+ * out, or 0. */
+void report_no_room(const struct queue *queue, const struct nvml_gpu *const *devices, int64_t timeout);
