@@ -162,6 +162,7 @@ def test_lost_memory_is_taken_back_as_soon_as_there_is_room(machine):
     holder, worker, outsider = reserving(machine), reserving(machine), machine.worker()
     pid = holder("c = rm.Client(); c.allocate(2 * MIB); os.getpid()")
     worker("c = rm.Client(); c.allocate(3 * GIB)")
+    card_reaches(machine, 4 * GIB)
     os.kill(pid, signal.SIGSTOP)
     machine.kill(worker)
     fill_beside(machine, outsider, GIB)
