@@ -123,7 +123,10 @@ def test_killing_a_user_spares_the_others(host, top):
     job(host, "alice")  # the machine's ledger is hers
     hold(host.worker(user="alice"), 2)
     bobs = job(host, "bob")
-    assert host.cli("kill", "--user", "alice").returncode == 0
+    listed = [(quota["owner"], quota["name"]) for quota in host.json("status", "--all")["quotas"]]
+    assert listed[-4:] == [("alice", f"gpuquota-user-{ALICE}"), ("alice", "train"),
+                           ("bob", f"gpuquota-user-{BOB}"), ("bob", "train")]
+    assert host.cli("kill", "--user", "alice").stdout == "Signalled 2 processes of alice's quotas.\n"
     wait_until(lambda: not host.quota("alice")["active"] and not host.quota("train", "alice")["active"])
     assert bobs("1 + 1") == 2
     assert "carol has no process in a quota" in failure(host, "kill", "--user", "carol")

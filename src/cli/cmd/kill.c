@@ -1,6 +1,7 @@
 /* gpuquota kill: signals every process of a quota. */
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -162,6 +163,8 @@ static bool signal_quotas(const struct quota_list *list, const char *what, uint3
     free(targets.signalled);
     if (!targets.count)
         return fail(error, "no process of %s is visible from here; is it in another container?", what);
+    if (user != UNKNOWN_USER && !targets.refused) /* the NAME may have been forgotten */
+        printf("Signalled %zu process%s of %s.\n", targets.count, targets.count == 1 ? "" : "es", what);
     return !targets.refused || fail(error, "%zu of the %zu processes of %s belong to another user",
                                     targets.refused, targets.count, what);
 }

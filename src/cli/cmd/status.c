@@ -236,6 +236,29 @@ static void add_others(struct status *status)
     }
 }
 
+/* The paths from the outermost quota inwards, so that a quota sorts just before those inside it. */
+static void append_nesting(char *key, size_t size, const struct found_quota *quota)
+{
+    if (quota->parent)
+        append_nesting(key, size, quota->parent);
+    str_format(key + strlen(key), size - strlen(key), "%s\1", quota->snapshot.path);
+}
+
+static int compare_by_nesting(const void *left, const void *right, void *scan)
+{
+    const struct quota_snapshot *quotas[] = {left, right};
+    char keys[2][LEVELS_MAX * LEDGER_PATH];
+    if (!quotas[0]->active || !quotas[1]->active)
+        return quota_sorts_before(right, left) - quota_sorts_before(left, right);
+    for (int i = 0; i < 2; i++) {
+        const struct found_quota *found = scan_at_path(scan, quotas[i]->path);
+        str_copy(keys[i], sizeof keys[i], found ? "" : quotas[i]->path);
+        if (found)
+            append_nesting(keys[i], sizeof keys[i], found);
+    }
+    return strcmp(keys[0], keys[1]);
+}
+
 static bool select_quotas(struct status *status, struct error *error)
 {
     char path[LEDGER_PATH];
@@ -245,6 +268,9 @@ static bool select_quotas(struct status *status, struct error *error)
         if (*status->scan.warning.text)
             log_msg("warning: %s", status->scan.warning.text);
         quotas_add_scanned(&status->list, &status->scan, 0);
+        if (status->list.count)
+            qsort_r(status->list.items, status->list.count, sizeof *status->list.items, compare_by_nesting,
+                    &status->scan);
         add_others(status);
         return true;
     }
