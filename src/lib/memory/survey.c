@@ -247,9 +247,14 @@ static void find_neighbours(struct failure_details *details, struct survey surve
     records_free(&survey.records);
 
     runtime_lock();
-    if (last || (last = malloc(sizeof *last)))
-        *last = (__typeof__(*last)){account->gpu, full, survey.outside,
-                                    clock_ns(CLOCK_MONOTONIC) + NEIGHBOURS_LIFETIME, *details};
+    /* Field by field, since a copy of the whole would take 5 KiB of the program's stack. */
+    if (last || (last = malloc(sizeof *last))) {
+        last->gpu = account->gpu;
+        last->full = full;
+        last->outside = survey.outside;
+        last->until = clock_ns(CLOCK_MONOTONIC) + NEIGHBOURS_LIFETIME;
+        last->details = *details;
+    }
     runtime_unlock();
 }
 
