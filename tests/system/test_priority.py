@@ -282,7 +282,12 @@ def test_without_time_slices_a_job_is_paced_beside_a_high_one(new_machine):
 
 def test_without_turns_a_job_is_paced_beside_another(new_machine):
     machine = new_machine("--refuse-control", DISABLE_CHANNELS)
-    job, other = start(machine, "low", "a"), start(machine, "low", "b")
-    other(ENDLESS)
-    assert_is_paced_with_one_warning(machine, job, "a")
+    job, others = start(machine, "low", "a"), []
+
+    def keep_another_taking_turns():
+        """One that is refused first takes no more turns, and the job would then never have to wait."""
+        if not others or (others[-1].stderr() and not job.stderr()):
+            others.append(start(machine, "low", f"b{len(others)}"))
+            others[-1](ENDLESS)
+    assert_is_paced_with_one_warning(machine, job, "a", keep_another_taking_turns)
     assert context(machine, job)["slice_us"] == DEFAULT
