@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.16)
-project(gpuquota VERSION 0.1.0 LANGUAGES C ASM)
+project(gpuquota VERSION 0.2.0 LANGUAGES C ASM)
 
 option(GPUQUOTA_WERROR "Treat warnings as errors" OFF)
 option(GPUQUOTA_TESTS "Build the test programs (needs cmocka)" OFF)

@@ -35,7 +35,7 @@ spec:
       hostPID: true # to tell which processes no quota counts
       containers:
         - name: exporter
-          image: registry.example.com/gpuquota-exporter:0.1.0
+          image: registry.example.com/gpuquota-exporter:0.2.0
           args:
             - metrics
             - --listen

@@ -20,7 +20,7 @@ from . import _library
 from ._library import Error, NoQuotaError
 
 __all__ = ["Error", "GpuUsage", "NoQuotaError", "Peak", "Usage", "mark", "peak", "usage"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 @dataclass(frozen=True)
