@@ -43,7 +43,9 @@ def isolated_settings(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     if SANITIZER_RUNTIME:
         # Python and the shell leak by design. The unit tests are checked for leaks.
-        monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0:handle_segv=0")
+        # ASan's own handlers and core limit would hide what `run` does with signals and limits.
+        monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0:"
+                                           "handle_segv=0:handle_sigbus=0:disable_coredump=0")
         monkeypatch.setenv("UBSAN_OPTIONS", "print_stacktrace=1")
 
 

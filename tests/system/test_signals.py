@@ -338,9 +338,7 @@ def test_a_command_behind_setsid_survives_its_old_group(prefix, launch, number, 
     assert reader.signals_until_marker(int(stat_of(keeper)[1]) if prefix and number != SIGKILL else pid) == []
 
 
-def test_the_command_inherits_what_run_was_given(prefix, tmp_path, monkeypatch):
-    monkeypatch.setenv("ASAN_OPTIONS", "handle_sigbus=0:disable_coredump=0:" + os.getenv("ASAN_OPTIONS", ""))
-
+def test_the_command_inherits_what_run_was_given(prefix, tmp_path):
     def unusual():
         for number in signal.SIGCHLD, signal.SIGBUS, SIGHUP, SIGTSTP:
             signal.signal(number, signal.SIG_IGN)
