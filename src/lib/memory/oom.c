@@ -174,27 +174,25 @@ void oom_quota_full(const struct allocation *allocation, const struct level *ful
         .requested = requested, .limit = limit, .used = used, .is_forbidden = forbidding != NULL};
     if (!record_refusal(allocation, full, only_warns, facts))
         return;
-    if (forbidding) {
+    runtime_lock();
+    if (forbidding)
         runtime_log("%s%s is closed to the quota %s: " CONFIG_PATH " has allowed_gpus = %s%s",
                     only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(forbidding->path).text,
                     allowed_gpus_text(&allowed).text,
                     allowed.count ? ". Choose among those with CUDA_VISIBLE_DEVICES, or leave that unset and "
                                     "use gpuquota run"
                                   : "");
-        return;
-    }
-    if (ledger_gpu_is_closed(full->ledger, gpu)) {
+    else if (ledger_gpu_is_closed(full->ledger, gpu))
         runtime_log(
             "%s%s is closed to the quota %s: run --gpus gave it other GPUs. Keep the CUDA_VISIBLE_DEVICES "
             "that the job was started with, or ask for more with --gpus",
             only_warns ? "warning: " : "", gpu_label(gpu).text, quota_label(full->ledger->path).text);
-        return;
-    }
-    runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
-                only_warns ? "warning: over the limit" : "out of memory",
-                gpu_label(&allocation->account->gpu->id).text, quota_label(full->ledger->path).text,
-                size_text(limit).text, size_text(used).text, size_text(requested).text,
-                advice(allocation, full, requested, limit));
+    else
+        runtime_log("%s on %s (quota %s): the limit is %s, %s is in use, and %s more was requested%s",
+                    only_warns ? "warning: over the limit" : "out of memory",
+                    gpu_label(&allocation->account->gpu->id).text, quota_label(full->ledger->path).text,
+                    size_text(limit).text, size_text(used).text, size_text(requested).text,
+                    advice(allocation, full, requested, limit));
     runtime_unlock();
 }
 

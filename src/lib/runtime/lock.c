@@ -57,8 +57,18 @@ bool runtime_trylock(void)
     return true;
 }
 
+/* So that the sanitized tests find a path that lacks the lock. */
+static void check_is_locked(void)
+{
+#ifdef __SANITIZE_ADDRESS__
+    if (pthread_mutex_trylock(&lock) == 0)
+        abort();
+#endif
+}
+
 void runtime_unlock(void)
 {
+    check_is_locked();
     struct line *line = deferred_lines;
     deferred_lines = NULL;
     pthread_mutex_unlock(&lock);
@@ -71,6 +81,7 @@ void runtime_unlock(void)
 
 void runtime_log(const char *format, ...)
 {
+    check_is_locked();
     struct line **end = &deferred_lines;
     while (*end)
         end = &(*end)->next;
