@@ -79,7 +79,7 @@ static void do_timed(uint32_t place, uint64_t *rng)
         workload_run(place, rng);
     } else if (place == AT_STARTING) {
         workload_start(&shared->shared_state);
-        workload_allocate_once(random_below(rng, STRESS_GPUS));
+        workload_allocate_once(random_below(rng, STRESS_GPUS), 64 << 10);
     } else {
         shared->lifecycle_steps[place - AT_OPENING] += ledger_lifecycle_step(place - AT_OPENING);
     }
@@ -281,12 +281,17 @@ int main(int argc, char **argv)
     shared_state_open(&shared->shared_state);
     while (signals < strtoull(argv[2], NULL, 10))
         play_epoch();
+    /* Random sizes add up to the limit exactly only by chance. */
+    uint64_t peak = driver_peak(0);
+    workload_start(&shared->shared_state);
+    if (!workload_allocate_once(0, expected_limit()))
+        die("the whole limit is not available at the end");
 
     printf("{\"signals\": %" PRIu64 ", \"stops\": %" PRIu64 ", \"checks\": %" PRIu64
            ", \"longest_ms\": %.2f, "
            "\"peak_mib\": %.2f, \"replaced\": %" PRIu64 ", \"removed\": %" PRIu64 ", \"landed_in\": {",
-           signals, stops, checks, (double)shared->longest_ns / MILLISECOND,
-           (double)driver_peak(0) / (1 << 20), shared->lifecycle_steps[1], shared->lifecycle_steps[2]);
+           signals, stops, checks, (double)shared->longest_ns / MILLISECOND, (double)peak / (1 << 20),
+           shared->lifecycle_steps[1], shared->lifecycle_steps[2]);
     for (int place = 0; place < AT_REST; place++)
         printf("%s\"%s\": %" PRIu64, place ? ", " : "",
                place < OP_COUNT ? op_names[place] : place_names[place - OP_COUNT], landed[place]);

@@ -31,7 +31,9 @@ def test_kills_and_stops(machine):
     # A killed process lets go of the ledger a moment before the driver. If the ledger is removed in between,
     # the next process is right to say so.
     found = figures("kills", done, ("out of memory", "was deleted while in use, and its processes still run"))
-    assert found["peak_mib"] == 32 and found["replaced"] and found["removed"] and found["stops"]
+    assert 32 - 8 < found["peak_mib"] <= 32, "no request, of up to 8 MiB, came near the limit"
+    assert machine.gpu(0)["peak"] == 32 << 20
+    assert found["replaced"] and found["removed"] and found["stops"]
     if IS_FULL:
         assert all(found["landed_in"].values()), "the signals missed a kind of work"
 

@@ -40,7 +40,7 @@ void shared_state_drain(const struct shared_state *shared_state);
 void workload_start(struct shared_state *shared_state);
 enum operation workload_choose(uint64_t *rng);
 void workload_run(enum operation op, uint64_t *rng);
-bool workload_allocate_once(uint32_t gpu);
+bool workload_allocate_once(uint32_t gpu, uint64_t bytes);
 uint64_t workload_query_used(uint32_t gpu);
 
 /* The simulated driver's own figures. */

@@ -76,9 +76,9 @@ static bool take(uint32_t parent, uint32_t handle, uint64_t size)
     return rm_alloc(&tenant.session, parent, handle, CLASS_VIDEO_MEMORY, &params) == NV_OK;
 }
 
-bool workload_allocate_once(uint32_t gpu)
+bool workload_allocate_once(uint32_t gpu, uint64_t bytes)
 {
-    return take(FIRST_DEVICE + gpu, LITTLE_MEMORY + gpu, 64 * KIB);
+    return take(FIRST_DEVICE + gpu, LITTLE_MEMORY + gpu, bytes);
 }
 
 uint64_t workload_query_used(uint32_t gpu)
