@@ -46,7 +46,7 @@ void set_process_title(const char *name, char *const *words)
     char title[4096];
     str_copy(title, sizeof title, name);
     for (; *words; words++)
-        str_format(title + strlen(title), sizeof title - strlen(title), " %s", *words);
+        str_append(title, sizeof title, " %s", *words);
     size_t size = (size_t)(arguments_end - program_invocation_name);
     memset(program_invocation_name, 0, size);
     str_copy(program_invocation_name, size, title);

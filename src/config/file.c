@@ -106,10 +106,9 @@ static char *next_name(char **list)
 
 static void enter_section(struct file_parser *parser, bool is_group, const char *name)
 {
-    size_t length = strlen(parser->groups);
     parser->current = is_group ? &parser->this_group : &parser->this_user;
     if (is_group)
-        str_format(parser->groups + length, sizeof parser->groups - length, ", [group %s]", name);
+        str_append(parser->groups, sizeof parser->groups, ", [group %s]", name);
     else
         str_format(parser->own, sizeof parser->own, ", [user %s]", name);
 }

@@ -415,13 +415,12 @@ struct short_text limit_value_text(uint64_t amount)
 struct short_text selector_text(const struct gpu_selector *selector)
 {
     struct short_text result = uuid_text(selector->uuid, selector->digits);
-    size_t length = strlen(result.text);
     if (!selector->digits)
         str_format(result.text, sizeof result.text, "%d", selector->index);
     else if (selector->index == SELECTOR_MIG_UUID)
         memcpy(result.text, "MIG", 3);
     else if (selector->index)
-        str_format(result.text + length, sizeof result.text - length, "/%u", (uint32_t)selector->index - 1);
+        str_append(result.text, sizeof result.text, "/%u", (uint32_t)selector->index - 1);
     return result;
 }
 
@@ -442,8 +441,7 @@ struct gpu_list_text allowed_gpus_text(const struct allowed_gpus *allowed)
             continue;
         struct gpu_selector shortened = *gpu;
         shortened.digits = min_u64(gpu->digits, 8);
-        size_t length = strlen(list.text);
-        str_format(list.text + length, sizeof list.text - length, "%s%s",
+        str_append(list.text, sizeof list.text, "%s%s",
                    continues_range ? "-"
                    : gpu > first   ? ","
                                    : "",

@@ -367,9 +367,7 @@ struct short_text setting_mode_text(const struct setting *setting, const struct 
     return result;
 }
 
-#define APPEND(summary, ...)                                                                           \
-    str_format((summary).text + strlen((summary).text), sizeof(summary).text - strlen((summary).text), \
-               __VA_ARGS__)
+#define APPEND(summary, ...) str_append((summary).text, sizeof(summary).text, __VA_ARGS__)
 
 struct limits_summary limits_summary(const struct limits *limits)
 {

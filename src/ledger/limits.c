@@ -48,6 +48,11 @@ enum priority priority_or_normal(uint32_t stored)
     return stored && stored < PRIORITY_NONE ? stored : PRIORITY_NORMAL;
 }
 
+int priority_number(uint32_t stored)
+{
+    return (int)priority_or_normal(stored) - PRIORITY_NORMAL;
+}
+
 bool limits_give_reserve(const struct limits *limits)
 {
     return limits->reserve.amount || limits->reserve.gpu_count;

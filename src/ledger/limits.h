@@ -127,6 +127,7 @@ uint64_t limits_value_on(const struct limits *limits, const struct gpu_id *gpu);
  * function returns the lower of two stored values, or 0 if neither gives a priority. */
 uint32_t priority_lower(uint32_t one, uint32_t other);
 enum priority priority_or_normal(uint32_t stored);
+int priority_number(uint32_t stored); /* -1 for low, 0 for normal, 1 for high */
 
 /* Whether a reservation is given at all, be it `none`. */
 bool limits_give_reserve(const struct limits *limits);

@@ -27,13 +27,7 @@ void record_command(const struct record *record, char *text, size_t size)
 
 struct quota_name record_label(const struct record *record)
 {
-    char path[LEDGER_PATH];
-    struct quota_name label;
-    user_ledger_path(record->owner, path);
-    if (strcmp(record->header.name, quota_name(path).text) == 0)
-        return quota_label(path);
-    str_copy(label.text, sizeof label.text, record->header.name);
-    return label;
+    return quota_label_of_name(record->owner, record->header.name);
 }
 
 bool record_is_named(const struct record *record, const char *name)

@@ -155,10 +155,9 @@ int keeper_socket_listen(const char *path)
 
 static bool descends_from(pid_t pid, pid_t ancestor)
 {
-    char name[16];
     struct task_state task;
     for (int depth = 0; pid != ancestor && depth < ANCESTORS_MAX; depth++, pid = task.parent)
-        if (!str_format(name, sizeof name, "%d", (int)pid) || !read_task_state(name, &task))
+        if (!read_task(pid, &task))
             return false;
     return pid == ancestor;
 }

@@ -130,6 +130,17 @@ struct quota_name quota_label(const char *path)
     return label;
 }
 
+struct quota_name quota_label_of_name(uid_t owner, const char *name)
+{
+    char path[LEDGER_PATH];
+    struct quota_name label;
+    user_ledger_path(owner, path);
+    if (strcmp(name, quota_name(path).text) == 0)
+        return quota_label(path);
+    str_copy(label.text, sizeof label.text, name);
+    return label;
+}
+
 static int copy_first_link(struct dl_phdr_info *object, size_t size, void *path)
 {
     (void)size;

@@ -40,6 +40,7 @@ struct quota_name quota_name(const char *path);
 
 /* The same for people: a user's quota is called by the user's name. JSON and metrics keep quota_name. */
 struct quota_name quota_label(const char *path);
+struct quota_name quota_label_of_name(uid_t owner, const char *name); /* where the path is unknown */
 
 /* The library asks no name service, since it writes messages under its lock. The command does. */
 void quota_labels_use_name_service(void);

@@ -7,12 +7,6 @@ enum {
     ANCESTORS_MAX = 256
 };
 
-static bool read_task(int32_t pid, struct task_state *task)
-{
-    char name[16];
-    return pid > 0 && str_format(name, sizeof name, "%d", pid) && read_task_state(name, task);
-}
-
 /* A record can name any process, and is believed only about its owner's. */
 static int32_t verified(const struct record *record, const struct process_id *id, int32_t pid)
 {

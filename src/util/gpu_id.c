@@ -45,8 +45,7 @@ struct short_text gpu_label(const struct gpu_id *id)
     struct short_text label = uuid_text(id->uuid, 8);
     if (id->index >= 0)
         str_format(label.text, sizeof label.text, "GPU %d", id->index);
-    size_t length = strlen(label.text);
     if (id->instance)
-        str_format(label.text + length, sizeof label.text - length, " instance %u", id->instance - 1);
+        str_append(label.text, sizeof label.text, " instance %u", id->instance - 1);
     return label;
 }

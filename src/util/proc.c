@@ -51,6 +51,12 @@ bool read_task_state(const char *name, struct task_state *task)
     return true;
 }
 
+bool read_task(int32_t pid, struct task_state *task)
+{
+    char name[16];
+    return pid > 0 && str_format(name, sizeof name, "%d", pid) && read_task_state(name, task);
+}
+
 bool proc_walk_ancestors(bool (*visit)(int32_t pid, void *context), void *context)
 {
     struct task_state task;
@@ -129,10 +135,8 @@ int32_t process_of_thread(int32_t thread)
 
 bool process_is_running(int32_t pid, uint64_t *start_ticks)
 {
-    char name[16];
     struct task_state task = {0};
-    str_format(name, sizeof name, "%d", pid);
-    bool is_visible = read_task_state(name, &task);
+    bool is_visible = read_task(pid, &task);
     *start_ticks = task.start_ticks;
     if (is_visible)
         return (task.state != 'Z' && task.state != 'X') || task.threads > 1;
@@ -155,18 +159,15 @@ void process_command(int32_t pid, char *text, size_t size)
 static bool thread_is_exiting(int32_t thread, void *unused)
 {
     (void)unused;
-    char name[16];
     struct task_state task;
-    str_format(name, sizeof name, "%d", thread);
-    return !read_task_state(name, &task) || task.flags & TASK_FLAG_EXITING;
+    return !read_task(thread, &task) || task.flags & TASK_FLAG_EXITING;
 }
 
 bool process_is_exiting(const struct process_id *id)
 {
     char name[32];
     struct task_state task;
-    str_format(name, sizeof name, "%d", id->pid);
-    if (!read_task_state(name, &task) || task.start_ticks != id->start_ticks)
+    if (!read_task(id->pid, &task) || task.start_ticks != id->start_ticks)
         return false;
     bool finished = (task.state == 'Z' || task.state == 'X') && task.threads <= 1;
     /* The main thread can end long before the others. */

@@ -41,6 +41,7 @@ bool process_maps_file(int32_t pid, const char *ending);
 
 /* Reads /proc/NAME/stat. */
 bool read_task_state(const char *name, struct task_state *task);
+bool read_task(int32_t pid, struct task_state *task); /* the same for a PID */
 
 struct process_id process_self(void);
 bool process_namespace_is_the_hosts(void);

@@ -46,6 +46,15 @@ bool str_format(char *to, size_t size, const char *format, ...)
     return length >= 0 && (size_t)length < size;
 }
 
+void str_append(char *to, size_t size, const char *format, ...)
+{
+    size_t length = strlen(to);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(to + length, size - length, format, arguments);
+    va_end(arguments);
+}
+
 char *str_keep(const char *text)
 {
     static char room[512];

@@ -18,6 +18,7 @@ struct short_text size_text(uint64_t bytes);
 /* Copies and always terminates; false if the text was cut. */
 bool str_copy(char *to, size_t size, const char *from);
 bool str_format(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
+void str_append(char *to, size_t size, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 /* "..." if the text fills its array, and so was most likely cut. A space at the cut may have been dropped. */
 #define CUT_MARK(array) (strlen(array) + 2 >= sizeof(array) ? "..." : "")

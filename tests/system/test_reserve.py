@@ -84,15 +84,21 @@ def test_a_later_process_makes_its_context_on_a_full_card(machine):
     second(f"cuda.start(); cuda.alloc({4 * GIB - 2 * CONTEXT_BYTES})")
 
 
-def test_a_context_can_be_made_on_a_full_card_after_part_of_the_reservation_was_lost(machine):
+def lose_to_an_outsider(machine, size):
+    """A worker's memory is taken while the only other process of its reservation is stopped."""
     holder, worker, outsider = reserving(machine), reserving(machine), machine.worker()
     pid = holder("c = rm.Client(); c.allocate(2 * MIB); os.getpid()")
-    worker("c = rm.Client(); c.allocate(GIB)")
+    worker(f"c = rm.Client(); c.allocate({size})")
     card_reaches(machine, 4 * GIB)
     os.kill(pid, signal.SIGSTOP)
     machine.kill(worker)
-    fill_beside(machine, outsider, 3 * GIB)
+    fill_beside(machine, outsider, 4 * GIB - size)
     os.kill(pid, signal.SIGCONT)
+    return holder, outsider
+
+
+def test_a_context_can_be_made_on_a_full_card_after_part_of_the_reservation_was_lost(machine):
+    lose_to_an_outsider(machine, GIB)
     for _ in range(5):
         later = reserving(machine)
         assert later("cuda.code_of(cuda.start)") == 0
@@ -159,14 +165,7 @@ def test_a_process_gets_its_memory_while_the_one_that_held_it_is_stopped(machine
 
 
 def test_lost_memory_is_taken_back_as_soon_as_there_is_room(machine):
-    holder, worker, outsider = reserving(machine), reserving(machine), machine.worker()
-    pid = holder("c = rm.Client(); c.allocate(2 * MIB); os.getpid()")
-    worker("c = rm.Client(); c.allocate(3 * GIB)")
-    card_reaches(machine, 4 * GIB)
-    os.kill(pid, signal.SIGSTOP)
-    machine.kill(worker)
-    fill_beside(machine, outsider, GIB)
-    os.kill(pid, signal.SIGCONT)
+    holder, outsider = lose_to_an_outsider(machine, 3 * GIB)
     assert holder("rm.status_of(c.allocate, 2 * GIB)") == rm.NO_MEMORY
     outsider("c.close()")
     card_reaches(machine, 4 * GIB)

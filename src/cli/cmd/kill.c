@@ -86,12 +86,10 @@ static bool is_in_quota(const struct targets *targets, const struct quota_snapsh
 {
     const struct record *end = targets->records.items + targets->records.count;
     struct task_state task;
-    char name[16];
     int32_t ancestor = pid;
     bool is_inside = false;
     for (int depth = 0; depth < ANCESTORS_MAX && !is_inside; depth++, ancestor = task.parent) {
-        if (!str_format(name, sizeof name, "%d", ancestor) || !read_task_state(name, &task) ||
-            (depth == 0 && task.state == 'Z' && task.threads <= 1))
+        if (!read_task(ancestor, &task) || (depth == 0 && task.state == 'Z' && task.threads <= 1))
             return depth > 0 && is_listed(quota, pid);
         for (const struct record *record = targets->records.items; record < end; record++) {
             if ((ancestor != record->pid && ancestor != record->keeper_pid) ||

@@ -241,7 +241,7 @@ static void append_nesting(char *key, size_t size, const struct found_quota *quo
 {
     if (quota->parent)
         append_nesting(key, size, quota->parent);
-    str_format(key + strlen(key), size - strlen(key), "%s\1", quota->snapshot.path);
+    str_append(key, size, "%s\1", quota->snapshot.path);
 }
 
 static int compare_by_nesting(const void *left, const void *right, void *scan)

@@ -150,8 +150,7 @@ enum {
     PAGE_WIDTH = 100
 };
 
-#define APPEND(paragraph, ...) \
-    str_format((paragraph) + strlen(paragraph), PARAGRAPH_MAX - strlen(paragraph), __VA_ARGS__)
+#define APPEND(paragraph, ...) str_append(paragraph, PARAGRAPH_MAX, __VA_ARGS__)
 #define SIZE(bytes) size_text(bytes).text
 
 /* The PID as the reader would use it, or 0 if it cannot see the process's namespace. */

@@ -134,7 +134,7 @@ bool failure_lists_process(const struct ledger_failure *failure, const struct pr
     return false;
 }
 
-static bool is_rank_at_home(const struct holder *holder, const struct gpu_snapshot *gpu)
+static bool is_rank_on_own_gpu(const struct holder *holder, const struct gpu_snapshot *gpu)
 {
     return holder->gpu == gpu && holder_rank(holder) >= 0 && !holder->home && !holder->is_outside &&
            (holder->asked || holder->process.used > holder->process.bytes[KIND_SHARED]);
@@ -148,10 +148,10 @@ static void sum_ranks(struct holder_totals *totals, const struct holders *holder
     for (const struct holder *holder = holders->items; holder < end; holder++)
         asker = holder->asked ? holder_rank(holder) : asker;
     for (const struct holder *holder = holders->items; holder < end; holder++) {
-        if (!is_rank_at_home(holder, gpu))
+        if (!is_rank_on_own_gpu(holder, gpu))
             continue;
         const struct holder *first = holders->items;
-        while (!is_rank_at_home(first, gpu) || holder_rank(first) != holder_rank(holder))
+        while (!is_rank_on_own_gpu(first, gpu) || holder_rank(first) != holder_rank(holder))
             first++;
         totals->ranks += first == holder;
         totals->of_other_ranks += holder_rank(holder) == asker ? 0 : holder->process.used;

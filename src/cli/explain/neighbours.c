@@ -32,13 +32,7 @@ struct short_text neighbour_user(const struct failure_neighbour *neighbour)
 
 struct quota_name neighbour_quota(const struct failure_neighbour *neighbour)
 {
-    char path[LEDGER_PATH];
-    struct quota_name name;
-    user_ledger_path(neighbour->process.uid, path);
-    if (strcmp(neighbour->quota, quota_name(path).text) == 0)
-        return quota_label(path);
-    str_copy(name.text, sizeof name.text, neighbour->quota);
-    return name;
+    return quota_label_of_name(neighbour->process.uid, neighbour->quota);
 }
 
 /* The program's directory would leave no room for the arguments, which tell jobs apart. */

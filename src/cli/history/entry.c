@@ -37,11 +37,6 @@ void history_entry_end(struct history_entry *entry, int wait_status)
     entry->wait_status = wait_status;
 }
 
-static void json_time(struct json *json, const char *key, int64_t at)
-{
-    json_number(json, key, at ? (double)at / SECOND : NAN);
-}
-
 static void json_span(struct json *json, const char *key, int64_t from, int64_t to)
 {
     int64_t milliseconds = max_i64(to - from, 0) / MILLISECOND;

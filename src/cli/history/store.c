@@ -168,17 +168,17 @@ static void prune(const char *path)
 
 void history_store(const char *directory, const char *name, const char *text, size_t size)
 {
-    char path[LEDGER_PATH + 64], draft[sizeof path];
+    char path[LEDGER_PATH + 64], temporary[sizeof path];
     struct error ignored;
     if (size > ENTRY_SIZE_MAX || !prepare(directory, &ignored))
         return;
     str_format(path, sizeof path, "%s/%s", directory, name);
-    str_format(draft, sizeof draft, "%s/%.*s-%016" PRIx64 TMP_SUFFIX, directory, TIME_DIGITS, name,
+    str_format(temporary, sizeof temporary, "%s/%.*s-%016" PRIx64 TMP_SUFFIX, directory, TIME_DIGITS, name,
                random_u64());
-    int fd = file_open(draft, O_WRONLY | O_CREAT | O_EXCL, 0600);
+    int fd = file_open(temporary, O_WRONLY | O_CREAT | O_EXCL, 0600);
     bool is_written = fd >= 0 && write(fd, text, size) == (ssize_t)size;
-    if (fd >= 0 && (close(fd) != 0 || !is_written || rename(draft, path) != 0))
-        unlink(draft);
+    if (fd >= 0 && (close(fd) != 0 || !is_written || rename(temporary, path) != 0))
+        unlink(temporary);
     if (random_u64() % PRUNING_ODDS == 0)
         prune(directory);
 }
@@ -240,7 +240,7 @@ static json_t *read_entry(DIR *directory, const char *name)
     return NULL;
 }
 
-static bool is_still_going(const json_t *entry)
+static bool is_in_progress(const json_t *entry)
 {
     struct process_id run = process_from_json(json_object_get(entry, "process"));
     return isnan(run_number(entry, "ended_at")) && is_still_running(&run);
@@ -267,7 +267,7 @@ bool history_walk(bool (*visit)(json_t *entry, void *context), void *context, st
     for (size_t i = 0; goes_on && i < listing.count; i++) {
         json_t *entry = read_entry(directory, listing.items[i].name);
         unreadable += !entry && errno != ENOENT;
-        goes_on = !entry || is_still_going(entry) || visit(entry, context);
+        goes_on = !entry || is_in_progress(entry) || visit(entry, context);
         json_decref(entry);
     }
     if (unreadable && goes_on)

@@ -23,7 +23,7 @@ struct short_text history_file_name(int64_t submitted_at, uint32_t random);
 void history_store(const char *directory, const char *name, const char *text, size_t size);
 
 /* Visits the entries, the newest first, for as long as the visitor returns true. It leaves out runs that are
- * still going, and warns of files that it cannot read. False if there is no history to read. */
+ * in progress, and warns of files that it cannot read. False if there is no history to read. */
 bool history_walk(bool (*visit)(json_t *entry, void *context), void *context, struct error *error);
 
 /* A member of the entry's summary: "" or NaN if it is null. */

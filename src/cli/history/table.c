@@ -65,7 +65,7 @@ static struct short_text exit_cell(const json_t *entry)
         str_format(text.text, sizeof text.text, "%s%.0f", isnan(code) ? "sig " : "",
                    isnan(code) ? signal : code);
     if (run_is_out_of_memory(entry))
-        str_format(text.text + strlen(text.text), sizeof text.text - strlen(text.text), " (OOM)");
+        str_append(text.text, sizeof text.text, " (OOM)");
     return text;
 }
 
@@ -109,7 +109,7 @@ static int command_room(const struct listed_runs *runs)
     return room;
 }
 
-static bool says_nothing(const struct listed_runs *runs, enum field field)
+static bool has_no_figures(const struct listed_runs *runs, enum field field)
 {
     for (size_t i = 1; i < runs->count; i++)
         if (strcmp(runs->lines[i].cells[field], "-") != 0 && strcmp(runs->lines[i].cells[field], "0s") != 0)
@@ -130,7 +130,7 @@ static void choose_widths(struct listed_runs *runs)
     if (!runs->columns)
         return;
     for (int field = FIELDS - 1; field >= 0 && command_room(runs) < min_i64(longest, COMMAND_AMPLE); field--)
-        if (says_nothing(runs, field))
+        if (has_no_figures(runs, field))
             runs->widths[field] = 0;
     for (size_t i = 0; i < COUNT_OF(least_needed) && command_room(runs) < min_i64(longest, COMMAND_MIN); i++)
         runs->widths[least_needed[i]] = 0;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "util/clock.h"
 #include "util/math.h"
 #include "util/str.h"
 
@@ -84,4 +85,9 @@ void json_number(struct json *json, const char *key, double value)
         fprintf(json->out, "%.15g", value);
     else
         fputs("null", json->out);
+}
+
+void json_time(struct json *json, const char *key, int64_t nanoseconds)
+{
+    json_number(json, key, nanoseconds ? (double)nanoseconds / SECOND : NAN);
 }

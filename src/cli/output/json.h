@@ -21,3 +21,4 @@ void json_text_or_null(struct json *json, const char *key, const char *text); /*
 void json_count(struct json *json, const char *key, uint64_t value);          /* UINT64_MAX is null */
 void json_index(struct json *json, const char *key, int64_t value);           /* a negative one is null */
 void json_number(struct json *json, const char *key, double value);           /* NaN is null */
+void json_time(struct json *json, const char *key, int64_t nanoseconds);      /* as seconds; 0 is null */

@@ -108,7 +108,7 @@ static double longest_wait(const struct series *s)
       "1 if no quota but the machine's encloses it, so that a sum by owner counts each byte once.") \
     M(QUOTA, gpuquota_total_memory_limit_bytes, total_limit(s), "The quota's limit on all GPUs together.") \
     M(QUOTA, gpuquota_warn_mode, only_warns(s), "1 if the quota only warns, and refuses nothing.") \
-    M(QUOTA, gpuquota_priority, (int)priority_or_normal(s->quota->limits.options[OPTION_PRIORITY]) - PRIORITY_NORMAL, \
+    M(QUOTA, gpuquota_priority, priority_number(s->quota->limits.options[OPTION_PRIORITY]), \
       "The quota's priority: -1 for low, 0 for normal and 1 for high.") \
     M(QUOTA, gpuquota_counting_failed, s->quota->has_uncounted, \
       "1 if GPU memory was refused or let through because it could not be counted.") \

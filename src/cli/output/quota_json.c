@@ -134,7 +134,7 @@ static void json_uncounted(struct json *json, const struct quota_snapshot *quota
         return;
     }
     json_begin(json, "uncounted", '{');
-    json_number(json, "time", quota->uncounted.at ? (double)quota->uncounted.at / SECOND : NAN);
+    json_time(json, "time", quota->uncounted.at);
     json_bool(json, "refused", quota->uncounted.was_refused);
     json_text(json, "reason", quota->uncounted.reason);
     json_end(json, '}');
@@ -147,9 +147,8 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_text(json, "ledger", quota->path);
     json_text(json, "parent", *quota->parent ? quota_name(quota->parent).text : NULL);
     json_bool(json, "active", quota->active);
-    int64_t started_at = snapshot_started_at(quota);
     json_text(json, "state", quota_state_name(quota));
-    json_number(json, "started_at", started_at ? (double)started_at / SECOND : NAN);
+    json_time(json, "started_at", snapshot_started_at(quota));
     json_idle(json, snapshot_active_at(quota));
     json_text(json, "command", quota->run_started_at || quota->is_waiting ? quota->command : NULL);
     json_index(json, "exit_code", quota->run_ended_at && WIFEXITED(status) ? WEXITSTATUS(status) : -1);

@@ -72,8 +72,7 @@ void json_record(struct json *json, const struct record *record)
     json_begin(json, NULL, '{');
     json_who(json, record);
     json_text(json, "state", record_state_name(record));
-    json_number(json, "started_at",
-                record->header.started_at ? (double)record->header.started_at / SECOND : NAN);
+    json_time(json, "started_at", record->header.started_at);
     json_idle(json, latest_activity(record));
     json_begin(json, "gpus", '[');
     for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {

@@ -51,8 +51,7 @@ static void set_modes(struct line *line, const struct limits *limits)
     for (const struct setting *setting = setting_table; setting < setting_table + setting_count; setting++) {
         if (!setting->words[1] || limits->options[setting->option] != 2)
             continue;
-        size_t length = strlen(cell);
-        str_format(cell + length, sizeof line->cells[MODES] - length, "%s%s=%s", length ? " " : "",
+        str_append(cell, sizeof line->cells[MODES], "%s%s=%s", *cell ? " " : "",
                    setting->name + strlen(SETTING_PREFIX), setting->words[1]);
     }
     for (; *cell; cell++)

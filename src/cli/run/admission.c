@@ -358,13 +358,12 @@ static bool set_visible_devices(const struct request *request, struct error *err
     char list[LEDGER_GPUS * sizeof request->devices[0]->uuid] = "";
     for (size_t i = 0; i < request->visible.count; i++) {
         const struct nvml_gpu *device = request->visible.items[i];
-        size_t length = strlen(list);
         if (is_closed(request->hierarchy, &device->id))
             continue;
         if (request->visible.has_mig)
-            str_format(list + length, sizeof list - length, "%s%s", length ? "," : "", device->uuid);
+            str_append(list, sizeof list, "%s%s", *list ? "," : "", device->uuid);
         else
-            str_format(list + length, sizeof list - length, "%s%d", length ? "," : "", device->id.index);
+            str_append(list, sizeof list, "%s%d", *list ? "," : "", device->id.index);
     }
     if (!*list)
         return fail(error, "the quota %s was placed on GPUs that CUDA_VISIBLE_DEVICES hides",

@@ -18,7 +18,7 @@ static void update_priority(struct job_claim *claim)
 {
     uint32_t priority = priority_lower(ledger_option(claim->ledger, OPTION_PRIORITY),
                                        hierarchy_priority(&claim->reservations.hierarchy));
-    claim->record.header.priority = (int)priority_or_normal(priority) - PRIORITY_NORMAL;
+    claim->record.header.priority = priority_number(priority);
 }
 
 void claim_init(struct job_claim *claim, const struct ledger *ledger)

@@ -51,10 +51,8 @@ void set_signal_blocked(int number, bool is_blocked)
 
 bool process_is_stopped(pid_t pid)
 {
-    char name[16];
     struct task_state task;
-    str_format(name, sizeof name, "%d", (int)pid);
-    return read_task_state(name, &task) && task.state == 'T';
+    return read_task(pid, &task) && task.state == 'T';
 }
 
 static bool take_signal(siginfo_t *info)

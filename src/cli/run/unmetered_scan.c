@@ -47,9 +47,7 @@ static bool add_task(int32_t pid, void *context)
 {
     struct task_list *list = context;
     struct task_state task, *added;
-    char name[16];
-    str_format(name, sizeof name, "%d", pid);
-    if (read_task_state(name, &task) && (added = ARRAY_PUSH(list->items, list->count)))
+    if (read_task(pid, &task) && (added = ARRAY_PUSH(list->items, list->count)))
         *added = task;
     return true;
 }

@@ -75,9 +75,8 @@ __attribute__((format(printf, 2, 3))) static void add_holder(struct holder_list 
     va_start(arguments, format);
     vsnprintf(item, sizeof item, format, arguments);
     va_end(arguments);
-    size_t length = strlen(list->text);
     if (++list->count <= HOLDERS_SHOWN)
-        str_format(list->text + length, sizeof list->text - length, "; %s", item);
+        str_append(list->text, sizeof list->text, "; %s", item);
 }
 
 static void add_quotas(struct holder_list *list, const struct record_list *records, const struct gpu_id *id)

@@ -207,7 +207,7 @@ static int run_end(const struct pieces *pieces, int index, const char *separator
 }
 
 /* The piece that most of the peers lack, or -1. */
-static int most_telling(const struct pieces *pieces, int first, int end, uint64_t peers)
+static int most_distinctive(const struct pieces *pieces, int first, int end, uint64_t peers)
 {
     int best = -1, most = 0;
     for (int i = first; i < end; i++) {
@@ -226,10 +226,10 @@ static int keep_differences(struct pieces *pieces, int chosen[PEERS_MAX])
 {
     int count = 0, second_word = run_end(pieces, 0, " ");
     for (uint64_t peers = UINT64_MAX;;) {
-        int best = most_telling(pieces, pieces->program, pieces->count, peers);
+        int best = most_distinctive(pieces, pieces->program, pieces->count, peers);
         if (best < 0)
-            best =
-                most_telling(pieces, second_word > pieces->program ? 0 : second_word, pieces->program, peers);
+            best = most_distinctive(pieces, second_word > pieces->program ? 0 : second_word, pieces->program,
+                                    peers);
         if (best < 0 || !keep(pieces, best, best + 1))
             return count;
         peers &= ~pieces->items[best].lacked_by;

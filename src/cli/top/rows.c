@@ -15,8 +15,7 @@
 
 #define IDLE_AFTER (60 * SECOND)
 
-#define ADD_NOTE(row, ...) \
-    str_format((row)->notes + strlen((row)->notes), sizeof(row)->notes - strlen((row)->notes), __VA_ARGS__)
+#define ADD_NOTE(row, ...) str_append((row)->notes, sizeof(row)->notes, __VA_ARGS__)
 
 static char no_command[] = "";
 
@@ -100,11 +99,10 @@ static void update_history(struct row *row, struct history *history, uint64_t gp
 static void describe_process(struct row_builder *builder, struct row *row, int32_t pid,
                              const char *known_command)
 {
-    char number[16], command[COMMAND_MAX] = "";
+    char command[COMMAND_MAX] = "";
     struct task_state task;
-    str_format(number, sizeof number, "%d", pid);
-    str_copy(row->name, sizeof row->name, number);
-    if (pid > 0 && read_task_state(number, &task)) {
+    str_format(row->name, sizeof row->name, "%d", pid);
+    if (read_task(pid, &task)) {
         row->pid = pid;
         row->user = process_user(pid);
         row->age = max_i64(
@@ -218,7 +216,7 @@ static struct row *add_quota_row(struct row_builder *builder, const struct found
     row->has_trouble = snapshot->has_uncounted;
     ADD_NOTE(row, "%s%s", snapshot->has_uncounted ? "(counting failed) " : "",
              snapshot->limits.options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "");
-    row->priority = (int)priority_or_normal(snapshot->limits.options[OPTION_PRIORITY]) - PRIORITY_NORMAL;
+    row->priority = priority_number(snapshot->limits.options[OPTION_PRIORITY]);
     if (snapshot->limits.total & ~LIMIT_NONE)
         ADD_NOTE(row, "(%s on all GPUs) ", size_text(snapshot->limits.total).text);
     if (*container->namespace)

@@ -8,8 +8,6 @@
 #include "node/proc.h"
 #include "util/math.h"
 
-#define APPEND(text, size, ...) str_format((text) + strlen(text), (size)-strlen(text), __VA_ARGS__)
-
 enum {
     DETAILS_FROM = 12, /* the lowest terminal that shows them */
     TEXT_MAX = 512,
@@ -29,22 +27,22 @@ void screen_describe(const struct rows *rows, const struct row *row, char *text,
     str_format(text, size, "%s %s%s", row->name, row->notes, row_priority_note(row));
     text[strlen(text) - 1] = '\0';
     if (row->pid && (row->kind == ROW_QUOTA || row->kind == ROW_WAITER))
-        APPEND(text, size, ", PID %d", row->pid);
+        str_append(text, size, ", PID %d", row->pid);
     if (row->user != UNKNOWN_USER)
-        APPEND(text, size, ", %s", user_text(row->user).text);
+        str_append(text, size, ", %s", user_text(row->user).text);
     if (root != row && root->kind == ROW_GPU)
-        APPEND(text, size, ", %s", root->name);
+        str_append(text, size, ", %s", root->name);
     if (*row->remark)
-        APPEND(text, size, ", %s%s", row->kind == ROW_WAITER ? "waits for " : "", row->remark);
+        str_append(text, size, ", %s%s", row->kind == ROW_WAITER ? "waits for " : "", row->remark);
     if (row->kind == ROW_GPU && row->used != UINT64_MAX)
-        APPEND(text, size, ", %s free", size_text(saturating_sub(row->limit, row->used)).text);
+        str_append(text, size, ", %s free", size_text(saturating_sub(row->limit, row->used)).text);
     if (row->peak != UINT64_MAX)
-        APPEND(text, size, ", peak %s", size_text(row->peak).text);
+        str_append(text, size, ", peak %s", size_text(row->peak).text);
     if (row->reserved)
-        APPEND(text, size, ", %s reserved, %s held", size_text(row->reserved).text,
-               size_text(row->held).text);
+        str_append(text, size, ", %s reserved, %s held", size_text(row->reserved).text,
+                   size_text(row->held).text);
     if (row->share_percent > 0)
-        APPEND(text, size, ", compute %g%%", row->share_percent);
+        str_append(text, size, ", compute %g%%", row->share_percent);
 }
 
 /* The head */
@@ -65,8 +63,8 @@ static void put_overcommitted(struct canvas *canvas, const struct overview *over
     for (const struct gpu_state *gpu = overview->gpus; gpu < overview->gpus + overview->gpu_count; gpu++) {
         if (!gpu_state_is_overcommitted(gpu, message))
             continue;
-        APPEND(list, sizeof list, "%s %s", count ? "," : "",
-               gpu_label(&gpu->device.id).text + (count ? strlen("GPU ") : 0));
+        str_append(list, sizeof list, "%s %s", count ? "," : "",
+                   gpu_label(&gpu->device.id).text + (count ? strlen("GPU ") : 0));
         count++;
         if (!canvas->display.is_live)
             put_warning(canvas, message);
@@ -84,7 +82,7 @@ static void put_summary(struct canvas *canvas, const struct overview *overview, 
     str_format(text, sizeof text, "  %s  %zu GPU%s, %zu quota%s, %zu unmetered", clock, rows->gpus,
                rows->gpus == 1 ? "" : "s", rows->quotas, rows->quotas == 1 ? "" : "s", rows->unmetered);
     if (rows->waiting)
-        APPEND(text, sizeof text, ", %zu waiting", rows->waiting);
+        str_append(text, sizeof text, ", %zu waiting", rows->waiting);
     canvas_start_line(canvas);
     canvas_put(canvas, BOLD, "gpuquota top");
     canvas_put(canvas, PLAIN, text);

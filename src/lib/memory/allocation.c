@@ -114,8 +114,8 @@ static bool await_room_in_total(const struct allocation *allocation, int index, 
     return true;
 }
 
-/* quota/total.h has the protocol. The first look at the total keeps a hopeless request from standing in the
- * way of others, and so need not read the reservations. */
+/* quota/total.h has the protocol. The first check only keeps a request that cannot fit from blocking others
+ * with its pending charge, and so need not read the reservations. */
 static enum charge_result charge_within_total(const struct allocation *allocation, int index, int fd,
                                               uint64_t bytes, uint64_t limit)
 {

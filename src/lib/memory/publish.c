@@ -70,7 +70,7 @@ void publish_use_of_gpu(const struct hierarchy *hierarchy, const struct gpu_id *
     record_init(record, runtime_node_dir(), ledger);
     record->header.flags = RECORD_OF_PROCESS;
     record->header.started_at = clock_ns(CLOCK_REALTIME);
-    record->header.priority = (int)priority_or_normal(hierarchy_priority(hierarchy)) - PRIORITY_NORMAL;
+    record->header.priority = priority_number(hierarchy_priority(hierarchy));
     record->header.gpu_count = 1;
     record->gpus[0] = (struct record_gpu){*id, hierarchy_limits(hierarchy, id, limits),
                                           .reserved = entry < 0 ? 0 : ledger_reserved(ledger, entry)};

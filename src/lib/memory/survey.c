@@ -187,7 +187,7 @@ static int largest_first(const void *left, const void *right)
 
 /* These may be listed twice: a reservation can be filed under a process that has ended, and a hidden job's
  * processes can be among the driver's. */
-static bool is_doubtful(const struct failure_neighbour *neighbour)
+static bool may_be_duplicate(const struct failure_neighbour *neighbour)
 {
     return neighbour->flags & NEIGHBOUR_HAD_ENDED ||
            (!neighbour->process.pid && !(neighbour->flags & NEIGHBOUR_IS_RESERVATION));
@@ -197,13 +197,13 @@ static void store_largest(struct failure_details *details, struct survey *survey
 {
     uint64_t unexplained = survey->outside;
     for (size_t i = 0; i < survey->count; i++)
-        if (!is_doubtful(&survey->items[i].neighbour))
+        if (!may_be_duplicate(&survey->items[i].neighbour))
             unexplained = saturating_sub(unexplained, survey->items[i].neighbour.bytes);
     if (survey->count)
         qsort(survey->items, survey->count, sizeof *survey->items, largest_first);
     for (size_t i = 0; i < survey->count; i++) {
         const struct failure_neighbour *neighbour = &survey->items[i].neighbour;
-        if (is_doubtful(neighbour) && neighbour->bytes > unexplained)
+        if (may_be_duplicate(neighbour) && neighbour->bytes > unexplained)
             continue;
         if (details->neighbour_count < LEDGER_FAILURE_NEIGHBOURS)
             details->neighbours[details->neighbour_count++] = *neighbour;
@@ -259,7 +259,7 @@ static void find_neighbours(struct failure_details *details, struct survey surve
 }
 
 /* Locked. Whether the job uses the GPU already, or an enclosing quota keeps it off it. */
-static bool is_out_of_the_question(const struct account *account, const struct gpu_id *id)
+static bool is_used_or_closed(const struct account *account, const struct gpu_id *id)
 {
     const struct ledger *own = account->levels->ledger;
     struct totals totals;
@@ -301,7 +301,7 @@ static uint32_t find_idle_gpus(const struct account *account)
     uint32_t idle = 0;
     for (const struct gpu_id *id = ids; id < ids + count; id++) {
         runtime_lock();
-        bool is_candidate = id->index >= 0 && id->index != own->index && !is_out_of_the_question(account, id);
+        bool is_candidate = id->index >= 0 && id->index != own->index && !is_used_or_closed(account, id);
         runtime_unlock();
         if (is_candidate && is_idle(id, own->size))
             idle |= UINT32_C(1) << id->index;
