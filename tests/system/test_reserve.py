@@ -266,6 +266,9 @@ def test_a_reservation_draws_on_the_one_around_it(machine):
     inner = inside(machine, [], ["--reserve", "0=3G"], "inner")
     inner("c = rm.Client(); c.free(c.allocate(3 * GIB)[0])")
     card_reaches(machine, full)
+    wait_until(lambda: machine.account("outer")["held_bytes"] == 4 * GIB)  # with the inner one's
+    assert outer("c = rm.Client(); c.heap_info()[1]") == GIB
     inner.close()
-    wait_until(lambda: machine.account("outer")["held_bytes"] == 4 * GIB)
-    assert outer("c = rm.Client(); rm.status_of(c.allocate, 4 * GIB)") == 0
+    wait_until(lambda: outer("c.heap_info()[1]") == 4 * GIB, "the inner job's keeper to end")
+    card_reaches(machine, full)
+    assert outer("rm.status_of(c.allocate, 4 * GIB)") == 0
