@@ -65,8 +65,7 @@ struct user_reserved user_reserved_bytes(const struct record_list *records, uid_
                                          uint64_t scope, const struct gpu_id *id, uint64_t bytes)
 {
     struct nested_sum sum = {0};
-    FOR_EACH_RECORD(record, records)
-    {
+    FOR_EACH_RECORD (record, records) {
         const struct record_gpu *gpu = record->owner == user ? record_occupies(record, id) : NULL;
         if (gpu)
             nested_sum_add(&sum, record->header.quota, record->header.scope,
@@ -117,8 +116,7 @@ static void find_waiter_ahead(struct queue *queue, size_t i, int64_t now)
     struct queue_gpu *state = &queue->gpus[i];
     state->ahead = NULL;
     state->is_awaited = false;
-    FOR_EACH_RECORD(record, &queue->records)
-    {
+    FOR_EACH_RECORD (record, &queue->records) {
         const struct record_gpu *gpu = queue_is_waiting_ahead(queue, record, now)
                                            ? record_gpu(record, &queue->record->gpus[i].id)
                                            : NULL;
@@ -179,8 +177,7 @@ static void count_jobs(struct queue *queue, size_t i, int *watched)
     struct queue_gpu *state = &queue->gpus[i];
     const struct record *counted = NULL;
     uint64_t watched_bytes = 0; /* which cannot become free without a notification */
-    FOR_EACH_RECORD(record, &queue->records)
-    {
+    FOR_EACH_RECORD (record, &queue->records) {
         const struct record_gpu *gpu = record_occupies(record, &wanted->id);
         if (!gpu || is_own_or_enclosing(queue, record) || record_is_same_quota(record, counted))
             continue;
@@ -206,10 +203,9 @@ static bool needs_rereading(const struct queue *queue, int64_t now)
 {
     const struct record_header *own = &queue->record->header;
     bool is_needed = queue->keeps_place_current;
-    FOR_EACH_GPU(i, queue)
-    is_needed |= !queue->gpus[i].is_awaited;
-    FOR_EACH_RECORD(record, &queue->records)
-    {
+    FOR_EACH_GPU (i, queue)
+        is_needed |= !queue->gpus[i].is_awaited;
+    FOR_EACH_RECORD (record, &queue->records) {
         bool may_be_held_up =
             record->header.flags & RECORD_HAS_OWN_LIMITS && !share_limits(record, geteuid(), own->parent);
         is_needed |= queue_is_waiting_ahead(queue, record, now) &&
@@ -226,15 +222,13 @@ static void read_records(struct queue *queue)
     int64_t now = clock_host_ns();
     int *watched = calloc(queue->records.count + 1, sizeof *watched);
     queue->place = 1;
-    FOR_EACH_RECORD(record, &queue->records)
-    queue->place += queue_is_waiting_ahead(queue, record, now);
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_RECORD (record, &queue->records)
+        queue->place += queue_is_waiting_ahead(queue, record, now);
+    FOR_EACH_GPU (i, queue) {
         if (watched)
             watch_waiter_ahead(queue, i, watched, now);
     }
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_GPU (i, queue) {
         if (watched)
             count_jobs(queue, i, watched);
     }
@@ -251,8 +245,7 @@ static void read_records(struct queue *queue)
 static bool a_waiter_ahead_has_changed(const struct queue *queue, int64_t now)
 {
     const struct record *checked = NULL;
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_GPU (i, queue) {
         const struct record *ahead = queue->gpus[i].ahead;
         if (ahead && ahead != checked && has_changed(queue, checked = ahead, now))
             return true;
@@ -262,9 +255,9 @@ static bool a_waiter_ahead_has_changed(const struct queue *queue, int64_t now)
 
 static bool quota_was_admitted(const struct queue *queue)
 {
-    FOR_EACH_RECORD(record, &queue->records)
-    if (record_is_admitted_run_of(record, &queue->record->header))
-        return true;
+    FOR_EACH_RECORD (record, &queue->records)
+        if (record_is_admitted_run_of(record, &queue->record->header))
+            return true;
     return false;
 }
 
@@ -331,8 +324,8 @@ static bool is_better(const struct queue *queue, size_t i, size_t other)
 
 static void drop_claims(struct queue *queue)
 {
-    FOR_EACH_GPU(i, queue)
-    set_flag(&queue->record->gpus[i].flags, RECORD_GPU_CLAIMED, false);
+    FOR_EACH_GPU (i, queue)
+        set_flag(&queue->record->gpus[i].flags, RECORD_GPU_CLAIMED, false);
 }
 
 static bool choose_gpus(struct queue *queue)
@@ -340,10 +333,10 @@ static bool choose_gpus(struct queue *queue)
     struct record_gpu *gpus = queue->record->gpus;
     for (uint32_t count = 0; count < queue->record->header.gpus_wanted; count++) {
         size_t best = SIZE_MAX;
-        FOR_EACH_GPU(i, queue)
-        if (!(gpus[i].flags & RECORD_GPU_CLAIMED) && has_room(queue, i) &&
-            (best == SIZE_MAX || is_better(queue, i, best)))
-            best = i;
+        FOR_EACH_GPU (i, queue)
+            if (!(gpus[i].flags & RECORD_GPU_CLAIMED) && has_room(queue, i) &&
+                (best == SIZE_MAX || is_better(queue, i, best)))
+                best = i;
         if (best == SIZE_MAX) {
             drop_claims(queue);
             return false;
@@ -363,8 +356,7 @@ static bool confirm_claims(struct queue *queue)
     publish_state(queue, RECORD_STARTING);
     read_records(queue);
     bool is_confirmed = true;
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_GPU (i, queue) {
         queue->gpus[i].room = before[i].room;
         queue->gpus[i].has_failed = before[i].has_failed;
         is_confirmed &= !(queue->record->gpus[i].flags & RECORD_GPU_CLAIMED) || is_available(queue, i);
@@ -376,8 +368,7 @@ static enum queue_result admit(struct queue *queue, struct error *error)
 {
     struct own_record *record = queue->record;
     uint16_t count = 0;
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_GPU (i, queue) {
         set_flag(&record->gpus[i].flags, RECORD_GPU_OWN_LIMIT, false);
         if (record->gpus[i].flags & RECORD_GPU_CLAIMED)
             record->gpus[count++] = record->gpus[i];
@@ -412,8 +403,7 @@ static enum queue_result try_to_start(struct queue *queue, struct error *error)
     }
     size_t unawaited = 0;
     bool awaits_an_arrival = false;
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_GPU (i, queue) {
         unawaited += !queue->gpus[i].is_awaited;
         awaits_an_arrival |= queue->gpus[i].ahead && !queue->gpus[i].is_awaited;
     }
@@ -440,8 +430,8 @@ static bool beat(struct queue *queue, int64_t now)
 static void schedule_next_step(struct queue *queue, int64_t now)
 {
     bool needs_polling = false;
-    FOR_EACH_GPU(i, queue)
-    needs_polling |= !queue->gpus[i].ahead && queue->gpus[i].needs_polling;
+    FOR_EACH_GPU (i, queue)
+        needs_polling |= !queue->gpus[i].ahead && queue->gpus[i].needs_polling;
     queue->due = min_i64(queue->beat_at + HEARTBEAT_INTERVAL, queue->read_due);
     if (needs_polling)
         queue->due = min_i64(queue->due, now + queue->poll_interval);
@@ -470,8 +460,7 @@ enum queue_result queue_step(struct queue *queue, struct error *error)
     if (is_first_look && quota_was_admitted(queue))
         return QUEUE_JOINED;
     bool has_new_flags = false;
-    FOR_EACH_GPU(i, queue)
-    {
+    FOR_EACH_GPU (i, queue) {
         uint32_t flags = queue->record->gpus[i].flags;
         look_at_gpu(queue, i, is_first_look, now);
         has_new_flags |= flags != queue->record->gpus[i].flags;

@@ -102,9 +102,9 @@ static struct operation *first_operation(struct context *context, uint32_t strea
 
 static bool is_runnable(struct context *context)
 {
-    FOR_EACH_NONEMPTY(i, context)
-    if (first_operation(context, i)->not_before <= world->now)
-        return true;
+    FOR_EACH_NONEMPTY (i, context)
+        if (first_operation(context, i)->not_before <= world->now)
+            return true;
     return false;
 }
 
@@ -122,8 +122,7 @@ static int64_t schedule_gpu(void)
     }
     int64_t next = NEVER;
     for (int c = 0; c < world->context_count; c++)
-        FOR_EACH_NONEMPTY(i, &world->contexts[c])
-        {
+        FOR_EACH_NONEMPTY (i, &world->contexts[c]) {
             const struct operation *operation = first_operation(&world->contexts[c], i);
             if (operation->not_before > world->now)
                 next = min_i64(next, operation->not_before);
@@ -150,8 +149,7 @@ static void run_gpu_until(int64_t time)
         int64_t step = min_i64(schedule_gpu(), time) - world->now;
         struct context *context = &world->contexts[world->on_gpu];
         bool runs_kernel = false;
-        FOR_EACH_NONEMPTY(i, context)
-        {
+        FOR_EACH_NONEMPTY (i, context) {
             struct operation *operation = first_operation(context, i);
             if (operation->not_before > world->now)
                 continue;

@@ -82,9 +82,9 @@ static bool is_refused(const struct tenant *tenant)
 static void set_slices(struct state *state, struct tenant *tenant, int64_t slice)
 {
     bool is_done = true;
-    FOR_EACH_GROUP(group, &state->groups)
-    if (group->gpu == tenant->gpu)
-        is_done &= group_set_slice(group, slice);
+    FOR_EACH_GROUP (group, &state->groups)
+        if (group->gpu == tenant->gpu)
+            is_done &= group_set_slice(group, slice);
     compute_note_slice(tenant->gpu, is_done ? slice : 0);
     if (!is_refused(tenant))
         tenant->refused_slices = is_done ? 0 : tenant->refused_slices + 1;
@@ -170,8 +170,7 @@ static int64_t take_turns(struct state *state, struct tenant *tenant)
     else
         turn_leave(&tenant->turn, &tenant->notices);
     bool must_wait = turn_must_wait(&tenant->turn);
-    FOR_EACH_GROUP(group, &state->groups)
-    {
+    FOR_EACH_GROUP (group, &state->groups) {
         if (group->gpu != tenant->gpu || group->is_disabled == must_wait)
             continue;
         bool is_done = group_set_disabled(group, must_wait);
@@ -302,8 +301,8 @@ static void before_free(uint32_t client)
         return;
     bool has_group = false;
     pthread_mutex_lock(&state->lock);
-    FOR_EACH_GROUP(group, &state->groups)
-    has_group |= group->rm.client == client;
+    FOR_EACH_GROUP (group, &state->groups)
+        has_group |= group->rm.client == client;
     if (has_group)
         keep_enabled(state, clock_host_ns() + TEARDOWN_TIME);
     pthread_mutex_unlock(&state->lock);
