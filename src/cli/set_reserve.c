@@ -59,7 +59,7 @@ static bool check_cap(const struct reservation_set *set, const struct reservatio
 {
     const struct ledger *ledger = set->hierarchy.levels;
     uint64_t cap = amount_bytes(ctx->config.file.max_reserve, size->gpu.size);
-    if (!cap)
+    if (!cap || is_administrator())
         return true;
     char directory[LEDGER_PATH];
     struct record_list records;

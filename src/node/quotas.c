@@ -39,6 +39,11 @@ bool is_in_a_quota(const struct cli_context *process)
     return process->is_preloaded || *process->config.linked_ledger || *process->config.environment.ledger;
 }
 
+bool is_administrator(void)
+{
+    return geteuid() == 0 && !is_in_a_quota(ctx);
+}
+
 bool own_ledger(char path[LEDGER_PATH])
 {
     struct error ignored;

@@ -28,6 +28,9 @@ bool lookup_includes(uint32_t owner);
 
 bool is_in_a_quota(const struct cli_context *process);
 
+/* Root outside any quota, whose `set` the config file's locks and caps do not bind. */
+bool is_administrator(void);
+
 /* The ledger of the quota that this process is in, if it is in one. */
 bool own_ledger(char path[LEDGER_PATH]);
 

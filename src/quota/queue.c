@@ -46,6 +46,13 @@ bool queue_join(struct queue *queue, struct error *error)
     return record_publish(queue->record, error);
 }
 
+void queue_reorder(struct queue *queue)
+{
+    publish_state(queue, queue->record->header.state);
+    record_notify(queue->record);
+    queue->read_due = 0;
+}
+
 void queue_keep_place_current(struct queue *queue)
 {
     if (!queue->keeps_place_current)
@@ -158,6 +165,7 @@ static bool has_changed(const struct queue *queue, const struct record *record, 
         return true;
     free(current.gpus);
     return current.header.state != record->header.state ||
+           current.header.priority != record->header.priority ||
            (record_is_queued(&current.header) && record_is_stopped(&current.header, now));
 }
 

@@ -80,6 +80,9 @@ bool queue_join(struct queue *queue, struct error *error);
 /* Call it at once, and then whenever a polled descriptor has an event or the due time has come. */
 enum queue_result queue_step(struct queue *queue, struct error *error);
 
+/* Call it after changing the record's priority. */
+void queue_reorder(struct queue *queue);
+
 /* A waiter far back sleeps until the one before it leaves. This makes it look up its place now and then. */
 void queue_keep_place_current(struct queue *queue);
 

@@ -411,12 +411,43 @@ def test_the_cap_counts_reservations_inside_another_job_once(host, outer):
         assert card["reserved_bytes"] == card["held_bytes"] == 6 * GIB
 
 
+def test_root_can_give_a_job_more_than_the_cap(host):
+    host.write("/etc/gpuquota.conf", "max_reserve = 6G\n")
+    job = on_host(host, "alice", "a", "4G")
+    job.receive()
+    output(host.cli("set", "a", "--user", "alice", "--memory", "8G", "--reserve", "8G"))
+    job("c = rm.Client(); c.allocate(GIB)")
+    card = poll(lambda: host.json("devices")["devices"][0], lambda card: card["held_bytes"] == 7 * GIB)
+    assert (card["reserved_bytes"], card["held_bytes"]) == (8 * GIB, 7 * GIB)
+
+
 def test_a_higher_priority_goes_first(card):
     holder = start(card, "holder", "10G")
     waiters = {name: enqueue(card, name, "10G", flags=(*WAIT, "--priority", name))
                for name in ("low", "normal", "high")}
     assert [entry["priority"] for entry in card.json("queue")["queue"]] == ["high", "normal", "low"]
-    assert "keeps its place in the queue" in card.cli("set", "low", "--priority", "high").stderr
     holder.finish()
     assert waiters["high"].receive() == "0"
     assert queued(card) == ["normal", "low"]
+
+
+@pytest.mark.parametrize("name, priority, order", [("c", "high", "cab"), ("a", "low", "bca")])
+def test_set_moves_a_waiting_job(card, name, priority, order):
+    running = start(card, "holder", "10G")
+    waiters = {name: enqueue(card, name, "10G") for name in "abc"}
+    output(card.cli("set", name, "--priority", priority))
+    wait_until(lambda: queued(card) == list(order))
+    for place, name in enumerate(order, 1):
+        running.finish()
+        running = waiters[name]
+        assert running.receive() == "0"
+        assert queued(card) == list(order[place:])
+
+
+def test_a_waiting_job_that_fits_starts_once_it_is_moved_to_the_front(card):
+    start(card, "holder", "10G")
+    enqueue(card, "large", "10G")
+    small = enqueue(card, "small", "2G")
+    output(card.cli("set", "large", "--priority", "low"))
+    assert small.receive() == "0"
+    assert queued(card) == ["large"]

@@ -84,8 +84,7 @@ static bool may_change(const char *path, const struct settings *settings, struct
 {
     char own[LEDGER_PATH];
     struct settings copy = *settings;
-    uint32_t overruled =
-        geteuid() == 0 && !is_in_a_quota(ctx) ? 0 : settings_apply_locks(&copy, &ctx->config.file);
+    uint32_t overruled = is_administrator() ? 0 : settings_apply_locks(&copy, &ctx->config.file);
     if (overruled && setting_table[__builtin_ctz(overruled)].option == OPTION_PRIORITY)
         return fail(error, "the highest priority that " CONFIG_PATH " allows this user is %s",
                     priority_word(ctx->config.file.max_priority));
@@ -192,8 +191,6 @@ static void warn_of_priority(const struct quota_list *ancestors, uint32_t wanted
         outer = priority_lower(outer, ancestors->items[level].limits.options[OPTION_PRIORITY]);
     if (outer && outer < priority_lower(wanted, 0))
         log_msg("warning: an enclosing quota keeps the priority at %s", priority_word(outer));
-    if (ancestors->items->is_waiting)
-        log_msg("note: the job keeps its place in the queue, and has this priority once it runs");
 }
 
 static void print_result(const struct change *change, const struct quota_snapshot *quota)

@@ -322,6 +322,8 @@ static struct admission_result wait_in_queue(struct request *request, int signal
         log_msg("warning: %s; other jobs cannot see this one, and may overtake it", warning.text);
     int64_t deadline = admission->timeout ? queue->record->header.queued_at + admission->timeout : INT64_MAX;
     for (;;) {
+        if (claim_update_priority(request->claim))
+            queue_reorder(queue);
         enum queue_result step = queue_step(queue, error);
         *has_joined = step == QUEUE_JOINED;
         if (step == QUEUE_ADMITTED || step == QUEUE_JOINED)

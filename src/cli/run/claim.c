@@ -14,11 +14,13 @@ enum {
     REFRESH_TIME_DIVISOR = 2000
 };
 
-static void update_priority(struct job_claim *claim)
+bool claim_update_priority(struct job_claim *claim)
 {
+    int before = claim->record.header.priority;
     uint32_t priority = priority_lower(ledger_option(claim->ledger, OPTION_PRIORITY),
                                        hierarchy_priority(&claim->reservations.hierarchy));
     claim->record.header.priority = priority_number(priority);
+    return claim->record.header.priority != before;
 }
 
 void claim_init(struct job_claim *claim, const struct ledger *ledger)
@@ -36,7 +38,7 @@ bool claim_open_hierarchy(struct job_claim *claim, struct error *error)
     struct record_header *header = &claim->record.header;
     if (!reservation_set_open(&claim->reservations, error))
         return false;
-    update_priority(claim);
+    claim_update_priority(claim);
     header->scope = reservation_set_scope(&claim->reservations);
     if (hierarchy->depth > 1)
         header->parent = hierarchy->levels[1].identity;
@@ -103,7 +105,7 @@ static void refresh(struct job_claim *claim, bool must_notify)
             update_entry(claim, &snapshot.gpus[i]);
         snapshot_free(&snapshot);
     }
-    update_priority(claim);
+    claim_update_priority(claim);
     must_notify |= update_sizes(claim);
     record_publish(&claim->record, &ignored); /* the job runs on without a record */
     if (must_notify)

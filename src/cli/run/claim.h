@@ -16,6 +16,9 @@ void claim_init(struct job_claim *claim, const struct ledger *ledger);
 /* Opens the enclosing quotas, and names them in the record. */
 bool claim_open_hierarchy(struct job_claim *claim, struct error *error);
 
+/* Copies the priority from the quotas into the record, unpublished. Returns whether it has changed. */
+bool claim_update_priority(struct job_claim *claim);
+
 /* The calling process looks after the claim from now on. */
 void claim_take_over(struct job_claim *claim);
 
