@@ -6,6 +6,7 @@
 #include "cli/gpu_limits.h"
 #include "cli/reservations.h"
 #include "node/quotas.h"
+#include "node/records.h"
 #include "quota/queue.h"
 #include "util/math.h"
 
@@ -61,10 +62,8 @@ static bool check_cap(const struct reservation_set *set, const struct reservatio
     uint64_t cap = amount_bytes(ctx->config.file.max_reserve, size->gpu.size);
     if (!cap || is_administrator())
         return true;
-    char directory[LEDGER_PATH];
     struct record_list records;
-    node_dir_path(&ctx->config.environment, directory);
-    records_read(&records, directory);
+    records_read_node_dir(&records);
     struct user_reserved reserved = user_reserved_bytes(&records, geteuid(), ledger->identity,
                                                         reservation_set_scope(set), &size->gpu, size->bytes);
     records_free(&records);
@@ -110,10 +109,8 @@ enum keeper_answer {
 
 static enum keeper_answer ask_keepers(const struct reservation_set *set, const struct size_list *before)
 {
-    char directory[LEDGER_PATH];
     struct record_list records;
-    node_dir_path(&ctx->config.environment, directory);
-    records_read(&records, directory);
+    records_read_node_dir(&records);
     enum keeper_answer answer = NO_KEEPER;
     for (const struct record *record = records.items; record < records.items + records.count; record++) {
         if (record->header.quota != set->hierarchy.levels->identity || !record->header.keeper.pid ||

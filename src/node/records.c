@@ -7,11 +7,16 @@
 #include "node/quotas.h"
 #include "util/math.h"
 
-void records_read_with_pids(struct record_list *list)
+void records_read_node_dir(struct record_list *list)
 {
     char directory[LEDGER_PATH];
     node_dir_path(&ctx->config.environment, directory);
     records_read(list, directory);
+}
+
+void records_read_with_pids(struct record_list *list)
+{
+    records_read_node_dir(list);
     records_find_pids(list);
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 #include "quota/record.h"
 
+/* From the node directory that the settings name. */
+void records_read_node_dir(struct record_list *list);
 /* Reads this process's node directory, and fills in the PIDs that the kernel confirms. */
 void records_read_with_pids(struct record_list *list);
 

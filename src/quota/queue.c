@@ -232,12 +232,10 @@ static void read_records(struct queue *queue)
     queue->place = 1;
     FOR_EACH_RECORD (record, &queue->records)
         queue->place += queue_is_waiting_ahead(queue, record, now);
-    FOR_EACH_GPU (i, queue) {
-        if (watched)
+    if (watched) {
+        FOR_EACH_GPU (i, queue)
             watch_waiter_ahead(queue, i, watched, now);
-    }
-    FOR_EACH_GPU (i, queue) {
-        if (watched)
+        FOR_EACH_GPU (i, queue)
             count_jobs(queue, i, watched);
     }
     cpu_time = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_time;

@@ -431,11 +431,11 @@ def test_a_higher_priority_goes_first(card):
     assert queued(card) == ["normal", "low"]
 
 
-@pytest.mark.parametrize("name, priority, order", [("c", "high", "cab"), ("a", "low", "bca")])
-def test_set_moves_a_waiting_job(card, name, priority, order):
+@pytest.mark.parametrize("moved, priority, order", [("c", "high", "cab"), ("a", "low", "bca")])
+def test_set_moves_a_waiting_job(card, moved, priority, order):
     running = start(card, "holder", "10G")
     waiters = {name: enqueue(card, name, "10G") for name in "abc"}
-    output(card.cli("set", name, "--priority", priority))
+    output(card.cli("set", moved, "--priority", priority))
     wait_until(lambda: queued(card) == list(order))
     for place, name in enumerate(order, 1):
         running.finish()
