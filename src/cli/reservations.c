@@ -18,6 +18,7 @@ bool reservation_set_open(struct reservation_set *set, struct error *error)
     static struct effective_config config;
     if (set->hierarchy.depth)
         return true;
+    node_dir_path(&ctx->config.environment, set->node_dir);
     config = ctx->config;
     config.environment.limits = (struct limits){0};
     str_copy(config.linked_ledger, sizeof config.linked_ledger, set->path);
@@ -35,37 +36,16 @@ struct reservation *reservation_set_find(const struct reservation_set *set, cons
 struct reservation *reservation_set_join(struct reservation_set *set, const struct gpu_id *gpu,
                                          struct error *error)
 {
-    char directory[LEDGER_PATH];
     struct reservation *reservation = reservation_set_find(set, gpu);
     if (reservation || !reservation_set_open(set, error))
         return reservation;
-    node_dir_path(&ctx->config.environment, directory);
     /* The ledger has no room for more GPUs than the set has. */
-    reservation = reservation_open(set->hierarchy.levels, set->hierarchy.depth, gpu, directory, error);
+    reservation = reservation_open(set->hierarchy.levels, set->hierarchy.depth, gpu, set->node_dir, error);
     if (reservation) {
         set->items[set->count].gpu = *gpu;
         set->items[set->count++].reservation = reservation;
     }
     return reservation;
-}
-
-uint64_t reservation_set_parent_limit(const struct reservation_set *set, const struct gpu_id *gpu)
-{
-    uint64_t limits[LEVELS_MAX], tightest = gpu->size;
-    hierarchy_limits(&set->hierarchy, gpu, limits);
-    for (int level = 1; level < set->hierarchy.depth; level++)
-        tightest = min_u64(tightest, limits[level]);
-    return tightest;
-}
-
-uint64_t reservation_set_scope(const struct reservation_set *set)
-{
-    for (int level = 1; level < set->hierarchy.depth; level++) {
-        const struct ledger *ledger = &set->hierarchy.levels[level];
-        if (ledger_is_placed(ledger) || ledger_wants_reserve(ledger))
-            return ledger->identity;
-    }
-    return 0;
 }
 
 static void close_empty(struct reservation_set *set)
@@ -119,6 +99,21 @@ void reservation_set_poll(struct reservation_set *set, struct pollfd *polled, si
     for (size_t i = 0; i < set->count; i++)
         pause = min_i64(pause, reservation_serve(set->items[i].reservation));
     set->serve_due = clock_ns(CLOCK_MONOTONIC) + pause;
+}
+
+static struct reservation *join_for_swap(void *set, int level, const struct gpu_id *gpu, struct error *error)
+{
+    (void)level;
+    return reservation_set_join(set, gpu, error);
+}
+
+struct swap_room reservation_set_swap_room(struct reservation_set *set)
+{
+    return (struct swap_room){.hierarchy = &set->hierarchy,
+                              .depth = 1,
+                              .node_dir = set->node_dir,
+                              .join = join_for_swap,
+                              .context = set};
 }
 
 void reservation_set_close(struct reservation_set *set)

@@ -2,7 +2,7 @@
 #pragma once
 #include <poll.h>
 
-#include "quota/reservation.h"
+#include "quota/swap_room.h"
 
 struct reservation_set {
     const char *path;           /* of the quota's ledger; the caller sets it in a zeroed set */
@@ -12,6 +12,7 @@ struct reservation_set {
         struct gpu_id gpu;
         struct reservation *reservation;
     } items[LEDGER_GPUS];
+    char node_dir[LEDGER_PATH];
     int64_t serve_due; /* CLOCK_MONOTONIC */
 };
 
@@ -27,12 +28,6 @@ struct reservation *reservation_set_join(struct reservation_set *set, const stru
 
 struct reservation *reservation_set_find(const struct reservation_set *set, const struct gpu_id *gpu);
 
-/* What the card and the enclosing quotas allow the quota on a GPU. */
-uint64_t reservation_set_parent_limit(const struct reservation_set *set, const struct gpu_id *gpu);
-
-/* The identity of the innermost enclosing quota that was placed or has a reservation, or 0. */
-uint64_t reservation_set_scope(const struct reservation_set *set);
-
 /* Gives every GPU its size, or changes nothing: then *failed is the one at fault, and errno is that of
  * reservation_resize. Reservations that end up empty are closed. */
 bool reservation_set_resize(struct reservation_set *set, const struct reservation_size *sizes, size_t count,
@@ -40,5 +35,8 @@ bool reservation_set_resize(struct reservation_set *set, const struct reservatio
 
 /* Waits like poll, at most until `due`, and serves the reservations meanwhile. It may return early. */
 void reservation_set_poll(struct reservation_set *set, struct pollfd *polled, size_t count, int64_t due);
+
+/* For giving up and taking back the reservations of an open set's own quota. */
+struct swap_room reservation_set_swap_room(struct reservation_set *set);
 
 void reservation_set_close(struct reservation_set *set);

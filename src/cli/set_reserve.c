@@ -64,8 +64,8 @@ static bool check_cap(const struct reservation_set *set, const struct reservatio
         return true;
     struct record_list records;
     records_read_node_dir(&records);
-    struct user_reserved reserved = user_reserved_bytes(&records, geteuid(), ledger->identity,
-                                                        reservation_set_scope(set), &size->gpu, size->bytes);
+    struct user_reserved reserved = user_reserved_bytes(
+        &records, geteuid(), ledger->identity, hierarchy_scope(&set->hierarchy, 0), &size->gpu, size->bytes);
     records_free(&records);
     return user_reserved_fits(reserved, cap) ||
            fail(error,
@@ -82,7 +82,7 @@ static bool find_size(const struct reservation_set *set, const struct limits *ch
     const struct gpu_id *id = &size->gpu;
     struct limits amounts = reserve_as_limits(&change->reserve), stored;
     ledger_read_limits(ledger, &stored);
-    uint64_t parent_limit = reservation_set_parent_limit(set, id);
+    uint64_t parent_limit = hierarchy_parent_limit(&set->hierarchy, 0, id);
     uint64_t new_limit = limits_value_on(change, id), limit = ledger_limit(ledger, id, parent_limit);
     if (new_limit || change->memory & LIMIT_NONE)
         limit = new_limit ? amount_bytes(new_limit, parent_limit) + stored.headroom : NO_LIMIT;

@@ -122,12 +122,12 @@ static bool check_owner(int fd, const char *path, struct error *error)
 
 /* A ledger on a disk outlives a reboot, after which its monotonic instants mean nothing. Some containers have
  * a boot id of their own, so a ledger that is in use is left alone. */
-static void forget_earlier_boot(struct ledger *ledger, int fd)
+static void forget_earlier_boot(struct ledger *ledger)
 {
     char text[64];
     ssize_t length = file_read("/proc/sys/kernel/random/boot_id", text, sizeof text);
     uint64_t boot_id = length > 0 ? hash_bytes(text, (size_t)length) : 0;
-    if (!boot_id || ledger->file->header.boot_id == boot_id || file_range_is_locked(fd, LOCK_PRESENCE, 1))
+    if (!boot_id || ledger->file->header.boot_id == boot_id)
         return;
     for (int gpu = 0; gpu < ledger_gpu_count(ledger); gpu++) {
         struct ledger_gpu *entry = gpu_entry(ledger, gpu);
@@ -147,7 +147,10 @@ static bool map_and_lock(struct ledger *ledger, int fd, struct ledger_location l
     ledger->identity = file_identity(fd);
     if (!(ledger->file = ledger_map(fd, location.offset)))
         return fail(error, "cannot map the ledger %s: %s", path, errno_text(errno));
-    forget_earlier_boot(ledger, fd);
+    if (!file_range_is_locked(fd, LOCK_PRESENCE, 1)) {
+        forget_earlier_boot(ledger);
+        ledger_forget_suspension(ledger);
+    }
     if (file_lock_byte(fd, F_RDLCK, LOCK_PRESENCE)) {
         ledger->was_alone = !file_byte_is_locked_by_others(fd, LOCK_PRESENCE);
         return true;

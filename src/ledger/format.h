@@ -67,14 +67,26 @@ struct ledger_placement {
     struct ledger_gpu_limit gpu_reserves[GPU_LIMITS_MAX];
 };
 
-/* Assigned to reservations and suspension. Nothing writes those of suspension yet. */
+/* For the queue and reservations. */
 struct ledger_schedule {
-    _Atomic int64_t last_active_at; /* clock_host_ns of the last GPU work */
-    _Atomic uint32_t state;         /* STATE_WAITING while its first `run` is in the queue; else 0 */
+    _Atomic uint64_t idle_suspend; /* as in struct limits */
+    _Atomic uint32_t state;        /* STATE_WAITING while its first `run` is in the queue; else 0 */
     _Atomic uint32_t has_inner_reservations;
     struct {
-        _Atomic uint32_t reserved, held, suspended; /* held is the unused part of the reservation */
+        _Atomic uint32_t reserved, held; /* held is the unused part of the reservation */
+        _Atomic uint32_t was_given_up;
     } pages[LEDGER_GPUS];
+};
+
+/* See suspension.h. */
+struct ledger_suspension {
+    _Atomic uint32_t signal, desired, flags;
+    uint32_t reserved;
+    _Atomic int64_t lease_until;
+    struct {
+        _Atomic uint64_t count, total_ns, last_ns;
+    } swaps[2]; /* suspends, and wakes */
+    struct suspend_refusal refusal;
 };
 
 /* See intervals.c. */
@@ -107,7 +119,8 @@ struct ledger_header {
     _Atomic uint64_t container_start; /* see ledger_note_container_start */
     _Atomic uint64_t oversized_limit; /* see ledger_note_oversized_limit */
     struct collectives collectives;
-    char reserved[960];
+    char reserved[576];
+    struct ledger_suspension suspension;
     _Atomic uint64_t total;
     struct allowed_gpus allowed;
     struct ledger_intervals intervals;
@@ -149,7 +162,7 @@ struct slot_record {
     _Atomic uint32_t flags, engines;
     _Atomic uint64_t extension_generation; /* equals generation if the owner knows of the extension */
     _Atomic int64_t active_at;             /* before joined_at, it is an earlier owner's */
-    char reserved[8];
+    _Atomic uint64_t member;               /* generation << 8 | enum member_state */
     char command[LEDGER_COMMAND];
 };
 
@@ -189,7 +202,7 @@ struct ledger_file {
     struct ledger_gpu gpus[BASE_GPUS];
     struct slot_record slots[LEDGER_SLOTS];
     struct ledger_failure failures[LEDGER_FAILURES];
-    char padding[3584];
+    _Atomic uint64_t host_copies[LEDGER_HOST_COPIES]; /* see members.c */
     struct ledger_row rows[BASE_GPUS][LEDGER_SLOTS];
     struct shared_mem shared_mem[BASE_GPUS][LEDGER_SHARED_MEM_MAX];
     struct ledger_extension extension;
@@ -229,6 +242,7 @@ ASSERT_OFFSET(ledger_header, gpu_limits, 208);
 ASSERT_OFFSET(ledger_header, parent, 1744);
 ASSERT_OFFSET(ledger_header, generation, 2800);
 ASSERT_OFFSET(ledger_header, lookup_sequences, 2812);
+ASSERT_OFFSET(ledger_header, suspension, 4064);
 ASSERT_OFFSET(ledger_header, total, 4448);
 ASSERT_OFFSET(ledger_header, intervals, 5232);
 ASSERT_OFFSET(ledger_header, placement, 5304);

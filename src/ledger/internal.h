@@ -63,7 +63,15 @@ uint64_t ledger_load_u64(const struct ledger *ledger, const _Atomic uint64_t *wo
 uint64_t failure_checksum(const struct ledger_failure *failure);
 uint64_t failure_details_checksum(const struct ledger_failure *failure);
 
+/* suspension.c. For the first process to open an ended quota's ledger. */
+void ledger_forget_suspension(struct ledger *ledger);
+
+/* members.c. The first needs no control file in the check. The second adds to the bytes of each GPU entry. */
+bool slot_process_is_alive(struct liveness_check *check, uint32_t slot_index);
+void ledger_sum_host_copies(const struct ledger *ledger, uint32_t slot_index, uint64_t bytes[LEDGER_GPUS]);
+
 /* slot.c */
+bool slot_is_locked(struct liveness_check *check, uint32_t slot_index); /* in the ledger file */
 bool ledger_slot_holds(const struct ledger *ledger, int gpu, uint32_t slot_index);
 
 /* Refunds all that a slot holds on a GPU, unless its generation has changed. */

@@ -100,6 +100,7 @@ struct limits {
     struct reserve reserve; /* the fields from here on are newer than release 0.1 */
     uint64_t total;         /* bytes on all GPUs together, or LIMIT_NONE */
     struct allowed_gpus allowed;
+    uint64_t idle_suspend; /* nanoseconds, or LIMIT_NONE */
 };
 
 enum limits_change {
@@ -160,6 +161,9 @@ void ledger_note_container_start(struct ledger *ledger, uint64_t start_id);
 bool ledger_has_limit_for_index(const struct ledger *ledger, int32_t index);
 
 uint32_t ledger_option(const struct ledger *ledger, enum quota_option option);
+
+/* The idle time after which the quota is suspended, in nanoseconds; 0 if it never is. */
+int64_t ledger_idle_suspend(const struct ledger *ledger);
 
 /* The compute share on this GPU; 0 if there is none. */
 uint32_t ledger_compute_share(const struct ledger *ledger, const struct gpu_id *gpu);

@@ -63,7 +63,16 @@ static void add_slot(struct merger *merger, const struct ledger *ledger, int gpu
     if (used)
         process->engines |= slot.engines ? slot.engines : ENGINE_COMPUTE;
     process->active_at = process->engines & ENGINE_GRAPHICS ? 0 : max_i64(process->active_at, slot.active_at);
-    process->alive = process->alive || used || (check && slot_is_alive(check, slot_index));
+    enum member_state state = check ? ledger_member_state(ledger, slot_index) : MEMBER_NONE;
+    if (state && (used || slot_process_is_alive(check, slot_index)))
+        process->member_state = state;
+    if (state >= MEMBER_SUSPENDED && process->member_state) {
+        uint64_t on_host[LEDGER_GPUS] = {0};
+        ledger_sum_host_copies(ledger, slot_index, on_host);
+        process->suspended += on_host[gpu];
+    }
+    process->alive = process->alive || used || process->member_state >= MEMBER_SUSPENDING ||
+                     (check && slot_is_alive(check, slot_index));
 }
 
 struct process_snapshot *ledger_list_processes(const struct ledger *ledger, const int *gpus, size_t gpu_count,

@@ -70,7 +70,7 @@ struct liveness_check liveness_check_start(const struct ledger *ledger, const st
         .ledger = ledger, .ctl = ctl, .fd = has_readers_fd(ledger) ? ledger->kept_fd : NOT_OPENED};
 }
 
-static bool slot_is_locked(struct liveness_check *check, uint32_t slot_index)
+bool slot_is_locked(struct liveness_check *check, uint32_t slot_index)
 {
     if (check->fd == NOT_OPENED)
         check->fd = ledger_reopen(check->ledger);

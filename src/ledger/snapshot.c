@@ -55,6 +55,7 @@ static bool copy_file(const struct ledger *copy, int fd, unsigned flags)
         if (ledger_gpu_is_counted(copy, gpu) && !copy_gpu(copy, fd, gpu))
             return false;
     return copy_part(copy, fd, file->slots, ledger_slot_count(copy) * sizeof(struct slot_record)) &&
+           copy_part(copy, fd, file->host_copies, sizeof file->host_copies) &&
            (!(flags & SNAPSHOT_FAILURES) || copy_part(copy, fd, file->failures, sizeof file->failures));
 }
 
@@ -102,6 +103,8 @@ static bool read_holdings(struct gpu_snapshot *gpu, struct ledger *copy, const s
     struct liveness_check check = liveness_check_start(copy, ctl);
     gpu->processes = ledger_list_processes(copy, &gpu->number, 1, &check, &gpu->process_count);
     liveness_check_end(&check);
+    for (size_t i = 0; i < gpu->process_count; i++)
+        gpu->suspended += gpu->processes[i].suspended;
     return gpu->processes != NULL;
 }
 
@@ -250,6 +253,25 @@ int64_t snapshot_active_at(const struct quota_snapshot *snapshot)
     return latest;
 }
 
+static void read_suspension(struct quota_snapshot *snapshot, const struct ledger *copy)
+{
+    snapshot->suspends = ledger_swaps(copy, false);
+    snapshot->wakes = ledger_swaps(copy, true);
+    if (!snapshot->active)
+        return;
+    unsigned awake = 0, suspended = 0;
+    for (const struct gpu_snapshot *gpu = snapshot->gpus; gpu < snapshot->gpus + snapshot->gpu_count; gpu++)
+        for (const struct process_snapshot *process = gpu->processes;
+             process < gpu->processes + gpu->process_count; process++) {
+            suspended += process->member_state >= MEMBER_SUSPENDED;
+            awake += process->member_state < MEMBER_SUSPENDED && (process->used || process->member_state);
+            snapshot->is_waking |= process->member_state >= MEMBER_WAITING;
+        }
+    snapshot->awaits_resume = desired_state(ledger_desired(copy)) == DESIRED_SUSPENDED;
+    snapshot->is_suspended = !awake && (suspended || ledger_has_suspension_flag(copy, SUSPENSION_GAVE_UP));
+    ledger_suspend_refusal(copy, &snapshot->suspend_refusal);
+}
+
 static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int fd,
                       const struct ctl_file *ctl, unsigned flags, struct error *error)
 {
@@ -279,6 +301,7 @@ static bool read_copy(struct quota_snapshot *snapshot, struct ledger *copy, int 
             return false;
     for (size_t i = 0; i < snapshot->gpu_count; i++)
         snapshot->gpus[i].active_at = latest_activity(snapshot, &snapshot->gpus[i]);
+    read_suspension(snapshot, copy);
     qsort(snapshot->gpus, snapshot->gpu_count, sizeof snapshot->gpus[0], compare_gpus);
     for (size_t i = 0; !(flags & SNAPSHOT_NO_PIDS) && i < snapshot->gpu_count; i++)
         processes_find_pids(snapshot->gpus[i].processes, snapshot->gpus[i].process_count);

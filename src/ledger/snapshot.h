@@ -2,7 +2,7 @@
  * crash nor delay the reader, and dead slots are reaped in the copy alone. All text is terminated and
  * sanitised, and all indexes are in range. Sizes are bytes. */
 #pragma once
-#include "ledger/ledger.h"
+#include "ledger/suspension.h"
 
 /* All the slots of one process, added up. */
 struct process_snapshot {
@@ -16,6 +16,8 @@ struct process_snapshot {
     bool has_cut_command; /* it is from a failure's record, which has less room */
     char command[LEDGER_COMMAND];
     uint64_t bytes[KIND_COUNT], used, peak;
+    uint64_t suspended; /* what it has moved to the host */
+    enum member_state member_state;
     uint64_t refusals, gpu_ns, wait_ns;
     int64_t active_at; /* as in slot_info; also 0 if it draws, since that work passes no hook */
 };
@@ -37,7 +39,8 @@ struct gpu_snapshot {
     uint32_t compute; /* its share of this GPU; 0 if it has none */
     uint64_t bytes[KIND_COUNT], used, peak;
     uint64_t reserved,
-        held; /* promised, and the unused part that is being kept; 0 once the quota has ended */
+        held;           /* promised, and the unused part that is being kept; 0 once the quota has ended */
+    uint64_t suspended; /* what its processes have moved to the host */
     uint64_t refusals, overruns, driver_failures, gpu_ns, wait_ns;
     int64_t active_at; /* the latest of its processes', or else the quota's start; 0 if any is unknown */
     size_t process_count;
@@ -82,6 +85,11 @@ struct quota_snapshot {
     bool active;                /* some process has the ledger open */
     bool has_uncounted;         /* see ledger_note_uncounted */
     struct uncounted uncounted; /* if has_uncounted */
+    bool awaits_resume;         /* by `suspend`; an enclosing quota may be held too */
+    bool is_suspended;          /* all its processes are, though they may be waking */
+    bool is_waking;             /* some process waits for room, or is being restored */
+    struct swaps suspends, wakes;
+    struct suspend_refusal suspend_refusal;
     int64_t created_at;
     int64_t run_started_at, run_ended_at; /* 0 if no `run` has */
     int wait_status;

@@ -312,6 +312,12 @@ bool ledger_wants_reserve(const struct ledger *ledger)
     return any;
 }
 
+int64_t ledger_idle_suspend(const struct ledger *ledger)
+{
+    uint64_t stored = ledger_load_u64(ledger, &ledger->file->header.schedule.idle_suspend);
+    return stored & LIMIT_NONE ? 0 : (int64_t)stored;
+}
+
 uint64_t ledger_reserve(const struct ledger *ledger, const struct gpu_id *gpu, uint64_t parent_limit)
 {
     struct ledger_header *header = &ledger->file->header;

@@ -303,3 +303,32 @@ uint32_t hierarchy_priority(const struct hierarchy *hierarchy)
         priority = priority_lower(priority, ledger_option(&hierarchy->levels[level], OPTION_PRIORITY));
     return priority;
 }
+
+uint64_t hierarchy_parent_limit(const struct hierarchy *hierarchy, int level, const struct gpu_id *gpu)
+{
+    uint64_t limits[LEVELS_MAX], tightest = gpu->size;
+    hierarchy_limits(hierarchy, gpu, limits);
+    while (++level < hierarchy->depth)
+        tightest = min_u64(tightest, limits[level]);
+    return tightest;
+}
+
+uint64_t hierarchy_scope(const struct hierarchy *hierarchy, int level)
+{
+    while (++level < hierarchy->depth) {
+        const struct ledger *ledger = &hierarchy->levels[level];
+        if (ledger_is_placed(ledger) || ledger_wants_reserve(ledger))
+            return ledger->identity;
+    }
+    return 0;
+}
+
+int64_t hierarchy_idle_suspend(const struct hierarchy *hierarchy)
+{
+    int64_t shortest = 0;
+    for (int level = 0; level < hierarchy->depth; level++) {
+        int64_t time = ledger_idle_suspend(&hierarchy->levels[level]);
+        shortest = time && (!shortest || time < shortest) ? time : shortest;
+    }
+    return shortest;
+}

@@ -46,5 +46,14 @@ bool hierarchy_is_strict(const struct hierarchy *hierarchy);
 uint64_t hierarchy_limits(const struct hierarchy *hierarchy, const struct gpu_id *gpu,
                           uint64_t level_limits[LEVELS_MAX]);
 
+/* What the card and the quotas around this level allow it on a GPU. */
+uint64_t hierarchy_parent_limit(const struct hierarchy *hierarchy, int level, const struct gpu_id *gpu);
+
+/* The identity of the innermost quota around this level that was placed or has a reservation, or 0. */
+uint64_t hierarchy_scope(const struct hierarchy *hierarchy, int level);
+
+/* The shortest idle time after which any level is suspended, or 0. */
+int64_t hierarchy_idle_suspend(const struct hierarchy *hierarchy);
+
 /* The lowest priority that any level gives, or 0 if none gives one. */
 uint32_t hierarchy_priority(const struct hierarchy *hierarchy);

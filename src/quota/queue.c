@@ -261,6 +261,8 @@ static bool a_waiter_ahead_has_changed(const struct queue *queue, int64_t now)
 
 static bool quota_was_admitted(const struct queue *queue)
 {
+    if (queue->record->header.flags & RECORD_IS_WAKING)
+        return false;
     FOR_EACH_RECORD (record, &queue->records)
         if (record_is_admitted_run_of(record, &queue->record->header))
             return true;

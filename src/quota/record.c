@@ -286,6 +286,8 @@ const struct record_gpu *record_gpu(const struct record *record, const struct gp
 
 const struct record_gpu *record_occupies(const struct record *record, const struct gpu_id *id)
 {
+    if (record->header.flags & RECORD_IS_SUSPENDED)
+        return NULL;
     bool is_starting = record->header.state == RECORD_STARTING;
     const struct record_gpu *gpu =
         is_starting || !record_is_queued(&record->header) ? record_gpu(record, id) : NULL;

@@ -28,6 +28,8 @@ enum {
     RECORD_WAS_ADMITTED = 1,   /* it has come through the queue, or `set` has given it a reservation */
     RECORD_OF_PROCESS = 2,     /* one process has published it, once, so it gives no use */
     RECORD_HAS_OWN_LIMITS = 4, /* so a GPU of its may come to be RECORD_GPU_OWN_LIMIT */
+    RECORD_IS_SUSPENDED = 8,   /* a keeper's record, while the job has given up its GPUs */
+    RECORD_IS_WAKING = 16,     /* a suspended quota's place in the queue, beside its other records */
 };
 
 enum {

@@ -28,6 +28,11 @@ uint64_t reservation_size(const struct reservation *reservation)
     return reservation->file->reserved;
 }
 
+uint64_t reservation_card_free(const struct reservation *reservation)
+{
+    return rm_device_free_bytes(&reservation->device);
+}
+
 uint64_t reservation_held(const struct reservation *reservation)
 {
     return held_file_held(reservation->file);

@@ -26,6 +26,7 @@ int reservation_fd(const struct reservation *reservation);
 /* ---- For the library */
 
 uint64_t reservation_size(const struct reservation *reservation);
+uint64_t reservation_card_free(const struct reservation *reservation);
 uint64_t reservation_held(const struct reservation *reservation);
 uint64_t reservation_unused(const struct reservation *reservation); /* pending charges count as unused */
 

@@ -89,7 +89,7 @@ static uint64_t namespace_of(const char *name)
     return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
-static uint64_t process_namespace(void)
+uint64_t process_namespace(void)
 {
     return namespace_of("self");
 }
@@ -97,6 +97,12 @@ static uint64_t process_namespace(void)
 bool process_namespace_is_the_hosts(void)
 {
     return process_namespace() == HOST_PID_NAMESPACE;
+}
+
+bool proc_is_own(void)
+{
+    struct task_state task;
+    return read_task_state("self", &task) && task.pid == getpid();
 }
 
 struct process_id process_self(void)

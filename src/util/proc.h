@@ -44,6 +44,8 @@ bool read_task_state(const char *name, struct task_state *task);
 bool read_task(int32_t pid, struct task_state *task); /* the same for a PID */
 
 struct process_id process_self(void);
+uint64_t process_namespace(void); /* the caller's, as in struct process_id */
+bool proc_is_own(void);           /* whether /proc is mounted for that namespace */
 bool process_namespace_is_the_hosts(void);
 
 #define UNKNOWN_USER UINT32_MAX

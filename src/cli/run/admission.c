@@ -150,7 +150,7 @@ static bool list_candidates(struct request *request, struct error *error)
     bool has_size = ledger_wants_reserve(ledger), has_misfit = false;
     for (size_t i = 0; i < request->visible.count; i++) {
         const struct nvml_gpu *device = request->visible.items[i];
-        uint64_t parent_limit = reservation_set_parent_limit(&request->claim->reservations, &device->id);
+        uint64_t parent_limit = hierarchy_parent_limit(request->hierarchy, 0, &device->id);
         struct record_gpu gpu = {device->id, ledger_limit(ledger, &device->id, parent_limit),
                                  amount_bytes(limits_value_on(&amounts, &device->id), parent_limit) &
                                      ~(LEDGER_PAGE - 1),
@@ -402,7 +402,7 @@ static bool join_reservations(struct request *request, struct error *error)
         if (!reservation_size(reservation))
             sizes[count++] = (struct reservation_size){
                 gpu->id, ledger_reserve(request->hierarchy->levels, &gpu->id,
-                                        reservation_set_parent_limit(set, &gpu->id))};
+                                        hierarchy_parent_limit(&set->hierarchy, 0, &gpu->id))};
     }
     return reservation_set_resize(set, sizes, count, &failed, error);
 }
@@ -443,8 +443,7 @@ static void note_parent_limits(struct request *request)
     for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
         int entry = ledger_find_gpu(ledger, &gpu->id);
         if (entry >= 0)
-            ledger_note_parent_limit(ledger, entry,
-                                     reservation_set_parent_limit(&request->claim->reservations, &gpu->id));
+            ledger_note_parent_limit(ledger, entry, hierarchy_parent_limit(request->hierarchy, 0, &gpu->id));
     }
 }
 

@@ -39,7 +39,7 @@ bool claim_open_hierarchy(struct job_claim *claim, struct error *error)
     if (!reservation_set_open(&claim->reservations, error))
         return false;
     claim_update_priority(claim);
-    header->scope = reservation_set_scope(&claim->reservations);
+    header->scope = hierarchy_scope(hierarchy, 0);
     if (hierarchy->depth > 1)
         header->parent = hierarchy->levels[1].identity;
     return true;
@@ -93,11 +93,27 @@ static bool update_sizes(struct job_claim *claim)
     return has_changed;
 }
 
+/* The job's GPU processes do this themselves, but it may have none left. Returns whether the record changed.
+ */
+static bool follow_suspension(struct job_claim *claim)
+{
+    struct error ignored;
+    if (swap_room_is_unsettled(claim->ledger) && claim_open_hierarchy(claim, &ignored)) {
+        struct swap_room room = reservation_set_swap_room(&claim->reservations);
+        swap_room_settle(&room);
+    }
+    uint32_t *flags = &claim->record.header.flags, before = *flags;
+    *flags &= ~(uint32_t)RECORD_IS_SUSPENDED;
+    *flags |= ledger_has_suspension_flag(claim->ledger, SUSPENSION_GAVE_UP) ? RECORD_IS_SUSPENDED : 0;
+    return *flags != before;
+}
+
 static void refresh(struct job_claim *claim, bool must_notify)
 {
     static struct quota_snapshot snapshot;
     struct error ignored;
     int64_t cpu_time = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    must_notify |= follow_suspension(claim);
     if (ledger_gpu_count(claim->ledger) &&
         snapshot_read(&snapshot, locate_ledger(claim->ledger->path), &(struct ctl_file){.fd = -1},
                       SNAPSHOT_NO_PIDS, &ignored)) {
