@@ -22,7 +22,8 @@ gpusim_library(gpusim-preload gpusim preload/open.c preload/stat.c)
 target_link_libraries(gpusim-preload PRIVATE gpusim-kernel ${CMAKE_DL_LIBS})
 
 gpusim_library(gpusim-cuda cuda client/rm.c
-  cuda/blocks.c cuda/capture.c cuda/context.c cuda/device.c cuda/entry.c cuda/event.c cuda/launch.c
+  cuda/blocks.c cuda/capture.c cuda/contents.c cuda/context.c cuda/device.c cuda/entry.c
+  cuda/event.c cuda/launch.c
   cuda/managed_pool.c cuda/memory.c cuda/objects.c cuda/pool.c cuda/sharing.c cuda/stream.c cuda/vmm.c)
 gpusim_library(gpusim-nvml nvidia-ml client/rm.c nvml/device.c nvml/processes.c)
 foreach(stand_in gpusim-cuda gpusim-nvml)

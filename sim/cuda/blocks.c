@@ -143,6 +143,7 @@ void block_destroy(struct block *block)
         free_handle(block->handle);
     if (block->header.context && block->header.context->small_block == block)
         block->header.context->small_block = NULL;
+    forget_contents(block);
     recycle_object(block);
 }
 

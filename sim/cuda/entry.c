@@ -52,6 +52,11 @@
     CALL(cuMemAllocPitch, _v2, 3020)                    \
     CALL(cuMemAllocManaged, , 6000)                     \
     CALL(cuMemFree, _v2, 3020)                          \
+    CALL(cuMemAllocHost, _v2, 3020)                     \
+    CALL(cuMemFreeHost, , 2000)                         \
+    CALL(cuMemsetD8, _v2, 3020)                         \
+    CALL(cuMemcpyHtoD, _v2, 3020)                       \
+    CALL(cuMemcpyDtoH, _v2, 3020)                       \
     CALL(cuMemGetInfo, _v2, 3020)                       \
     CALL(cuMemGetAddressRange, _v2, 3020)               \
     CALL(cuPointerGetAttribute, , 4000)                 \

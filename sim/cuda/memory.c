@@ -1,4 +1,4 @@
-/* Plain, pitched and managed memory, and questions about memory. */
+/* Plain, pitched, managed and pinned memory, and questions about memory. */
 #include "memory.h"
 
 enum {
@@ -60,6 +60,14 @@ API(cuMemAllocPitch_v2, uint64_t *address, size_t *pitch, size_t width, size_t h
     return allocate(address, *pitch * height);
 }
 
+static result take_host_block(struct context *context, uint64_t size, struct block **block)
+{
+    TRY(check_unsafe_call());
+    REQUIRE(size <= REQUEST_SIZE_MAX, ERROR_OUT_OF_MEMORY);
+    TRY(block_adopt(context, context->device, 0, round_up(size, GRANULE), block));
+    return block_map(*block);
+}
+
 /* Managed memory is host memory that never moves to the card. */
 API(cuMemAllocManaged, uint64_t *address, size_t size, unsigned flags)
 {
@@ -67,14 +75,34 @@ API(cuMemAllocManaged, uint64_t *address, size_t size, unsigned flags)
     struct context *context;
     TRY(current_context(&context));
     REQUIRE(address && size && (flags == ATTACH_GLOBAL || flags == ATTACH_HOST), ERROR_INVALID_VALUE);
-    TRY(check_unsafe_call());
-    REQUIRE(size <= REQUEST_SIZE_MAX, ERROR_OUT_OF_MEMORY);
     struct block *block;
-    TRY(block_adopt(context, context->device, 0, round_up(size, GRANULE), &block));
-    TRY(block_map(block));
+    TRY(take_host_block(context, size, &block));
     uvm_validate(block->address, block->size);
     *address = block->address;
     return range_add((struct range){*address, size, RANGE_MANAGED, block->device, block, NULL, NULL, NULL});
+}
+
+API(cuMemAllocHost_v2, void **pointer, size_t size)
+{
+    ENTER();
+    struct context *context;
+    TRY(current_context(&context));
+    REQUIRE(pointer && size, ERROR_INVALID_VALUE);
+    struct block *block;
+    TRY(take_host_block(context, size, &block));
+    *pointer = to_pointer(block->address);
+    return range_add(
+        (struct range){block->address, size, RANGE_HOST, block->device, block, NULL, NULL, NULL});
+}
+
+API(cuMemFreeHost, void *pointer)
+{
+    ENTER();
+    TRY(check_unsafe_call());
+    struct range *range = range_find((uintptr_t)pointer, 1, false);
+    REQUIRE(range && range->address == (uintptr_t)pointer && range->kind == RANGE_HOST, ERROR_INVALID_VALUE);
+    range_remove(range);
+    return SUCCESS;
 }
 
 API(cuMemFree_v2, uint64_t address)
@@ -125,6 +153,7 @@ API(cuPointerGetAttribute, void *value, int attribute, uint64_t address)
         RANGE_SIZE = 12
     };
     enum {
+        MEMORY_TYPE_HOST = 1,
         MEMORY_TYPE_DEVICE = 2
     };
     ENTER();
@@ -135,7 +164,7 @@ API(cuPointerGetAttribute, void *value, int attribute, uint64_t address)
         *(struct context **)value = range->block ? range->block->header.context : NULL;
         break;
     case MEMORY_TYPE:
-        *(unsigned *)value = MEMORY_TYPE_DEVICE;
+        *(unsigned *)value = range->kind == RANGE_HOST ? MEMORY_TYPE_HOST : MEMORY_TYPE_DEVICE;
         break;
     case IS_MANAGED:
         *(unsigned *)value = range->kind == RANGE_MANAGED;

@@ -25,6 +25,7 @@ enum range_kind {
     RANGE_PLAIN,
     RANGE_MANAGED,
     RANGE_POOLED,
+    RANGE_HOST,
     RANGE_IMPORTED,
     RANGE_MAPPING,
     RANGE_RESERVED
@@ -61,6 +62,9 @@ result range_add(struct range range);
 /* The range that overlaps these addresses. Reservations are a layer of their own, beneath the rest. */
 struct range *range_find(uint64_t address, uint64_t size, bool reservation);
 void range_remove(struct range *range);
+
+/* contents.c. The owner is a block, or a range that has none. */
+void forget_contents(const void *owner);
 
 /* pool.c */
 /* Frees what any of the allocation calls returned; pooled memory goes back to its pool. */

@@ -60,6 +60,7 @@ static void pool_free(struct range *range)
 {
     pools[range->device->ordinal].in_use -= round_up(range->size, POOL_ALIGNMENT);
     release_addresses(range->address, round_up(range->size, PAGE_BYTES));
+    forget_contents(range);
     range_remove(range);
 }
 

@@ -157,6 +157,16 @@ def free_async(address, stream=0):
     call("cuMemFreeAsync", address, stream)
 
 
+def write(address, data):
+    call("cuMemcpyHtoD_v2", address, data, len(data))
+
+
+def read(address, size):
+    data = ctypes.create_string_buffer(size)
+    call("cuMemcpyDtoH_v2", data, address, size)
+    return data.raw
+
+
 def vmm_create(size, device=0):
     """Pinned device memory that can be exported as a descriptor."""
     return get("cuMemCreate", size, (c_int * 8)(1, 1, 1, device), 0)
