@@ -22,9 +22,11 @@ gpusim_library(gpusim-preload gpusim preload/open.c preload/stat.c)
 target_link_libraries(gpusim-preload PRIVATE gpusim-kernel ${CMAKE_DL_LIBS})
 
 gpusim_library(gpusim-cuda cuda client/rm.c
-  cuda/blocks.c cuda/capture.c cuda/contents.c cuda/context.c cuda/device.c cuda/entry.c
-  cuda/event.c cuda/launch.c
+  cuda/blocks.c cuda/capture.c cuda/checkpoint.c cuda/contents.c cuda/context.c cuda/device.c
+  cuda/entry.c cuda/event.c cuda/gate.c cuda/launch.c
   cuda/managed_pool.c cuda/memory.c cuda/objects.c cuda/pool.c cuda/sharing.c cuda/stream.c cuda/vmm.c)
+# A checkpoint's copies must stay calls of libc's memcpy.
+set_source_files_properties(cuda/contents.c PROPERTIES COMPILE_OPTIONS "-fno-builtin;-U_FORTIFY_SOURCE")
 gpusim_library(gpusim-nvml nvidia-ml client/rm.c nvml/device.c nvml/processes.c)
 foreach(stand_in gpusim-cuda gpusim-nvml)
   set_target_properties(${stand_in} PROPERTIES SOVERSION 1)

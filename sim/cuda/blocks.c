@@ -12,11 +12,18 @@ enum {
 
 static int uvm_fd;
 static void *allocations, *reservations;
+static size_t managed_ranges;
 
 result open_uvm(void)
 {
     uvm_fd = gpusim_open(NODE_UVM, O_RDWR | O_CLOEXEC);
     return uvm_fd < 0 ? ERROR_OPERATING_SYSTEM : SUCCESS;
+}
+
+void close_uvm(void)
+{
+    rm_close_fd(uvm_fd);
+    uvm_fd = -1;
 }
 
 /* The highest fit is taken, so that neighbours merge and stay within the kernel's count of mappings. */
@@ -78,22 +85,62 @@ result block_adopt(struct context *context, struct device *device, uint32_t hand
     return SUCCESS;
 }
 
-result block_allocate(struct context *context, struct device *device, uint64_t size, uint32_t attr,
-                      struct block **block)
+/* The driver rounds *size up. */
+static result request_memory(const struct device *device, uint32_t handle, uint32_t attr, uint64_t *size)
 {
     struct memory_params params = {
-        .owner = session.client, .flags = MEMORY_FLAGS, .attr = attr, .size = size, .alignment = GRANULE};
-    uint32_t handle = take_handle();
+        .owner = session.client, .flags = MEMORY_FLAGS, .attr = attr, .size = *size, .alignment = GRANULE};
     uint32_t status = rm_alloc(&session, device->rm.device, handle,
                                attr == ATTR_HOST || gpusim_hardware()->is_unified ? CLASS_SYSTEM_MEMORY
                                                                                   : CLASS_VIDEO_MEMORY,
                                &params);
+    *size = params.size;
     if (status == NV_OK)
-        return block_adopt(context, device, handle, params.size, block);
-    return_handle(handle);
+        return SUCCESS;
     return status == NV_OPERATING_SYSTEM ? ERROR_OPERATING_SYSTEM
            : status == NV_INVALID_CLIENT ? ERROR_UNKNOWN
                                          : ERROR_OUT_OF_MEMORY;
+}
+
+result block_allocate(struct context *context, struct device *device, uint64_t size, uint32_t attr,
+                      struct block **block)
+{
+    uint32_t handle = take_handle();
+    uint64_t granted = size;
+    result outcome = request_memory(device, handle, attr, &granted);
+    if (outcome != SUCCESS) {
+        return_handle(handle);
+        return outcome;
+    }
+    TRY(block_adopt(context, device, handle, granted, block));
+    (*block)->requested = size;
+    (*block)->attr = attr;
+    return SUCCESS;
+}
+
+result block_suspend(void *object)
+{
+    const struct block *block = object;
+    if (block->address && block->handle)
+        uvm_unmap(block->address, block->size);
+    for (const struct range *range = block->ranges; range; range = range->next)
+        if (range->kind == RANGE_MAPPING)
+            uvm_unmap(range->address, range->size);
+    return SUCCESS;
+}
+
+result block_resume(void *object)
+{
+    struct block *block = object;
+    if (!block->handle)
+        return SUCCESS;
+    TRY(request_memory(block->device, block->handle, block->attr, &(uint64_t){block->requested}));
+    if (block->address)
+        TRY(uvm_map(block->address, block->size, block->handle));
+    for (const struct range *range = block->ranges; range; range = range->next)
+        if (range->kind == RANGE_MAPPING)
+            TRY(uvm_map(range->address, range->size, block->handle));
+    return share_with_peers_again(block);
 }
 
 result block_map(struct block *block)
@@ -122,6 +169,7 @@ static void **tree_of(enum range_kind kind)
 
 static void forget_range(struct range *range)
 {
+    managed_ranges -= range->kind == RANGE_MANAGED;
     tdelete(range, tree_of(range->kind), compare_ranges);
     free(range);
 }
@@ -163,6 +211,7 @@ result range_add(struct range range)
         block_release(range.block);
         return ERROR_OUT_OF_MEMORY;
     }
+    managed_ranges += range.kind == RANGE_MANAGED;
     if (range.block) {
         kept->next = range.block->ranges;
         if (kept->next)
@@ -188,4 +237,9 @@ void range_remove(struct range *range)
         *(range->previous ? &range->previous->next : &block->ranges) = range->next;
     forget_range(range);
     block_release(block);
+}
+
+bool has_managed_memory(void)
+{
+    return managed_ranges != 0;
 }

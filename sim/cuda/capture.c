@@ -230,6 +230,7 @@ STREAM_API(cuStreamGetCaptureInfo, (struct stream * stream, int *status, uint64_
 API(cuThreadExchangeStreamCaptureMode, unsigned *mode)
 {
     REQUIRE(is_initialised(), ERROR_NOT_INITIALIZED);
+    TRY(check_usable(WORKS));
     REQUIRE(mode && *mode <= MODE_RELAXED, ERROR_INVALID_VALUE);
     enum mode before = thread_mode;
     thread_mode = *mode;

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 struct granule {
     struct granule *next;
@@ -99,3 +100,48 @@ VARIANT(cuMemcpyHtoD_v2, (uint64_t address, const void *source, size_t size),
         source ? transfer(address, size, NULL, source, 0) : ERROR_INVALID_VALUE)
 VARIANT(cuMemcpyDtoH_v2, (void *target, uint64_t address, size_t size),
         target ? transfer(address, size, target, NULL, 0) : ERROR_INVALID_VALUE)
+
+/* As in the real library, data passes between this buffer and the host copy by memcpy. The card's side is
+ * DMA there and memmove here, so that a hook on memcpy sees the same calls. */
+static char staging[GRANULE];
+static char *saved;
+static size_t saved_size;
+
+result save_contents(void)
+{
+    size_t size = granules ? 0 : GRANULE;
+    for (const struct granule *granule = granules; granule; granule = granule->next)
+        size += GRANULE;
+    char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    REQUIRE(copy != MAP_FAILED, ERROR_OUT_OF_MEMORY);
+    saved = copy;
+    saved_size = size;
+    if (!granules)
+        memcpy(copy, staging, GRANULE);
+    for (struct granule *granule = granules; granule; granule = granule->next, copy += GRANULE) {
+        memmove(staging, to_pointer(granule->backing), GRANULE);
+        memcpy(copy, staging, GRANULE);
+        release_addresses(granule->backing, GRANULE);
+        granule->backing = 0;
+    }
+    return SUCCESS;
+}
+
+result load_contents(void)
+{
+    const char *copy = saved;
+    if (!granules)
+        memcpy(staging, copy, GRANULE);
+    for (struct granule *granule = granules; granule; granule = granule->next, copy += GRANULE) {
+        granule->backing = reserve_addresses(GRANULE, GRANULE, true);
+        REQUIRE(granule->backing, ERROR_OUT_OF_MEMORY);
+        memcpy(staging, copy, GRANULE);
+        memmove(to_pointer(granule->backing), staging, GRANULE);
+    }
+    return SUCCESS;
+}
+
+void drop_saved_contents(void)
+{
+    munmap(saved, saved_size);
+}

@@ -1,6 +1,8 @@
 /* Contexts, primary and created, and each thread's stack of them. */
 #include "memory.h"
 
+#include <string.h>
+
 enum {
     STACK_DEPTH = 64,
     TIME_SLICE_US = 2000
@@ -42,14 +44,8 @@ static result take_context_memory(struct context *context)
     return SUCCESS;
 }
 
-static result start_context(struct context *context)
+static uint32_t open_channel(const struct context *context)
 {
-    static uint64_t contexts_made;
-    context->id = ++contexts_made;
-    context->legacy.header = (struct header){.type = TYPE_STREAM, .context = context};
-    context->channel = (struct channel_name){session.client, take_handle()};
-    context->channel_object = take_handle();
-    context->compute_object = take_handle();
     uint32_t group = context->channel.handle;
     uint32_t status = rm_alloc(&session, context->device->rm.device, group, CLASS_CHANNEL_GROUP, NULL);
     if (status == NV_OK)
@@ -58,10 +54,39 @@ static result start_context(struct context *context)
         status = rm_alloc(&session, group, context->compute_object, CLASS_COMPUTE, NULL);
     if (status == NV_OK)
         rm_control(&session, group, CONTROL_SET_TIME_SLICE, &(uint64_t){TIME_SLICE_US}, sizeof(uint64_t));
+    return status;
+}
+
+static result start_context(struct context *context)
+{
+    static uint64_t contexts_made;
+    context->id = ++contexts_made;
+    context->legacy.header = (struct header){.type = TYPE_STREAM, .context = context};
+    context->channel = (struct channel_name){session.client, take_handle()};
+    context->channel_object = take_handle();
+    context->compute_object = take_handle();
+    uint32_t status = open_channel(context);
     result outcome = status == NV_OK ? take_context_memory(context) : from_status(status);
     if (outcome != SUCCESS)
         stop_context(context);
     return outcome;
+}
+
+/* All work had ended before the checkpoint, and the new channel counts its positions from 0. */
+result context_resume(void *object)
+{
+    struct context *context = object;
+    if (!context->id)
+        return SUCCESS;
+    context->submitted = context->blocking_tail = context->known_progress = context->legacy.tail = 0;
+    memset(context->queue, 0, sizeof context->queue);
+    for (struct header *owned = context->objects; owned; owned = owned->next)
+        if (owned->type == TYPE_STREAM)
+            ((struct stream *)owned)->tail = 0;
+        else if (owned->type == TYPE_EVENT)
+            ((struct event *)owned)->position = 0;
+    context->channel.client = session.client;
+    return from_status(open_channel(context));
 }
 
 static struct context *new_context(struct device *device)
@@ -72,22 +97,31 @@ static struct context *new_context(struct device *device)
     return context;
 }
 
+static bool is_due_to_restart(const struct context *context)
+{
+    return is_a(TYPE_CONTEXT, context) && !context->id && context->device->primary_users;
+}
+
 result current_context(struct context **context)
 {
     REQUIRE(depth, ERROR_INVALID_CONTEXT);
     *context = stack[depth - 1];
     /* A primary context that was reset but is still retained starts again when it is next used. */
-    if (is_a(TYPE_CONTEXT, *context) && !(*context)->id && (*context)->device->primary_users)
+    if (is_due_to_restart(*context))
+        TRY(wait_for_gate());
+    if (is_due_to_restart(*context))
         TRY(start_context(*context));
     return (*context)->id ? SUCCESS : ERROR_CONTEXT_IS_DESTROYED;
 }
 
 API(cuDevicePrimaryCtxRetain, struct context **context, int ordinal)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     struct device *device = device_at(ordinal);
     REQUIRE(context, ERROR_INVALID_VALUE);
     REQUIRE(device, ERROR_INVALID_DEVICE);
+    if (!device->primary || !device->primary->id)
+        TRY(wait_for_gate());
     if (!device->primary)
         device->primary = new_context(device);
     REQUIRE(device->primary, ERROR_OUT_OF_MEMORY);
@@ -100,7 +134,7 @@ API(cuDevicePrimaryCtxRetain, struct context **context, int ordinal)
 
 API(cuDevicePrimaryCtxRelease_v2, int ordinal)
 {
-    ENTER();
+    ENTER_AS(WAITS_AS_WRITER);
     struct device *device = device_at(ordinal);
     REQUIRE(device, ERROR_INVALID_DEVICE);
     REQUIRE(device->primary_users, ERROR_INVALID_CONTEXT);
@@ -123,7 +157,7 @@ VARIANT(cuDevicePrimaryCtxReset, (int ordinal), cuDevicePrimaryCtxReset_v2(ordin
 
 API(cuDevicePrimaryCtxGetState, int ordinal, unsigned *flags, int *active)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     const struct device *device = device_at(ordinal);
     REQUIRE(flags && active, ERROR_INVALID_VALUE);
     REQUIRE(device, ERROR_INVALID_DEVICE);
@@ -176,7 +210,7 @@ VARIANT(cuCtxDestroy, (struct context * context), cuCtxDestroy_v2(context))
 
 API(cuCtxPushCurrent_v2, struct context *context)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     REQUIRE(context && depth < STACK_DEPTH, ERROR_INVALID_VALUE);
     REQUIRE(is_a(TYPE_CONTEXT, context), ERROR_INVALID_CONTEXT);
     stack[depth++] = context;
@@ -186,7 +220,7 @@ VARIANT(cuCtxPushCurrent, (struct context * context), cuCtxPushCurrent_v2(contex
 
 API(cuCtxPopCurrent_v2, struct context **context)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     REQUIRE(depth, ERROR_INVALID_CONTEXT);
     depth--;
     if (context)
@@ -197,7 +231,7 @@ VARIANT(cuCtxPopCurrent, (struct context * *context), cuCtxPopCurrent_v2(context
 
 API(cuCtxSetCurrent, struct context *context)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     REQUIRE(!context || is_a(TYPE_CONTEXT, context), ERROR_INVALID_CONTEXT);
     depth -= depth > 0;
     if (context)
@@ -208,6 +242,7 @@ API(cuCtxSetCurrent, struct context *context)
 API(cuCtxGetCurrent, struct context **context)
 {
     REQUIRE(is_initialised(), ERROR_NOT_INITIALIZED);
+    TRY(check_usable(WORKS));
     REQUIRE(context, ERROR_INVALID_VALUE);
     *context = depth ? stack[depth - 1] : NULL;
     return SUCCESS;
@@ -223,7 +258,7 @@ static result named_or_current(struct context **context)
 
 API(cuCtxGetDevice_v2, int *ordinal, struct context *context)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     TRY(named_or_current(&context));
     REQUIRE(ordinal, ERROR_INVALID_VALUE);
     *ordinal = context->device->ordinal;
@@ -242,7 +277,7 @@ API(cuCtxGetId, struct context *context, uint64_t *id)
 
 API(cuCtxSynchronize_v2, struct context *context)
 {
-    ENTER();
+    ENTER_AS(CRASHES);
     TRY(named_or_current(&context));
     TRY(check_context_not_capturing(context));
     TRY(check_unsafe_call());

@@ -5,6 +5,8 @@
 #include "../client/returns.h"
 #include "../client/rm.h"
 
+#include <time.h>
+
 #define CUDA_ERRORS(X)                                                                        \
     X(INVALID_VALUE, 1, "invalid argument")                                                   \
     X(OUT_OF_MEMORY, 2, "out of memory")                                                      \
@@ -60,11 +62,33 @@ typedef enum result {
     VARIANT(name, parameters, call)        \
     VARIANT(name##_ptsz, parameters, (stream = stream ? stream : PER_THREAD_STREAM, call))
 
-/* Opens a call: checks that cuInit has succeeded in this process, and holds the lock to the end of
- * the scope. */
-#define ENTER()                                       \
+/* What a call does while the process is checkpointed. Those that wait do so from Lock to Unlock. */
+enum manner {
+    WAITS,
+    WAITS_AS_WRITER, /* in pthread_rwlock_wrlock, not rdlock */
+    CRASHES,
+    FAILS,
+    WORKS
+};
+
+/* The values of cuCheckpointProcessGetState. */
+enum process_state {
+    PROCESS_RUNNING,
+    PROCESS_LOCKED,
+    PROCESS_CHECKPOINTED,
+    PROCESS_FAILED
+};
+
+/* Holds the lock to the end of the scope. */
+#define HOLD_LIBRARY(how)                                                             \
+    __attribute__((cleanup(leave_call))) const enum manner entered = enter_call(how); \
+    TRY(check_usable(entered))
+
+/* Opens a call: checks that cuInit has succeeded in this process, and holds the lock. */
+#define ENTER_AS(how)                                 \
     REQUIRE(is_initialised(), ERROR_NOT_INITIALIZED); \
-    __attribute__((cleanup(unlock_at_exit), unused)) int locked = lock_library()
+    HOLD_LIBRARY(how)
+#define ENTER() ENTER_AS(WAITS)
 
 enum {
     QUEUE_DEPTH = 1024
@@ -138,12 +162,28 @@ struct event {
 /* device.c */
 extern struct session session;
 bool is_initialised(void);
-int lock_library(void);
-void unlock_at_exit(int *unused);
-void sleep_unlocked(uint64_t nanoseconds);
 result from_status(uint32_t status);
 struct device *device_at(int ordinal);
 result query_memory(const struct device *device, uint64_t *free_bytes, uint64_t *total);
+/* Frees the client and closes every device file; opens them again with a new client and the same handles. */
+void close_driver(void);
+result reopen_driver(void);
+
+/* gate.c */
+enum manner enter_call(enum manner manner);
+void leave_call(const enum manner *manner);
+result check_usable(enum manner manner);
+/* For a call that finds, with the lock held, that it must wait after all. */
+result wait_for_gate(void);
+struct timespec as_timespec(uint64_t nanoseconds);
+/* Crashes if a checkpoint began meanwhile, as the real library's waits do. */
+void sleep_unlocked(uint64_t nanoseconds);
+/* Waits for the calls in progress; a timeout of 0 is none. The same thread must open it again. */
+bool close_gate(uint64_t timeout_ns);
+void open_gate(void);
+/* The state that calls meet. It is PROCESS_CHECKPOINTED from the start of Checkpoint to the end of Restore.
+ */
+void set_phase(enum process_state next);
 
 /* objects.c */
 uint32_t take_handle(void);
@@ -153,10 +193,16 @@ void free_handle(uint32_t handle);
 void *new_object(enum type type, size_t size, struct context *context);
 void recycle_object(void *object);
 bool is_a(enum type type, const void *object);
+/* Stops at the first error. */
+result visit_objects(enum type type, result (*visit)(void *object));
 uint64_t own_thread(void);
 
 /* context.c */
 result current_context(struct context **context);
+result context_resume(void *object);
+
+/* event.c */
+result check_event_complete(void *event);
 
 /* stream.c */
 result find_stream(struct stream *handle, struct stream **stream);
@@ -164,6 +210,7 @@ result find_stream(struct stream *handle, struct stream **stream);
 uint64_t stream_tail(const struct stream *stream);
 void extend_stream(struct stream *stream, uint64_t position);
 result wait_for_position(struct context *context, uint64_t position);
+result check_context_idle(void *object);
 
 /* capture.c. Those that return an error also invalidate the captures concerned. */
 result check_unsafe_call(void);

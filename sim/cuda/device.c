@@ -8,12 +8,10 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 struct session session;
 static struct device devices[MAX_GPUS];
 static int device_count;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic enum {
     NOT_STARTED,
     READY,
@@ -23,24 +21,6 @@ static _Atomic enum {
 bool is_initialised(void)
 {
     return state == READY;
-}
-
-int lock_library(void)
-{
-    return pthread_mutex_lock(&lock);
-}
-
-void unlock_at_exit(int *unused)
-{
-    (void)unused;
-    pthread_mutex_unlock(&lock);
-}
-
-void sleep_unlocked(uint64_t nanoseconds)
-{
-    pthread_mutex_unlock(&lock);
-    nanosleep(&(struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)}, NULL);
-    pthread_mutex_lock(&lock);
 }
 
 result from_status(uint32_t status)
@@ -166,6 +146,28 @@ static result attach_devices(void)
     return open_uvm();
 }
 
+void close_driver(void)
+{
+    if (session.client)
+        rm_close(&session);
+    for (struct device *device = devices; device < devices + device_count; device++) {
+        rm_close_fd(device->rm.fd);
+        device->rm.fd = -1;
+    }
+    close_uvm();
+}
+
+result reopen_driver(void)
+{
+    struct session opened; /* other threads may be reading the list of cards */
+    TRY(from_status(rm_open(&opened, false)));
+    session.fd = opened.fd;
+    session.client = opened.client;
+    for (struct device *device = devices; device < devices + device_count; device++)
+        TRY(from_status(rm_attach(&session, &device->rm)));
+    return open_uvm();
+}
+
 /* As with the real library, a child cannot use CUDA if its parent had started it. */
 static void disable_after_fork(void)
 {
@@ -176,7 +178,7 @@ API(cuInit, unsigned flags)
 {
     REQUIRE(flags == 0, ERROR_INVALID_VALUE);
     REQUIRE(state != FORKED, ERROR_NOT_INITIALIZED);
-    __attribute__((cleanup(unlock_at_exit), unused)) int locked = lock_library();
+    HOLD_LIBRARY(WAITS_AS_WRITER);
     if (state == READY)
         return SUCCESS;
     REQUIRE(gpusim_hardware(), ERROR_NO_DEVICE);
@@ -202,33 +204,33 @@ API(cuDriverGetVersion, int *version)
 
 API(cuDeviceGetCount, int *count)
 {
-    ENTER();
+    ENTER_AS(WORKS);
     REQUIRE(count, ERROR_INVALID_VALUE);
     *count = device_count;
     return SUCCESS;
 }
 
-#define ENTER_DEVICE(output)              \
-    ENTER();                              \
+#define ENTER_DEVICE(how, output)         \
+    ENTER_AS(how);                        \
     REQUIRE(output, ERROR_INVALID_VALUE); \
     REQUIRE(device_at(ordinal), ERROR_INVALID_DEVICE)
 
 API(cuDeviceGet, int *device, int ordinal)
 {
-    ENTER_DEVICE(device);
+    ENTER_DEVICE(WORKS, device);
     *device = ordinal;
     return SUCCESS;
 }
 
 API(cuDeviceGetName, char *name, int size, int ordinal)
 {
-    ENTER_DEVICE(name && size > 0);
+    ENTER_DEVICE(FAILS, name && size > 0);
     return from_status(rm_name(&session, &devices[ordinal].rm, name, size));
 }
 
 API(cuDeviceGetUuid, uint8_t *uuid, int ordinal)
 {
-    ENTER_DEVICE(uuid);
+    ENTER_DEVICE(WORKS, uuid);
     memcpy(uuid, devices[ordinal].uuid, UUID_BYTES);
     return SUCCESS;
 }
@@ -236,14 +238,14 @@ API(cuDeviceGetUuid, uint8_t *uuid, int ordinal)
 /* Unlike the first version, this names the MIG instance. */
 API(cuDeviceGetUuid_v2, uint8_t *uuid, int ordinal)
 {
-    ENTER_DEVICE(uuid);
+    ENTER_DEVICE(WORKS, uuid);
     gpusim_uuid(devices[ordinal].rm.card->minor, devices[ordinal].rm.swizz_id, uuid);
     return SUCCESS;
 }
 
 API(cuDeviceGetPCIBusId, char *address, int size, int ordinal)
 {
-    ENTER_DEVICE(address && size > 0);
+    ENTER_DEVICE(WORKS, address && size > 0);
     const struct rm_card *card = devices[ordinal].rm.card;
     snprintf(address, size, "%04X:%02X:%02X.0", card->domain, card->bus, card->slot);
     return SUCCESS;
@@ -262,7 +264,7 @@ API(cuDeviceGetByPCIBusId, int *device, const char *address)
 /* The total is the one seen at start-up, as in the real library. */
 API(cuDeviceTotalMem_v2, size_t *total, int ordinal)
 {
-    ENTER_DEVICE(total);
+    ENTER_DEVICE(WORKS, total);
     *total = devices[ordinal].total;
     return SUCCESS;
 }
@@ -297,7 +299,7 @@ API(cuDeviceGetAttribute, int *value, int attribute, int ordinal)
         [EXPORT_TO_FD] = 1,
         [POOLS] = 1,
     };
-    ENTER_DEVICE(value && attribute > 0 && attribute < ATTRIBUTES);
+    ENTER_DEVICE(FAILS, value && attribute > 0 && attribute < ATTRIBUTES);
     *value = attribute == PCI_BUS ? devices[ordinal].rm.card->bus : values[attribute];
     return SUCCESS;
 }

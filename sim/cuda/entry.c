@@ -12,6 +12,12 @@
     CALL(cuGetErrorString, , 6000)                      \
     CALL(cuGetProcAddress, , 11030)                     \
     CALL(cuGetProcAddress, _v2, 12000)                  \
+    CALL(cuGetExportTable, , 3000)                      \
+    CALL(cuCheckpointProcessLock, , 12080)              \
+    CALL(cuCheckpointProcessCheckpoint, , 12080)        \
+    CALL(cuCheckpointProcessRestore, , 12080)           \
+    CALL(cuCheckpointProcessUnlock, , 12080)            \
+    CALL(cuCheckpointProcessGetState, , 12080)          \
     CALL(cuDeviceGet, , 2000)                           \
     CALL(cuDeviceGetCount, , 2000)                      \
     CALL(cuDeviceGetName, , 2000)                       \

@@ -23,6 +23,11 @@ static bool is_complete(struct event *event)
     return !event->mark;
 }
 
+result check_event_complete(void *event)
+{
+    return is_complete(event) ? SUCCESS : ERROR_NOT_READY;
+}
+
 API(cuEventCreate, struct event **event, unsigned flags)
 {
     ENTER();
@@ -72,15 +77,15 @@ static result check_readable(const struct event *event)
 
 API(cuEventQuery, struct event *event)
 {
-    ENTER();
+    ENTER_AS(CRASHES);
     TRY(check_readable(event));
     TRY(check_unsafe_call());
-    return is_complete(event) ? SUCCESS : ERROR_NOT_READY;
+    return check_event_complete(event);
 }
 
 API(cuEventSynchronize, struct event *event)
 {
-    ENTER();
+    ENTER_AS(CRASHES);
     TRY(check_readable(event));
     TRY(check_unsafe_call());
     struct context *context = event->header.context;

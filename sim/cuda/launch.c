@@ -167,6 +167,26 @@ API(cuLaunchKernelEx_ptsz, const struct launch_config *config, const struct func
     return launch(config, config->stream ? config->stream : PER_THREAD_STREAM, function, parameters, extra);
 }
 
+/* NVIDIA's runtime and libraries call functions like this one, which no symbol names. */
+static result private_launch(void)
+{
+    ENTER();
+    struct stream *stream;
+    TRY(find_stream(LEGACY_STREAM, &stream));
+    return submit(stream, DEFAULT_KERNEL_NS);
+}
+
+API(cuGetExportTable, const void **table, const void *id)
+{
+    static const struct {
+        size_t size;
+        result (*launch)(void);
+    } only = {sizeof only, private_launch};
+    REQUIRE(table && id && memcmp(id, "gpusim-private-1", UUID_BYTES) == 0, ERROR_INVALID_VALUE);
+    *table = &only;
+    return SUCCESS;
+}
+
 API(cuGraphInstantiateWithFlags, struct graph **executable, const struct graph *graph, uint64_t flags)
 {
     (void)flags;

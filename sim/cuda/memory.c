@@ -117,7 +117,7 @@ API(cuMemFree_v2, uint64_t address)
 
 API(cuMemGetInfo_v2, size_t *free_bytes, size_t *total)
 {
-    ENTER();
+    ENTER_AS(FAILS);
     struct context *context;
     TRY(current_context(&context));
     uint64_t free_now, total_now;
@@ -156,7 +156,7 @@ API(cuPointerGetAttribute, void *value, int attribute, uint64_t address)
         MEMORY_TYPE_HOST = 1,
         MEMORY_TYPE_DEVICE = 2
     };
-    ENTER();
+    ENTER_AS(WORKS);
     const struct range *range = range_find(address, 1, false);
     REQUIRE(value && range, ERROR_INVALID_VALUE);
     switch (attribute) {

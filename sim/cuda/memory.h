@@ -17,8 +17,11 @@ struct block {
     uint32_t handle, users, peer_handles[MAX_GPUS];
     uint64_t size, address; /* the address is 0 for a block that has none of its own */
     uint64_t filled;        /* for a block that small allocations share */
+    uint64_t requested;     /* with `attr`, what the driver was asked for */
+    uint32_t attr;
     struct range *ranges;
-    bool is_the_programs, is_shared, can_export;
+    bool is_the_programs, can_export;
+    bool is_shared; /* exported or imported */
 };
 
 enum range_kind {
@@ -42,6 +45,7 @@ struct range {
 
 /* blocks.c */
 result open_uvm(void);
+void close_uvm(void);
 uint64_t reserve_addresses(uint64_t size, uint64_t alignment, bool host_accessible);
 void release_addresses(uint64_t address, uint64_t size);
 result uvm_map(uint64_t address, uint64_t size, uint32_t handle);
@@ -56,15 +60,23 @@ result block_allocate(struct context *context, struct device *device, uint64_t s
 result block_map(struct block *block);
 void block_release(struct block *block);
 void block_destroy(struct block *block);
+/* Around a checkpoint: unmaps a block; allocates and maps it again. */
+result block_suspend(void *object);
+result block_resume(void *object);
 
 /* The range takes over one use of its block, even on failure. */
 result range_add(struct range range);
 /* The range that overlaps these addresses. Reservations are a layer of their own, beneath the rest. */
 struct range *range_find(uint64_t address, uint64_t size, bool reservation);
 void range_remove(struct range *range);
+bool has_managed_memory(void);
 
 /* contents.c. The owner is a block, or a range that has none. */
 void forget_contents(const void *owner);
+/* Moves all contents to a host copy, or on failure none. */
+result save_contents(void);
+result load_contents(void);
+void drop_saved_contents(void);
 
 /* pool.c */
 /* Frees what any of the allocation calls returned; pooled memory goes back to its pool. */
@@ -80,3 +92,5 @@ void managed_pools_after_wait(void);
 
 /* sharing.c */
 result share_with_peers(struct block *block);
+/* After a restore, in which its duplicates went with the old client. */
+result share_with_peers_again(struct block *block);

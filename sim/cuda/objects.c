@@ -8,6 +8,7 @@
 
 static uint32_t *spare_handles, spare_count, spare_capacity, handles_made;
 static struct header *spare_objects[TYPE_END - TYPE_CONTEXT];
+static struct header *outside_contexts; /* the contexts themselves too */
 
 /* As in the real library, a freed handle is the next to be used. */
 uint32_t take_handle(void)
@@ -33,6 +34,11 @@ void free_handle(uint32_t handle)
     return_handle(handle);
 }
 
+static struct header **list_of(struct context *context)
+{
+    return context ? &context->objects : &outside_contexts;
+}
+
 void *new_object(enum type type, size_t size, struct context *context)
 {
     struct header **spare = &spare_objects[type - TYPE_CONTEXT];
@@ -41,11 +47,10 @@ void *new_object(enum type type, size_t size, struct context *context)
         return NULL;
     *spare = object->next;
     memset(object, 0, size);
-    *object = (struct header){type, context, NULL, context ? context->objects : NULL};
+    *object = (struct header){type, context, NULL, *list_of(context)};
     if (object->next)
         object->next->previous = object;
-    if (context)
-        context->objects = object;
+    *list_of(context) = object;
     return object;
 }
 
@@ -54,8 +59,7 @@ void recycle_object(void *object)
     struct header *header = object, **spare = &spare_objects[header->type - TYPE_CONTEXT];
     if (header->next)
         header->next->previous = header->previous;
-    if (header->context)
-        *(header->previous ? &header->previous->next : &header->context->objects) = header->next;
+    *(header->previous ? &header->previous->next : list_of(header->context)) = header->next;
     *header = (struct header){.type = TYPE_NONE, .next = *spare};
     *spare = header;
 }
@@ -63,6 +67,22 @@ void recycle_object(void *object)
 bool is_a(enum type type, const void *object)
 {
     return object && ((const struct header *)object)->type == type;
+}
+
+static result visit_list(struct header *first, enum type type, result (*visit)(void *object))
+{
+    for (struct header *object = first; object; object = object->next)
+        if (object->type == type)
+            TRY(visit(object));
+    return SUCCESS;
+}
+
+result visit_objects(enum type type, result (*visit)(void *object))
+{
+    for (struct header *object = outside_contexts; object; object = object->next)
+        if (object->type == TYPE_CONTEXT)
+            TRY(visit_list(((struct context *)object)->objects, type, visit));
+    return visit_list(outside_contexts, type, visit);
 }
 
 uint64_t own_thread(void)

@@ -48,6 +48,7 @@ API(cuIpcOpenMemHandle_v2, uint64_t *address, struct ipc_handle handle, unsigned
     REQUIRE(duplicate(context->device, handle.client, handle.handle, &own) == NV_OK, ERROR_INVALID_HANDLE);
     struct block *block;
     TRY(block_adopt(context, context->device, own, handle.block_size, &block));
+    block->is_shared = true;
     TRY(block_map(block));
     *address = block->address + handle.offset;
     return range_add(
@@ -78,6 +79,18 @@ result share_with_peers(struct block *block)
         }
     }
     return SUCCESS;
+}
+
+result share_with_peers_again(struct block *block)
+{
+    if (!block->header.context || !block->is_the_programs)
+        return SUCCESS;
+    for (int ordinal = 0; device_at(ordinal); ordinal++) {
+        if (block->peer_handles[ordinal])
+            return_handle(block->peer_handles[ordinal]);
+        block->peer_handles[ordinal] = 0;
+    }
+    return share_with_peers(block);
 }
 
 static bool can_reach(const struct device *device, const struct device *peer)

@@ -65,6 +65,12 @@ static bool has_reached(struct context *context, uint64_t position)
     return context->known_progress >= position;
 }
 
+result check_context_idle(void *object)
+{
+    struct context *context = object;
+    return has_reached(context, context->submitted) ? SUCCESS : ERROR_NOT_READY;
+}
+
 /* Work never runs faster than the clock, so it is safe to sleep for all that remains. */
 result wait_for_position(struct context *context, uint64_t position)
 {
@@ -135,7 +141,7 @@ STREAM_API(cuStreamGetPriority, (struct stream * stream, int *priority),
 
 static result finish(struct stream *stream, bool wait)
 {
-    ENTER();
+    ENTER_AS(CRASHES);
     TRY(find_stream(stream, &stream));
     TRY(check_not_capturing(stream));
     TRY(check_legacy_use(stream));

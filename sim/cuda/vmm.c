@@ -121,7 +121,7 @@ API(cuMemUnmap, uint64_t address, size_t size)
 API(cuMemExportToShareableHandle, int *fd, uint64_t handle, int type, uint64_t flags)
 {
     ENTER();
-    const struct block *block = block_of(handle);
+    struct block *block = block_of(handle);
     REQUIRE(fd && block && block->can_export && type == HANDLE_TYPE_FD && !flags, ERROR_INVALID_VALUE);
     struct export_objects request = {.fd = gpusim_open(NODE_CONTROL, O_RDWR | O_CLOEXEC),
                                      .device = block->device->rm.device,
@@ -132,6 +132,7 @@ API(cuMemExportToShareableHandle, int *fd, uint64_t handle, int type, uint64_t f
     uint32_t status = rm_escape(request.fd, ESCAPE_ATTACH_GPUS_TO_FD, gpu_ids, sizeof gpu_ids, NULL);
     if (status == NV_OK)
         status = rm_control(&session, session.client, CONTROL_EXPORT_OBJECTS, &request, sizeof request);
+    block->is_shared |= status == NV_OK;
     if (status == NV_OK)
         *fd = request.fd;
     else
@@ -169,7 +170,7 @@ API(cuMemImportFromShareableHandle, uint64_t *handle, void *fd, int type)
     rm_control(&session, request.handles[0], CONTROL_SURFACE_INFO, &list, sizeof list);
     struct block *block;
     TRY(block_adopt(NULL, device, request.handles[0], entries[0].data * 4 * KIB, &block));
-    block->is_the_programs = block->can_export = true;
+    block->is_the_programs = block->can_export = block->is_shared = true;
     *handle = (uintptr_t)block;
     return SUCCESS;
 }

@@ -1,12 +1,15 @@
 """The CUDA driver API through ctypes. Handles and addresses are plain integers."""
 
 import ctypes
+import os
 from ctypes import byref, c_char_p, c_float, c_int, c_uint, c_uint64, c_void_p
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED = 1, 2, 3
 NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 100, 101, 201, 400, 600
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_UNJOINED = 900, 901, 904
 CAPTURE_IMPLICIT, CAPTURED_EVENT, CAPTURE_WRONG_THREAD = 906, 907, 908
+OPERATING_SYSTEM, ILLEGAL_STATE, NOT_SUPPORTED = 304, 401, 801
+RUNNING, LOCKED, CHECKPOINTED, FAILED = 0, 1, 2, 3
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 GLOBAL, THREAD_LOCAL, RELAXED = 0, 1, 2
 
@@ -273,3 +276,20 @@ def exchange_capture_mode(mode):
     value = c_int(mode)
     call("cuThreadExchangeStreamCaptureMode", byref(value))
     return value.value
+
+
+def checkpoint(*steps, timeout_ms=0):
+    """Each step is "Lock", "Checkpoint", "Restore" or "Unlock", for this process."""
+    for step in steps:
+        call(f"cuCheckpointProcess{step}", os.getpid(), (c_uint * 16)(timeout_ms if step == "Lock" else 0))
+
+
+def checkpoint_state():
+    state = c_int()
+    call("cuCheckpointProcessGetState", os.getpid(), byref(state))
+    return state.value
+
+
+def private_launch():
+    """The address of the function in the simulator's one export table. It takes no arguments."""
+    return (c_uint64 * 2).from_address(get("cuGetExportTable", b"gpusim-private-1"))[1]
