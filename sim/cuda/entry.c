@@ -12,6 +12,12 @@
     CALL(cuGetErrorString, , 6000)                      \
     CALL(cuGetProcAddress, , 11030)                     \
     CALL(cuGetProcAddress, _v2, 12000)                  \
+    CALL(cuGetExportTable, , 3000)                      \
+    CALL(cuCheckpointProcessLock, , 12080)              \
+    CALL(cuCheckpointProcessCheckpoint, , 12080)        \
+    CALL(cuCheckpointProcessRestore, , 12080)           \
+    CALL(cuCheckpointProcessUnlock, , 12080)            \
+    CALL(cuCheckpointProcessGetState, , 12080)          \
     CALL(cuDeviceGet, , 2000)                           \
     CALL(cuDeviceGetCount, , 2000)                      \
     CALL(cuDeviceGetName, , 2000)                       \
@@ -52,6 +58,11 @@
     CALL(cuMemAllocPitch, _v2, 3020)                    \
     CALL(cuMemAllocManaged, , 6000)                     \
     CALL(cuMemFree, _v2, 3020)                          \
+    CALL(cuMemAllocHost, _v2, 3020)                     \
+    CALL(cuMemFreeHost, , 2000)                         \
+    CALL(cuMemsetD8, _v2, 3020)                         \
+    CALL(cuMemcpyHtoD, _v2, 3020)                       \
+    CALL(cuMemcpyDtoH, _v2, 3020)                       \
     CALL(cuMemGetInfo, _v2, 3020)                       \
     CALL(cuMemGetAddressRange, _v2, 3020)               \
     CALL(cuPointerGetAttribute, , 4000)                 \
