@@ -10,8 +10,8 @@ from pathlib import Path
 # From the bottom up. A folder may include its own headers and those of the layers below it.
 SHARED_LAYERS = [["util"], ["nvidia", "ledger"], ["config"], ["hami"], ["quota"]]
 # The library and the command each build on the shared layers, and know nothing of each other.
-LIBRARY_LAYERS = [["lib/runtime"], ["lib/memory", "lib/compute"], ["lib/priority", "lib/hami_sync"],
-                  ["lib/hooks"]]
+LIBRARY_LAYERS = [["lib/runtime"], ["lib/memory", "lib/compute"],
+                  ["lib/priority", "lib/suspend", "lib/hami_sync"], ["lib/hooks"]]
 COMMAND_LAYERS = [["node"], ["cli"], ["cli/cmd"]]
 
 # Headers that only the given folder may include. None stands for no file at all.

@@ -13,7 +13,8 @@ static_library(gpuquota_common util/* nvidia/* ledger/* config/* hami/* quota/*)
 target_compile_definitions(gpuquota_common PUBLIC GPUQUOTA_VERSION="${PROJECT_VERSION}")
 
 # The library without its hooks, so that unit tests can link it.
-static_library(gpuquota_modules lib/* lib/runtime/* lib/memory/* lib/compute/* lib/priority/*)
+static_library(gpuquota_modules lib/* lib/runtime/* lib/memory/* lib/compute/* lib/priority/*
+  lib/suspend/*)
 target_link_libraries(gpuquota_modules PUBLIC gpuquota_common)
 
 file(GLOB hook_sources CONFIGURE_DEPENDS lib/hooks/*.c lib/hooks/*.S)
@@ -28,7 +29,7 @@ target_compile_options(gpuquota_library PRIVATE -fno-plt)
 # Every process maps it, and pays for each segment and each page touched. Small variables then share a page.
 target_link_options(gpuquota_library PRIVATE LINKER:-z,noseparate-code,--sort-section=alignment)
 # A sanitizer's runtime calls these before it is ready.
-set_source_files_properties(lib/hooks/dlsym.c lib/hooks/cuda.c lib/hooks/dynamic_section.c
+set_source_files_properties(lib/hooks/dlsym.c lib/hooks/cuda.c util/dynamic_section.c
   PROPERTIES COMPILE_OPTIONS -fno-sanitize=address,thread)
 
 # What the command needs beyond gpuquota_common. It runs in any image, so it has no shared dependency but libc:

@@ -20,8 +20,11 @@ enum member_state ledger_member_state(const struct ledger *ledger, uint32_t slot
 
 void ledger_set_member_state(struct ledger *ledger, const struct ledger_slot *slot, enum member_state state)
 {
+    enum member_state before = ledger_member_state(ledger, slot->slot_index);
+    if (state == before)
+        return;
     ledger->file->slots[slot->slot_index].member = slot->generation << STATE_BITS | state;
-    if (desired_state(ledger_desired(ledger)) != DESIRED_RUNNING || state != MEMBER_RUNNING)
+    if (before != MEMBER_NONE)
         ledger_signal(ledger);
 }
 

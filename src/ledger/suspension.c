@@ -1,19 +1,11 @@
 /* The desired state, and what is noted about the quota as a whole. */
 #include <errno.h>
-#include <limits.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "ledger/internal.h"
-#include "util/clock.h"
+#include "util/futex.h"
+#include "util/str.h"
 
 #define LEASE_TIME (3 * SECOND)
-
-enum { /* musl has no linux/futex.h */
-    FUTEX_WAIT_SHARED,
-    FUTEX_WAKE_SHARED
-};
 
 static struct ledger_suspension *suspension_of(const struct ledger *ledger)
 {
@@ -55,13 +47,12 @@ uint32_t ledger_signal_count(const struct ledger *ledger)
 void ledger_signal(struct ledger *ledger)
 {
     suspension_of(ledger)->signal++;
-    syscall(SYS_futex, &suspension_of(ledger)->signal, FUTEX_WAKE_SHARED, INT_MAX, NULL, NULL, 0);
+    futex_wake_all(&suspension_of(ledger)->signal);
 }
 
 void ledger_await_signal(const struct ledger *ledger, uint32_t seen, int64_t timeout)
 {
-    struct timespec pause = {timeout / SECOND, timeout % SECOND};
-    if (syscall(SYS_futex, &suspension_of(ledger)->signal, FUTEX_WAIT_SHARED, seen, &pause, NULL, 0) != 0 &&
+    if (!futex_wait(&suspension_of(ledger)->signal, seen, timeout) &&
         errno == EFAULT) /* the file has been cut short */
         sleep_ns(timeout);
 }

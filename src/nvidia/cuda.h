@@ -17,6 +17,7 @@ enum {
     CUDA_ERROR_NOT_INITIALIZED = 3,
     CUDA_ERROR_INVALID_DEVICE = 101,
     CUDA_ERROR_NOT_READY = 600,
+    CUDA_ERROR_NOT_SUPPORTED = 801,
 
     CU_MEM_ATTACH_GLOBAL = 1,
     CU_MEM_ATTACH_HOST = 2,
@@ -53,6 +54,12 @@ typedef struct {
     int type, id;
 } CUmemLocation;
 
+/* Only cuCheckpointProcessLock has the timeout. For the others, all of it is zeros. */
+typedef struct {
+    unsigned timeout_ms, reserved0;
+    uint64_t reserved1[7];
+} CUcheckpointArgs;
+
 /* Only its start. */
 typedef struct {
     int type, handle_types;
@@ -61,6 +68,13 @@ typedef struct {
 
 #define CUDA_FUNCTIONS(F)                                                                           \
     F(cuInit, (unsigned))                                                                           \
+    F(cuDeviceGetCount, (int *))                                                                    \
+    F(cuDeviceGetAttribute, (int *, int, CUdevice))                                                 \
+    F(cuDeviceGetName, (char *, int, CUdevice))                                                     \
+    F(cuCheckpointProcessLock, (int, CUcheckpointArgs *))                                           \
+    F(cuCheckpointProcessCheckpoint, (int, CUcheckpointArgs *))                                     \
+    F(cuCheckpointProcessRestore, (int, CUcheckpointArgs *))                                        \
+    F(cuCheckpointProcessUnlock, (int, CUcheckpointArgs *))                                         \
     F(cuDeviceGet, (CUdevice *, int))                                                               \
     F(cuDeviceGetUuid_v2, (uint8_t *, CUdevice))                                                    \
     F(cuDeviceTotalMem_v2, (size_t *, CUdevice))                                                    \

@@ -171,21 +171,14 @@ static bool place(void *context, struct error *error)
 
 /* ---- Taking */
 
-void swap_room_forget(struct swap_room *room)
+static void leave_queue(struct swap_room *room)
 {
     if (room->waiter) {
         queue_leave(&room->waiter->queue);
-        record_close(&room->waiter->record);
+        record_withdraw(&room->waiter->record);
     }
     free(room->waiter);
     room->waiter = NULL;
-}
-
-static void leave_queue(struct swap_room *room)
-{
-    if (room->waiter)
-        record_withdraw(&room->waiter->record);
-    swap_room_forget(room);
 }
 
 void swap_room_leave(struct swap_room *room)
@@ -353,13 +346,13 @@ static bool take_level(struct swap_room *room, int level)
         sleep_ns(STEP_TIME_MAX);
     if (!room->waiter || !step_in_queue(room->waiter))
         return false;
+    ledger_set_suspension_flag(ledger, SUSPENSION_GAVE_UP, false);
+    for (int entry = 0; entry < ledger_gpu_count(ledger); entry++)
+        ledger_note_given_up(ledger, entry, false);
     if (level == 0 && room->own_slot)
         ledger_set_member_state(ledger, room->own_slot, MEMBER_RESTORING);
     else if (level == 0)
         ledger_admit_members(ledger);
-    ledger_set_suspension_flag(ledger, SUSPENSION_GAVE_UP, false);
-    for (int entry = 0; entry < ledger_gpu_count(ledger); entry++)
-        ledger_note_given_up(ledger, entry, false);
     swap_room_leave(room);
     return true;
 }

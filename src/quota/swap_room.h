@@ -37,9 +37,8 @@ void swap_room_settle(struct swap_room *room);
  * reserved, and the members that it is for are MEMBER_RESTORING. */
 bool swap_room_take(struct swap_room *room);
 
-/* Leaves the queue. The second is for a forked child, which must not touch the parent's place. */
+/* Leaves the queue. */
 void swap_room_leave(struct swap_room *room);
-void swap_room_forget(struct swap_room *room);
 
 /* The reason that a process holds memory and cannot be suspended, or false if there is none such. */
 bool find_non_member(const struct ledger *ledger, struct error *reason);

@@ -254,12 +254,12 @@ def test_a_killed_or_stopped_worker_holds_nobody_up(machine, number):
             os.kill(pid, signal.SIGKILL)
 
 
-def test_there_is_a_thread_only_with_a_share(machine):
+def test_there_is_a_pacing_thread_only_with_a_share(machine):
     plain, paced = start(machine, "--memory", "4G", name="plain"), start(machine, "--compute", "50")
     for job in plain, paced:
         job(f"cuda.launch(kernel, {MS}); cuda.synchronize()")
     wait_until(lambda: "gpuquota\n" in paced("threads()"))
-    assert len(plain("threads()")) == 1
+    assert len(plain("threads()")) == 2, "the program's, and the one that would suspend it"
     assert machine.account("plain")["gpu_seconds"] == 0
 
 

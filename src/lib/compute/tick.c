@@ -1,5 +1,6 @@
 /* The compute module's work on the worker thread: polling events and sending probes. */
 #include "lib/compute/stream_state.h"
+#include "lib/runtime/gate.h"
 #include "util/clock.h"
 
 /* A tick costs about 50 µs of CPU time, so ticks are only as frequent as they need to be. */
@@ -32,6 +33,10 @@ static int64_t tick_timer(struct event_timer *timer, int64_t now)
 static int64_t tick(int64_t now)
 {
     static THREAD_LOCAL bool is_relaxed;
+    if (!gate_try_enter()) {
+        tokens_tick(now);
+        return TICK_IDLE;
+    }
     if (!is_relaxed)
         cuda()->cuThreadExchangeStreamCaptureMode(&(int){CU_STREAM_CAPTURE_MODE_RELAXED});
     is_relaxed = true;
@@ -44,18 +49,22 @@ static int64_t tick(int64_t now)
         }
         pause = wanted < pause ? wanted : pause;
     }
+    gate_leave();
     tokens_tick(now);
     return pause;
 }
 
 static void last_tick(int64_t now)
 {
+    if (!gate_try_enter())
+        return;
     for (struct event_timer *timer = event_timer_list(); timer; timer = timer->next)
         if (event_timer_trylock(timer)) {
             if (timer->context && timer->tokens)
                 event_timer_poll_inline(timer);
             event_timer_unlock(timer);
         }
+    gate_leave();
     tokens_tick(now);
 }
 
@@ -66,6 +75,12 @@ static void start(int fd)
     compute_set_monitor(compute_monitor);
 }
 
+/* Events go on counting time while the process is suspended. */
+static void before_checkpoint(void)
+{
+    compute_before_wait(EVERY_STREAM);
+}
+
 static void after_fork(void)
 {
     stream_states_after_fork();
@@ -73,5 +88,8 @@ static void after_fork(void)
     tokens_after_fork();
 }
 
-const struct module compute_module = {
-    .start = start, .after_fork = after_fork, .tick = tick, .last_tick = last_tick};
+const struct module compute_module = {.start = start,
+                                      .before_checkpoint = before_checkpoint,
+                                      .after_fork = after_fork,
+                                      .tick = tick,
+                                      .last_tick = last_tick};

@@ -11,6 +11,7 @@
 #include "lib/hooks/hooks.h"
 #include "lib/memory/memory.h"
 #include "lib/priority/priority.h"
+#include "util/patch.h"
 #include "util/str.h"
 
 #define LIST(...) __VA_ARGS__
@@ -58,6 +59,8 @@ int cuda_hook_index(const char *name)
 static void *libcuda_function(int hook)
 {
     void *library = in_libcuda[hook] ? NULL : cuda_library(), *unknown = NULL;
+    if (library)
+        gate_install();
     /* Only the first answer counts: once it is stored, another thread may redirect the symbol. */
     if (library)
         atomic_compare_exchange_strong(&in_libcuda[hook], &unknown, libc_dlsym(library, names[hook]));
@@ -76,6 +79,7 @@ static void *interposer_function(int hook)
 static void *next_function(int hook)
 {
     if (!next_in_order[hook]) {
+        gate_install();
         void *next = libc_dlsym(RTLD_NEXT, names[hook]);
         if (!next)
             dlerror();

@@ -4,9 +4,9 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "lib/hooks/dynamic_section.h"
 #include "lib/hooks/hooks.h"
 #include "nvidia/cuda.h"
+#include "util/dynamic_section.h"
 #include "util/str.h"
 
 #pragma weak dladdr1 /* see musl.c */
@@ -150,6 +150,8 @@ static int before_lookup(const struct lookup *lookup)
     if (saw_dlmopen && lookup->handle != RTLD_DEFAULT && lookup->handle != RTLD_NEXT &&
         dlinfo(lookup->handle, RTLD_DI_LMID, &namespace) == 0 && namespace != LM_ID_BASE)
         got_patch_new_objects(lookup->handle, namespace);
+    if (is_cuda_function(lookup->name))
+        gate_install();
     return cuda_hook_index(lookup->name);
 }
 
@@ -260,9 +262,13 @@ void *choose_dlopen_in_namespace(struct load *load)
 
 void dlsym_hooks_init(void)
 {
-    const struct link_map *map = own_link_map();
+    const struct link_map *own = own_link_map(), *map = own, *later = own;
     while (map && !is_libcuda(map->l_name))
         map = map->l_prev;
+    while (later && !is_libcuda(later->l_name))
+        later = later->l_next;
+    if (later) /* before the program can copy an address from its GOT */
+        gate_install();
     if (!map)
         return;
     /* libcuda was preloaded ahead of us, so the program has been bound to it and not to our exports. */

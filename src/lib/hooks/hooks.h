@@ -38,8 +38,18 @@ bool is_nvidia_library(const char *path);
  * object in the namespace, or NULL for the main one. */
 void got_patch_new_objects(void *handle, long namespace);
 
-/* Changes the address that the library's symbol table gives for the name. */
-void patch_symbol(void *library, const char *name, void *target);
+/* Rebinds to their stubs the references that lead straight to libcuda. */
+void got_patch_for_gate(void);
+
+/* Puts a stub before each of libcuda's functions, if it is loaded and that has not been done. Call it before
+ * anything is looked up there. */
+void gate_install(void);
+
+/* Whether a name is of the form cuXxx. Safe before libc is ready. */
+static inline bool is_cuda_function(const char *name)
+{
+    return name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
+}
 
 /* For the library's constructor. They look up the next definitions early, because exec and setuid are called
  * after vfork and in signal handlers, where dlsym is not safe. */

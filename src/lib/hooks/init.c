@@ -9,6 +9,7 @@
 #include "lib/hooks/hooks.h"
 #include "lib/memory/memory.h"
 #include "lib/priority/priority.h"
+#include "lib/suspend/suspend.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/container_start.h"
 
@@ -16,8 +17,8 @@ __asm__(".ident \"" VERSION_MARK GPUQUOTA_VERSION "\"");
 
 extern const struct module hami_module;
 
-const struct module *const modules[] = {&memory_module, &compute_module, &priority_module, &hami_module,
-                                        NULL};
+const struct module *const modules[] = {&memory_module,  &compute_module, &priority_module,
+                                        &suspend_module, &hami_module,    NULL};
 
 /* This does only what cannot wait for the first request to the driver (lib/runtime/start.c), because every
  * process pays for it. Another library's constructor may run first, so no limit relies on it. */

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include "lib/hooks/dynamic_section.h"
 #include "lib/hooks/hooks.h"
+#include "util/dynamic_section.h"
 
 __attribute__((weak)) int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void),
                                             void *library);

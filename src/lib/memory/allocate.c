@@ -51,22 +51,35 @@ static void allocate_on_unknown_gpu(struct request *request)
         free_and_refuse(request);
 }
 
+static enum admission charge(struct allocation *allocation, int fd, uint64_t bytes)
+{
+    enum admission admission;
+    while ((admission = allocation_charge(allocation, fd, bytes)) == REFUSED && swap_awaits_room()) {
+    }
+    return admission;
+}
+
 /* True if the memory now exists and is charged. */
 static bool charge_and_forward(struct request *request, struct allocation *allocation)
 {
-    enum admission admission = allocation_charge(allocation, request->fd, request->bytes);
+    enum admission admission = charge(allocation, request->fd, request->bytes);
     if (admission != ADMITTED) {
         refuse_or_forward(request, admission);
         return false;
     }
-    enum request_result result = reserve_forward_allocation(allocation->account, request);
-    if (result == REQUEST_CARD_FULL || result == REQUEST_CGROUP_FULL)
+    enum request_result result;
+    bool is_full;
+    do {
+        result = reserve_forward_allocation(allocation->account, request);
+        is_full = result == REQUEST_CARD_FULL || result == REQUEST_CGROUP_FULL;
+    } while (is_full && swap_awaits_room());
+    if (is_full && !memory_swap_phase)
         oom_driver_failed(allocation, request,
                           result == REQUEST_CARD_FULL ? CAUSE_CARD_FULL : CAUSE_DRIVER_LIMIT);
     if (result != REQUEST_DONE)
         return false;
     /* The driver may have rounded the size up further than expected. */
-    if (allocation_charge(allocation, request->fd, request_allocated(request)) == REFUSED) {
+    if (charge(allocation, request->fd, request_allocated(request)) == REFUSED) {
         free_and_refuse(request);
         return false;
     }

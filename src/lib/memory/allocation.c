@@ -15,7 +15,7 @@ void (*memory_listener)(const struct account *account, bool is_charge);
 enum admission admit_uncounted(const char *reason)
 {
     runtime_lock();
-    bool refuses = runtime_cannot_count(reason);
+    bool refuses = runtime_cannot_count(reason) && !memory_swap_phase;
     runtime_unlock();
     return refuses ? REFUSED : UNCOUNTED;
 }
@@ -76,7 +76,9 @@ static enum charge_result charge_level(const struct allocation *allocation, cons
     if (result != CHARGE_REFUSED)
         return result;
 
-    oom_quota_full(allocation, level, only_warns, bytes, full_limit, totals.used + totals.pending + promised);
+    if (!memory_swap_phase)
+        oom_quota_full(allocation, level, only_warns, bytes, full_limit,
+                       totals.used + totals.pending + promised);
     if (only_warns) {
         runtime_lock();
         result = ledger_try_charge(level->ledger, level->gpu, level->slot, bytes, NO_LIMIT, &totals);
@@ -122,7 +124,7 @@ static enum charge_result charge_within_total(const struct allocation *allocatio
     const struct account *account = allocation->account;
     const struct level *level = &account->levels[index];
     uint64_t total = ledger_total_limit(level->ledger);
-    if (total == NO_LIMIT || !limit)
+    if (total == NO_LIMIT || !limit || memory_swap_phase)
         return charge_level(allocation, level, fd, bytes, limit);
     bytes = round_up(min_u64(bytes, LIMIT_FRACTION), LEDGER_PAGE); /* as the ledger counts it */
     for (const char *node_dir = NULL; await_room_in_total(allocation, index, fd, bytes, total, node_dir);) {
@@ -161,7 +163,8 @@ enum admission allocation_charge(struct allocation *allocation, int fd, uint64_t
     uint64_t more = bytes - allocation->pending, limits[LEVELS_MAX];
     gpu_limits(account->client->hierarchy, account->gpu, limits);
     for (int i = 0; i < account->depth; i++) {
-        enum charge_result result = charge_within_total(allocation, i, fd, more, limits[i]);
+        enum charge_result result =
+            charge_within_total(allocation, i, fd, more, max_u64(limits[i], account->gpu->swap_allowance));
         if (result == CHARGE_GRANTED)
             continue;
         runtime_lock();
@@ -187,8 +190,11 @@ void allocation_announce(const struct allocation *allocation, const struct calle
 
 void allocation_commit(struct allocation *allocation, uint64_t bytes)
 {
-    struct caller_name caller;
-    profile_find_caller(allocation->account->client->hierarchy, &caller);
+    /* A thread that waits for the restore may hold the dynamic loader's lock. */
+    bool may_use_loader = !memory_swap_phase;
+    struct caller_name caller = {""};
+    if (may_use_loader)
+        profile_find_caller(allocation->account->client->hierarchy, &caller);
     runtime_lock();
     commit_levels(allocation, allocation->account->depth, allocation->pending, bytes);
     allocation->pending = 0;
@@ -197,7 +203,8 @@ void allocation_commit(struct allocation *allocation, uint64_t bytes)
     oom_note_grant(allocation);
     runtime_unlock();
     reserve_balance(allocation->account);
-    frameworks_note(allocation);
+    if (may_use_loader)
+        frameworks_note(allocation);
 }
 
 static void refund(const struct allocation *allocation, int fd)

@@ -142,6 +142,11 @@ void reserve_start(int fd);
 int64_t reserve_tick(int64_t now);
 void reserve_after_fork(void);
 
+/* ---- swap.c */
+
+/* If a restore is in progress, pauses and returns true: the caller then tries again. */
+bool swap_awaits_room(void);
+
 /* ---- query.c */
 
 request_handler query_on_memory, query_on_processes;

@@ -12,6 +12,7 @@
  *   reserve.c       giving up and taking back held memory, and respecting what neighbours have reserved
  *   reserve_state.c which reservations the process has joined
  *   retrier.c       repeats a request while the memory for it is being freed
+ *   swap.c          what keeps a process from being suspended, and the rules while it is being swapped
  *   query.c         totals, free memory and process lists
  *   profile.c       the log for `run --profile`
  *   frameworks.c    what a process has loaded, for the advice in reports
@@ -102,6 +103,32 @@ CUresult pool_allocate(pool_allocator *allocate, CUdeviceptr *address, size_t by
 
 /* After a call in which pools may have released memory. */
 void pools_refund_released(void);
+
+/* ---- Suspending */
+
+/* While the process is being swapped, no failure is reported and gpu.swap_allowance applies. A request that
+ * fails would destroy a restore, so it is repeated until there is room. */
+enum swap_phase {
+    SWAP_NONE,
+    SWAP_CHECKPOINT,
+    SWAP_RESTORE,
+};
+extern _Atomic enum swap_phase memory_swap_phase;
+
+/* What the process holds on one GPU. */
+struct gpu_use {
+    struct gpu *gpu;
+    uint64_t bytes;
+};
+
+size_t memory_list_use(struct gpu_use uses[LEDGER_GPUS]);
+
+/* What the process does with GPU memory that the driver cannot checkpoint, as "uses ..."; or NULL. */
+const char *memory_swap_obstacle(void);
+
+/* This process's handle of a level's reservation, which may be empty. It is served from then on. */
+struct reservation *reserve_join_level(struct hierarchy *hierarchy, int level, const struct gpu_id *id,
+                                       struct error *error);
 
 /* ---- Profiles */
 

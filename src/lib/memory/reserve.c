@@ -280,13 +280,23 @@ static bool runs_work(enum object_type type)
 enum request_result reserve_forward(struct request *request)
 {
     struct hierarchy *hierarchy = runtime_hierarchy();
-    if (request->kind == REQUEST_CREATE && runs_work(request->type) && wants_reservation(hierarchy))
-        release_for_driver(hierarchy);
+    bool is_restoring = hierarchy && memory_swap_phase == SWAP_RESTORE;
+    if (request->kind == REQUEST_CREATE && runs_work(request->type) &&
+        (is_restoring || wants_reservation(hierarchy))) {
+        do
+            release_for_driver(hierarchy);
+        while (is_restoring && gpu_free_bytes(rm_client_of(request), request->object) < UNUSABLE_FREE_MAX &&
+               swap_awaits_room());
+    }
     enum request_result result = request_forward(request);
-    for (int attempt = 0; result == REQUEST_CARD_FULL && attempt < DRIVER_ATTEMPTS &&
-                          wants_reservation(hierarchy) && release_for_driver(hierarchy);
-         attempt++)
+    for (int attempt = 0; result == REQUEST_CARD_FULL; attempt++) {
+        bool has_released = is_restoring ? release_for_driver(hierarchy)
+                                         : attempt < DRIVER_ATTEMPTS && wants_reservation(hierarchy) &&
+                                               release_for_driver(hierarchy);
+        if (!has_released && !swap_awaits_room())
+            break;
         result = request_forward(request);
+    }
     return result;
 }
 

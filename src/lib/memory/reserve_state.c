@@ -29,23 +29,29 @@ static struct gpu_reservations *find_state(const struct hierarchy *hierarchy, co
     return state;
 }
 
+static struct reservation *open_level(struct gpu_reservations *state, int level, struct error *error)
+{
+    struct reservation *reservation = state->own[level], *other = NULL;
+    if (reservation)
+        return reservation;
+    reservation = reservation_open(&state->hierarchy->levels[level], state->hierarchy->depth - level,
+                                   &state->gpu->id, runtime_node_dir(), error);
+    if (reservation && !atomic_compare_exchange_strong(&state->own[level], &other, reservation)) {
+        reservation_close(reservation);
+        return other;
+    }
+    memory_may_be_reserved = true;
+    if (reservation)
+        worker_start(&memory_module);
+    return reservation;
+}
+
 /* Where `run` has not made the reservation, the first process to use the GPU does. */
 static void join_level(struct gpu_reservations *state, int level, uint64_t wanted)
 {
     struct ledger *ledger = &state->hierarchy->levels[level];
     struct error error;
-    struct reservation *reservation = state->own[level], *absent = NULL;
-    if (!reservation) {
-        reservation = reservation_open(ledger, state->hierarchy->depth - level, &state->gpu->id,
-                                       runtime_node_dir(), &error);
-        if (reservation && !atomic_compare_exchange_strong(&state->own[level], &absent, reservation)) {
-            reservation_close(reservation);
-            return;
-        }
-        memory_may_be_reserved = true;
-        if (reservation)
-            worker_start(&memory_module);
-    }
+    struct reservation *reservation = open_level(state, level, &error);
     if (reservation && (reservation_size(reservation) || reservation_resize(reservation, wanted, &error)))
         return;
     state->retry_at = clock_ns(CLOCK_MONOTONIC) + RETRY_PERIOD;
@@ -65,7 +71,8 @@ static void join(struct gpu_reservations *state)
         }
         uint64_t wanted = ledger_reserve(&state->hierarchy->levels[level], &state->gpu->id, parent_limit);
         if (wanted && !(reservation && reservation_size(reservation)) &&
-            clock_ns(CLOCK_MONOTONIC) >= state->retry_at)
+            clock_ns(CLOCK_MONOTONIC) >= state->retry_at &&
+            !ledger_has_suspension_flag(&state->hierarchy->levels[level], SUSPENSION_GAVE_UP))
             join_level(state, level, wanted);
         parent_limit = min_u64(parent_limit, limits[level]);
     }
@@ -91,6 +98,18 @@ struct gpu_reservations *reservations_join(struct hierarchy *hierarchy, struct g
     if (state && (memory_may_be_reserved || wants_reservation(hierarchy)))
         join(state);
     return state;
+}
+
+struct reservation *reserve_join_level(struct hierarchy *hierarchy, int level, const struct gpu_id *id,
+                                       struct error *error)
+{
+    runtime_lock();
+    struct gpu *gpu = gpu_register(id);
+    runtime_unlock();
+    struct gpu_reservations *state = gpu ? reservations_join(hierarchy, gpu) : NULL;
+    if (!state)
+        fail(error, "%s has no memory of its own to reserve", gpu_label(id).text);
+    return state ? open_level(state, level, error) : NULL;
 }
 
 void reservations_balance(const struct gpu_reservations *state, uint64_t slack)

@@ -63,13 +63,22 @@ static struct tenant *add_tenant(struct state *state, struct gpu *gpu, int contr
     while (tenant && tenant->gpu != gpu)
         tenant = tenant->next;
     if (!tenant && (tenant = calloc(1, sizeof *tenant))) {
-        *tenant = (struct tenant){
-            .next = state->tenants,
-            .gpu = gpu,
-            .notices = {.gpu = &gpu->id, .directory = runtime_node_dir(), .control_fd = control_fd}};
+        *tenant = (struct tenant){.next = state->tenants,
+                                  .gpu = gpu,
+                                  .notices = {.gpu = &gpu->id, .directory = runtime_node_dir()}};
         state->tenants = tenant;
     }
+    if (tenant)
+        tenant->notices.control_fd = control_fd; /* a restore opens a new one */
     return tenant;
+}
+
+static bool has_group_on(const struct state *state, const struct gpu *gpu)
+{
+    bool has_group = false;
+    for (size_t i = 0; i < state->groups.count; i++)
+        has_group |= state->groups.all[i].gpu == gpu;
+    return has_group;
 }
 
 static bool is_refused(const struct tenant *tenant)
@@ -165,7 +174,8 @@ static bool check_tenants(struct state *state, bool is_launching)
 static int64_t take_turns(struct state *state, struct tenant *tenant)
 {
     int64_t now = clock_host_ns(), pause = CHECK_PERIOD;
-    if (tenant->yields && !is_refused(tenant) && now >= state->enabled_until)
+    if (tenant->yields && !is_refused(tenant) && now >= state->enabled_until &&
+        has_group_on(state, tenant->gpu))
         pause = turn_update(&tenant->turn, &tenant->notices, now, compute_is_busy(tenant->gpu));
     else
         turn_leave(&tenant->turn, &tenant->notices);
@@ -263,7 +273,7 @@ void priority_check(void)
     if (!runtime_hierarchy())
         return;
     struct caller_state caller = runtime_enter();
-    runtime_note_launch(); /* here, so that a launch needs no second test of the clock */
+    runtime_note_activity(); /* lib/suspend notes every call, but only some time later */
     struct state *state = get_state();
     if (state && !state->tenants)
         add_tenant_without_group(state);
@@ -308,11 +318,29 @@ static void before_free(uint32_t client)
     pthread_mutex_unlock(&state->lock);
 }
 
+/* The driver is about to close the control file, whose number the program may then reuse. */
+static void before_checkpoint(void)
+{
+    struct state *state = process_state;
+    if (!state)
+        return;
+    pthread_mutex_lock(&state->lock);
+    keep_enabled(state, clock_host_ns() + TEARDOWN_TIME);
+    for (struct tenant *tenant = state->tenants; tenant; tenant = tenant->next) {
+        for (enum subject subject = 0; subject < SUBJECTS; subject++)
+            notice_post(&tenant->notices, subject, 0);
+        tenant->notices.control_fd = -1;
+    }
+    pthread_mutex_unlock(&state->lock);
+}
+
 static void after_fork(void)
 {
     process_state = NULL; /* CUDA does not survive a fork */
     compute_require_timing(false);
 }
 
-const struct module priority_module = {
-    .handlers = {[REQUEST_TIME_SLICE] = on_time_slice}, .before_free = before_free, .after_fork = after_fork};
+const struct module priority_module = {.handlers = {[REQUEST_TIME_SLICE] = on_time_slice},
+                                       .before_free = before_free,
+                                       .before_checkpoint = before_checkpoint,
+                                       .after_fork = after_fork};

@@ -12,6 +12,13 @@ enum {
 };
 
 static struct client *clients;
+static enum member_state member_state;
+static unsigned member_fork_count;
+
+struct client *client_list(void)
+{
+    return clients;
+}
 
 bool client_is_ours(const struct client *client)
 {
@@ -124,9 +131,17 @@ void client_add_engine(struct client *client, uint32_t engine)
 const struct ledger_slot *process_slots(const struct hierarchy *hierarchy)
 {
     for (const struct client *client = clients; client; client = client->next)
-        if (client->is_retained && client->hierarchy == hierarchy && client_is_ours(client))
+        if (client->is_first && client->hierarchy == hierarchy && client_is_ours(client))
             return client->slots;
     return NULL;
+}
+
+static void store_member_state(const struct client *client)
+{
+    if (!client->is_first || !client_is_ours(client) || member_fork_count != fork_count)
+        return;
+    for (int level = 0; level < client->hierarchy->depth; level++)
+        ledger_set_member_state(&client->hierarchy->levels[level], &client->slots[level], member_state);
 }
 
 /* The first slots that a process takes stay with it, since a slot of its own would halve the number of
@@ -148,9 +163,10 @@ static bool take_slots(struct client *client, struct hierarchy *hierarchy, int f
             return false;
         }
     }
-    client->is_retained = !process_slots(hierarchy);
+    client->is_retained = client->is_first = !process_slots(hierarchy);
     client->hierarchy = hierarchy;
     client_add_engine(client, 0);
+    store_member_state(client);
     return true;
 }
 
@@ -226,7 +242,17 @@ struct account *runtime_account_for_gpu(const uint8_t uuid[16], struct error *er
     return account;
 }
 
-void runtime_note_launch(void)
+void runtime_set_member_state(enum member_state state)
+{
+    runtime_lock();
+    member_state = state;
+    member_fork_count = fork_count;
+    for (struct client *client = clients; client; client = client->next)
+        store_member_state(client);
+    runtime_unlock();
+}
+
+void runtime_note_activity(void)
 {
     int64_t now = clock_ns(CLOCK_REALTIME);
     runtime_lock();

@@ -18,13 +18,9 @@ extern unsigned fork_count;
 void guard_multi_user_ledger(void);
 
 void handle_drop(struct handle *handle, int fd);
-struct handle *handle_first_client(void);
 
 struct client *client_new(int fd);
 void client_add_engine(struct client *client, uint32_t engine);
 
 /* Drops the clients whose control file has been closed everywhere. */
 void clients_drop_closed(int fd);
-
-/* This process's own slots in the hierarchy, or NULL if it has taken none. */
-const struct ledger_slot *process_slots(const struct hierarchy *hierarchy);

@@ -12,6 +12,7 @@
 #pragma once
 #include <pthread.h>
 
+#include "ledger/suspension.h"
 #include "nvidia/rm_control.h"
 #include "nvidia/rm_decode.h"
 #include "quota/hierarchy.h"
@@ -34,6 +35,8 @@ struct module {
     enum request_result (*forward)(struct request *request);
     /* Called before the driver frees one of this client's objects, other than memory. */
     void (*before_free)(uint32_t client);
+    /* Called when the GPU has finished the process's work, and its state is about to be moved to the host. */
+    void (*before_checkpoint)(void);
     /* Locked. Called in a child of any kind of fork, before it uses the library. */
     void (*after_fork)(void);
     /* Called on the worker thread. Returns the nanoseconds until it wants the next call. */
@@ -97,7 +100,8 @@ struct gpu {
     struct gpu_id id;
     int64_t reaped_at, reap_cost;
     atomic_bool has_been_used;
-    atomic_bool is_unified; /* it has no memory of its own, and uses the machine's */
+    _Atomic uint64_t swap_allowance; /* no limit is lower than this while the process is being swapped */
+    atomic_bool is_unified;          /* it has no memory of its own, and uses the machine's */
     _Atomic uint64_t
         shown_totals[4]; /* the first limits that queries were answered with, one of which libcuda keeps */
 };
@@ -127,7 +131,7 @@ enum reap_urgency {
 void gpu_reap(struct hierarchy *hierarchy, struct gpu *gpu, int fd, enum reap_urgency urgency);
 int64_t gpu_next_reap(const struct gpu *gpu);
 
-/* ---- Clients and their accounts (client.c); all locked but the last two */
+/* ---- Clients and their accounts (client.c); locked, except for those named runtime_ */
 
 /* Where one client's use of one GPU is counted in one ledger. */
 struct level {
@@ -163,7 +167,8 @@ struct client {
     uint32_t engines;
     struct hierarchy *hierarchy; /* NULL until it takes slots, at its first allocation */
     struct ledger_slot slots[LEVELS_MAX];
-    bool is_retained; /* the slots are the process's, and outlive the driver's client */
+    bool is_retained; /* the slots outlive the driver's client */
+    bool is_first;    /* they also stand for the process */
     struct account *accounts;
 };
 
@@ -190,7 +195,16 @@ const struct ledger_slot *client_writer_slots(const struct client *client, int f
 struct account *runtime_account_for_gpu(const uint8_t uuid[16], struct error *error);
 
 /* Stores the time in this process's slots, from which readers get its idle time. */
-void runtime_note_launch(void);
+void runtime_note_activity(void);
+
+/* Stores the state in this process's own slots, and in those that it takes later. */
+void runtime_set_member_state(enum member_state state);
+
+/* This process's own slots in the hierarchy, or NULL if it has taken none. */
+const struct ledger_slot *process_slots(const struct hierarchy *hierarchy);
+
+/* The newest of this process's clients, and of the ones that it has inherited. */
+struct client *client_list(void);
 
 /* ---- The handle tree (handles.c); all locked */
 
@@ -223,6 +237,7 @@ struct handle_ref {
 };
 
 struct handle *handle_find(uint32_t client, uint32_t handle);
+struct handle *handle_first_client(void);
 struct handle_ref handle_ref(const struct handle *handle); /* may be NULL */
 struct handle *handle_deref(struct handle_ref ref);
 

@@ -1,4 +1,4 @@
-#include "lib/hooks/dynamic_section.h"
+#include "util/dynamic_section.h"
 
 #include <stddef.h>
 
