@@ -8,14 +8,16 @@
 #include "cli/cli.h"
 
 extern const struct command run_command, status_command, explain_command, history_command, top_command,
-    set_command, queue_command, kill_command, limits_command, devices_command, doctor_command,
-    metrics_command, cdi_command, bake_command, prepare_command, keep_command, pod_command;
+    set_command, queue_command, suspend_command, resume_command, kill_command, limits_command,
+    devices_command, doctor_command, metrics_command, cdi_command, bake_command, prepare_command,
+    keep_command, pod_command;
 
 /* In the order of --help. */
 static const struct command *const commands[] = {
-    &run_command,   &status_command, &explain_command, &history_command, &top_command,    &set_command,
-    &queue_command, &kill_command,   &limits_command,  &devices_command, &doctor_command, &metrics_command,
-    &cdi_command,   &bake_command,   &prepare_command, &keep_command,    &pod_command,    NULL,
+    &run_command,    &status_command,  &explain_command, &history_command, &top_command,
+    &set_command,    &queue_command,   &suspend_command, &resume_command,  &kill_command,
+    &limits_command, &devices_command, &doctor_command,  &metrics_command, &cdi_command,
+    &bake_command,   &prepare_command, &keep_command,    &pod_command,     NULL,
 };
 
 static void print_help(FILE *out)

@@ -4,13 +4,34 @@
 #include <string.h>
 
 #include "node/quotas.h"
+#include "node/records.h"
 #include "quota/node_dir.h"
 #include "util/clock.h"
+#include "util/file.h"
 #include "util/math.h"
+
+#define PASS_TIME_MAX (5 * SECOND)
+#define PASS_CHECK_INTERVAL (20 * MILLISECOND)
 
 enum {
     CALLERS_POLLED_MAX = 8
 };
+
+/* The caller's own quotas lie inside the machine's, and are none of its levels. */
+static void drop_inner_levels(struct hierarchy *hierarchy, uint64_t identity)
+{
+    int count = 0;
+    while (count < hierarchy->depth && hierarchy->levels[count].identity != identity)
+        count++;
+    if (!count || count == hierarchy->depth)
+        return;
+    for (int level = 0; level < count; level++)
+        ledger_close(&hierarchy->levels[level]);
+    hierarchy->depth -= count;
+    memmove(hierarchy->levels, hierarchy->levels + count, hierarchy->depth * sizeof *hierarchy->levels);
+    hierarchy->own_depth = 0;
+    hierarchy->hami = NULL;
+}
 
 /* The hierarchy is the one that a process of the job finds, since the link names the ledger. */
 bool reservation_set_open(struct reservation_set *set, struct error *error)
@@ -22,7 +43,10 @@ bool reservation_set_open(struct reservation_set *set, struct error *error)
     config = ctx->config;
     config.environment.limits = (struct limits){0};
     str_copy(config.linked_ledger, sizeof config.linked_ledger, set->path);
-    return hierarchy_open(&set->hierarchy, &config, error);
+    if (!hierarchy_open(&set->hierarchy, &config, error))
+        return false;
+    drop_inner_levels(&set->hierarchy, path_identity(set->path));
+    return true;
 }
 
 struct reservation *reservation_set_find(const struct reservation_set *set, const struct gpu_id *gpu)
@@ -99,6 +123,50 @@ void reservation_set_poll(struct reservation_set *set, struct pollfd *polled, si
     for (size_t i = 0; i < set->count; i++)
         pause = min_i64(pause, reservation_serve(set->items[i].reservation));
     set->serve_due = clock_ns(CLOCK_MONOTONIC) + pause;
+}
+
+enum keeper_answer {
+    NO_KEEPER,
+    KEEPER_LACKS_SOME,
+    KEEPER_HOLDS_ALL
+};
+
+static enum keeper_answer ask_keepers(const struct reservation_set *set)
+{
+    struct record_list records;
+    records_read_node_dir(&records);
+    enum keeper_answer answer = NO_KEEPER;
+    for (const struct record *record = records.items; record < records.items + records.count; record++) {
+        if (record->header.quota != set->hierarchy.levels->identity || !record->header.keeper.pid ||
+            answer == KEEPER_HOLDS_ALL)
+            continue;
+        answer = KEEPER_HOLDS_ALL;
+        for (size_t i = 0; i < set->count; i++) {
+            const struct record_gpu *gpu = record_gpu(record, &set->items[i].gpu);
+            if (reservation_size(set->items[i].reservation) && !(gpu && gpu->reserved))
+                answer = KEEPER_LACKS_SOME;
+        }
+    }
+    records_free(&records);
+    return answer;
+}
+
+bool reservation_set_pass_to_keeper(struct reservation_set *set, struct error *error)
+{
+    int64_t deadline = clock_ns(CLOCK_MONOTONIC) + PASS_TIME_MAX;
+    enum keeper_answer answer = KEEPER_HOLDS_ALL;
+    while (set->count && (answer = ask_keepers(set)) == KEEPER_LACKS_SOME) {
+        int64_t now = clock_ns(CLOCK_MONOTONIC);
+        if (now > deadline)
+            return fail(error,
+                        "the keeper of the quota %s has not taken the reservation over; is it stopped?",
+                        quota_label(set->path).text);
+        reservation_set_poll(set, NULL, 0, now + PASS_CHECK_INTERVAL);
+    }
+    if (answer == NO_KEEPER)
+        log_msg(
+            "note: gpuquota run did not start this job, so the memory is held only from its next allocation");
+    return true;
 }
 
 static struct reservation *join_for_swap(void *set, int level, const struct gpu_id *gpu, struct error *error)

@@ -36,6 +36,9 @@ bool reservation_set_resize(struct reservation_set *set, const struct reservatio
 /* Waits like poll, at most until `due`, and serves the reservations meanwhile. It may return early. */
 void reservation_set_poll(struct reservation_set *set, struct pollfd *polled, size_t count, int64_t due);
 
+/* A reservation ends with its last holder, so a command keeps a new one until the keeper has joined it. */
+bool reservation_set_pass_to_keeper(struct reservation_set *set, struct error *error);
+
 /* For giving up and taking back the reservations of an open set's own quota. */
 struct swap_room reservation_set_swap_room(struct reservation_set *set);
 

@@ -10,9 +10,6 @@
 #include "quota/queue.h"
 #include "util/math.h"
 
-#define PASS_TIME_MAX (5 * SECOND)
-#define PASS_CHECK_INTERVAL (20 * MILLISECOND)
-
 struct size_list {
     size_t count;
     struct reservation_size items[LEDGER_GPUS];
@@ -101,52 +98,13 @@ static bool find_size(const struct reservation_set *set, const struct limits *ch
     return size->bytes <= before || check_cap(set, size, error);
 }
 
-enum keeper_answer {
-    NO_KEEPER,
-    KEEPER_LACKS_SOME,
-    KEEPER_HOLDS_ALL
-};
-
-static enum keeper_answer ask_keepers(const struct reservation_set *set, const struct size_list *before)
-{
-    struct record_list records;
-    records_read_node_dir(&records);
-    enum keeper_answer answer = NO_KEEPER;
-    for (const struct record *record = records.items; record < records.items + records.count; record++) {
-        if (record->header.quota != set->hierarchy.levels->identity || !record->header.keeper.pid ||
-            answer == KEEPER_HOLDS_ALL)
-            continue;
-        answer = KEEPER_HOLDS_ALL;
-        for (const struct reservation_size *old = before->items; old < before->items + before->count; old++) {
-            const struct record_gpu *gpu = record_gpu(record, &old->gpu);
-            if (!old->bytes && reservation_set_find(set, &old->gpu) && !(gpu && gpu->reserved))
-                answer = KEEPER_LACKS_SOME;
-        }
-    }
-    records_free(&records);
-    return answer;
-}
-
-/* A reservation ends with its last holder, so a new one is kept until the keeper has joined it. */
-static bool pass_to_keeper(struct reservation_set *set, const struct size_list *before, struct error *error)
+static bool pass_new_to_keeper(struct reservation_set *set, const struct size_list *before,
+                               struct error *error)
 {
     bool has_new = false;
     for (size_t i = 0; i < before->count; i++)
         has_new |= !before->items[i].bytes && reservation_set_find(set, &before->items[i].gpu);
-    int64_t deadline = clock_ns(CLOCK_MONOTONIC) + PASS_TIME_MAX;
-    enum keeper_answer answer = KEEPER_HOLDS_ALL;
-    while (has_new && (answer = ask_keepers(set, before)) == KEEPER_LACKS_SOME) {
-        int64_t now = clock_ns(CLOCK_MONOTONIC);
-        if (now > deadline)
-            return fail(error,
-                        "the keeper of the quota %s has not taken the reservation over; is it stopped?",
-                        quota_label(set->path).text);
-        reservation_set_poll(set, NULL, 0, now + PASS_CHECK_INTERVAL);
-    }
-    if (answer == NO_KEEPER)
-        log_msg(
-            "note: gpuquota run did not start this job, so the memory is held only from its next allocation");
-    return true;
+    return !has_new || reservation_set_pass_to_keeper(set, error);
 }
 
 static bool store(struct ledger *ledger, const struct limits *change, struct error *error)
@@ -203,7 +161,8 @@ static bool resize_and_store(struct reservation_set *set, const struct limits *c
     if (!reservation_set_resize(set, grown.items, grown.count, &failed, error))
         return false;
     struct limits complete = with_lowered_reserve(set->hierarchy.levels, change, &before, &after);
-    bool is_stored = pass_to_keeper(set, &before, error) && store(set->hierarchy.levels, &complete, error);
+    bool is_stored =
+        pass_new_to_keeper(set, &before, error) && store(set->hierarchy.levels, &complete, error);
     reservation_set_resize(set, is_stored ? after.items : before.items, after.count, &failed, &ignored);
     return is_stored;
 }

@@ -198,6 +198,8 @@ static void drop_none(struct limits *limits)
         limits->compute = 0;
     if (limits->total == LIMIT_NONE)
         limits->total = 0;
+    if (limits->idle_suspend == LIMIT_NONE)
+        limits->idle_suspend = 0;
     if (limits->allowed.is_given == ALLOWED_GPUS_ALL)
         limits->allowed.is_given = 0;
 }

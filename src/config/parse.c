@@ -369,6 +369,31 @@ bool parse_duration(const char *text, int64_t *nanoseconds, struct error *error)
     return true;
 }
 
+struct short_text exact_duration_text(uint64_t nanoseconds)
+{
+    static const struct {
+        uint64_t seconds;
+        char letter;
+    } units[] = {{86400, 'd'}, {3600, 'h'}, {60, 'm'}};
+    if (!nanoseconds || nanoseconds & LIMIT_NONE)
+        return (struct short_text){"none"};
+    struct short_text result = {""};
+    uint64_t seconds = nanoseconds / SECOND, fraction = nanoseconds % SECOND;
+    for (size_t i = 0; i < COUNT_OF(units); seconds %= units[i++].seconds)
+        if (seconds >= units[i].seconds)
+            str_append(result.text, sizeof result.text, "%u%c", (unsigned)(seconds / units[i].seconds),
+                       units[i].letter);
+    int digits = 9;
+    for (; fraction && fraction % 10 == 0; digits--)
+        fraction /= 10;
+    if (fraction)
+        str_append(result.text, sizeof result.text, "%u.%0*us", (unsigned)seconds, digits,
+                   (unsigned)fraction);
+    else if (seconds)
+        str_append(result.text, sizeof result.text, "%us", (unsigned)seconds);
+    return result;
+}
+
 bool parse_share(const char *text, uint32_t *share, struct error *error)
 {
     struct number number;

@@ -39,6 +39,7 @@ bool parse_path(const char *text, char path[LEDGER_PATH], struct error *error);
 struct short_text limit_value_text(uint64_t amount);
 struct short_text selector_text(const struct gpu_selector *selector);
 struct short_text share_text(uint32_t share);
+struct short_text exact_duration_text(uint64_t nanoseconds); /* "1h30m", "0.5s"; "none" for 0 or LIMIT_NONE */
 
 /* "all" if none are given. UUIDs are shortened. */
 struct gpu_list_text {

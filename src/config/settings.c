@@ -119,6 +119,21 @@ static bool set_priority(const struct setting *setting, const char *text, struct
     return true;
 }
 
+static bool set_idle_suspend(const struct setting *setting, const char *text, struct settings *to,
+                             struct error *error)
+{
+    (void)setting;
+    if (find_word(text, (const char *const[]){"none"}, 1) == 0) {
+        to->limits.idle_suspend = LIMIT_NONE;
+        return to->has_none = true;
+    }
+    int64_t time;
+    if (!parse_duration(text, &time, error))
+        return false;
+    to->limits.idle_suspend = (uint64_t)time;
+    return time || fail(error, "it must be more than 0; to turn it off, write none");
+}
+
 static bool set_ledger(const struct setting *setting, const char *text, struct settings *to,
                        struct error *error)
 {
@@ -197,6 +212,11 @@ const struct setting setting_table[] = {
       "a low job gets out of the way of all others, and a high one goes before normal ones"},
      set_priority,
      .option = OPTION_PRIORITY},
+    {"GPUQUOTA_IDLE_SUSPEND",
+     {"idle-suspend", "DURATION",
+      "after this long without GPU work, such as 10m, move the job to host memory until its next call; or "
+      "none"},
+     .parse = set_idle_suspend},
     {"GPUQUOTA_MANAGED", {0}, set_option, OPTION_MANAGED, {"charge", "ignore"}},
     {"GPUQUOTA_MODE", {0}, set_option, OPTION_MODE, {"enforce", "warn"}},
     {"GPUQUOTA_HEADROOM", {0}, .parse = set_headroom},
@@ -393,6 +413,8 @@ struct limits_summary limits_summary(const struct limits *limits)
             APPEND(summary, ", compute %d=%s", index, share_text(limits->compute_by_index[index]).text);
     if (limits->options[OPTION_PRIORITY])
         APPEND(summary, ", priority %s", priority_word(limits->options[OPTION_PRIORITY]));
+    if (limits->idle_suspend & ~LIMIT_NONE)
+        APPEND(summary, ", idle suspend %s", exact_duration_text(limits->idle_suspend).text);
     for (const struct setting *setting = setting_table; setting < setting_table + setting_count; setting++)
         if (setting->parse == set_option && setting->option < OPTION_TIMING &&
             limits->options[setting->option] == 2)
@@ -424,6 +446,8 @@ void settings_default_to(struct settings *settings, const struct settings *defau
         limits->compute = defaults->limits.compute;
     if (!limits->options[OPTION_PRIORITY])
         limits->options[OPTION_PRIORITY] = defaults->limits.options[OPTION_PRIORITY];
+    if (!limits->idle_suspend)
+        limits->idle_suspend = defaults->limits.idle_suspend;
     settings_default_modes_to(settings, defaults);
     if (!*settings->dir)
         str_copy(settings->dir, sizeof settings->dir, defaults->dir);

@@ -221,6 +221,7 @@ struct limits hami_limits_over(const struct hami_env *hami, const struct limits 
                            limits.compute_by_index[gpu] != others->compute_by_index[gpu];
     }
     limits.options[OPTION_PRIORITY] = others->options[OPTION_PRIORITY];
+    limits.idle_suspend = others->idle_suspend;
     if (!memory_differs)
         limits_copy_memory(&limits, others);
     if (!compute_differs)

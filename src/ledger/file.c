@@ -239,6 +239,19 @@ int ledger_reopen(const struct ledger *ledger)
     return fd;
 }
 
+/* The lock belongs to the mapping, so another mapping takes its place. */
+bool ledger_drop_presence(struct ledger *ledger, struct error *error)
+{
+    int fd = ledger_reopen(ledger);
+    struct ledger_file *file = fd < 0 ? NULL : ledger_map(fd, ledger->offset);
+    file_close(fd);
+    if (!file)
+        return fail(error, "cannot map the ledger %s: %s", ledger->path, ledger_errno_text());
+    ledger_close(ledger);
+    ledger->file = file;
+    return true;
+}
+
 void *ledger_pin(const struct ledger *ledger, int fd, int *kept_fd, struct error *error)
 {
     void *pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);

@@ -118,6 +118,9 @@ bool ledger_copy(struct ledger *copy, const struct ledger *original);
 /* Whether any process has the ledger open. False if there is no such file, true when in doubt. */
 bool ledger_is_in_use(const char *path);
 
+/* From here on, this open ledger does not count as such a use. Call it before taking a slot. */
+bool ledger_drop_presence(struct ledger *ledger, struct error *error);
+
 /* Whether a ledger begins at this offset, of whatever version. */
 bool ledger_has_magic(int fd, off_t offset);
 

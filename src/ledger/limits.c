@@ -18,7 +18,7 @@ bool limits_restrict_memory(const struct limits *limits)
 
 bool limits_have_any(const struct limits *limits)
 {
-    bool any = limits_restrict_memory(limits) || limits->compute;
+    bool any = limits_restrict_memory(limits) || limits->compute || limits->idle_suspend;
     for (int i = 0; i < INDEXED_SHARES_MAX; i++)
         any |= limits->compute_by_index[i] != 0;
     return any;
@@ -143,6 +143,11 @@ static uint32_t share_at(const struct limits *limits, int index)
     return share ? share : SHARE_WHOLE;
 }
 
+static uint64_t idle_time(const struct limits *limits)
+{
+    return limits->idle_suspend ? limits->idle_suspend : LIMIT_NONE;
+}
+
 bool limits_are_within(const struct limits *inner, const struct limits *outer)
 {
     bool is_within = memory_is_within(inner, outer, &(struct gpu_selector){.index = -1});
@@ -154,6 +159,7 @@ bool limits_are_within(const struct limits *inner, const struct limits *outer)
         is_within &= share_at(inner, index) <= share_at(outer, index);
     is_within &= priority_or_normal(inner->options[OPTION_PRIORITY]) <=
                  priority_or_normal(outer->options[OPTION_PRIORITY]);
+    is_within &= idle_time(inner) <= idle_time(outer);
     /* Each option before OPTION_TIMING has the looser word as its second. */
     for (int option = 0; option < OPTION_TIMING && limits_have_any(outer); option++)
         is_within &= inner->options[option] != 2 || outer->options[option] == 2;

@@ -141,9 +141,11 @@ static void change_total_and_gpus(struct ledger_header *header, const struct lim
 /* Limits that an older release can express must hash as they do there, since both may share a ledger. */
 static uint64_t limits_hash(const struct limits *limits)
 {
-    return hash_bytes(limits, limits->total || limits->allowed.is_given ? sizeof *limits
-                              : limits_give_reserve(limits)             ? offsetof(struct limits, total)
-                                                                        : offsetof(struct limits, reserve));
+    size_t size = limits->idle_suspend                        ? sizeof *limits
+                  : limits->total || limits->allowed.is_given ? offsetof(struct limits, idle_suspend)
+                  : limits_give_reserve(limits)               ? offsetof(struct limits, total)
+                                                              : offsetof(struct limits, reserve);
+    return hash_bytes(limits, size);
 }
 
 static void change_compute(struct ledger_header *header, const struct limits *limits,
@@ -235,6 +237,8 @@ bool ledger_change_limits(struct ledger *ledger, const struct limits *limits, en
     }
     if (overrides(change, header->options[OPTION_PRIORITY], limits->options[OPTION_PRIORITY]))
         header->options[OPTION_PRIORITY] = limits->options[OPTION_PRIORITY];
+    if (overrides(change, header->schedule.idle_suspend, limits->idle_suspend))
+        header->schedule.idle_suspend = limits->idle_suspend;
     uint32_t old_share = header->compute;
     change_compute(header, limits, change);
     change_total_and_gpus(header, limits, change);
@@ -264,6 +268,7 @@ void ledger_read_limits(const struct ledger *ledger, struct limits *limits)
     reserve_from_limits(&limits->reserve, &reserved);
     limits->reserve.max = header->placement.max_reserve;
     limits->total = header->total & ~LIMIT_NONE;
+    limits->idle_suspend = (uint64_t)ledger_idle_suspend(ledger);
     if (header->allowed.is_given)
         limits->allowed = header->allowed;
     limits->allowed.count = min_u64(limits->allowed.count, GPU_LIMITS_MAX);

@@ -253,7 +253,10 @@ uint64_t reservation_shortfall(uint64_t reserved, uint64_t used, uint64_t held)
 
 const char *quota_state_name(const struct quota_snapshot *quota)
 {
-    return quota->is_waiting ? "waiting" : quota->active ? "running" : "ended";
+    return quota->is_waiting     ? "waiting"
+           : quota->is_suspended ? "suspended"
+           : quota->active       ? "running"
+                                 : "ended";
 }
 
 double share_on_gpu(const struct gpu_snapshot *gpu)

@@ -46,6 +46,21 @@ const char *record_state_name(const struct record *record)
     return record_is_queued(&record->header) ? "waiting" : "running";
 }
 
+const struct record *find_waking_record(const struct record_list *list, uint64_t identity, size_t *place)
+{
+    int64_t now = clock_host_ns();
+    *place = 0;
+    for (const struct record *record = list->items;
+         record < list->items + list->count && record_is_queued(&record->header); record++) {
+        if (record_is_stopped(&record->header, now))
+            continue;
+        ++*place;
+        if (record->header.flags & RECORD_IS_WAKING && record->header.quota == identity)
+            return record;
+    }
+    return NULL;
+}
+
 struct wish_text record_wish(const struct record_header *header, const struct record_gpu *gpus)
 {
     struct wish_text wish;

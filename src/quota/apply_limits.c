@@ -25,6 +25,7 @@ static struct limits overlay(const struct limits *stored, const struct limits *g
     if (!limits_give_reserve(given))
         result.reserve = stored->reserve;
     result.memory = result.memory ? result.memory : stored->memory;
+    result.idle_suspend = result.idle_suspend ? result.idle_suspend : stored->idle_suspend;
     result.headroom = result.headroom ? result.headroom : stored->headroom;
     for (int option = 0; option < OPTIONS_MAX; option++)
         result.options[option] = result.options[option] ? result.options[option] : stored->options[option];
@@ -140,6 +141,8 @@ static void check_linked(const struct ledger *ledger, const struct limits *given
         limits_copy_compute(&wanted, given);
     if (given->options[OPTION_PRIORITY])
         wanted.options[OPTION_PRIORITY] = given->options[OPTION_PRIORITY];
+    if (given->idle_suspend)
+        wanted.idle_suspend = given->idle_suspend;
     if (!limits_are_within(&stored, &wanted))
         warn_of_kept_limits(ledger, given, "inside gpuquota run, only another gpuquota run makes a quota");
 }

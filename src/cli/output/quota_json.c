@@ -123,6 +123,8 @@ void json_limits(struct json *json, const struct limits *limits)
     json_share(json, limits->compute);
     json_text(json, "compute_policy",
               option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
+    json_number(json, "idle_suspend_seconds",
+                limits->idle_suspend ? (double)limits->idle_suspend / SECOND : NAN);
     json_text(json, "mode", option_word(OPTION_MODE, limits->options[OPTION_MODE]));
     json_text(json, "managed", option_word(OPTION_MANAGED, limits->options[OPTION_MANAGED]));
 }

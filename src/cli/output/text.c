@@ -45,6 +45,8 @@ void print_limits(FILE *out, const struct limits *limits)
                 option_word(OPTION_COMPUTE_POLICY, limits->options[OPTION_COMPUTE_POLICY]));
     if (limits->options[OPTION_PRIORITY])
         fprintf(out, ", priority %s", priority_word(limits->options[OPTION_PRIORITY]));
+    if (limits->idle_suspend)
+        fprintf(out, ", idle suspend %s", exact_duration_text(limits->idle_suspend).text);
     if (limits->options[OPTION_MODE] == MODE_WARN)
         fputs(", only warns", out);
 }

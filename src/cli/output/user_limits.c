@@ -20,6 +20,7 @@ enum column {
     RESERVE, /* from here on, a column is left out if nobody has a value in it */
     MAX_RESERVE,
     MAX_PRIORITY,
+    IDLE_SUSPEND,
     HEADROOM,
     MODES,
     SECTIONS,
@@ -31,7 +32,7 @@ struct line {
 };
 
 static const struct line heading = {{"USER", "PER GPU", "TOTAL", "GPUS", "COMPUTE", "RESERVE", "MAX RESERVE",
-                                     "MAX PRIORITY", "HEADROOM", "MODES", "FROM"}};
+                                     "MAX PRIORITY", "IDLE SUSPEND", "HEADROOM", "MODES", "FROM"}};
 
 #define SET(line, column, ...) str_format((line)->cells[column], sizeof(line)->cells[column], __VA_ARGS__)
 
@@ -66,6 +67,7 @@ static void set_limits(struct line *line, const struct limits *limits)
     SET(line, TOTAL, "%s", limits->total ? size_text(limits->total).text : "");
     SET(line, GPUS, "%s", allowed_gpus_text(&limits->allowed).text);
     SET(line, COMPUTE, "%s", limits->compute ? share_text(limits->compute).text : "");
+    SET(line, IDLE_SUSPEND, "%s", limits->idle_suspend ? exact_duration_text(limits->idle_suspend).text : "");
     SET(line, HEADROOM, "%s",
         limits->headroom && limits_have_any(limits) ? size_text(limits->headroom).text : "");
     if (limits_have_any(limits))

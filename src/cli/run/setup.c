@@ -33,6 +33,7 @@ static void take_defaults(const struct cli_context *caller, struct settings *fla
         limits_copy_memory(&defaults.limits, &(struct limits){0});
         limits_copy_compute(&defaults.limits, &(struct limits){0});
         defaults.limits.reserve = (struct reserve){0};
+        defaults.limits.idle_suspend = 0;
     }
     config_apply_locks(config, flags);
     settings_default_to(flags, &defaults);
@@ -99,6 +100,8 @@ static const char *difference(const struct limits *wanted, const struct limits *
     if (wanted->options[OPTION_PRIORITY] && priority_or_normal(wanted->options[OPTION_PRIORITY]) !=
                                                 priority_or_normal(live->options[OPTION_PRIORITY]))
         return "priority";
+    if (wanted->idle_suspend && (wanted->idle_suspend & ~LIMIT_NONE) != live->idle_suspend)
+        return "--idle-suspend";
     if (wanted->headroom && wanted->headroom != live->headroom)
         return "headroom";
     for (int option = 0; option < OPTION_TIMING; option++)
@@ -144,6 +147,7 @@ static bool set_environment(const char *link, const char *ledger, struct error *
     unsetenv("GPUQUOTA_RESERVE");
     unsetenv("GPUQUOTA_COMPUTE");
     unsetenv("GPUQUOTA_PRIORITY");
+    unsetenv("GPUQUOTA_IDLE_SUSPEND");
     return done || fail(error, "no memory for the command's environment");
 }
 

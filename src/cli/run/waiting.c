@@ -11,6 +11,8 @@
 #include "node/proc.h"
 #include "util/math.h"
 
+#define WAKE_SILENCE (300 * MILLISECOND) /* a wake that finds room also passes through the queue */
+
 enum {
     HOLDERS_SHOWN = 6
 };
@@ -25,34 +27,63 @@ static bool owns_the_terminal(void)
            sigaction(SIGINT, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
 }
 
-void waiting_line_show(struct waiting_line *line, struct queue *queue)
+static bool is_due(struct waiting_line *line, int64_t waited)
 {
-    const struct own_record *record = queue->record;
-    int64_t now = clock_host_ns(), waited = now - record->header.queued_at;
+    int64_t now = clock_host_ns();
     if (now < line->due)
-        return;
-    bool is_live = owns_the_terminal();
+        return false;
     line->due = now + SECOND - waited % SECOND;
-    if (!is_live && line->was_shown) {
-        line->is_on_screen = false;
-        return;
-    }
-    char text[256];
-    str_format(text, sizeof text, "waiting for %s; place %zu in the queue",
-               record_wish(&record->header, record->gpus).text, queue->place);
+    if (owns_the_terminal() || !line->was_shown)
+        return true;
+    return line->is_on_screen = false;
+}
+
+static void show(struct waiting_line *line, const char *name, const char *text, int64_t waited)
+{
     line->was_shown = true;
-    line->is_on_screen = is_live;
-    if (!is_live) {
-        log_msg("%s is %s", record->header.name, text);
+    line->is_on_screen = owns_the_terminal();
+    if (!line->is_on_screen) {
+        log_msg("%s is %s", name, text);
         return;
     }
-    queue_keep_place_current(queue);
     char whole[300];
     struct winsize size = {0};
     ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
     str_format(whole, sizeof whole, "gpuquota: %s (%s)", text, duration_text(waited).text);
     fprintf(stderr, "\r%.*s\033[K", size.ws_col ? size.ws_col - 1 : 79,
             whole); /* a wrapped line would scroll */
+}
+
+void waiting_line_show(struct waiting_line *line, struct queue *queue)
+{
+    const struct own_record *record = queue->record;
+    int64_t waited = clock_host_ns() - record->header.queued_at;
+    if (!is_due(line, waited))
+        return;
+    char text[256];
+    str_format(text, sizeof text, "waiting for %s; place %zu in the queue",
+               record_wish(&record->header, record->gpus).text, queue->place);
+    show(line, record->header.name, text, waited);
+    if (line->is_on_screen)
+        queue_keep_place_current(queue);
+}
+
+/* The record in the queue may be that of a quota around this one, or inside it. */
+void waiting_line_show_wake(struct waiting_line *line, const char *name, uint64_t identity, int64_t waited)
+{
+    if (waited < WAKE_SILENCE || !is_due(line, waited))
+        return;
+    struct record_list records;
+    size_t place;
+    char text[256] = "waiting for room to wake";
+    records_read_node_dir(&records);
+    const struct record *record = find_waking_record(&records, identity, &place);
+    if (record)
+        str_format(text, sizeof text, "waiting to wake, for %s; place %zu in the queue",
+                   record_wish(&record->header, record->gpus).text, place);
+    if (record ? record->header.state == RECORD_WAITING : waited > 10 * WAKE_SILENCE)
+        show(line, name, text, waited);
+    records_free(&records);
 }
 
 void waiting_line_end(struct waiting_line *line)
