@@ -71,7 +71,7 @@ static void *target_for(const struct import *import, void *context)
     if (pass->only_gates)
         return is_cuda_function(name) ? stub_for(import->value) : NULL;
     if (!import->can_go_by_name)
-        return NULL;
+        return pass->forwards_cuda && import->value ? main_cuda_function(name) : NULL;
     if (strcmp(name, "dlsym") == 0 || strcmp(name, "dlvsym") == 0 || strcmp(name, "dlmopen") == 0 ||
         (strcmp(name, "ioctl") == 0 && is_nvidia_library(pass->patched->l_name)))
         return libc_dlsym(RTLD_DEFAULT, name);

@@ -41,7 +41,7 @@ static bool find_process_obstacle(struct error *reason)
     if (!obstacle && !stubs_are_complete())
         obstacle = "has CUDA calls that gpuquota cannot intercept";
     if (!obstacle && !cuda_symbol("cuCheckpointProcessCheckpoint"))
-        obstacle = "uses a driver that cannot checkpoint it; that takes 570 or later, and 595 on Arm";
+        obstacle = OLD_DRIVER;
     return obstacle && blame_process(reason, "%s", obstacle);
 }
 

@@ -79,6 +79,8 @@ static enum lock_result lock_process(struct member *member, const struct suspend
         }
         if (result == CUDA_SUCCESS)
             return LOCK_DONE;
+        if (result == CUDA_ERROR_NOT_SUPPORTED && blame_process(reason, OLD_DRIVER))
+            return LOCK_FAILED;
         if (result != CUDA_ERROR_NOT_READY) {
             blame_process(reason, "cannot be locked by the driver (CUDA error %d)", result);
             return LOCK_FAILED;
