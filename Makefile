@@ -80,7 +80,7 @@ fuzz:
 	tests/fuzz/run 60
 
 bench: all
-	@missed=0; for bench in "overhead.py $(if $(PRELOAD),--preload $(PRELOAD))" reserve.py share.py priority.py scale.py metrics.py queue_latency.py; do \
+	@missed=0; for bench in "overhead.py $(if $(PRELOAD),--preload $(PRELOAD))" reserve.py share.py priority.py scale.py metrics.py queue_latency.py suspend.py; do \
 		$(GPU_PYTHON) bench/$$bench || missed=1; done; exit $$missed
 
 lint: tests

@@ -3,6 +3,7 @@
 BUILD_DIR         the build folder (default: build)
 GPU_TEST_RESULTS  a file to which each test adds a line of figures
 GPU_TEST_TIMEOUT  seconds that a workload may take over one command (default: 60)
+GPU_TEST_SUSPENDS how often the training is suspended (default: 50)
 """
 import itertools
 from pathlib import Path
@@ -39,6 +40,7 @@ def pytest_runtest_makereport(item):
     machine = getattr(item, "funcargs", {}).get("machine")
     if report.failed and isinstance(machine, GpuMachine):
         report.sections.append(("stderr of the workloads", machine.logs()))
+        report.sections.append(("status of the quotas", machine.statuses()))
 
 
 @pytest.fixture(scope="session")

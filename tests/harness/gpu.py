@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -142,6 +143,14 @@ class GpuMachine:
     def logs(self):
         return "".join(f"--- {' '.join(workload.process.args)}\n{text[-1500:]}" for workload in self.workloads
                        if (text := workload.log.read_text(errors="replace")))
+
+    def statuses(self):
+        """For the report of a failed test."""
+        try:
+            result = run(CLI, "status", "--json", env=self.environment, timeout=10)
+        except subprocess.TimeoutExpired as error:
+            return str(error)
+        return " ".join(result.stdout.split()) + result.stderr
 
     def close(self):
         for workload in self.workloads:

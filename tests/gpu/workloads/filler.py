@@ -27,6 +27,19 @@ class Filler:
                 taken += size
         return {"bytes": taken}
 
+    def leave(self, room):
+        """Fills the card but for `room` bytes, and less than 2 MiB more."""
+        for size in (MIB << shift for shift in range(15, 0, -1)):
+            while self.cuda.free_bytes() - size >= room and self.gets(size):
+                pass
+        return {"free": self.cuda.free_bytes()}
+
+    def borrow(self, count, size):
+        self.borrowed = [self.cuda.allocate(size) for _ in range(count)]
+
+    def give_one_back(self):
+        self.cuda.call("cuMemFree_v2", self.borrowed.pop())
+
     def retry(self, mebibytes, pause_ms):
         self.tries, self.won, self.goes_on = 0, 0, True
         self.thread = threading.Thread(target=self.keep_asking, args=(mebibytes * MIB, pause_ms / 1000))

@@ -136,7 +136,10 @@ static void send_answer()
 int main()
 {
     send_answer();
-    for (std::string line; std::getline(std::cin, line); send_answer())
+    for (std::string line; std::getline(std::cin, line); send_answer()) {
+        if (line == "return")
+            return 0; // through the runtime's exit handlers
         obey(line);
+    }
     _exit(0); // a background thread may still be launching
 }

@@ -1,6 +1,7 @@
 """The command loop of the Python workloads. It speaks the protocol of workload.cuh."""
 import json
 import os
+import select
 import sys
 import traceback
 
@@ -16,6 +17,14 @@ def obey(workload, line):
     except Exception as error:  # the test decides whether this is the error it expects
         traceback.print_exc()
         return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+
+
+def told_to_stop():
+    """For a command that goes on until the next line comes. That line gets no answer of its own."""
+    if not select.select([sys.stdin], [], [], 0)[0]:
+        return False
+    sys.stdin.readline()
+    return True
 
 
 def serve(workload):
