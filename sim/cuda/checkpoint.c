@@ -2,6 +2,7 @@
  * the gate closed and does their work. It moves memory without the library's lock, so that the calls that
  * work meanwhile are not delayed; those touch nothing that it changes. */
 #include "memory.h"
+#include "kernel/kernel.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -107,6 +108,8 @@ static result checkpoint_process(void)
 static result rebuild(void)
 {
     TRY(reopen_driver());
+    if (test_control("GPUSIM_RESTORE_REFUSALS"))
+        gpusim_fail_next((uint32_t)test_control("GPUSIM_RESTORE_REFUSALS"));
     TRY(visit_objects(TYPE_CONTEXT, context_resume));
     TRY(visit_objects(TYPE_BLOCK, block_resume));
     take_time("GPUSIM_RESTORE_MS");

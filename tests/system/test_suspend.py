@@ -135,7 +135,7 @@ def test_priority_holds_after_a_wake(machine):
 
     def slices():
         job("cuda.launch(kernel, 1000, stream)")
-        return [group["timeslice_us"] for group in machine.gpu()["channel_groups"]]
+        return [context["slice_us"] for context in machine.gpu()["contexts"]]
     assert poll(slices, [16].__eq__) == [16]
     suspend(machine), resume(machine)
     assert poll(slices, [16].__eq__) == [16]
@@ -204,7 +204,7 @@ def test_requests_that_fail_during_the_restore_are_repeated(machine):
     """The reservation covers the restore, so it takes a driver that refuses memory which it has."""
     job = machine.job("2G")
     fill(job)
-    job("os.environ['GPUSIM_RESTORE_REFUSALS'] = '1'")
+    job("os.environ['GPUSIM_RESTORE_REFUSALS'] = '2000'")
     suspend(machine), resume(machine)
     assert job("intact()") and machine.agreed() == SMALL and machine.account()["driver_failures"] == 0
 
