@@ -34,7 +34,7 @@ static bool list_gpus(struct size_list *list, const struct ledger *ledger, const
         if (!ledger_gpu_id(ledger, entry, &id) || ledger_gpu_is_closed(ledger, &id))
             continue;
         ledger_totals(ledger, entry, &totals);
-        if (ledger_reserved(ledger, entry) ||
+        if (ledger_reserved(ledger, entry) || ledger_gave_up_reservation(ledger, entry) ||
             (amounts->memory & ~LIMIT_NONE && (ledger_is_placed(ledger) || totals.peak)))
             add_gpu(list, &id);
     }
@@ -146,7 +146,7 @@ static bool resize_and_store(struct reservation_set *set, const struct limits *c
     struct limits amounts = reserve_as_limits(&change->reserve);
     struct error ignored;
     size_t failed;
-    if (!reservation_set_open(set, error) || !list_gpus(&after, set->hierarchy.levels, &amounts, error))
+    if (!list_gpus(&after, set->hierarchy.levels, &amounts, error))
         return false;
     before = grown = after;
     for (size_t i = 0; i < after.count; i++) {
@@ -167,13 +167,63 @@ static bool resize_and_store(struct reservation_set *set, const struct limits *c
     return is_stored;
 }
 
+/* The quota takes the memory when it wakes, and would wait for ever for more than it can have. */
+static bool store_for_waking(struct reservation_set *set, const struct limits *change, struct error *error)
+{
+    static struct size_list before, after;
+    struct ledger *ledger = set->hierarchy.levels;
+    struct limits amounts = reserve_as_limits(&change->reserve);
+    if (!list_gpus(&after, ledger, &amounts, error))
+        return false;
+    before = after;
+    for (size_t i = 0; i < after.count; i++) {
+        const struct gpu_id *id = &after.items[i].gpu;
+        uint64_t most = hierarchy_parent_limit(&set->hierarchy, 0, id);
+        int entry = ledger_find_gpu(ledger, id);
+        before.items[i].bytes =
+            entry >= 0 && ledger_gave_up_reservation(ledger, entry) ? ledger_reserve(ledger, id, most) : 0;
+        if (!find_size(set, change, before.items[i].bytes, &after.items[i], error))
+            return false;
+        if (after.items[i].bytes > max_u64(most, before.items[i].bytes))
+            return fail(error, "%s can never fit: the quota %s can have at most %s on %s",
+                        size_text(after.items[i].bytes).text, quota_label(ledger->path).text,
+                        size_text(most).text, gpu_label(id).text);
+    }
+    struct limits complete = with_lowered_reserve(ledger, change, &before, &after);
+    if (!store(ledger, &complete, error))
+        return false;
+    for (size_t i = 0; i < after.count; i++) {
+        int entry = ledger_add_gpu(ledger, &after.items[i].gpu);
+        if (entry >= 0)
+            ledger_note_given_up(ledger, entry, after.items[i].bytes != 0);
+    }
+    return true;
+}
+
+/* The quota may wake, or be suspended, at any point of this. */
+static bool change_reserve(struct reservation_set *set, const struct limits *change, struct error *error)
+{
+    const struct ledger *ledger = set->hierarchy.levels;
+    if (ledger_has_suspension_flag(ledger, SUSPENSION_GAVE_UP)) {
+        bool is_stored = store_for_waking(set, change, error);
+        if (!is_stored || ledger_has_suspension_flag(ledger, SUSPENSION_GAVE_UP))
+            return is_stored;
+    }
+    if (!resize_and_store(set, change, error))
+        return false;
+    struct swap_room room = reservation_set_swap_room(set);
+    if (ledger_has_suspension_flag(ledger, SUSPENSION_GAVE_UP))
+        swap_room_settle(&room);
+    return true;
+}
+
 bool change_limits_and_reserve(struct ledger *ledger, const struct limits *change, struct error *error)
 {
     static struct reservation_set set;
     if (!limits_give_reserve(change) && !(limits_have_memory(change) && ledger_wants_reserve(ledger)))
         return store(ledger, change, error);
     set.path = ledger->path;
-    bool is_changed = resize_and_store(&set, change, error);
+    bool is_changed = reservation_set_open(&set, error) && change_reserve(&set, change, error);
     reservation_set_close(&set);
     return is_changed;
 }

@@ -125,7 +125,7 @@ static void add_quota(struct overview *overview, const struct found_quota *quota
         if (!card)
             continue;
         mark_metered(card, quota, gpu);
-        if (snapshot->active && card->is_listed && gpu->limit != NO_LIMIT &&
+        if (snapshot->active && !snapshot->is_suspended && card->is_listed && gpu->limit != NO_LIMIT &&
             !is_inside_a_limit(quota, &gpu->id))
             card->committed += min_u64(gpu->limit, card->device.id.size);
     }
@@ -163,7 +163,8 @@ static void add_reservations(struct overview *overview, struct gpu_state *card)
     }
     for (const struct record *record = records->items; record < records->items + records->count; record++) {
         const struct record_gpu *gpu = overview_record_gpu(overview, record, id);
-        card->reservations.waiting += record_is_queued(&record->header) && record_gpu(record, id);
+        card->reservations.waiting += record_is_queued(&record->header) &&
+                                      !(record->header.flags & RECORD_IS_WAKING) && record_gpu(record, id);
         if (gpu)
             nested_sum_add(
                 &sum, record->header.quota, record->header.scope,

@@ -22,14 +22,14 @@ struct unmetered_process {
 /* Sums over all users, with nested reservations counted once. */
 struct card_reservations {
     uint64_t reserved, held;
-    size_t waiting; /* jobs that this GPU would suit */
+    size_t waiting; /* jobs that have yet to start, and that this GPU would suit */
 };
 
 struct gpu_state {
     struct nvml_gpu device;
     bool is_listed;  /* by the driver; else a ledger names it, and only its id is known */
     int utilization; /* percent, or -1 */
-    /* The limits of the active quotas that use it, less those inside another limit. */
+    /* The limits of the active quotas that use it, less those that are suspended or inside another limit. */
     uint64_t committed;
     struct card_reservations reservations;
     bool hides_processes; /* NVML does not list them, so unmetered ones are unknown */

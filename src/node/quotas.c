@@ -251,6 +251,15 @@ uint64_t reservation_shortfall(uint64_t reserved, uint64_t used, uint64_t held)
     return missing >= 4 * MIB ? missing : 0;
 }
 
+bool has_member_in_state(const struct quota_snapshot *quota, enum member_state first, enum member_state last)
+{
+    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
+        for (size_t i = 0; i < gpu->process_count; i++)
+            if (gpu->processes[i].member_state >= first && gpu->processes[i].member_state <= last)
+                return true;
+    return false;
+}
+
 const char *quota_state_name(const struct quota_snapshot *quota)
 {
     return quota->is_waiting     ? "waiting"

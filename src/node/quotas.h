@@ -97,6 +97,9 @@ bool gpu_was_used(const struct gpu_snapshot *gpu);
 /* The part of a reservation that is neither used nor held, because another program has taken it. */
 uint64_t reservation_shortfall(uint64_t reserved, uint64_t used, uint64_t held);
 
+/* Whether one of its processes is in this range of states. */
+bool has_member_in_state(const struct quota_snapshot *quota, enum member_state first, enum member_state last);
+
 const char *quota_state_name(const struct quota_snapshot *quota);
 
 /* The quota's compute share of the GPU, from 0 to 1; NaN if it has none. */

@@ -43,7 +43,20 @@ bool record_is_named(const struct record *record, const char *name)
 
 const char *record_state_name(const struct record *record)
 {
-    return record_is_queued(&record->header) ? "waiting" : "running";
+    return record_is_queued(&record->header)            ? "waiting"
+           : record->header.flags & RECORD_IS_SUSPENDED ? "suspended"
+                                                        : "running";
+}
+
+int64_t record_active_at(const struct record *record)
+{
+    int64_t latest = 0;
+    for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
+        if (gpu->used && !gpu->active_at)
+            return 0;
+        latest = max_i64(latest, gpu->active_at * SECOND);
+    }
+    return latest;
 }
 
 const struct record *find_waking_record(const struct record_list *list, uint64_t identity, size_t *place)
@@ -66,9 +79,9 @@ struct wish_text record_wish(const struct record_header *header, const struct re
     struct wish_text wish;
     struct short_text where = header->gpu_count ? gpu_label(&gpus->id) : (struct short_text){"no GPU"};
     uint64_t most = 0;
-    bool is_exclusive = false, varies = false;
+    bool is_exclusive = false, varies = false, is_waking = header->flags & RECORD_IS_WAKING;
     for (size_t i = 0; i < header->gpu_count; i++) {
-        most = max_u64(most, gpus[i].reserved);
+        most = max_u64(most, saturating_sub(gpus[i].reserved, is_waking ? gpus[i].used : 0));
         varies |= gpus[i].reserved != gpus->reserved;
         is_exclusive |= gpus[i].flags & RECORD_GPU_EXCLUSIVE;
     }
@@ -79,8 +92,8 @@ struct wish_text record_wish(const struct record_header *header, const struct re
     if (is_exclusive)
         str_format(wish.text, sizeof wish.text, "sole use of %s", where.text);
     else
-        str_format(wish.text, sizeof wish.text, "%s%s on %s", varies ? "up to " : "",
-                   most ? size_text(most).text : "a place", where.text);
+        str_format(wish.text, sizeof wish.text, "%s%s on %s%s", varies ? "up to " : "",
+                   most ? size_text(most).text : "a place", where.text, is_waking ? " to wake" : "");
     return wish;
 }
 

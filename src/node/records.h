@@ -16,13 +16,17 @@ struct quota_name record_label(const struct record *record);
 /* Whether it has this name or label, and --user includes it. */
 bool record_is_named(const struct record *record, const char *name);
 
-/* "waiting" or "running". */
+/* "waiting", "suspended" or "running". */
 const char *record_state_name(const struct record *record);
+
+/* As snapshot_active_at. */
+int64_t record_active_at(const struct record *record);
 
 /* The first place that the suspended quota with this identity has in the queue, from 1; or NULL. */
 const struct record *find_waking_record(const struct record_list *list, uint64_t identity, size_t *place);
 
-/* What a waiter asks for: "10 GiB on GPU 0", "10 GiB on 2 of 8 GPUs" or "sole use of 1 of 8 GPUs". */
+/* What a waiter asks for: "10 GiB on GPU 0", "10 GiB on 2 of 8 GPUs" or "sole use of 1 of 8 GPUs". A
+ * suspended one asks for "10 GiB on GPU 0 to wake". */
 struct wish_text {
     char text[96];
 };

@@ -35,6 +35,12 @@ void scan_free(struct scan *scan);
 /* The label of the quota at this path, wherever it is. Only a container's takes a scan. */
 void label_of_quota(const char *path, char label[QUOTA_LABEL_MAX]);
 
+/* The label of the outermost quota around this one that awaits `resume`; false if there is none. */
+bool find_suspended_ancestor(const char *path, char label[QUOTA_LABEL_MAX]);
+
+/* Whether the quota lies in the one whose ledger has this identity, at any depth. */
+bool quota_is_inside(const struct found_quota *quota, uint64_t identity);
+
 /* NULL if the scan has not found the path. */
 const struct found_quota *scan_at_path(const struct scan *scan, const char *path);
 

@@ -111,3 +111,24 @@ void scan_link_parents(struct scan *scan)
         if (is_too_deep(scan->quotas[i]))
             scan->quotas[i]->parent = NULL;
 }
+
+bool quota_is_inside(const struct found_quota *quota, uint64_t identity)
+{
+    while ((quota = quota->parent))
+        if (quota->snapshot.identity == identity)
+            return true;
+    return false;
+}
+
+bool find_suspended_ancestor(const char *path, char label[QUOTA_LABEL_MAX])
+{
+    struct quota_list ancestors;
+    struct error ignored;
+    *label = '\0';
+    ancestors_read(&ancestors, path, &ignored);
+    for (size_t level = 1; level < ancestors.count; level++)
+        if (ancestors.items[level].awaits_resume)
+            label_of_quota(ancestors.items[level].path, label);
+    quotas_free(&ancestors);
+    return *label;
+}

@@ -21,7 +21,7 @@ enum {
 };
 
 ASSERT_SIZE(record_header, 216);
-ASSERT_SIZE(record_gpu, 80);
+ASSERT_SIZE(record_gpu, 88);
 ASSERT_OFFSET(own_record, gpus, sizeof(struct record_header));
 
 void record_init(struct own_record *record, const char *directory, const struct ledger *ledger)
@@ -108,7 +108,8 @@ static bool decode_gpus(struct record *record, const char *bytes)
     for (size_t i = 0; i < count; i++) {
         struct record_gpu *gpu = &record->gpus[i];
         memcpy(gpu, bytes + i * record->header.gpu_size, sizeof *gpu);
-        uint64_t *sizes[] = {&gpu->id.size, &gpu->reserved, &gpu->held, &gpu->used, &gpu->peak};
+        uint64_t *sizes[] = {&gpu->id.size, &gpu->reserved, &gpu->held,
+                             &gpu->used,    &gpu->peak,     &gpu->suspended};
         for (size_t j = 0; j < COUNT_OF(sizes); j++)
             *sizes[j] = min_u64(*sizes[j], BYTES_MAX);
         gpu->limit = gpu->limit > BYTES_MAX ? NO_LIMIT : gpu->limit;

@@ -45,6 +45,7 @@ struct record_gpu {
     uint64_t limit, reserved, held, used, peak;
     uint32_t flags;
     uint32_t active_at; /* gpu_snapshot's, in seconds and rounded up; 0 if unknown */
+    uint64_t suspended; /* what the job has moved to the host */
 };
 
 struct record_header {

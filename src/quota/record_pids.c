@@ -43,8 +43,9 @@ const struct record *record_of_process(const struct record_list *list, int32_t p
     struct task_state task;
     for (int depth = 0; depth < ANCESTORS_MAX && read_task(pid, &task); depth++, pid = task.parent)
         for (const struct record *record = list->items; record < list->items + list->count; record++)
-            if (pid == record->keeper_pid ||
-                (pid == record->pid && (depth == 0 || !(record->header.flags & RECORD_OF_PROCESS))))
+            if (!(record->header.flags & RECORD_IS_WAKING) &&
+                (pid == record->keeper_pid ||
+                 (pid == record->pid && (depth == 0 || !(record->header.flags & RECORD_OF_PROCESS)))))
                 return record;
     return NULL;
 }

@@ -184,7 +184,7 @@ def test_a_namespace_has_a_default_and_a_maximum_that_a_pod_cannot_soften(cluste
 
 def test_a_bad_annotation_stops_the_container_and_describe_says_why(cluster):
     cases = [("default", {"memory": "4"}, 'gpuquota.local/memory "4": it has no unit'),
-             ("default", {"memory": "1G", "idle-suspend": "10m"}, "idle-suspend is not supported"),
+             ("default", {"memory": "1G", "idle-suspend": "0"}, "to turn it off, write none"),
              ("default", {"memory": "15G"}, "above the namespace's maximum of 14G"),
              ("capped", {"priority": "high"}, "above the namespace's maximum of normal")]
     pods = start(*(Pod(cluster, f"bad-{number}", "fill-gpu", annotations, namespace)

@@ -1,4 +1,4 @@
-"""Every name that top shows works in status, set, explain and kill, on a host of several users."""
+"""Every name that top shows works in status, set, explain, suspend and kill, on a host of several users."""
 
 import pytest
 from harness import GIB

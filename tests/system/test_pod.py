@@ -22,6 +22,9 @@ def pod(annotations="", default="", maximum=""):
     (["", "", "priority=high"], {}),
     (["", "", "priority=normal"], {"priority": "normal"}),
     (["priority=none", "", "priority=normal"], {"priority": "normal"}),
+    (["idle-suspend=10m", "", "idle-suspend=1h"], {"idle-suspend": "10m"}),
+    (["idle-suspend=none", "idle-suspend=1h"], {"idle-suspend": "none"}),
+    (["", "", "idle-suspend=1h"], {"idle-suspend": "1h"}),
 ])
 def test_an_annotation_comes_before_the_default_and_that_before_the_maximum(sources, expected):
     settings = dict(line.split(" = ") for line in output(pod(*sources)).splitlines())
@@ -38,7 +41,9 @@ def test_an_annotation_comes_before_the_default_and_that_before_the_maximum(sour
     (["memory=" + "1" * 100], "longer than 63 bytes"),
     (["compute=0"], "from 1 to 100"),
     (["priority=urgent"], "gpuquota.local/priority"),
-    (["idle-suspend=10m"], "gpuquota.local/idle-suspend is not supported"),
+    (["idle-suspend=0"], 'gpuquota.local/idle-suspend "0"'),
+    (["idle-suspend=2h", "", "idle-suspend=1h"], "above the namespace's maximum of 1h"),
+    (["idle-suspend=none", "", "idle-suspend=1h"], "above the namespace's maximum of 1h"),
     (["mode=warn"], "gpuquota.local/mode is not supported"),
     (["memory=9G", "", "memory=8G"], "above the namespace's maximum of 8G"),
     (["memory=1%", "", "memory=8G"], "give a size"),

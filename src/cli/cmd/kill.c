@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "hami/read.h"
 #include "node/proc.h"
 #include "node/records.h"
 #include "node/scan.h"
@@ -134,21 +135,53 @@ static bool collect(int32_t pid, void *context)
     return true;
 }
 
+static bool asks_to_end(int number)
+{
+    return number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGQUIT;
+}
+
 /* A stopped process acts on a request to end only once it is continued. */
 static void signal_all(struct targets *targets)
 {
     int number = targets->signal;
-    bool asks_to_end = number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGQUIT;
     for (size_t round = 0, done = 0; round < (number == SIGKILL ? ROUNDS_MAX : 1); round++) {
         proc_walk("/proc", collect, targets);
         if (done == targets->count)
             return;
         for (; done < targets->count; done++) {
             targets->refused += kill(targets->signalled[done], number) != 0 && errno == EPERM;
-            if (asks_to_end)
+            if (asks_to_end(number))
                 kill(targets->signalled[done], SIGCONT);
         }
     }
+}
+
+static void let_next_call_wake(const struct quota_snapshot *quota)
+{
+    struct ledger ledger;
+    struct error ignored;
+    if (!quota->awaits_resume || !ledger_open(&ledger, locate_ledger(quota->path), NULL, &ignored))
+        return;
+    uint32_t desired = ledger_desired(&ledger);
+    if (desired_state(desired) == DESIRED_SUSPENDED)
+        ledger_change_desired(&ledger, desired, DESIRED_IDLE);
+    ledger_close(&ledger);
+}
+
+/* A signal's handler may need the GPU to save the job's state. One user's end wakes nobody else. */
+static void let_handlers_wake(const struct quota_list *list, uint32_t user)
+{
+    struct scan scan;
+    scan_quotas(&scan, &ctx->lookup.dirs);
+    for (const struct quota_snapshot *quota = list->items; quota < list->items + list->count; quota++) {
+        if (user != UNKNOWN_USER && is_machine_quota(quota))
+            continue;
+        let_next_call_wake(quota);
+        for (size_t i = 0; i < scan.count; i++)
+            if (quota_is_inside(scan.quotas[i], quota->identity))
+                let_next_call_wake(&scan.quotas[i]->snapshot);
+    }
+    scan_free(&scan);
 }
 
 static bool signal_quotas(const struct quota_list *list, const char *what, uint32_t user, int number,
@@ -157,6 +190,8 @@ static bool signal_quotas(const struct quota_list *list, const char *what, uint3
     struct targets targets = {list, user, .signal = number};
     records_read_with_pids(&targets.records);
     signal_all(&targets);
+    if (asks_to_end(number) && targets.count > targets.refused)
+        let_handlers_wake(list, user);
     records_free(&targets.records);
     free(targets.signalled);
     if (!targets.count)
@@ -221,9 +256,9 @@ const struct command kill_command = {
     .summary = "End a quota, waiting or running, by signalling all its processes.",
     .operands = OPERANDS_QUOTA,
     .usage = "[NAME]",
-    .notes =
-        NAME_NOTE "With --user and no NAME, it ends that user's processes in all their quotas. The command "
-                  "does not wait for the processes to end.",
+    .notes = NAME_NOTE
+    "With --user and no NAME, it ends that user's processes in all their quotas. The command "
+    "does not wait for the processes to end. A suspended job wakes if its signal handler uses the GPU.",
     .groups = {{&kill_options, 0}, {&lookup_options, 0}},
     .main = kill_main,
 };

@@ -17,12 +17,13 @@ enum key {
     RESERVE,
     COMPUTE,
     PRIORITY,
+    IDLE_SUSPEND,
     KEYS
 };
 
 static const char *const source_names[] = {"the annotation gpuquota.local/", "the namespace's default ",
                                            "the namespace's maximum "};
-static const char *const key_names[] = {"memory", "reserve", "compute", "priority"};
+static const char *const key_names[] = {"memory", "reserve", "compute", "priority", "idle-suspend"};
 
 struct value {
     char text[64];  /* "" if none was given */
@@ -35,10 +36,11 @@ struct pod {
 
 static uint64_t level_of(enum key key, const struct limits *limits)
 {
-    return key == MEMORY    ? limits->memory
-           : key == RESERVE ? limits->reserve.amount & ~LIMIT_NONE
-           : key == COMPUTE ? limits->compute
-                            : priority_or_normal(limits->options[OPTION_PRIORITY]);
+    return key == MEMORY         ? limits->memory
+           : key == RESERVE      ? limits->reserve.amount & ~LIMIT_NONE
+           : key == COMPUTE      ? limits->compute
+           : key == IDLE_SUSPEND ? limits->idle_suspend
+                                 : priority_or_normal(limits->options[OPTION_PRIORITY]);
 }
 
 static bool parse_value(struct value *value, enum key key, const char *origin, const char *text,
@@ -67,7 +69,8 @@ static bool parse_assignment(struct pod *pod, enum source source, const char *as
         if (strcmp(origin + strlen(source_names[source]), key_names[key]) == 0)
             return parse_value(&pod->values[source][key], key, origin,
                                assignment[length] ? assignment + length + 1 : "", error);
-    return fail(error, "%s is not supported; there are memory, reserve, compute and priority", origin);
+    return fail(error, "%s is not supported; there are memory, reserve, compute, priority and idle-suspend",
+                origin);
 }
 
 static bool check_maximum(const struct pod *pod, enum source source, enum key key, struct error *error)

@@ -56,8 +56,9 @@ static int queue_main(const struct command *command, int argc, char **argv)
 const struct command queue_command = {
     .name = "queue",
     .summary = "List the jobs of all users that wait for room, in order.",
-    .notes = "A job joins the queue with run --wait, and gpuquota kill takes it out. A stopped one keeps its "
-             "place, but is passed over until it is continued.",
+    .notes =
+        "A job joins the queue with run --wait, and gpuquota kill takes it out. A stopped one keeps its "
+        "place, but is passed over until it is continued. A suspended job queues here for the room to wake.",
     .groups = {{&json_option, 0}},
     .main = queue_main,
 };

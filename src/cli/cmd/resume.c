@@ -31,27 +31,12 @@ static void catch_interruptions(void)
     }
 }
 
-static bool is_asleep(const struct quota_snapshot *quota)
-{
-    bool asleep = quota->awaits_resume || quota->is_suspended;
-    for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)
-        for (size_t i = 0; i < gpu->process_count; i++)
-            asleep |= gpu->processes[i].member_state > MEMBER_RUNNING;
-    return asleep;
-}
-
 static bool check_enclosing_quotas(const struct target *target, struct error *error)
 {
-    struct quota_list ancestors;
-    struct error ignored;
-    char label[QUOTA_LABEL_MAX] = "";
-    ancestors_read(&ancestors, target->ledger.path, &ignored);
-    for (size_t level = 1; level < ancestors.count; level++)
-        if (ancestors.items[level].awaits_resume)
-            label_of_quota(ancestors.items[level].path, label);
-    quotas_free(&ancestors);
-    return !*label || fail(error, "%s stays suspended with the quota %s around it; resume that one",
-                           target->label, label);
+    char outer[QUOTA_LABEL_MAX];
+    return !find_suspended_ancestor(target->ledger.path, outer) ||
+           fail(error, "%s stays suspended with the quota %s around it; resume that one", target->label,
+                outer);
 }
 
 /* Returns whether there are any. */
@@ -61,10 +46,8 @@ static bool note_suspended_inner_quotas(const struct target *target)
     bool is_found = false;
     scan_quotas(&scan, &ctx->lookup.dirs);
     for (size_t i = 0; i < scan.count; i++) {
-        const struct found_quota *quota = scan.quotas[i], *outer = quota->parent;
-        while (outer && outer->snapshot.identity != target->ledger.identity)
-            outer = outer->parent;
-        if (!outer || !quota->snapshot.awaits_resume)
+        const struct found_quota *quota = scan.quotas[i];
+        if (!quota->snapshot.awaits_resume || !quota_is_inside(quota, target->ledger.identity))
             continue;
         log_msg("note: the quota %s inside %s was suspended by itself, and stays so until it is resumed",
                 quota->label, target->label);
@@ -211,7 +194,9 @@ static void tell_all(const struct quota_list *list)
 
 static bool resume_if_asleep(struct target *target, const struct quota_snapshot *quota, struct error *error)
 {
-    if (is_asleep(quota) || desired_state(target->desired) >= DESIRED_IDLE)
+    if (quota->awaits_resume || quota->is_suspended ||
+        has_member_in_state(quota, MEMBER_LOCKED, MEMBER_RESTORING) ||
+        desired_state(target->desired) >= DESIRED_IDLE)
         return resume(target, error);
     if (!check_enclosing_quotas(target, error))
         return false;

@@ -15,6 +15,7 @@
 #include "quota/apply_limits.h"
 #include "quota/paths.h"
 #include "util/file.h"
+#include "util/math.h"
 
 struct change {
     struct settings settings;
@@ -193,6 +194,19 @@ static void warn_of_priority(const struct quota_list *ancestors, uint32_t wanted
         log_msg("warning: an enclosing quota keeps the priority at %s", priority_word(outer));
 }
 
+static void warn_of_suspension(const struct quota_list *ancestors, const struct limits *change)
+{
+    uint64_t shortest = change->idle_suspend;
+    for (size_t level = 1; level < ancestors->count; level++)
+        if (ancestors->items[level].limits.idle_suspend)
+            shortest = min_u64(shortest, ancestors->items[level].limits.idle_suspend);
+    if (shortest < change->idle_suspend)
+        log_msg("warning: an enclosing quota still suspends it when it has been idle for %s",
+                exact_duration_text(shortest).text);
+    if (ancestors->items->is_suspended && (change->reserve.amount & ~LIMIT_NONE || change->reserve.gpu_count))
+        log_msg("note: the quota is suspended, and takes its reservation when it wakes");
+}
+
 static void print_result(const struct change *change, const struct quota_snapshot *quota)
 {
     if (change->as_json) {
@@ -223,6 +237,8 @@ static int set_main(const struct command *command, int argc, char **argv)
         warn_of_limits(&ancestors);
     if (done && change.settings.limits.options[OPTION_PRIORITY])
         warn_of_priority(&ancestors, change.settings.limits.options[OPTION_PRIORITY]);
+    if (done)
+        warn_of_suspension(&ancestors, &change.settings.limits);
     if (done)
         print_result(&change, ancestors.items);
     else

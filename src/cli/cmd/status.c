@@ -8,6 +8,7 @@
 #include "cli/history/recall.h"
 #include "cli/output/quota_json.h"
 #include "cli/output/record_json.h"
+#include "cli/output/suspension.h"
 #include "cli/output/text.h"
 #include "config/file_check.h"
 #include "node/proc.h"
@@ -42,7 +43,7 @@ static void print_name(const char *label, uint32_t owner, bool shows_owner, cons
 static const char *state_word(const struct quota_snapshot *quota)
 {
     if (quota->active)
-        return quota->is_waiting ? "waiting" : "active";
+        return quota->is_waiting || quota->is_suspended ? quota_state_name(quota) : "active";
     return is_users_quota(quota) || is_machine_quota(quota) ? "idle" : "ended";
 }
 
@@ -76,6 +77,8 @@ static void print_gpu(const struct gpu_snapshot *gpu)
         printf(", ");
         print_reservation(stdout, gpu);
     }
+    if (gpu->suspended)
+        printf(", %s on the host", size_text(gpu->suspended).text);
     if (gpu->driver_failures)
         printf(", %" PRIu64 " failed in the driver", gpu->driver_failures);
     if (gpu->overruns)
@@ -87,7 +90,7 @@ static void print_gpu(const struct gpu_snapshot *gpu)
     struct process_table table = {stdout, 4, .columns = COLUMN_USE};
     for (size_t i = 0; i < gpu->process_count; i++)
         if (gpu->processes[i].alive)
-            print_process(&table, &gpu->processes[i], "");
+            print_process(&table, &gpu->processes[i], suspension_remark(&gpu->processes[i]).text);
 }
 
 static void print_total(const struct quota_snapshot *quota)
@@ -100,19 +103,24 @@ static void print_total(const struct quota_snapshot *quota)
                size_text(quota->limits.total + quota->limits.headroom).text);
 }
 
-static void print_record(const struct record *record)
+static void print_record(const struct record *record, const struct record_list *records)
 {
     const struct record_header *header = &record->header;
     bool is_queued = record_is_queued(header);
     struct quota_name label = record_label(record);
     print_name(label.text, record->owner, strcmp(label.text, header->name) == 0,
-               is_queued ? "waiting" : "active");
+               is_queued || header->flags & RECORD_IS_SUSPENDED ? record_state_name(record) : "active");
     if (is_queued) {
         printf("wants %s\n", record_wish(header, record->gpus).text);
         return;
     }
     printf("PID %s; its ledger cannot be read from here\n",
            number_text(record_pid(record) ? record_pid(record) : -1).text);
+    size_t place;
+    const struct record *waking = find_waking_record(records, header->quota, &place);
+    if (waking && waking->owner == record->owner)
+        printf("  wants %s; place %zu in the queue\n", record_wish(&waking->header, waking->gpus).text,
+               place);
     for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + header->gpu_count; gpu++) {
         printf("  %s: %s", gpu_label(&gpu->id).text,
                header->flags & RECORD_OF_PROCESS ? "in use" : size_text(gpu->used).text);
@@ -122,6 +130,8 @@ static void print_record(const struct record *record)
             printf(", limit %s", size_text(gpu->limit).text);
         if (gpu->reserved)
             printf(", %s reserved", size_text(gpu->reserved).text);
+        if (gpu->suspended)
+            printf(", %s on the host", size_text(gpu->suspended).text);
         printf("\n");
     }
 }
@@ -169,6 +179,7 @@ static void print_text(const struct status *status)
         print_heading(status, quota);
         if (*quota->command)
             printf("  command: %s%s\n", quota->command, CUT_MARK(quota->command));
+        print_suspension(stdout, quota);
         print_wait(stdout, quota, &status->records);
         print_uncounted(stdout, quota);
         print_total(quota);
@@ -177,7 +188,7 @@ static void print_text(const struct status *status)
                 print_gpu(&quota->gpus[i]);
     }
     for (size_t i = 0; i < status->other_count; i++)
-        print_record(&status->records.items[status->others[i]]);
+        print_record(&status->records.items[status->others[i]], &status->records);
     if (!status->name)
         print_past_runs(list);
 }
@@ -225,7 +236,8 @@ static void add_others(struct status *status)
         name && str_is_number(name) ? record_of_process(records, (int32_t)strtol(name, NULL, 10)) : NULL;
     for (size_t i = 0; i < records->count; i++) {
         const struct record *record = &records->items[i];
-        size_t *added = lookup_includes(record->owner) && !scan_has_ledger(&status->scan, record) &&
+        size_t *added = lookup_includes(record->owner) && !(record->header.flags & RECORD_IS_WAKING) &&
+                                !scan_has_ledger(&status->scan, record) &&
                                 !quotas_include(&status->list, record->header.quota) &&
                                 (!name || record == by_pid || record_is_named(record, name)) &&
                                 !repeats_another(status, record)

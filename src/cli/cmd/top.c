@@ -8,9 +8,13 @@
 #include "cli/output/quota_json.h"
 #include "cli/output/record_json.h"
 #include "cli/top/keys.h"
+#include "cli/top/swaps.h"
 #include "config/env.h"
 #include "node/proc.h"
 #include "util/clock.h"
+#include "util/math.h"
+
+#define SWAP_CHECK_INTERVAL (200 * MILLISECOND)
 
 struct top {
     struct search_dirs dirs;
@@ -164,16 +168,25 @@ static bool print_readings(struct top *top)
     return false;
 }
 
+static int wait_for_key(int64_t due)
+{
+    return terminal_wait_for_key(
+        swaps_are_running() ? min_i64(due, clock_ns(CLOCK_MONOTONIC) + SWAP_CHECK_INTERVAL) : due);
+}
+
 static bool run_live(struct top *top)
 {
     static char frame[1 << 17]; /* written at once, so that nothing flickers */
     setvbuf(stdout, frame, _IOFBF, sizeof frame);
     terminal_enter();
     int64_t due = 0;
-    for (int key = KEY_TIMEOUT; key != KEY_HANGUP; key = terminal_wait_for_key(due)) {
+    for (int key = KEY_TIMEOUT; key != KEY_HANGUP; key = wait_for_key(due)) {
         top->screen.display.size = terminal_size();
+        if (key == KEY_TIMEOUT && top->screen.mode == SCREEN_LIST &&
+            swaps_report(top->screen.message, sizeof top->screen.message))
+            due = 0;
         /* A job may have ended since the last reading, and its name or PID gone to another. */
-        if (key_confirms_kill(&top->screen, key) || clock_ns(CLOCK_MONOTONIC) >= due) {
+        if (key_confirms(&top->screen, key) || clock_ns(CLOCK_MONOTONIC) >= due) {
             if (!refresh(top))
                 return false;
             due = clock_ns(CLOCK_MONOTONIC) + (top->interval ? (int64_t)(top->interval * SECOND) : SECOND);
@@ -219,7 +232,8 @@ static int top_main(const struct command *command, int argc, char **argv)
 const struct command top_command = {
     .name = "top",
     .summary = "Watch every GPU, quota and process, and those that no quota counts.",
-    .notes = "Keys: the arrows select a job, e explains it and K kills it, after asking; / filters, s sorts, "
+    .notes = "Keys: the arrows select a job, e explains it, z suspends or resumes it and K kills it, after "
+             "asking; / filters, s sorts, "
              "? shows all keys and q quits.",
     .groups = {{&top_options, 0},
                {&json_option, offsetof(struct top, as_json)},

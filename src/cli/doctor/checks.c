@@ -90,6 +90,29 @@ static bool check_platform(void)
     return report_check("platform", CHECK_OK, "this is not WSL, and MPS is not in use");
 }
 
+/* Only a machine that is set up to suspend gets a warning. */
+static void check_suspend(const struct nvml_gpu_list *gpus, unsigned long release)
+{
+#ifdef __aarch64__
+    const unsigned long oldest = 595;
+#else
+    const unsigned long oldest = 570;
+#endif
+    const struct effective_config *config = &ctx->config;
+    bool is_wanted = (config->environment.limits.idle_suspend & ~LIMIT_NONE) ||
+                     config->file.limits.idle_suspend || config->file.user.idle_suspend;
+    bool has_mig = false;
+    for (size_t i = 0; i < gpus->count; i++)
+        has_mig |= gpus->items[i].id.instance != 0;
+    if (release < oldest)
+        report_check("suspend", is_wanted ? CHECK_WARNING : CHECK_OK,
+                     "this driver cannot suspend jobs%s; that takes %lu or later",
+                     is_wanted ? ", so idle_suspend has no effect" : "", oldest);
+    else
+        report_check("suspend", CHECK_OK, "this driver can suspend jobs%s",
+                     has_mig ? ", except on MIG instances" : "");
+}
+
 static bool check_driver(void)
 {
     static struct nvml_gpu_list gpus;
@@ -109,11 +132,14 @@ static bool check_driver(void)
                             "NVIDIA driver %s has request layouts that are unknown; %d or later is needed",
                             version, OLDEST_KNOWN_DRIVER);
     if (release > NEWEST_KNOWN_DRIVER)
-        return report_check("driver", CHECK_WARNING,
-                            "NVIDIA driver %s is newer than this gpuquota knows (%d); the enforcement check "
-                            "shows whether it works",
-                            version, NEWEST_KNOWN_DRIVER);
-    return report_check("driver", CHECK_OK, "NVIDIA driver %s, whose request layouts are known", version);
+        report_check("driver", CHECK_WARNING,
+                     "NVIDIA driver %s is newer than this gpuquota knows (%d); the enforcement check "
+                     "shows whether it works",
+                     version, NEWEST_KNOWN_DRIVER);
+    else
+        report_check("driver", CHECK_OK, "NVIDIA driver %s, whose request layouts are known", version);
+    check_suspend(&gpus, release);
+    return true;
 }
 
 /* This process has not loaded CUDA, so only the preload library can define that function. */

@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include "node/proc.h"
+#include "node/records.h"
 #include "util/file.h"
+
+#define IDLE_AFTER (60 * SECOND)
 
 enum {
     COMMAND_SHOWN = 60
@@ -120,6 +123,25 @@ static struct quota_name job_argument(const struct failure_neighbour *neighbour)
     return name;
 }
 
+/* What the record of the job that a process is in says now. */
+struct job_state {
+    bool is_suspended;
+    int64_t idle; /* 0 if unknown */
+};
+
+static struct job_state read_job_state(int32_t pid)
+{
+    struct record_list records;
+    struct job_state state = {0};
+    records_read_with_pids(&records);
+    const struct record *record = record_of_process(&records, pid);
+    int64_t active_at = record ? record_active_at(record) : 0;
+    state.is_suspended = record && record->header.flags & RECORD_IS_SUSPENDED;
+    state.idle = active_at ? clock_ns(CLOCK_REALTIME) - active_at : 0;
+    records_free(&records);
+    return state;
+}
+
 /* A ledger can say anything of a PID, so what is about to be ended is described as the kernel knows it. */
 static void act_on_running(char *action, const struct failure_neighbour *recorded)
 {
@@ -129,11 +151,20 @@ static void act_on_running(char *action, const struct failure_neighbour *recorde
     *action = '\0';
     describe_neighbour(action, neighbour);
     bool is_reservation = neighbour->flags & NEIGHBOUR_IS_RESERVATION;
+    struct job_state job = read_job_state(visible_pid(&recorded->process));
+    if (job.is_suspended) {
+        APPEND(action, " has been suspended since, and holds no GPU memory now.");
+        return;
+    }
     APPEND(action, is_reservation ? " belongs to a job that is still running" : " is still running");
+    if (job.idle >= IDLE_AFTER)
+        APPEND(action, ", but has been idle for %s", duration_text(job.idle).text);
     if (neighbour->process.uid == UNKNOWN_USER)
         APPEND(action, ". /proc hides its owner, whom an administrator can find.");
     else if (neighbour->process.uid != geteuid() && geteuid() != 0)
         APPEND(action, ". Ask %s about it.", neighbour_user(neighbour).text);
+    else if (job.idle >= IDLE_AFTER && (is_reservation || neighbour->flags & NEIGHBOUR_IS_JOB))
+        APPEND(action, ". To move its job to host memory: gpuquota suspend %s", job_argument(neighbour).text);
     else if (is_reservation)
         APPEND(action, ". To release it: gpuquota set %s --reserve none", job_argument(neighbour).text);
     else if (neighbour->flags & NEIGHBOUR_IS_JOB)

@@ -1,5 +1,6 @@
 #include "cli/explain/explain.h"
 
+#include "cli/output/suspension.h"
 #include "cli/output/text.h"
 #include "util/clock.h"
 #include "util/math.h"
@@ -35,7 +36,7 @@ static void print_heading(const struct page *page, const struct quota_snapshot *
 {
     FILE *out = page->out;
     fprintf(out, "Quota %s (%s", quota_label(quota->path).text,
-            quota->active && !quota->is_waiting ? "active" : quota_state_name(quota));
+            quota->active && !quota->is_waiting && !quota->is_suspended ? "active" : quota_state_name(quota));
     if (quota->run_ended_at)
         fprintf(out, ", %s", wait_status_text(quota->wait_status).text);
     fprintf(out, ")%s%s%s\n", *quota->command ? ": " : "", quota->command, CUT_MARK(quota->command));
@@ -43,6 +44,7 @@ static void print_heading(const struct page *page, const struct quota_snapshot *
         return;
     struct record_list records;
     records_read_with_pids(&records);
+    print_suspension(out, quota);
     print_wait(out, quota, &records);
     records_free(&records);
     for (const struct gpu_snapshot *gpu = quota->gpus; gpu < quota->gpus + quota->gpu_count; gpu++)

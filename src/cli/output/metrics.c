@@ -57,6 +57,12 @@ static double total_limit(const struct series *s)
     return s->quota->limits.total ? (double)(s->quota->limits.total + s->quota->limits.headroom) : NAN;
 }
 
+static double idle_seconds(const struct series *s)
+{
+    int64_t active_at = snapshot_active_at(s->quota);
+    return active_at > 0 ? (double)max_i64(clock_ns(CLOCK_REALTIME) - active_at, 0) / SECOND : NAN;
+}
+
 static double live_processes(const struct series *s)
 {
     size_t count = 0;
@@ -104,6 +110,15 @@ static double longest_wait(const struct series *s)
 #define METRICS(M) \
     M(QUOTA, gpuquota_active, s->quota->active, "1 while a process is in the quota, 0 once it has ended.") \
     M(QUOTA, gpuquota_waiting, s->quota->is_waiting, "1 while the quota's command waits in the queue.") \
+    M(QUOTA, gpuquota_suspended, s->quota->is_suspended, "1 while the quota is suspended, or waits to wake.") \
+    M(QUOTA, gpuquota_waking, s->quota->is_waking, "1 while it waits for the room to wake, or is being restored.") \
+    M(QUOTA, gpuquota_idle_seconds, idle_seconds(s), "Time since the quota last used a GPU.") \
+    M(QUOTA, gpuquota_suspends_total, s->quota->suspends.count, "Times that the quota was moved to the host.") \
+    M(QUOTA, gpuquota_suspend_seconds_total, (double)s->quota->suspends.total_ns / SECOND, \
+      "Time spent on moving it to the host.") \
+    M(QUOTA, gpuquota_wakes_total, s->quota->wakes.count, "Times that the quota was moved back.") \
+    M(QUOTA, gpuquota_wake_seconds_total, (double)s->quota->wakes.total_ns / SECOND, \
+      "Time spent on moving it back.") \
     M(QUOTA, gpuquota_top_level, s->is_top_level, \
       "1 if no quota but the machine's encloses it, so that a sum by owner counts each byte once.") \
     M(QUOTA, gpuquota_total_memory_limit_bytes, total_limit(s), "The quota's limit on all GPUs together.") \
@@ -119,6 +134,8 @@ static double longest_wait(const struct series *s)
     M(QUOTA_GPU, gpuquota_memory_held_bytes, s->gpu->held, "The unused part of that, which is kept for it.") \
     M(QUOTA_GPU, gpuquota_memory_shortfall_bytes, reservation_shortfall(s->gpu->reserved, s->gpu->used, s->gpu->held), \
       "The part of the reservation that another program has taken.") \
+    M(QUOTA_GPU, gpuquota_memory_suspended_bytes, s->gpu->suspended, \
+      "Memory that the quota's suspended processes have moved from the GPU to the host.") \
     M(QUOTA_GPU, gpuquota_memory_context_bytes, s->gpu->bytes[KIND_CONTEXT], \
       "The part in use for contexts and the runtime.") \
     M(QUOTA_GPU, gpuquota_memory_data_bytes, s->gpu->bytes[KIND_DATA], "The part in use for data.") \
@@ -141,7 +158,7 @@ static double longest_wait(const struct series *s)
     M(CARD, gpuquota_card_memory_size_bytes, s->card->device.id.size, "Memory that the card can hand out.") \
     M(CARD, gpuquota_card_memory_used_bytes, known(gpu_state_used(s->card)), "Memory in use on the card.") \
     M(CARD, gpuquota_card_memory_committed_bytes, s->card->committed, \
-      "The sum of the limits of the active quotas that use the card, with nested ones counted once.") \
+      "The sum of the limits of the active quotas that use the card, without nested and suspended ones.") \
     M(CARD, gpuquota_card_memory_reserved_bytes, s->card->reservations.reserved, \
       "The sum of all users' reservations, with nested ones counted once.") \
     M(CARD, gpuquota_card_memory_held_bytes, s->card->reservations.held, \

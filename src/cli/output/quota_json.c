@@ -53,6 +53,7 @@ static void json_process(struct json *json, const struct process_snapshot *proce
     json_bool(json, "alive", process->alive);
     json_count(json, "used_bytes", process->used);
     json_count(json, "peak_bytes", process->peak);
+    json_count(json, "suspended_bytes", process->suspended);
     json_kinds(json, process->bytes);
     json_count(json, "refusals", process->refusals);
     json_times(json, process->gpu_ns, process->wait_ns);
@@ -72,6 +73,7 @@ static void json_gpu(struct json *json, const struct gpu_snapshot *gpu, bool wit
     json_count(json, "reserved_bytes", gpu->reserved);
     json_count(json, "held_bytes", gpu->held);
     json_count(json, "shortfall_bytes", reservation_shortfall(gpu->reserved, gpu->used, gpu->held));
+    json_count(json, "suspended_bytes", gpu->suspended);
     json_bool(json, "closed", gpu->is_closed);
     json_kinds(json, gpu->bytes);
     json_count(json, "refusals", gpu->refusals);
@@ -142,6 +144,31 @@ static void json_uncounted(struct json *json, const struct quota_snapshot *quota
     json_end(json, '}');
 }
 
+static double last_swap_seconds(struct swaps swaps)
+{
+    return swaps.count ? (double)swaps.last_ns / SECOND : NAN;
+}
+
+static void json_suspension(struct json *json, const struct quota_snapshot *quota)
+{
+    json_bool(json, "awaits_resume", quota->awaits_resume);
+    json_bool(json, "waking", quota->is_waking);
+    json_count(json, "suspends", quota->suspends.count);
+    json_count(json, "wakes", quota->wakes.count);
+    json_number(json, "suspend_seconds", (double)quota->suspends.total_ns / SECOND);
+    json_number(json, "wake_seconds", (double)quota->wakes.total_ns / SECOND);
+    json_number(json, "last_suspend_seconds", last_swap_seconds(quota->suspends));
+    json_number(json, "last_wake_seconds", last_swap_seconds(quota->wakes));
+    if (!quota->suspend_refusal.at) {
+        json_text(json, "suspend_refusal", NULL);
+        return;
+    }
+    json_begin(json, "suspend_refusal", '{');
+    json_time(json, "time", quota->suspend_refusal.at);
+    json_text(json, "reason", quota->suspend_refusal.reason);
+    json_end(json, '}');
+}
+
 void json_quota(struct json *json, const struct quota_snapshot *quota, bool with_ended_processes)
 {
     int status = quota->wait_status;
@@ -158,6 +185,7 @@ void json_quota(struct json *json, const struct quota_snapshot *quota, bool with
     json_limits(json, &quota->limits);
     json_text(json, "priority", priority_word(quota->limits.options[OPTION_PRIORITY]));
     json_uncounted(json, quota);
+    json_suspension(json, quota);
     json_begin(json, "gpus", '[');
     for (size_t i = 0; i < quota->gpu_count; i++)
         json_gpu(json, &quota->gpus[i], with_ended_processes);

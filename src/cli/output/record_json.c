@@ -35,6 +35,7 @@ static void json_waiter(struct json *json, const struct record *record, int64_t 
     json_bool(json, "exclusive", is_exclusive);
     json_number(json, "waiting_seconds", (double)max_i64(now - record->header.queued_at, 0) / SECOND);
     json_bool(json, "stopped", record_is_stopped(&record->header, now));
+    json_bool(json, "waking", record->header.flags & RECORD_IS_WAKING);
     json_begin(json, "candidates", '[');
     for (const struct record_gpu *gpu = record->gpus; gpu < end; gpu++) {
         json_begin(json, NULL, '{');
@@ -55,17 +56,6 @@ void json_queue(struct json *json, const struct record_list *records)
     json_end(json, ']');
 }
 
-static int64_t latest_activity(const struct record *record)
-{
-    int64_t latest = 0;
-    for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
-        if (gpu->used && !gpu->active_at)
-            return 0;
-        latest = max_i64(latest, gpu->active_at * SECOND);
-    }
-    return latest;
-}
-
 void json_record(struct json *json, const struct record *record)
 {
     bool gives_use = !(record->header.flags & RECORD_OF_PROCESS);
@@ -73,7 +63,7 @@ void json_record(struct json *json, const struct record *record)
     json_who(json, record);
     json_text(json, "state", record_state_name(record));
     json_time(json, "started_at", record->header.started_at);
-    json_idle(json, latest_activity(record));
+    json_idle(json, record_active_at(record));
     json_begin(json, "gpus", '[');
     for (const struct record_gpu *gpu = record->gpus; gpu < record->gpus + record->header.gpu_count; gpu++) {
         json_begin(json, NULL, '{');
@@ -83,6 +73,7 @@ void json_record(struct json *json, const struct record *record)
         json_count(json, "peak_bytes", gives_use ? gpu->peak : UINT64_MAX);
         json_count(json, "reserved_bytes", gpu->reserved);
         json_count(json, "held_bytes", gives_use ? gpu->held : UINT64_MAX);
+        json_count(json, "suspended_bytes", gives_use ? gpu->suspended : UINT64_MAX);
         json_bool(json, "exclusive", gpu->flags & RECORD_GPU_EXCLUSIVE);
         json_end(json, '}');
     }

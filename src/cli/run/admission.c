@@ -386,7 +386,13 @@ static bool assign_gpus(struct request *request, struct error *error)
            fail(error, "cannot extend the ledger %s: %s", ledger->path, strerror(errno));
 }
 
-/* A record lags behind `set`, so its sizes are not used. A reservation that has just ended is made again. */
+static bool has_given_up(const struct request *request)
+{
+    return ledger_has_suspension_flag(request->hierarchy->levels, SUSPENSION_GAVE_UP);
+}
+
+/* A record lags behind `set`, so its sizes are not used. A reservation that has just ended is made again,
+ * unless it was given up for a suspend. */
 static bool join_reservations(struct request *request, struct error *error)
 {
     const struct own_record *record = &request->claim->record;
@@ -399,7 +405,7 @@ static bool join_reservations(struct request *request, struct error *error)
         const struct reservation *reservation = reservation_set_join(set, &gpu->id, error);
         if (!reservation)
             return false;
-        if (!reservation_size(reservation))
+        if (!reservation_size(reservation) && !has_given_up(request))
             sizes[count++] = (struct reservation_size){
                 gpu->id, ledger_reserve(request->hierarchy->levels, &gpu->id,
                                         hierarchy_parent_limit(&set->hierarchy, 0, &gpu->id))};
@@ -421,7 +427,7 @@ static bool join_admitted(struct request *request, struct error *error)
         }
     records_free(&records);
     record->header.state = RECORD_RUNNING;
-    record->header.flags |= RECORD_WAS_ADMITTED;
+    record->header.flags |= RECORD_WAS_ADMITTED | (has_given_up(request) ? RECORD_IS_SUSPENDED : 0);
     uint32_t wanted = request->admission->gpus;
     if (wanted && (!ledger_is_placed(request->hierarchy->levels) || wanted != record->header.gpu_count))
         return fail(error,
@@ -477,6 +483,15 @@ static bool has_reserved(const struct ledger *ledger)
     return false;
 }
 
+static bool settle_in(struct request *request, bool has_joined, struct error *error)
+{
+    const struct ledger *ledger = request->hierarchy->levels;
+    if (!ledger_is_placed(ledger))
+        hide_forbidden_gpus(request);
+    return (!has_joined || join_admitted(request, error)) &&
+           (!ledger_is_placed(ledger) || set_visible_devices(request, error));
+}
+
 struct admission_result admit_job(const struct admission *admission, struct job_claim *claim,
                                   char *const *command, struct error *error)
 {
@@ -493,6 +508,8 @@ struct admission_result admit_job(const struct admission *admission, struct job_
         return failure;
     struct ledger *ledger = request.hierarchy->levels;
     const struct record_header *header = &claim->record.header;
+    if (has_given_up(&request)) /* the quota queues when it wakes */
+        return settle_in(&request, true, error) ? (struct admission_result){.how = ADMITTED} : failure;
     if (!admission->gpus && header->gpu_count > 1 && !ledger_is_placed(ledger) && !has_reserved(ledger))
         log_msg("note: this takes %s; --gpus 1 would pick one", record_wish(header, claim->record.gpus).text);
     request.queue = (struct queue){&claim->record,
@@ -509,10 +526,5 @@ struct admission_result admit_job(const struct admission *admission, struct job_
     if (result.how != ADMITTED)
         return result; /* the signals stay blocked while the caller cleans up */
     sigprocmask(SIG_SETMASK, &previous, NULL);
-    if (!ledger_is_placed(ledger))
-        hide_forbidden_gpus(&request);
-    return (!has_joined || join_admitted(&request, error)) &&
-                   (!ledger_is_placed(ledger) || set_visible_devices(&request, error))
-               ? result
-               : failure;
+    return settle_in(&request, has_joined, error) ? result : failure;
 }

@@ -53,7 +53,7 @@ static struct record_gpu *find_entry(struct own_record *record, const struct gpu
     return NULL;
 }
 
-/* A GPU is listed while the job has memory or a reservation on it, or has been placed there. */
+/* A GPU is listed while the job has memory or a reservation on it, was placed there, or will wake there. */
 static void update_entry(struct job_claim *claim, const struct gpu_snapshot *gpu)
 {
     struct own_record *record = &claim->record;
@@ -63,7 +63,8 @@ static void update_entry(struct job_claim *claim, const struct gpu_snapshot *gpu
         claim_open_hierarchy(claim, &ignored))
         reservation_set_join(&claim->reservations, &gpu->id, &ignored);
     bool is_listed = gpu->used || gpu->reserved || (ledger_is_placed(claim->ledger) && !gpu->is_closed) ||
-                     (entry && entry->flags & RECORD_GPU_EXCLUSIVE);
+                     (entry && entry->flags & RECORD_GPU_EXCLUSIVE) ||
+                     (gpu->suspended && record->header.flags & RECORD_IS_SUSPENDED);
     if (entry && !is_listed)
         *entry = record->gpus[--record->header.gpu_count];
     if (!is_listed || (!entry && record->header.gpu_count == LEDGER_GPUS))
@@ -74,6 +75,7 @@ static void update_entry(struct job_claim *claim, const struct gpu_snapshot *gpu
     entry->used = gpu->used;
     entry->peak = gpu->peak;
     entry->held = gpu->held;
+    entry->suspended = gpu->suspended;
     entry->active_at = gpu->active_at > 0 ? (uint32_t)(gpu->active_at / SECOND + 1) : 0;
 }
 

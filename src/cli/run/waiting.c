@@ -79,7 +79,7 @@ void waiting_line_show_wake(struct waiting_line *line, const char *name, uint64_
     records_read_node_dir(&records);
     const struct record *record = find_waking_record(&records, identity, &place);
     if (record)
-        str_format(text, sizeof text, "waiting to wake, for %s; place %zu in the queue",
+        str_format(text, sizeof text, "waiting for %s; place %zu in the queue",
                    record_wish(&record->header, record->gpus).text, place);
     if (record ? record->header.state == RECORD_WAITING : waited > 10 * WAKE_SILENCE)
         show(line, name, text, waited);

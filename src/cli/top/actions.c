@@ -25,24 +25,35 @@ static int spawn_self(char *const *words, int output, pid_t *child)
     return failure;
 }
 
-/* Copies all that the subcommand prints, and returns whether it succeeded. The quota is never given by its
- * name, which another user's quota may have too. */
-static bool run_on_quota(FILE *out, const char *verb, const char *option, const struct row *row)
+/* The quota is never given by its name, which another user's quota may have too. */
+int action_spawn(const char *verb, const char *option, const struct row *row, pid_t *child)
 {
     struct short_text pid = number_text(row->pid);
     const char *words[] = {"gpuquota", verb, row->ledger ? row->ledger : pid.text, option, NULL};
-    int ends[2] = {-1, -1}, status = -1;
-    pid_t child = 0;
-    int failure = pipe2(ends, O_CLOEXEC) == 0 ? spawn_self((char *const *)words, ends[1], &child) : errno;
+    int ends[2] = {-1, -1};
+    int failure = pipe2(ends, O_CLOEXEC) == 0 ? spawn_self((char *const *)words, ends[1], child) : errno;
     file_close(ends[1]);
-    char block[4096];
-    for (ssize_t length; !failure && (length = read(ends[0], block, sizeof block)) > 0;)
-        fwrite(block, 1, (size_t)length, out);
+    if (!failure)
+        return ends[0];
     file_close(ends[0]);
-    if (failure)
-        fprintf(out, "cannot run gpuquota %s: %s\n", verb, errno_text(failure));
-    else
-        waitpid(child, &status, 0);
+    errno = failure;
+    return -1;
+}
+
+/* Copies all that the subcommand prints, and returns whether it succeeded. */
+static bool run_on_quota(FILE *out, const char *verb, const char *option, const struct row *row)
+{
+    pid_t child = 0;
+    int output = action_spawn(verb, option, row, &child), status = -1;
+    if (output < 0) {
+        fprintf(out, "cannot run gpuquota %s: %s\n", verb, errno_text(errno));
+        return false;
+    }
+    char block[4096];
+    for (ssize_t length; (length = read(output, block, sizeof block)) > 0;)
+        fwrite(block, 1, (size_t)length, out);
+    close(output);
+    waitpid(child, &status, 0);
     return status == 0;
 }
 

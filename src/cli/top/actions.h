@@ -2,6 +2,9 @@
 #pragma once
 #include "cli/top/screen.h"
 
+/* Starts a subcommand on the row's quota. Returns a pipe with all that it prints, or -1 with errno. */
+int action_spawn(const char *verb, const char *option, const struct row *row, pid_t *child);
+
 /* Returns the text of a page, which the caller frees; or NULL if memory runs out. */
 char *action_explain(const struct rows *rows, const struct row *row, int columns);
 

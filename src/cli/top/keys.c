@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cli/top/actions.h"
+#include "cli/top/swaps.h"
 #include "util/math.h"
 
 enum {
@@ -18,6 +19,7 @@ enum {
     "  Up, Down, k, j   Select a row; also Page Up, Page Down, Home and End\n"                    \
     "  e, Enter         Explain the selected job, and show its whole command\n"                   \
     "  K                Kill the selected quota, process or waiter, after asking\n"               \
+    "  z                Suspend the selected quota, or resume it, after asking\n"                 \
     "  /                Filter by name, user, PID, state or command\n"                            \
     "  Esc              Clear the filter, or else the selection\n"                                \
     "  s, r             Sort by the next key; reverse the order\n"                                \
@@ -32,7 +34,8 @@ enum {
     "  GPU%      Busy time; for a job, only if it has a compute share or is timed\n"              \
     "  AGE       Time since it started, or since it began to wait\n"                              \
     "  IDLE      Time since it last launched a kernel; - if that is unknown\n"                    \
-    "  STATE     run, idle (for a minute or more), stop (as by Ctrl-Z), wait or\n"                \
+    "  STATE     run, idle (for a minute or more), stop (as by Ctrl-Z), wait,\n"                  \
+    "            susp (suspended), wake (waiting for room, or being restored) or\n"               \
     "            ended. " high " is high priority and " low " is low.\n"                          \
     "  COMMAND   Cut to what tells it from similar ones. ! marks a problem, which\n"              \
     "            is described below the list when the row is selected.\n"
@@ -77,10 +80,14 @@ static enum key_result act_on_selection(struct screen *screen, const struct rows
     const struct row *row = screen_selection(screen, rows);
     if (!row || row->depth == 0) {
         str_copy(screen->message, sizeof screen->message, "First select a job with the arrow keys.");
-    } else if (key != 'K') {
+    } else if (key != 'K' && key != 'z') {
         return open_page(screen, action_explain(rows, row, screen->display.size.columns));
-    } else if (action_can_kill(row, screen->message, sizeof screen->message)) {
+    } else if ((key == 'K' ? action_can_kill : swap_is_possible)(row, screen->message,
+                                                                 sizeof screen->message)) {
         screen->mode = SCREEN_CONFIRM;
+        screen->question = key == 'K'            ? QUESTION_KILL
+                           : swap_is_resume(row) ? QUESTION_RESUME
+                                                 : QUESTION_SUSPEND;
         terminal_discard_input(); /* what was pasted or typed ahead is no answer */
     }
     return RESULT_DRAW;
@@ -94,7 +101,7 @@ static enum key_result apply_in_list(struct screen *screen, struct rows *rows, i
         return open_page(screen,
                          strdup(screen->display.has_unicode ? HELP("\u25A0", "\u25A1", "\u2193", "\u2191")
                                                             : HELP("#", "=", "-", "+")));
-    if (key == 'e' || key == '\n' || key == '\r' || key == 'K')
+    if (key == 'e' || key == '\n' || key == '\r' || key == 'K' || key == 'z')
         return act_on_selection(screen, rows, key);
     if (key == 'a') {
         screen->with_ended = !screen->with_ended;
@@ -155,22 +162,26 @@ static int signal_of(int key)
     return key == 'y' || key == 'Y' ? SIGTERM : key == '2' ? SIGINT : key == '9' ? SIGKILL : 0;
 }
 
-bool key_confirms_kill(const struct screen *screen, int key)
+bool key_confirms(const struct screen *screen, int key)
 {
-    return screen->mode == SCREEN_CONFIRM && signal_of(key);
+    return screen->mode == SCREEN_CONFIRM &&
+           (screen->question == QUESTION_KILL ? signal_of(key) != 0 : key == 'y' || key == 'Y');
 }
 
 static enum key_result apply_in_confirmation(struct screen *screen, const struct rows *rows, int key)
 {
     const struct row *row = screen_selection(screen, rows);
+    bool is_confirmed = key_confirms(screen, key);
     screen->mode = SCREEN_LIST;
-    if (!signal_of(key))
+    if (!is_confirmed)
         return RESULT_DRAW;
-    if (row)
-        action_kill(row, signal_of(key), screen->message, sizeof screen->message);
-    else
+    if (!row)
         str_copy(screen->message, sizeof screen->message,
                  "That job is no longer in the list, so nothing was sent.");
+    else if (screen->question == QUESTION_KILL)
+        action_kill(row, signal_of(key), screen->message, sizeof screen->message);
+    else
+        swap_start(row, screen->question == QUESTION_RESUME, screen->message, sizeof screen->message);
     return RESULT_DRAW;
 }
 

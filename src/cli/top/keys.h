@@ -9,7 +9,7 @@ enum key_result {
     RESULT_NO_MEMORY,
 };
 
-bool key_confirms_kill(const struct screen *screen, int key);
+bool key_confirms(const struct screen *screen, int key);
 
 /* The rows must have been arranged, and are so afterwards. */
 enum key_result key_apply(struct screen *screen, struct rows *rows, int key);

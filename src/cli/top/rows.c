@@ -82,7 +82,20 @@ static int64_t time_since(int64_t instant)
 static void set_running(struct row *row, int64_t active_at)
 {
     row->idle = time_since(active_at);
-    row->state = row->idle >= IDLE_AFTER ? ROW_IDLE : ROW_RUNNING;
+    if (row->state != ROW_SUSPENDED && row->state != ROW_WAKING)
+        row->state = row->idle >= IDLE_AFTER ? ROW_IDLE : ROW_RUNNING;
+}
+
+static void set_suspension(struct row *row, bool is_suspended, bool is_waking)
+{
+    if (is_suspended)
+        row->state = is_waking ? ROW_WAKING : ROW_SUSPENDED;
+}
+
+static void note_host_bytes(struct row *row, uint64_t bytes)
+{
+    if (bytes)
+        ADD_NOTE(row, "(%s on the host) ", size_text(bytes).text);
 }
 
 static void update_history(struct row *row, struct history *history, uint64_t gpu_ns)
@@ -120,6 +133,8 @@ static void add_process(struct row_builder *builder, const struct found_quota *q
     uint64_t identity = hash_bytes(&process->id, sizeof process->id);
     struct row *row = add_row(builder, ROW_PROCESS, parent, identity);
     set_running(row, process->active_at);
+    set_suspension(row, process->member_state >= MEMBER_SUSPENDED, process->member_state >= MEMBER_WAITING);
+    note_host_bytes(row, process->suspended);
     describe_process(builder, row, process->pid, process->command);
     struct short_text pid = pid_text(process);
     str_copy(row->name, sizeof row->name, pid.text);
@@ -183,6 +198,16 @@ static void set_reservation(struct row *row, uint64_t reserved, uint64_t held)
         ADD_NOTE(row, "(reservation %s short) ", size_text(shortfall).text);
 }
 
+/* Returns whether the quota has a place in the queue. */
+static bool note_wake(const struct row_builder *builder, struct row *row, uint64_t identity)
+{
+    size_t place;
+    const struct record *record = find_waking_record(&builder->overview->records, identity, &place);
+    if (record && record->header.state == RECORD_WAITING)
+        ADD_NOTE(row, "(needs %s) ", record_wish(&record->header, record->gpus).text);
+    return record != NULL;
+}
+
 static void describe_run(struct row_builder *builder, struct row *row, const struct quota_snapshot *quota)
 {
     const struct record_list *records = &builder->overview->records;
@@ -213,6 +238,10 @@ static struct row *add_quota_row(struct row_builder *builder, const struct found
         is_machine_quota(snapshot) ? UNKNOWN_USER : snapshot->owner; /* whoever came first owns that */
     row->age = time_since(snapshot_started_at(snapshot));
     row->state = snapshot->active ? ROW_RUNNING : ROW_ENDED;
+    set_suspension(row, snapshot->is_suspended,
+                   note_wake(builder, row, snapshot->identity) || snapshot->is_waking);
+    row->suspends = snapshot->suspends;
+    row->wakes = snapshot->wakes;
     row->has_trouble = snapshot->has_uncounted;
     ADD_NOTE(row, "%s%s", snapshot->has_uncounted ? "(counting failed) " : "",
              snapshot->limits.options[OPTION_MODE] == MODE_WARN ? "(only warns) " : "");
@@ -236,7 +265,7 @@ static void finish_quota(struct row_builder *builder, size_t index)
     bool is_stopped = true;
     for (const struct row *row = child; row < rows->items + rows->count; row++)
         is_stopped &= row->state == ROW_STOPPED;
-    quota->state = is_stopped ? ROW_STOPPED : quota->state;
+    quota->state = is_stopped && quota->state != ROW_SUSPENDED ? ROW_STOPPED : quota->state;
     if (index + 2 != rows->count || child->kind != ROW_PROCESS || quota->user == UNKNOWN_USER)
         return;
     const char *rank = strstr(child->name, "rank");
@@ -277,6 +306,7 @@ static void add_quota(struct row_builder *builder, const struct found_quota *quo
     row->refusals = gpu->refusals;
     if (quota->snapshot.active)
         set_running(row, gpu->active_at);
+    note_host_bytes(row, gpu->suspended);
     row->has_trouble |= gpu->driver_failures != 0;
     if (gpu->driver_failures)
         ADD_NOTE(row, "(%" PRIu64 " failed in the driver) ", gpu->driver_failures);
@@ -312,6 +342,8 @@ static struct row *add_record_row(struct row_builder *builder, const struct reco
     row->user = record->owner;
     row->age = time_since(record->header.started_at);
     row->state = ROW_RUNNING;
+    set_suspension(row, record->header.flags & RECORD_IS_SUSPENDED,
+                   note_wake(builder, row, record->header.quota));
     return row;
 }
 
@@ -339,6 +371,7 @@ static void add_record(struct row_builder *builder, const struct record *record,
     row->peak = gives_use ? gpu->peak : UINT64_MAX;
     row->limit = gpu->limit;
     set_running(row, gpu->active_at * SECOND);
+    note_host_bytes(row, gpu->suspended);
     set_reservation(row, gpu->reserved, gives_use ? gpu->held : saturating_sub(gpu->reserved, listed));
     update_history(row, history_get("record", &gpu->id, record->header.quota), 0);
     finish_quota(builder, index);
@@ -363,6 +396,8 @@ static void add_waiters(struct row_builder *builder)
     int64_t now = clock_host_ns();
     for (const struct record *record = records->items;
          record < records->items + records->count && record_is_queued(&record->header); record++) {
+        if (record->header.flags & RECORD_IS_WAKING)
+            continue;
         struct row *row = add_record_row(builder, record, add_heading(builder, &heading, "Waiting"));
         row->kind = ROW_WAITER;
         row->state = record_is_stopped(&record->header, now) ? ROW_STOPPED : ROW_WAITING;
@@ -460,8 +495,8 @@ const struct row *row_root(const struct rows *rows, const struct row *row)
 const char *row_state_word(const struct row *row)
 {
     static const char *const words[] = {
-        [ROW_STATELESS] = "",   [ROW_RUNNING] = "run",  [ROW_IDLE] = "idle",
-        [ROW_STOPPED] = "stop", [ROW_WAITING] = "wait", [ROW_ENDED] = "ended"};
+        [ROW_STATELESS] = "",   [ROW_RUNNING] = "run",    [ROW_IDLE] = "idle",   [ROW_STOPPED] = "stop",
+        [ROW_WAITING] = "wait", [ROW_SUSPENDED] = "susp", [ROW_WAKING] = "wake", [ROW_ENDED] = "ended"};
     return words[row->state];
 }
 

@@ -18,6 +18,8 @@ enum row_state {
     ROW_IDLE,
     ROW_STOPPED,
     ROW_WAITING,
+    ROW_SUSPENDED,
+    ROW_WAKING,
     ROW_ENDED,
 };
 
@@ -31,7 +33,7 @@ struct row {
     char name[128];
     char short_name[24]; /* for a narrow terminal, or "" */
     char remark[96];     /* in place of the figures that it lacks */
-    char notes[128];     /* each in parentheses, and followed by a space */
+    char notes[192];     /* each in parentheses, and followed by a space */
     char *command;       /* never NULL; a GPU's model */
     uint64_t program;    /* see command_program */
     const char *ledger;  /* of its quota, or NULL if the caller cannot read that */
@@ -43,6 +45,7 @@ struct row {
     int64_t age, idle;
     uint64_t used, limit, peak, refusals;
     uint64_t reserved, held;
+    struct swaps suspends, wakes;
     uint64_t scale; /* the size that fills the bar */
     double busy_percent, share_percent;
     const struct history *history;

@@ -1,5 +1,6 @@
 #include "cli/top/screen.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <time.h>
 
@@ -43,6 +44,12 @@ void screen_describe(const struct rows *rows, const struct row *row, char *text,
                    size_text(row->held).text);
     if (row->share_percent > 0)
         str_append(text, size, ", compute %g%%", row->share_percent);
+    if (row->suspends.count)
+        str_append(text, size, ", %" PRIu64 " suspend%s (last %.1f s)", row->suspends.count,
+                   row->suspends.count == 1 ? "" : "s", (double)row->suspends.last_ns / SECOND);
+    if (row->wakes.count)
+        str_append(text, size, ", %" PRIu64 " wake%s (last %.1f s)", row->wakes.count,
+                   row->wakes.count == 1 ? "" : "s", (double)row->wakes.last_ns / SECOND);
 }
 
 /* The head */
@@ -184,10 +191,13 @@ static void describe_keys(const struct screen *screen, char *text, size_t size)
 {
     if (screen->mode == SCREEN_FILTER)
         str_format(text, size, " Filter: %s_   Enter keeps it, Esc clears it", screen->filter);
+    else if (screen->mode == SCREEN_CONFIRM && screen->question != QUESTION_KILL)
+        str_format(text, size, " y %s it; any other key cancels",
+                   screen->question == QUESTION_RESUME ? "resumes" : "suspends");
     else if (screen->mode == SCREEN_CONFIRM)
         str_copy(text, size, " y sends TERM, 2 INT, 9 KILL; any other key cancels");
     else
-        str_format(text, size, " q quit  ? help  / filter%s%s  e explain  K kill  s sort: %s%s%s",
+        str_format(text, size, " q quit  ? help  / filter%s%s  e explain  K kill  z suspend  s sort: %s%s%s",
                    *screen->filter ? ": " : "", screen->filter, sort_names[screen->order.key],
                    screen->order.is_reversed ? ", reversed" : "", screen->with_ended ? "  a ended: on" : "");
 }

@@ -6,13 +6,20 @@
 enum screen_mode {
     SCREEN_LIST,
     SCREEN_FILTER,  /* the filter is being typed */
-    SCREEN_CONFIRM, /* a kill of the selected row awaits confirmation */
+    SCREEN_CONFIRM, /* a question about the selected row awaits its answer */
     SCREEN_PAGE,    /* help or an explanation covers the list */
+};
+
+enum question {
+    QUESTION_KILL,
+    QUESTION_SUSPEND,
+    QUESTION_RESUME
 };
 
 struct screen {
     struct display display;
     enum screen_mode mode;
+    enum question question;
     struct sort_order order;
     bool with_ended;
     char filter[64];

@@ -276,7 +276,9 @@ static void put_state(const struct table *table, const struct row *row)
 {
     static const char *const arrows[] = {"\u2193", "", "\u2191"}, *const signs[] = {"-", "", "+"};
     char state[16];
-    const char *style = row->state == ROW_IDLE || row->state == ROW_STOPPED ? YELLOW : PLAIN;
+    const char *style = row->state == ROW_IDLE || row->state == ROW_STOPPED       ? YELLOW
+                        : row->state == ROW_SUSPENDED || row->state == ROW_WAKING ? CYAN
+                                                                                  : PLAIN;
     str_format(state, sizeof state, "%s%s", row_state_word(row),
                row->state == ROW_ENDED || !table->canvas->display.is_live
                    ? ""
