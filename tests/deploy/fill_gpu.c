@@ -1,6 +1,8 @@
 /* A CUDA program that knows nothing of gpuquota and needs only libc, for places that have no Python.
- * Usage: fill-gpu [MIB [FILE]]. Takes GPU memory until it is refused or has MIB, and prints the total that it
- * was shown and what it got, in MiB. With FILE, it then keeps the memory until that file exists. */
+ * Usage: fill-gpu [MIB [FILE [REQUEST]]]. Takes GPU memory until it is refused or has MIB, and prints the
+ * total that it was shown and what it got, in MiB. With FILE, it then keeps the memory until that file
+ * exists. With REQUEST, it marks each block, and whenever that file appears it checks the marks and then
+ * removes it. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -9,6 +11,7 @@
 
 enum {
     BLOCK_MIB = 64,
+    MARKS_MAX = 1024,
     OUT_OF_MEMORY = 2,
     WAIT_SECONDS_MAX = 1800
 };
@@ -32,6 +35,27 @@ static void check(int result, const char *step)
     }
 }
 
+static uint64_t marked[MARKS_MAX];
+static size_t mark_count;
+
+static void mark(uint64_t address)
+{
+    int (*copy)(uint64_t, const void *, size_t) = find("cuMemcpyHtoD_v2");
+    check(mark_count == MARKS_MAX, "counting the blocks");
+    marked[mark_count++] = address;
+    check(copy(address, &address, sizeof address), "cuMemcpyHtoD");
+}
+
+static void check_marks(void)
+{
+    int (*copy)(void *, uint64_t, size_t) = find("cuMemcpyDtoH_v2");
+    for (size_t i = 0; i < mark_count; i++) {
+        uint64_t found = 0;
+        check(copy(&found, marked[i], sizeof found), "cuMemcpyDtoH");
+        check(found != marked[i], "comparing a mark");
+    }
+}
+
 int main(int argc, char **argv)
 {
     int (*start)(unsigned) = find("cuInit");
@@ -49,11 +73,17 @@ int main(int argc, char **argv)
         if (result == OUT_OF_MEMORY)
             break;
         check(result, "cuMemAlloc");
+        if (argc > 3)
+            mark(address);
     }
     printf("total %zu taken %zu\n", total >> 20, taken);
     fflush(stdout);
     for (int turn = 0; argc > 2 && access(argv[2], F_OK) != 0; turn++) {
         check(turn > 50 * WAIT_SECONDS_MAX, "waiting");
+        if (argc > 3 && access(argv[3], F_OK) == 0) {
+            check_marks();
+            unlink(argv[3]);
+        }
         usleep(20000);
     }
     return 0;

@@ -211,6 +211,29 @@ def test_pods_see_each_others_reservations_and_priorities(cluster):
     assert re.search(rf'^gpuquota_card_memory_reserved_bytes{{gpu="0".*}} {12 * GIB}$', text, re.MULTILINE)
 
 
+def test_two_pods_that_do_not_both_fit_take_turns_and_keep_their_data(cluster):
+    def quota(pod):
+        [own] = json.loads(output(pod.execute(GPUQUOTA, "status", "--json")))["quotas"]
+        return own
+
+    script = HOLD.format(10240) + " /dev/shm/check"
+    first = Pod(cluster, "first", script, {"memory": "12G", "idle-suspend": "1s"}).create()
+    assert first.log() == "total 12288 taken 10240\n"
+    first.wait(lambda: quota(first)["state"] == "suspended", "the suspension")
+    # Only the other pod's wait can suspend this one.
+    second = Pod(cluster, "second", script, {"memory": "12G", "idle-suspend": "1d"}, "team",
+                 securityContext=RESTRICTED).create()
+    assert second.log() == "total 12288 taken 10240\n"
+    for pod in first, second, first, second:
+        output(pod.execute("touch", "/dev/shm/check"))
+        pod.wait(lambda: "check" not in output(pod.execute("ls", "/dev/shm")), "the check")  # noqa: B023
+    assert [quota(pod)["wakes"] for pod in (first, second)] == [2, 2]
+    text = metrics(cluster)
+    assert [figure(text, "gpuquota_suspended", name) for name in ("first", "second")] == [1, 0]
+    assert figure(text, "gpuquota_memory_suspended_bytes", "first") >= 10 * GIB
+    assert [first.finish(), second.finish()] == [0, 0]
+
+
 def test_a_restarted_container_keeps_its_limit_and_a_deleted_pod_leaves_nothing(cluster):
     pod = Pod(cluster, "restarting", HOLD.format(ALL) + "; rm /dev/shm/finish", {"reserve": "2G"},
               spec={"restartPolicy": "Always"}).create()

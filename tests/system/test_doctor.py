@@ -305,3 +305,12 @@ def test_in_a_bare_image(tmp_path):
             done = host.run("chroot", "/image", "/gpuquota-sim", "--", *prefix, "/gpuquota", "doctor",
                             "--json")
             passes(done, "ok enforcement: GPU 1")
+
+
+@pytest.mark.parametrize("driver, idle, status, words", [
+    ("595", "1h", "ok", "can suspend"), ("550", "none", "ok", "cannot suspend"),
+    ("550", "1h", "warning", "idle_suspend has no effect")])
+def test_it_says_whether_the_driver_can_suspend(new_machine, driver, idle, status, words):
+    result = new_machine("--driver", driver).cli("doctor", "--json", env={"GPUQUOTA_IDLE_SUSPEND": idle})
+    [check] = [check for check in json.loads(result.stdout)["checks"] if check["name"] == "suspend"]
+    assert check["status"] == status and words in check["message"]

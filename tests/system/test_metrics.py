@@ -242,3 +242,23 @@ def test_dashboard_alerts_and_manual_name_real_metrics(machine):
     real = {family["name"] for family in machine.json("metrics", "--hami-names")["metrics"]}
     assert named_in(DASHBOARD) | named_in(ALERTS) <= real
     assert named_in(ROOT / "docs/monitoring.md") == real
+
+
+def test_a_suspended_quota_shows_its_bytes_on_the_host_and_its_swaps(machine):
+    hold(machine.job("4G"), 1024)
+    names = "suspended", "waking", "suspends_total", "wakes_total"
+
+    def figures():
+        report = machine.json("metrics")
+        return [*(value(report, f"gpuquota_{name}", quota="q") for name in names),
+                of_quota(report, "gpuquota_memory_suspended_bytes"),
+                value(report, "gpuquota_card_memory_committed_bytes", gpu="0")]
+
+    assert figures() == [0, 0, 0, 0, 0, 4 * GIB]
+    assert machine.cli("suspend", "q").returncode == 0
+    wait_until(lambda: figures() == [1, 0, 1, 0, GIB + CONTEXT_BYTES, 0])
+    assert machine.cli("resume", "q").returncode == 0
+    wait_until(lambda: figures() == [0, 0, 1, 1, 0, 4 * GIB])
+    report = machine.json("metrics")
+    assert all(value(report, f"gpuquota_{name}", quota="q") > 0
+               for name in ("suspend_seconds_total", "wake_seconds_total", "idle_seconds"))

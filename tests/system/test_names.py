@@ -38,6 +38,9 @@ def check_every_verb(host, ledger, *name):
     assert [quota["ledger"] for quota in host.json("status", *name)["quotas"]] == [ledger]
     assert host.json("explain", *name)["quota"]["ledger"] == ledger
     assert host.json("set", *name, "--memory", "3G")["gpus"][0]["limit_bytes"] == 3 * GIB
+    for verb, state in ("suspend", "suspended"), ("resume", "running"):
+        assert host.cli(verb, *name).returncode == 0
+        assert [quota["state"] for quota in host.json("status", *name)["quotas"]] == [state]
     assert host.cli("kill", *name).returncode == 0
     wait_until(lambda: not host.quota(ledger)["active"])
 

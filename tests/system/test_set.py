@@ -102,3 +102,13 @@ def test_a_ledger_left_by_an_earlier_job_says_that_it_keeps_its_limit(machine, t
         assert worker("cuda.start(); cuda.total_memory()") == 4 * GIB
         worker.finish()
         assert ["keeps its limit of 4 GiB" in line for line in worker.stderr()] == [True] * warnings
+
+
+def test_an_inner_quota_cannot_lengthen_the_idle_time(machine):
+    machine.job(name="outer", flags=["--idle-suspend", "1h"], inside=[CLI, "run", "--name", "q", "--"])("None")
+    assert machine.quota()["idle_suspend_seconds"] is None
+    assert machine.json("set", "q", "--idle-suspend", "10min")["idle_suspend_seconds"] == 600
+    assert machine.json("set", "q", "--memory", "1G")["idle_suspend_seconds"] == 600
+    result = machine.cli("set", "q", "--idle-suspend", "5400.25")
+    assert "idle suspend 1h30m0.25s" in result.stdout and "idle for 1h" in result.stderr
+    assert machine.json("set", "q", "--idle-suspend", "none")["idle_suspend_seconds"] is None

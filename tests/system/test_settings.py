@@ -153,3 +153,20 @@ def test_the_library_warns_of_a_limit_that_is_numbered_as_cuda_does(machine, vis
     worker = machine.preloaded(MEMORY="0=2G")
     worker(f"os.environ['CUDA_VISIBLE_DEVICES'] = '{visible}'; cuda.start()")
     assert ["no memory limit on GPU 1. Limits number" in line for line in worker.stderr()] == [True] * warns
+
+
+def test_an_idle_time_is_a_flag_or_a_variable_and_enough_for_a_quota(machine):
+    variable = {"GPUQUOTA_IDLE_SUSPEND": "1h30m"}
+    for name, flags, seconds in ("a", [], 5400), ("b", ["--idle-suspend=7d"], 604800), ("c", ["--idle-suspend=none"], None):
+        assert not machine.job(name=name, flags=flags, env=variable)("os.environ.get('GPUQUOTA_IDLE_SUSPEND')")
+        assert machine.quota(name)["idle_suspend_seconds"] == seconds
+    assert "a different --idle-suspend" in machine.cli("run", "--name=a", "--idle-suspend=1h", "true").stderr
+    machine.preloaded(IDLE_SUSPEND="10m")("cuda.start()")
+    assert machine.quota("default")["idle_suspend_seconds"] == 600
+
+
+@pytest.mark.parametrize("text, cause", [("0", "write none"), ("0s", "write none"), ("5x", "is not a unit")])
+def test_a_bad_idle_time_is_named(machine, text, cause):
+    for result in (machine.cli("run", "--idle-suspend", text, "true"),
+                   machine.cli("run", "true", env={"GPUQUOTA_IDLE_SUSPEND": text})):
+        assert result.returncode == 125 and cause in result.stderr

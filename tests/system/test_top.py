@@ -415,3 +415,30 @@ def test_ctrl_z_and_back(terminal, tmp_path):
         terminal.wait_for("q quit")
     terminal.press("q")
     terminal.check_restored()
+
+
+def test_suspend_and_resume_ask_first_and_leave_the_screen_live(machine, terminal):
+    target, other = machine.job(name="target"), machine.job(name="other")
+    hold(target, 10240)
+    terminal.start_top()
+
+    def confirm(name, question):
+        select(terminal, name)
+        terminal.press("z")
+        terminal.wait_for(f"{question} the quota {name} of .*y {question.lower()}s it")
+        terminal.press("y")
+
+    select(terminal, "target")
+    terminal.press("z")
+    terminal.wait_for("y suspends it")
+    terminal.press("9")
+    terminal.wait_for("q quit")
+    assert not machine.quota("target")["awaits_resume"]
+    confirm("target", "Suspend")
+    terminal.wait_for(r"target [^\n]* susp .*10.5 GiB on the host.*Suspended target")
+    hold(other, 10240)
+    confirm("target", "Resume")
+    terminal.wait_for(r"target [^\n]* wake .*is waiting for 10.5 GiB on GPU 0")
+    confirm("other", "Suspend")
+    assert target("cuda.memory_info() and cuda.synchronize()") is None
+    assert machine.quota("other")["state"] == "suspended"

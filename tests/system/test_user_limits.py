@@ -211,3 +211,14 @@ def test_limits_checks_a_draft_for_every_member(host):
     for words in ["--file", "/tmp/missing"], ["alcie"]:
         result = host.cli("limits", *words)
         assert result.returncode == 2 and words[-1] in result.stderr and not result.stdout
+
+
+def test_an_idle_time_alone_gives_users_a_quota(host):
+    configure(host, "[users]\nidle_suspend = 1h\n[group ml]\nidle-suspend = 0.1s\n[user bob]\nidle_suspend = none\n")
+    assert {user: row["IDLE SUSPEND"] for user, row in table(host.cli("limits")).items()
+            if user in USERS} == {"alice": "0.1s", "bob": "-", "carol": "1h"}
+    job = host.worker(user="alice", env={"GPUQUOTA_IDLE_SUSPEND": "none"})
+    job("cuda.start(); block = cuda.alloc(GIB); cuda.write(block, b'state')")
+    wait_until(lambda: host.quota("alice")["state"] == "suspended")
+    assert "only root" in host.cli("set", "alice", "--idle-suspend", "none", user="alice").stderr
+    assert job("cuda.read(block, 5)") == b"state"

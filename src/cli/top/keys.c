@@ -22,8 +22,7 @@ enum {
     "  z                Suspend the selected quota, or resume it, after asking\n"                 \
     "  /                Filter by name, user, PID, state or command\n"                            \
     "  Esc              Clear the filter, or else the selection\n"                                \
-    "  s, r             Sort by the next key; reverse the order\n"                                \
-    "  a                Show or hide ended quotas\n"                                              \
+    "  s, r, a          Sort by the next key; reverse; show or hide ended quotas\n"               \
     "  q                Quit\n"                                                                   \
     "\n"                                                                                          \
     "Columns (a wider terminal has more)\n"                                                       \
