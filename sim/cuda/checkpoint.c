@@ -2,7 +2,7 @@
  * the gate closed and does their work. It moves memory without the library's lock, so that the calls that
  * work meanwhile are not delayed; those touch nothing that it changes. */
 #include "memory.h"
-#include "kernel/kernel.h"
+#include "../kernel/kernel.h"
 
 #include <errno.h>
 #include <pthread.h>

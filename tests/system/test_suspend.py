@@ -39,7 +39,7 @@ def assert_is_refused(machine, job, cause):
 @pytest.mark.parametrize("flags", [(), ("--reserve", "0=2G"), ("--compute", "30", "--priority", "low")])
 def test_the_card_is_empty_while_a_job_is_suspended(machine, flags):
     job = machine.job("2G", flags=flags)
-    fill(job)
+    pid = fill(job)
     before = poll(machine.used, lambda used: used in (SMALL, 2 * GIB))
     for _ in range(3):
         job("cuda.launch(kernel, MS, stream)")
@@ -48,7 +48,7 @@ def test_the_card_is_empty_while_a_job_is_suspended(machine, flags):
         assert machine.used() == account["used_bytes"] == account["reserved_bytes"] == 0
         assert account["suspended_bytes"] == SMALL
         resume(machine)
-        assert job("intact()") and machine.agreed() == SMALL
+        assert job("intact()") and machine.count() == machine.figures()[pid] == SMALL
         assert poll(machine.used, before.__eq__) == before and machine.account()["suspended_bytes"] == 0
     assert job("cuda.code_of(cuda.alloc, 2 * GIB)") == cuda.OUT_OF_MEMORY
     assert poll(lambda: machine.quota()["wakes"], (3).__eq__) == machine.quota()["suspends"] == 3
@@ -69,8 +69,8 @@ def test_all_processes_go_together_on_all_gpus(machine):
 
 def test_an_outer_quota_takes_the_jobs_inside_along(machine):
     inner = [CLI, "run", "--name", "inner", "--reserve", "0=1G", "--"]
-    job, direct = machine.job("3G", flags=("--reserve", "0=2G"), inside=inner), machine.job()
-    fill(job), fill(direct)
+    fill(job := machine.job("3G", flags=("--reserve", "0=2G"), inside=inner))
+    fill(direct := machine.job())
     suspend(machine)
     assert poll(machine.used, (0).__eq__) == 0
     resume(machine)

@@ -207,21 +207,31 @@ static void set_phase(struct member *member, enum swap_phase phase)
     memory_swap_phase = phase;
 }
 
-/* A job's swap is counted once, by the process that finishes last. */
-static void count_swap(struct member *member, bool is_wake, int64_t duration)
+/* A job's swap is counted once, by the process that finishes last. `unfinished` is 1 until this process has
+ * stored its new state. */
+static void count_swap(struct member *member, bool is_wake, int64_t duration, unsigned unfinished)
 {
     struct ledger *ledger = member->hierarchy->levels;
-    member->swap_time = is_wake ? member->swap_time + duration : duration;
-    if (!member->is_alone) {
-        struct members members;
+    struct members members = {0};
+    if (!member->is_alone)
         ledger_members(ledger, &members);
-        bool is_last = is_wake ? !members.in_state[MEMBER_RESTORING] && !members.in_state[MEMBER_WAITING]
-                               : members.in_state[MEMBER_SUSPENDED] == members.count;
-        if (!is_last || !ledger_set_suspension_flag(ledger, SUSPENSION_COUNTED, !is_wake))
-            return;
-    }
-    for (int level = 0; level < member->hierarchy->depth; level++)
+    unsigned left = is_wake ? members.in_state[MEMBER_RESTORING] + members.in_state[MEMBER_WAITING]
+                            : members.count - members.in_state[MEMBER_SUSPENDED];
+    bool is_last = member->is_alone
+                       ? unfinished
+                       : left <= unfinished && ledger_set_suspension_flag(ledger, SUSPENSION_COUNTED, !is_wake);
+    for (int level = 0; is_last && level < member->hierarchy->depth; level++)
         ledger_note_swap(&member->hierarchy->levels[level], is_wake, duration);
+}
+
+/* Whoever sees the new state also sees the count, unless two processes finish in the same instant. */
+static void finish_swap(struct member *member, bool is_wake, int64_t start)
+{
+    int64_t duration = clock_ns(CLOCK_MONOTONIC) - start;
+    member->swap_time = is_wake ? member->swap_time + duration : duration;
+    count_swap(member, is_wake, duration, 1);
+    runtime_set_member_state(is_wake ? MEMBER_RUNNING : MEMBER_SUSPENDED);
+    count_swap(member, is_wake, duration, 0);
 }
 
 /* ---- The swaps */
@@ -272,8 +282,7 @@ enum swap_result swap_out(struct member *member, const struct suspend_cause *cau
     }
     member->is_checkpointed = true;
     gate_set_state(GATE_SUSPENDED);
-    runtime_set_member_state(MEMBER_SUSPENDED);
-    count_swap(member, false, clock_ns(CLOCK_MONOTONIC) - start);
+    finish_swap(member, false, start);
     return SWAP_DONE;
 }
 
@@ -294,7 +303,7 @@ void swap_in(struct member *member)
     drop_host_copies(member);
     member_note_work(member);
     member->awake_since = clock_ns(CLOCK_MONOTONIC);
-    unlock_and_open(was_checkpointed);
     if (was_checkpointed)
-        count_swap(member, true, member->awake_since - start);
+        finish_swap(member, true, start);
+    unlock_and_open(was_checkpointed);
 }
