@@ -67,9 +67,11 @@ bool stubs_are_complete(void);
 /* The calls that wait for the process to wake. */
 extern _Atomic unsigned waiting_calls;
 
-/* What libcuda's own references to these functions of libc are bound to, from the first suspend on. */
-int stub_rwlock_rdlock(pthread_rwlock_t *lock);
-int stub_rwlock_wrlock(pthread_rwlock_t *lock);
+/* ---- driver_locks.c. libcuda's references to libc are bound to these from the first suspend on. */
+
+int driver_mutex_lock(pthread_mutex_t *lock);
+int driver_rwlock_rdlock(pthread_rwlock_t *lock);
+int driver_rwlock_wrlock(pthread_rwlock_t *lock);
 
 /* ---- answers.c */
 

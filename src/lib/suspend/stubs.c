@@ -26,7 +26,7 @@ static const struct {
     {"cuGetError*", CALL_UNGATED},
     {"cuGetExportTable", CALL_UNGATED},
     {"cuDriverGetVersion", CALL_UNGATED},
-    {"cuInit", CALL_UNGATED}, /* programs find libcuda by its address; it waits in take_rwlock instead */
+    {"cuInit", CALL_UNGATED}, /* programs find libcuda by its address; see driver_locks.c */
     {"cuMemGetInfo_v2", CALL_MEMORY_INFO},
     {"cuDeviceGetAttribute", CALL_ATTRIBUTE},
     {"cuDeviceGetName", CALL_NAME},
@@ -223,32 +223,4 @@ __attribute__((no_sanitize("address", "undefined"))) uintptr_t stub_call(PARAMET
     if (kind == CALL_LOOKUP && (CUresult)result == CUDA_SUCCESS && found && (found_stub = stub_for(*found)))
         *found = found_stub;
     return result;
-}
-
-/* ---- The runtime and some libraries also call functions that have no name (cuGetExportTable). Those wait
- * for a lock of libcuda's while it is checkpointed, and must wake the process like any other call. */
-
-static int take_rwlock(pthread_rwlock_t *lock, int (*try_lock)(pthread_rwlock_t *),
-                       int (*wait_for_lock)(pthread_rwlock_t *))
-{
-    if (try_lock(lock) == 0)
-        return 0;
-    if (gate_thread && gate_thread->depth && gate_state != GATE_SUSPENDED)
-        return wait_for_lock(lock);
-    waiting_calls++;
-    if (gate_state == GATE_SUSPENDED)
-        member_signal();
-    int result = wait_for_lock(lock);
-    waiting_calls--;
-    return result;
-}
-
-int stub_rwlock_rdlock(pthread_rwlock_t *lock)
-{
-    return take_rwlock(lock, pthread_rwlock_tryrdlock, pthread_rwlock_rdlock);
-}
-
-int stub_rwlock_wrlock(pthread_rwlock_t *lock)
-{
-    return take_rwlock(lock, pthread_rwlock_trywrlock, pthread_rwlock_wrlock);
 }

@@ -1,12 +1,13 @@
 /* Suspends the process to host memory, and wakes it. docs/design.md has the protocol.
  *
- *   stubs.c       a stub before each of libcuda's functions, which holds or answers calls at the gate
- *   answers.c     the answers to queries that a checkpointed libcuda cannot give
- *   member.c      the thread that follows the quotas' desired states
- *   idle.c        when an idle process asks to be suspended
- *   obstacles.c   what keeps a process from being suspended
- *   swap.c        the steps of one suspend or wake
- *   host_copy.c   makes the driver's copy to and from the host faster */
+ *   stubs.c         a stub before each of libcuda's functions, which holds or answers calls at the gate
+ *   driver_locks.c  notices calls that have no stub, and wait inside libcuda
+ *   answers.c       the answers to queries that a checkpointed libcuda cannot give
+ *   member.c        the thread that follows the quotas' desired states
+ *   idle.c          when an idle process asks to be suspended
+ *   obstacles.c     what keeps a process from being suspended
+ *   swap.c          the steps of one suspend or wake
+ *   host_copy.c     makes the driver's copy to and from the host faster */
 #pragma once
 #include "lib/runtime/runtime.h"
 

@@ -34,8 +34,9 @@ static void *replacement_for(const struct import *import, void *unused)
     } replacements[] = {{"mmap", host_copy_mmap},
                         {"mmap64", host_copy_mmap},
                         {"memcpy", host_copy_memcpy},
-                        {"pthread_rwlock_rdlock", stub_rwlock_rdlock},
-                        {"pthread_rwlock_wrlock", stub_rwlock_wrlock}};
+                        {"pthread_mutex_lock", driver_mutex_lock},
+                        {"pthread_rwlock_rdlock", driver_rwlock_rdlock},
+                        {"pthread_rwlock_wrlock", driver_rwlock_wrlock}};
     for (size_t i = 0; import->can_go_by_name && i < COUNT_OF(replacements); i++)
         if (strcmp(import->name, replacements[i].name) == 0)
             return replacements[i].function;
@@ -217,9 +218,9 @@ static void count_swap(struct member *member, bool is_wake, int64_t duration, un
         ledger_members(ledger, &members);
     unsigned left = is_wake ? members.in_state[MEMBER_RESTORING] + members.in_state[MEMBER_WAITING]
                             : members.count - members.in_state[MEMBER_SUSPENDED];
-    bool is_last = member->is_alone
-                       ? unfinished
-                       : left <= unfinished && ledger_set_suspension_flag(ledger, SUSPENSION_COUNTED, !is_wake);
+    bool is_last = member->is_alone ? unfinished
+                                    : left <= unfinished &&
+                                          ledger_set_suspension_flag(ledger, SUSPENSION_COUNTED, !is_wake);
     for (int level = 0; is_last && level < member->hierarchy->depth; level++)
         ledger_note_swap(&member->hierarchy->levels[level], is_wake, duration);
 }
