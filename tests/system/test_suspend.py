@@ -315,6 +315,8 @@ def test_it_can_exit_without_waking(machine):
     job = machine.job("2G")
     fill(job)
     job("ctypes.CDLL(None).__cxa_atexit(cuda.load().cuMemFree_v2, ctypes.c_uint64(data), None)")
+    job("class Tensor:\n    def __del__(self, free=cuda.load().cuMemFree_v2, at=ctypes.c_uint64(data)): free(at)")
+    job("os.tensor = Tensor()")
     suspend(machine)
     assert job.finish() == 0 and machine.used() == 0 and machine.quota()["state"] == "ended"
     again = machine.job("2G")

@@ -1,17 +1,20 @@
 /* The thread that moves the process towards the desired states of its quotas. No process directs the others,
  * so any of them, and the command, can be killed at any point. */
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "lib/suspend/private.h"
 #include "util/futex.h"
 
-#define CHECK_PERIOD (250 * MILLISECOND) /* of the quotas around the innermost, which signal no futex here \
-                                          */
-#define TELL_AFTER SECOND                /* of waiting for room */
+#define CHECK_PERIOD                                                                        \
+    (250 * MILLISECOND)   /* of the quotas around the innermost, which signal no futex here \
+                           */
+#define TELL_AFTER SECOND /* of waiting for room */
 #define EXIT_WAIT_MAX (60 * SECOND)
 
-atomic_bool member_is_exiting;
+static atomic_bool is_exiting;
+static int (*_Atomic python_is_finalizing)(void);
 static struct member *_Atomic process_member;
 static bool is_forked_from_member;
 
@@ -30,6 +33,12 @@ void member_signal(void)
     if (member && member == process_member)
         ledger_signal(member->hierarchy->levels);
     runtime_unlock();
+}
+
+bool member_is_ending(void)
+{
+    int (*is_finalizing)(void) = python_is_finalizing;
+    return is_exiting || (is_finalizing && is_finalizing());
 }
 
 void member_note_work(struct member *member)
@@ -121,11 +130,21 @@ static bool some_level_gave_up(const struct hierarchy *hierarchy)
 /* libcuda must not shut down in the middle of a swap. */
 static void note_exit(void)
 {
-    member_is_exiting = true;
+    is_exiting = true;
     gate_notice_fork();
     for (int64_t end = clock_ns(CLOCK_MONOTONIC) + EXIT_WAIT_MAX;
          gate_state == GATE_CLOSED && clock_ns(CLOCK_MONOTONIC) < end;)
         futex_wait(&gate_state, GATE_CLOSED, SECOND);
+}
+
+/* Python frees its tensors before it calls exit. */
+static void watch_for_exit(void)
+{
+    atexit(note_exit); /* anew each time, so that it runs before the handlers that call CUDA */
+    if (!python_is_finalizing)
+        python_is_finalizing = cuda_dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
+    if (!python_is_finalizing) /* before 3.13 */
+        python_is_finalizing = cuda_dlsym(RTLD_DEFAULT, "_Py_IsFinalizing");
 }
 
 static void refuse(struct member *member, const struct suspend_cause *cause, const struct error *reason)
@@ -151,7 +170,7 @@ static void suspend(struct member *member, const struct suspend_cause *cause)
         end_idleness(member);
         return;
     }
-    atexit(note_exit); /* anew each time, so that it runs before the handlers that call CUDA */
+    watch_for_exit();
     enum swap_result result = swap_out(member, cause, &reason);
     if (result == SWAP_REFUSED)
         refuse(member, cause, &reason);
@@ -269,7 +288,7 @@ static void *run(void *argument)
         bool is_resumed = was_resumed(member), was_suspended = gate_state == GATE_SUSPENDED;
         if (was_suspended && step_suspended(member, is_resumed))
             continue;
-        if (!was_suspended && !member_is_exiting)
+        if (!was_suspended && !member_is_ending())
             step_running(member);
         if (was_suspended != (gate_state == GATE_SUSPENDED))
             continue;
@@ -309,7 +328,7 @@ static void start(struct hierarchy *hierarchy)
 void member_start(void)
 {
     struct hierarchy *hierarchy = runtime_hierarchy();
-    if (!hierarchy || member_is_exiting || is_forked_from_member)
+    if (!hierarchy || is_exiting || is_forked_from_member)
         return;
     struct caller_state caller = runtime_enter();
     start(hierarchy);

@@ -48,7 +48,8 @@ void member_start(void);
 /* Wakes the module's thread. */
 void member_signal(void);
 
-extern atomic_bool member_is_exiting;
+/* Whether exit has been called, or Python is shutting down. Any thread may ask. */
+bool member_is_ending(void);
 
 bool cause_still_holds(const struct member *member, const struct suspend_cause *cause);
 

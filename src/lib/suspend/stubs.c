@@ -7,7 +7,7 @@
 
 enum call_kind {
     CALL_WORK,
-    CALL_RELEASE, /* work, but not worth a wake once the process is exiting */
+    CALL_CLEANUP, /* work, but not worth a wake once the process is exiting */
     CALL_QUERY,   /* a checkpointed libcuda answers it; answers.c does for the next three */
     CALL_MEMORY_INFO,
     CALL_ATTRIBUTE,
@@ -46,12 +46,13 @@ static const struct {
     {"cuCtxPopCurrent", CALL_QUERY},
     {"cuPointerGetAttribute", CALL_QUERY},
     {"cuThreadExchangeStreamCaptureMode", CALL_QUERY},
-    {"*Destroy", CALL_RELEASE},
-    {"*Unload", CALL_RELEASE},
-    {"*Release", CALL_RELEASE},
-    {"cuMemFree*", CALL_RELEASE},
-    {"cuMemAddressFree", CALL_RELEASE},
-    {"cuMemUnmap", CALL_RELEASE},
+    {"*Synchronize", CALL_CLEANUP},
+    {"*Destroy", CALL_CLEANUP},
+    {"*Unload", CALL_CLEANUP},
+    {"*Release", CALL_CLEANUP},
+    {"cuMemFree*", CALL_CLEANUP},
+    {"cuMemAddressFree", CALL_CLEANUP},
+    {"cuMemUnmap", CALL_CLEANUP},
 };
 
 /* A hash table by the function's address. A stub has the number of its entry. */
@@ -153,8 +154,8 @@ static enum answer answer(enum call_kind kind, uintptr_t a0, uintptr_t a1, uintp
         return answer_attribute((int *)a0, (int)a1, (CUdevice)a2);
     case CALL_NAME:
         return answer_name((char *)a0, (int)a1, (CUdevice)a2);
-    case CALL_RELEASE:
-        return member_is_exiting ? ANSWER_GIVEN : ANSWER_UNKNOWN;
+    case CALL_CLEANUP:
+        return member_is_ending() ? ANSWER_GIVEN : ANSWER_UNKNOWN;
     default:
         return ANSWER_UNKNOWN;
     }
@@ -165,7 +166,7 @@ static enum answer answer(enum call_kind kind, uintptr_t a0, uintptr_t a1, uintp
 static bool await_gate(struct gate_thread *thread, const struct stub *stub, uintptr_t a0, uintptr_t a1,
                        uintptr_t a2)
 {
-    bool is_work = stub->kind <= CALL_RELEASE, is_waiting = false;
+    bool is_work = stub->kind <= CALL_CLEANUP, is_waiting = false;
     enum answer result;
     if (gate_state == GATE_UNATTENDED && is_work) {
         gate_set_depth(thread, 0);
@@ -213,7 +214,7 @@ __attribute__((no_sanitize("address", "undefined"))) uintptr_t stub_call(PARAMET
     uint32_t depth = atomic_load_explicit(&thread->depth, memory_order_relaxed);
     if (gate_set_depth(thread, depth + 1) != GATE_OPEN && !depth && !enter_slowly(thread, stub, a0, a1, a2))
         return CUDA_SUCCESS;
-    bool is_work = kind <= CALL_RELEASE && !depth;
+    bool is_work = kind <= CALL_CLEANUP && !depth;
     gate_count_work(thread, is_work);
     uintptr_t result =
         ((any_function *)atomic_load_explicit(&stub->function, memory_order_relaxed))(ARGUMENTS);

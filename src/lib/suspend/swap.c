@@ -56,7 +56,7 @@ static void prepare(void)
 
 static bool is_wanted(struct member *member, const struct suspend_cause *cause)
 {
-    return cause_still_holds(member, cause) && !member_is_exiting &&
+    return cause_still_holds(member, cause) && !member_is_ending() &&
            (cause->state != DESIRED_IDLE || (!waiting_calls && !member_note_activity(member)));
 }
 
