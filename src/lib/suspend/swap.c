@@ -34,8 +34,9 @@ static void *replacement_for(const struct import *import, void *unused)
     } replacements[] = {{"mmap", host_copy_mmap},
                         {"mmap64", host_copy_mmap},
                         {"memcpy", host_copy_memcpy},
-                        {"pthread_rwlock_rdlock", stub_rwlock_rdlock},
-                        {"pthread_rwlock_wrlock", stub_rwlock_wrlock}};
+                        {"pthread_mutex_lock", driver_mutex_lock},
+                        {"pthread_rwlock_rdlock", driver_rwlock_rdlock},
+                        {"pthread_rwlock_wrlock", driver_rwlock_wrlock}};
     for (size_t i = 0; import->can_go_by_name && i < COUNT_OF(replacements); i++)
         if (strcmp(import->name, replacements[i].name) == 0)
             return replacements[i].function;
@@ -55,7 +56,7 @@ static void prepare(void)
 
 static bool is_wanted(struct member *member, const struct suspend_cause *cause)
 {
-    return cause_still_holds(member, cause) && !member_is_exiting &&
+    return cause_still_holds(member, cause) && !member_is_ending() &&
            (cause->state != DESIRED_IDLE || (!waiting_calls && !member_note_activity(member)));
 }
 
@@ -207,21 +208,31 @@ static void set_phase(struct member *member, enum swap_phase phase)
     memory_swap_phase = phase;
 }
 
-/* A job's swap is counted once, by the process that finishes last. */
-static void count_swap(struct member *member, bool is_wake, int64_t duration)
+/* A job's swap is counted once, by the process that finishes last. `unfinished` is 1 until this process has
+ * stored its new state. */
+static void count_swap(struct member *member, bool is_wake, int64_t duration, unsigned unfinished)
 {
     struct ledger *ledger = member->hierarchy->levels;
-    member->swap_time = is_wake ? member->swap_time + duration : duration;
-    if (!member->is_alone) {
-        struct members members;
+    struct members members = {0};
+    if (!member->is_alone)
         ledger_members(ledger, &members);
-        bool is_last = is_wake ? !members.in_state[MEMBER_RESTORING] && !members.in_state[MEMBER_WAITING]
-                               : members.in_state[MEMBER_SUSPENDED] == members.count;
-        if (!is_last || !ledger_set_suspension_flag(ledger, SUSPENSION_COUNTED, !is_wake))
-            return;
-    }
-    for (int level = 0; level < member->hierarchy->depth; level++)
+    unsigned left = is_wake ? members.in_state[MEMBER_RESTORING] + members.in_state[MEMBER_WAITING]
+                            : members.count - members.in_state[MEMBER_SUSPENDED];
+    bool is_last = member->is_alone ? unfinished
+                                    : left <= unfinished &&
+                                          ledger_set_suspension_flag(ledger, SUSPENSION_COUNTED, !is_wake);
+    for (int level = 0; is_last && level < member->hierarchy->depth; level++)
         ledger_note_swap(&member->hierarchy->levels[level], is_wake, duration);
+}
+
+/* Whoever sees the new state also sees the count, unless two processes finish in the same instant. */
+static void finish_swap(struct member *member, bool is_wake, int64_t start)
+{
+    int64_t duration = clock_ns(CLOCK_MONOTONIC) - start;
+    member->swap_time = is_wake ? member->swap_time + duration : duration;
+    count_swap(member, is_wake, duration, 1);
+    runtime_set_member_state(is_wake ? MEMBER_RUNNING : MEMBER_SUSPENDED);
+    count_swap(member, is_wake, duration, 0);
 }
 
 /* ---- The swaps */
@@ -272,8 +283,7 @@ enum swap_result swap_out(struct member *member, const struct suspend_cause *cau
     }
     member->is_checkpointed = true;
     gate_set_state(GATE_SUSPENDED);
-    runtime_set_member_state(MEMBER_SUSPENDED);
-    count_swap(member, false, clock_ns(CLOCK_MONOTONIC) - start);
+    finish_swap(member, false, start);
     return SWAP_DONE;
 }
 
@@ -294,7 +304,7 @@ void swap_in(struct member *member)
     drop_host_copies(member);
     member_note_work(member);
     member->awake_since = clock_ns(CLOCK_MONOTONIC);
-    unlock_and_open(was_checkpointed);
     if (was_checkpointed)
-        count_swap(member, true, member->awake_since - start);
+        finish_swap(member, true, start);
+    unlock_and_open(was_checkpointed);
 }
