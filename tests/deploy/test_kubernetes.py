@@ -216,6 +216,11 @@ def test_two_pods_that_do_not_both_fit_take_turns_and_keep_their_data(cluster):
         [own] = json.loads(output(pod.execute(GPUQUOTA, "status", "--json")))["quotas"]
         return own
 
+    def check_data(pod):
+        output(pod.execute("touch", "/dev/shm/check"))
+        is_done = ["sh", "-c", "[ -e /dev/shm/check ] || echo done"]
+        pod.wait(lambda: output(pod.execute(*is_done)), "the check")
+
     script = HOLD.format(10240) + " /dev/shm/check"
     first = Pod(cluster, "first", script, {"memory": "12G", "idle-suspend": "1s"}).create()
     assert first.log() == "total 12288 taken 10240\n"
@@ -225,8 +230,7 @@ def test_two_pods_that_do_not_both_fit_take_turns_and_keep_their_data(cluster):
                  securityContext=RESTRICTED).create()
     assert second.log() == "total 12288 taken 10240\n"
     for pod in first, second, first, second:
-        output(pod.execute("touch", "/dev/shm/check"))
-        pod.wait(lambda: "check" not in output(pod.execute("ls", "/dev/shm")), "the check")  # noqa: B023
+        check_data(pod)
     assert [quota(pod)["wakes"] for pod in (first, second)] == [2, 2]
     text = metrics(cluster)
     assert [figure(text, "gpuquota_suspended", name) for name in ("first", "second")] == [1, 0]

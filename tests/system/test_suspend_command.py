@@ -305,10 +305,11 @@ def test_a_further_run_leaves_a_suspended_quota_as_it_is(card, flags):
 
 def test_explain_offers_to_suspend_an_idle_neighbour_and_then_leaves_it_alone(card):
     hold(card.job(name="notebook"), 10240)
-    set_field(ledger_path("notebook"), "slots[0].active_at", struct.pack("q", time.time_ns() - 7200 * 10**9))
     assert card.job()("cuda.start(); cuda.code_of(cuda.alloc, 10 * GIB)") == cuda.OUT_OF_MEMORY
 
     def advice():
+        long_ago = struct.pack("q", time.time_ns() - 7200 * 10**9)
+        set_field(ledger_path("notebook"), "slots[0].active_at", long_ago)
         return " ".join(output(card.cli("explain", "q")).split())
 
     wait_until(lambda: re.search("has been idle for .* gpuquota suspend notebook", advice()))

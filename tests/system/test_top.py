@@ -441,4 +441,4 @@ def test_suspend_and_resume_ask_first_and_leave_the_screen_live(machine, termina
     terminal.wait_for(r"target [^\n]* wake .*is waiting for 10.5 GiB on GPU 0")
     confirm("other", "Suspend")
     assert target("cuda.memory_info() and cuda.synchronize()") is None
-    assert machine.quota("other")["state"] == "suspended"
+    wait_until(lambda: machine.quota("other")["state"] == "suspended")

@@ -68,6 +68,14 @@ void waiting_line_show(struct waiting_line *line, struct queue *queue)
         queue_keep_place_current(queue);
 }
 
+static bool has_waiting_wake(const struct record_list *records)
+{
+    for (const struct record *record = records->items; record < records->items + records->count; record++)
+        if (record->header.flags & RECORD_IS_WAKING && record->header.state == RECORD_WAITING)
+            return true;
+    return false;
+}
+
 /* The record in the queue may be that of a quota around this one, or inside it. */
 void waiting_line_show_wake(struct waiting_line *line, const char *name, uint64_t identity, int64_t waited)
 {
@@ -81,7 +89,8 @@ void waiting_line_show_wake(struct waiting_line *line, const char *name, uint64_
     if (record)
         str_format(text, sizeof text, "waiting for %s; place %zu in the queue",
                    record_wish(&record->header, record->gpus).text, place);
-    if (record ? record->header.state == RECORD_WAITING : waited > 10 * WAKE_SILENCE)
+    if (record ? record->header.state == RECORD_WAITING
+               : waited > 10 * WAKE_SILENCE && has_waiting_wake(&records))
         show(line, name, text, waited);
     records_free(&records);
 }
