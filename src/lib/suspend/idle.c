@@ -140,9 +140,9 @@ static int64_t idle_time(const struct member *member, int64_t now)
 static bool has_been_awake_long_enough(const struct member *member, int64_t now)
 {
     const struct ledger *ledger = member->hierarchy->levels;
-    uint64_t swap_time = member->is_alone
-                             ? (uint64_t)member->swap_time
-                             : ledger_swaps(ledger, false).last_ns + ledger_swaps(ledger, true).last_ns;
+    uint64_t swap_time =
+        member->is_alone ? (uint64_t)member->swap_time
+                         : max_u64(ledger_swaps(ledger, false).last_ns, ledger_swaps(ledger, true).last_ns);
     return (uint64_t)(now - member->awake_since) >=
            AWAKE_PER_SWAP * (swap_time ? swap_time : FIRST_SWAP_TIME);
 }

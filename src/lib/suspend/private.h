@@ -29,8 +29,8 @@ struct member {
 
     uint32_t work_count;
     int64_t active_at, awake_since, look_due, refused_at, tell_at; /* CLOCK_MONOTONIC */
-    int64_t swap_time;                                             /* of the last suspend and wake together */
-    unsigned looks_with_room;                                      /* see idle.c */
+    int64_t swap_time;        /* the longer of the last suspend and wake */
+    unsigned looks_with_room; /* see idle.c */
 };
 
 /* Why the process is to be suspended. */

@@ -229,7 +229,7 @@ static void count_swap(struct member *member, bool is_wake, int64_t duration, un
 static void finish_swap(struct member *member, bool is_wake, int64_t start)
 {
     int64_t duration = clock_ns(CLOCK_MONOTONIC) - start;
-    member->swap_time = is_wake ? member->swap_time + duration : duration;
+    member->swap_time = is_wake ? max_i64(member->swap_time, duration) : duration;
     count_swap(member, is_wake, duration, 1);
     runtime_set_member_state(is_wake ? MEMBER_RUNNING : MEMBER_SUSPENDED);
     count_swap(member, is_wake, duration, 0);
