@@ -286,7 +286,7 @@ struct slot_info {
     struct process_id process;
     int32_t rank, local_rank;
     uint32_t engines, flags;
-    int64_t active_at; /* ns since 1970 of its last launch, or else of joining; 0 under an older library */
+    int64_t active_at; /* ns since 1970 of its last CUDA call, or else of joining; 0 under an older library */
     char command[LEDGER_COMMAND]; /* terminated, but not sanitised */
 };
 

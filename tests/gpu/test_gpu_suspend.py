@@ -245,6 +245,29 @@ def test_pytorch_asks_for_memory_in_its_sleep_and_wakes_in_cublas(machine):
 
 
 @pytest.mark.lengthy
+def test_a_compiled_kernel_wakes_the_job(machine):
+    job = Job(machine, "--idle-suspend", "3s")
+    keeper = job.start_keeper("torch", 64 * MIB)
+    for _ in "it is compiled", "Triton's launcher is the first to call":
+        assert keeper.ask("compiled")["right"]
+        job.expect_suspended()
+    expect_intact(keeper)
+
+
+@pytest.mark.lengthy
+def test_a_profiler_works_through_the_gate_and_across_a_suspend(machine):
+    job = Job(machine)
+    keeper = job.start_keeper("torch", 64 * MIB)
+    keeper.ask("start-profiler")
+    assert keeper.ask("multiply")["right"] and keeper.ask("stop-profiler")["products"] == 1
+    keeper.ask("start-profiler")
+    outcome = job.survive_or_refuse("the driver")
+    assert keeper.ask("multiply")["right"]
+    record("suspend, profiling", outcome=repr(outcome), **keeper.ask("stop-profiler"))
+    expect_intact(keeper)
+
+
+@pytest.mark.lengthy
 @pytest.mark.parametrize("kind", ["prompt", "jupyter"])
 def test_an_interactive_session_left_idle_keeps_its_tensors(machine, kind):
     python_workload("protocol.py", needs=["torch"])  # skips without it

@@ -7,6 +7,7 @@ import signal
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB
@@ -38,9 +39,21 @@ def with_arguments(*words):
 
 
 def backdate(name, hours, joined_hours=100):
-    """Makes it that long since the quota's first process launched a kernel, and since it joined."""
+    """Makes it that long since the quota's first process called CUDA, and since it joined. That process notes
+    its calls late, so it must have been left alone (await_quiet)."""
     for field, ago in ("joined_at", joined_hours), ("active_at", hours):
         set_field(ledger_path(name), f"slots[0].{field}", struct.pack("q", time.time_ns() - ago * HOUR_NS))
+
+
+def await_quiet(pid):
+    """Returns once the thread that notes the process's calls has gone round twice more."""
+    tasks = list(Path(f"/proc/{pid}/task").iterdir())
+    [task] = wait_until(lambda: [task for task in tasks if (task / "comm").read_text() == "gpuquota-swap\n"])
+
+    def sleeps():
+        return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", (task / "status").read_text(), re.M)[1])
+    enough = sleeps() + 3
+    wait_until(lambda: sleeps() >= enough)
 
 
 def select(terminal, text):
@@ -160,17 +173,19 @@ def test_live_history_sorting_scrolling_and_resizing(machine, terminal):
     terminal.wait_for("HISTORY.*GPU 0.*aa-job")
 
 
-def test_idle_time_runs_from_the_last_launch(machine):
+def test_idle_time_runs_from_the_last_call_that_is_not_a_query(machine):
     inner = [CLI, "run", "--name", "inner", "--"]
     job = machine.job("2G", inside=inner)
     job("None")
     assert machine.quota()["idle_seconds"] is None, "it has no GPU yet"
     began = time.time()
-    hold(job, 2)
+    pid = hold(job, 2)
+    await_quiet(pid)
     assert 0 <= machine.quota()["idle_seconds"] <= time.time() - began
     for name in "q", "inner":
         backdate(name, 3)
-    job("cuda.memory_info(); cuda.free(cuda.alloc(64 * MIB))")
+    job("cuda.memory_info(); cuda.total_memory()")
+    await_quiet(pid)
     quota = machine.quota()
     assert min(quota["idle_seconds"], quota["gpus"][0]["processes"][0]["idle_seconds"]) >= 3 * 3600
     assert re.search(r"^ +inner .* 3h0\dm idle ", machine.cli("top").stdout, re.M)
@@ -184,7 +199,7 @@ def test_idle_time_runs_from_the_last_launch(machine):
 
 def test_a_quota_is_as_idle_as_its_least_idle_process(machine):
     sleeper, worker = machine.job("4G"), machine.job("4G")
-    hold(sleeper, 2)
+    await_quiet(hold(sleeper, 2))
     backdate("q", 3)
     hold(worker, 2, gpu=1)
     assert machine.quota()["idle_seconds"] < 3600
@@ -192,7 +207,7 @@ def test_a_quota_is_as_idle_as_its_least_idle_process(machine):
 
 
 def test_idle_time_is_unknown_where_launches_are_not_seen(machine):
-    hold(machine.job("2G", name="older"), 2)
+    await_quiet(hold(machine.job("2G", name="older"), 2))
     backdate("older", 3, joined_hours=1)  # an older library leaves the time of the slot's previous owner
     machine.job("2G", name="draws")("c = rm.Client(); c.allocate(2 * MIB); c.engine(rm.GRAPHICS)")
     for name in "older", "draws":
@@ -208,6 +223,7 @@ def test_80_by_24_tells_a_sweep_apart(machine, terminal):
     refused = machine.job("1G", name="notebook", flags=["--priority", "high"])
     stopped = hold(refused, 400)
     refused("cuda.code_of(cuda.alloc, GIB)")
+    await_quiet(stopped)
     backdate("notebook", 50)
     wait_until(machine.job("15G", name="next", flags=["--gpus", "2", "--wait"]).stderr)
     terminal.resize(80, 24)

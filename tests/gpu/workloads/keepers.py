@@ -163,6 +163,19 @@ class Torch(Arrays):
         self.product.zero_()
         return {"right": right}
 
+    def compiled(self):
+        self.double = getattr(self, "double", None) or self.torch.compile(lambda x: 2 * x + 1)
+        return {"right": self.torch.equal(self.double(self.factor_there).cpu(), 2 * self.factor + 1)}
+
+    def start_profiler(self):
+        self.profiler = self.torch.profiler.profile(activities=[self.torch.profiler.ProfilerActivity.CUDA])
+        self.profiler.start()
+        return {}
+
+    def stop_profiler(self):
+        self.profiler.stop()
+        return {"products": sum("gemm" in event.name for event in self.profiler.events())}
+
     def memory(self):
         free, total = self.torch.cuda.mem_get_info()
         return {"free": free, "total": total}
