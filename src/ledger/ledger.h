@@ -59,6 +59,7 @@ enum {
     SLOT_REFUSED_INSIDE = 1 << 21, /* a quota nested in this one refused a request */
     SLOT_EXITED_CLEANLY = 1 << 22, /* after either, the process exited with status 0 */
     SLOT_WORKED_ON = 1 << 23,      /* the process has launched a kernel since its last failure */
+    SLOT_IS_NESTED = 1 << 24,      /* the process is in a quota inside this one */
 };
 
 enum failure_cause {
@@ -276,6 +277,9 @@ struct ledger_slot {
 
 bool ledger_join(struct ledger *ledger, const struct slot_params *params, const struct ctl_file *ctl,
                  struct ledger_slot *slot, struct error *error);
+/* For a slot whose memory has gone, and is about to come back through another control file. */
+void ledger_slot_set_liveness(struct ledger *ledger, const struct ledger_slot *slot, uint64_t liveness_lock,
+                              uint64_t node);
 void ledger_leave(struct ledger_slot *slot);
 
 uint32_t ledger_slot_count(const struct ledger *ledger); /* one past the highest slot ever taken */

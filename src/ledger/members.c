@@ -33,7 +33,8 @@ void ledger_admit_members(struct ledger *ledger)
     for (uint32_t index = 0; index < ledger_slot_count(ledger); index++) {
         struct slot_record *record = &ledger->file->slots[index];
         uint64_t base = record->generation << STATE_BITS;
-        for (uint64_t state = MEMBER_SUSPENDED; state <= MEMBER_WAITING; state++)
+        for (uint64_t state = MEMBER_SUSPENDED; state <= MEMBER_WAITING && !(record->flags & SLOT_IS_NESTED);
+             state++)
             atomic_compare_exchange_strong(&record->member, &(uint64_t){base | state},
                                            base | MEMBER_RESTORING);
     }
@@ -110,13 +111,14 @@ void ledger_sum_host_copies(const struct ledger *ledger, uint32_t slot_index, ui
     }
 }
 
-void ledger_members(const struct ledger *ledger, struct members *members)
+static void list_members(const struct ledger *ledger, uint32_t excluded_flags, struct members *members)
 {
     struct liveness_check check = liveness_check_start(ledger, NULL);
     *members = (struct members){0};
     for (uint32_t index = 0; index < ledger_slot_count(ledger); index++) {
         enum member_state state = ledger_member_state(ledger, index);
-        if (state == MEMBER_NONE || !slot_process_is_alive(&check, index))
+        if (state == MEMBER_NONE || ledger->file->slots[index].flags & excluded_flags ||
+            !slot_process_is_alive(&check, index))
             continue;
         members->count++;
         if (!members->in_state[state]++)
@@ -127,6 +129,16 @@ void ledger_members(const struct ledger *ledger, struct members *members)
                                    state == MEMBER_RESTORING ? members->restoring : members->suspended);
     }
     liveness_check_end(&check);
+}
+
+void ledger_members(const struct ledger *ledger, struct members *members)
+{
+    list_members(ledger, 0, members);
+}
+
+void ledger_direct_members(const struct ledger *ledger, struct members *members)
+{
+    list_members(ledger, SLOT_IS_NESTED, members);
 }
 
 static bool holds_memory(const struct ledger *ledger, uint32_t slot_index)

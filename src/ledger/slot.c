@@ -193,6 +193,13 @@ bool ledger_join(struct ledger *ledger, const struct slot_params *params, const 
     return true;
 }
 
+void ledger_slot_set_liveness(struct ledger *ledger, const struct ledger_slot *slot, uint64_t liveness_lock,
+                              uint64_t node)
+{
+    ledger->file->slots[slot->slot_index].liveness_lock = liveness_lock;
+    ledger->file->slots[slot->slot_index].node = node;
+}
+
 void ledger_leave(struct ledger_slot *slot)
 {
     if (slot->pin)

@@ -58,7 +58,7 @@ enum member_state {
 enum member_state ledger_member_state(const struct ledger *ledger, uint32_t slot_index);
 void ledger_set_member_state(struct ledger *ledger, const struct ledger_slot *slot, enum member_state state);
 
-/* Changes every member that is suspended or waiting to MEMBER_RESTORING. */
+/* Changes every direct member that is suspended or waiting to MEMBER_RESTORING. */
 void ledger_admit_members(struct ledger *ledger);
 
 enum {
@@ -79,6 +79,9 @@ struct members {
 };
 
 void ledger_members(const struct ledger *ledger, struct members *members);
+
+/* The same without those of the quotas inside, which wake by themselves. */
+void ledger_direct_members(const struct ledger *ledger, struct members *members);
 
 /* Finds a live process that holds memory and is no member. */
 bool ledger_find_non_member(const struct ledger *ledger, struct slot_info *slot);

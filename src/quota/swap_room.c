@@ -4,16 +4,18 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "quota/total.h"
+#include "quota/offer.h"
 #include "util/math.h"
 
 #define STEP_TIME_MAX (100 * MILLISECOND)
+#define OVERTAKE_AFTER (3 * SECOND)
 
 /* A place in the queue, for one level. The arrays are by the record's GPUs. */
 struct swap_waiter {
     struct swap_room *room;
     int level;
     bool is_queued;
+    int64_t has_room_since; /* while it is behind others; else 0 */
     struct own_record record;
     struct queue queue;
     struct reservation *reservations[LEDGER_GPUS];
@@ -22,7 +24,9 @@ struct swap_waiter {
 
 static uint64_t configured_size(const struct hierarchy *hierarchy, int level, const struct gpu_id *gpu)
 {
-    return ledger_reserve(&hierarchy->levels[level], gpu, hierarchy_parent_limit(hierarchy, level, gpu));
+    uint64_t parent_limit = hierarchy_parent_limit(hierarchy, level, gpu);
+    return min_u64(ledger_reserve(&hierarchy->levels[level], gpu, parent_limit),
+                   parent_limit & ~(LEDGER_PAGE - 1));
 }
 
 static uint64_t used_bytes(const struct ledger *ledger, const struct gpu_id *gpu)
@@ -133,7 +137,7 @@ static bool fits_in_own_limit(const struct swap_waiter *waiter, size_t i, struct
     uint64_t used = used_bytes(ledger, id);
     uint64_t limit =
         ledger_limit(ledger, id, hierarchy_parent_limit(waiter->room->hierarchy, waiter->level, id));
-    if (!waiter->room->own_slot || !used || used + waiter->needed[i] <= limit ||
+    if (!waiter->room->is_alone || !waiter->needed[i] || !used || used + waiter->needed[i] <= limit ||
         ledger_option(ledger, OPTION_MODE) == MODE_WARN)
         return true;
     errno = EDQUOT;
@@ -199,7 +203,7 @@ static struct swap_waiter *new_waiter(struct swap_room *room, int level)
     waiter->level = level;
     record_init(&waiter->record, room->node_dir, &hierarchy->levels[level]);
     struct record_header *header = &waiter->record.header;
-    header->flags = RECORD_OF_PROCESS | RECORD_IS_WAKING | (room->own_slot ? RECORD_HAS_OWN_LIMITS : 0);
+    header->flags = RECORD_OF_PROCESS | RECORD_IS_WAKING | (room->is_alone ? RECORD_HAS_OWN_LIMITS : 0);
     header->scope = hierarchy_scope(hierarchy, level);
     header->parent = level + 1 < hierarchy->depth ? hierarchy->levels[level + 1].identity : 0;
     waiter->queue = (struct queue){.record = &waiter->record,
@@ -233,8 +237,8 @@ static bool list_gpus(struct swap_waiter *waiter, struct error *error)
     struct record_header *header = &waiter->record.header;
     struct members members = {0};
     if (waiter->level == 0)
-        ledger_members(ledger, &members);
-    const uint64_t *own = room->own_slot && waiter->level == 0 ? room->own_bytes : members.suspended;
+        ledger_direct_members(ledger, &members);
+    const uint64_t *own = room->is_alone && waiter->level == 0 ? room->own_bytes : members.suspended;
     header->gpu_count = 0;
     for (int entry = 0; entry < ledger_gpu_count(ledger); entry++) {
         struct gpu_id id;
@@ -291,6 +295,27 @@ static void describe_wait(const struct swap_waiter *waiter, const struct error *
         fail(text, "%sonly %s is free", text->text, size_text(saturating_sub(gpu->room, wanted->used)).text);
 }
 
+/* Room that lies unused for seconds is of no use to the waiters ahead, and whoever has the memory that they
+ * lack may be waiting for this job. */
+static bool overtakes(struct swap_waiter *waiter)
+{
+    bool has_room = waiter->room->may_overtake, is_behind = false;
+    for (size_t i = 0; has_room && i < waiter->record.header.gpu_count; i++) {
+        const struct queue_gpu *gpu = &waiter->queue.gpus[i];
+        is_behind |= gpu->ahead != NULL;
+        has_room = !gpu->exclusive && room_on(waiter, i) >= waiter->record.gpus[i].reserved &&
+                   user_reserved_fits(
+                       gpu->of_user, amount_bytes(waiter->queue.max_reserve, waiter->record.gpus[i].id.size));
+    }
+    int64_t now = clock_ns(CLOCK_MONOTONIC);
+    if (!has_room || !is_behind || offers_total(&(struct offer){0}, NULL, waiter->room->node_dir).host_bytes)
+        waiter->has_room_since = 0;
+    else if (!waiter->has_room_since)
+        waiter->has_room_since = now;
+    return waiter->has_room_since && now - waiter->has_room_since > OVERTAKE_AFTER &&
+           take_memory(waiter, &(size_t){0}, &(struct error){""});
+}
+
 static bool step_in_queue(struct swap_waiter *waiter)
 {
     struct swap_room *room = waiter->room;
@@ -313,7 +338,7 @@ static bool step_in_queue(struct swap_waiter *waiter)
     if (must_reorder)
         queue_reorder(queue);
     enum queue_result result = queue_step(queue, &error);
-    if (result == QUEUE_ADMITTED)
+    if (result == QUEUE_ADMITTED || (result == QUEUE_NO_ROOM && overtakes(waiter)))
         return true;
     if (result == QUEUE_FAILED) {
         fail(&room->waits_for, "its reservation: %s", error.text);
@@ -349,9 +374,9 @@ static bool take_level(struct swap_room *room, int level)
     ledger_set_suspension_flag(ledger, SUSPENSION_GAVE_UP, false);
     for (int entry = 0; entry < ledger_gpu_count(ledger); entry++)
         ledger_note_given_up(ledger, entry, false);
-    if (level == 0 && room->own_slot)
+    if (level == 0 && room->is_alone && room->own_slot)
         ledger_set_member_state(ledger, room->own_slot, MEMBER_RESTORING);
-    else if (level == 0)
+    else if (level == 0 && !room->is_alone)
         ledger_admit_members(ledger);
     swap_room_leave(room);
     return true;

@@ -14,11 +14,13 @@ struct swap_room {
     struct reservation *(*join)(void *context, int level, const struct gpu_id *gpu, struct error *error);
     void *context;
 
-    /* For a process that wakes by itself, and not with all members of levels[0]: its slot there, and its host
-     * copies by GPU entry. */
+    /* A process that is alone wakes without the other members of levels[0]. It gives its slot there, if it
+     * has one, and its host copies by GPU entry. */
+    bool is_alone;
     const struct ledger_slot *own_slot;
     uint64_t own_bytes[LEDGER_GPUS];
-    uint64_t margin; /* has to be free as well, for what the driver takes without a request */
+    uint64_t margin;   /* has to be free as well, for what the driver takes without a request */
+    bool may_overtake; /* it will give its room up again when a waiter could use it */
 
     struct error waits_for; /* "" until a step has found no room */
 

@@ -4,6 +4,7 @@
 #include <errno.h>
 
 #include "lib/hooks/hooks.h"
+#include "lib/hooks/python_api.h"
 #include "lib/suspend/suspend.h"
 #include "nvidia/cuda.h"
 #include "util/patch.h"
@@ -29,6 +30,13 @@ static void redirect_symbols(void *context)
     }
 }
 
+/* Its constructor runs after ours, but it is the one that will be active. */
+static bool has_earlier_copy(void)
+{
+    void *first = libc_dlsym(RTLD_DEFAULT, "gpuquota_usage");
+    return first && first != (void *)gpuquota_usage;
+}
+
 void gate_install(void)
 {
     static THREAD_LOCAL bool is_installing;
@@ -38,7 +46,8 @@ void gate_install(void)
     struct link_map *map;
     Dl_info object;
     is_installing = true;
-    if (cuda_library() && dlinfo(cuda_library(), RTLD_DI_LINKMAP, &map) == 0 && dladdr(map->l_ld, &object)) {
+    if (cuda_library() && !has_earlier_copy() && dlinfo(cuda_library(), RTLD_DI_LINKMAP, &map) == 0 &&
+        dladdr(map->l_ld, &object)) {
         struct symbol_table table = {map->l_addr, dynamic_section_read(map->l_addr, map->l_ld), 0};
         table.count = dynamic_section_symbol_count(&table.section);
         stubs_set_range((uintptr_t)object.dli_fbase,

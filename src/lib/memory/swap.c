@@ -33,8 +33,9 @@ size_t memory_list_use(struct gpu_use uses[LEDGER_GPUS])
     size_t count = 0;
     runtime_lock();
     for (const struct client *client = client_list(); client; client = client->next)
-        for (const struct account *account = client_is_ours(client) ? client->accounts : NULL; account;
-             account = account->next) {
+        for (const struct account *account = client_is_ours(client) && client->references ? client->accounts
+                                                                                          : NULL;
+             account; account = account->next) {
             size_t i = 0;
             while (i < count && uses[i].gpu != account->gpu)
                 i++;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "config/env.h"
+#include "lib/runtime/gate.h"
 #include "lib/runtime/private.h"
 #include "util/clock.h"
 #include "util/filelock.h"
@@ -52,6 +53,8 @@ void client_release(struct client *client, int fd)
         return;
     if (client_is_ours(client))
         liveness_lock_drop(fd, client->liveness_lock);
+    if (client->lender && client_is_ours(client))
+        client->lender->borrower = NULL;
     if (client->is_retained && client_is_ours(client))
         return;
     leave_slots(client);
@@ -144,11 +147,36 @@ static void store_member_state(const struct client *client)
         ledger_set_member_state(&client->hierarchy->levels[level], &client->slots[level], member_state);
 }
 
+/* The client that a restore makes takes over the slots of the one that the checkpoint has freed. Joining anew
+ * could fail, and a restore cannot be refused. */
+static bool borrow_slots(struct client *client, struct hierarchy *hierarchy, const struct ctl_file *ctl)
+{
+    struct client *first = clients;
+    while (first && first->slots != process_slots(hierarchy))
+        first = first->next;
+    if (gate_state != GATE_CLOSED || !first || first->references || first->borrower)
+        return false;
+    for (int level = 0; level < hierarchy->depth; level++) {
+        struct error ignored;
+        client->slots[level] = (struct ledger_slot){.generation = first->slots[level].generation,
+                                                    .slot_index = first->slots[level].slot_index};
+        ledger_slot_set_liveness(&hierarchy->levels[level], &client->slots[level], client->liveness_lock,
+                                 client->node);
+        ledger_claim_path(&hierarchy->levels[level], ctl, &ignored);
+    }
+    first->borrower = client;
+    client->lender = first;
+    client->hierarchy = hierarchy;
+    return true;
+}
+
 /* The first slots that a process takes stay with it, since a slot of its own would halve the number of
  * processes that a ledger holds. */
 static bool take_slots(struct client *client, struct hierarchy *hierarchy, int fd, struct error *error)
 {
     struct ctl_file ctl = ctl_file_of(fd);
+    if (borrow_slots(client, hierarchy, &ctl))
+        return true;
     struct slot_params params = {.liveness_lock = client->liveness_lock,
                                  .node = client->node,
                                  .process = process_self(),
@@ -162,6 +190,7 @@ static bool take_slots(struct client *client, struct hierarchy *hierarchy, int f
             leave_slots(client);
             return false;
         }
+        ledger_slot_add_flags(ledger, &client->slots[level], level ? SLOT_IS_NESTED : 0);
     }
     client->is_retained = client->is_first = !process_slots(hierarchy);
     client->hierarchy = hierarchy;

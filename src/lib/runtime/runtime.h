@@ -167,8 +167,9 @@ struct client {
     uint32_t engines;
     struct hierarchy *hierarchy; /* NULL until it takes slots, at its first allocation */
     struct ledger_slot slots[LEVELS_MAX];
-    bool is_retained; /* the slots outlive the driver's client */
-    bool is_first;    /* they also stand for the process */
+    bool is_retained;                 /* the slots outlive the driver's client */
+    bool is_first;                    /* they also stand for the process */
+    struct client *lender, *borrower; /* of those slots; see client.c */
     struct account *accounts;
 };
 

@@ -227,7 +227,8 @@ static bool step_suspended(struct member *member, bool is_resumed)
         runtime_set_member_state(MEMBER_SUSPENDED);
         return false;
     }
-    member->room.own_slot = member->is_alone ? slots : NULL;
+    member->room.own_slot = slots;
+    member->room.may_overtake = hierarchy_idle_suspend(member->hierarchy);
     bool is_admitted =
         slots && ledger_member_state(member->hierarchy->levels, slots->slot_index) == MEMBER_RESTORING &&
         !some_level_gave_up(member->hierarchy);
@@ -259,6 +260,7 @@ static void use_hierarchy(struct member *member, struct hierarchy *hierarchy)
     member->room = (struct swap_room){.hierarchy = hierarchy,
                                       .depth = hierarchy->depth,
                                       .node_dir = runtime_node_dir(),
+                                      .is_alone = member->is_alone,
                                       .join = join_level,
                                       .context = member};
     was_resumed(member);

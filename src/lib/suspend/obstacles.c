@@ -42,6 +42,9 @@ static bool find_process_obstacle(struct error *reason)
         obstacle = "has CUDA calls that gpuquota cannot intercept";
     if (!obstacle && !cuda_symbol("cuCheckpointProcessCheckpoint"))
         obstacle = OLD_DRIVER;
+    if (!obstacle && !descriptors_keep(0))
+        obstacle = "has too few descriptors left; see `ulimit -n`";
+    descriptors_release();
     return obstacle && blame_process(reason, "%s", obstacle);
 }
 

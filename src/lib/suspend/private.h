@@ -123,6 +123,14 @@ void swap_in(struct member *member);
 /* Sets a reason that begins with the process's PID and command, and returns true. */
 bool blame_process(struct error *reason, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* ---- descriptors.c */
+
+unsigned descriptors_count(void);
+
+/* Keeps so many in all, and a few more. False if the process cannot have that many. */
+bool descriptors_keep(unsigned count);
+void descriptors_release(void);
+
 /* ---- host_copy.c */
 
 /* These enclose the driver's checkpoint or restore. */

@@ -7,6 +7,7 @@
  *   idle.c          when an idle process asks to be suspended
  *   obstacles.c     what keeps a process from being suspended
  *   swap.c          the steps of one suspend or wake
+ *   descriptors.c   keeps the descriptors that a restore needs
  *   host_copy.c     makes the driver's copy to and from the host faster */
 #pragma once
 #include "lib/runtime/runtime.h"

@@ -196,7 +196,7 @@ static void set_phase(struct member *member, enum swap_phase phase)
     const struct ledger *ledger = member->hierarchy->levels;
     struct members members = {0};
     if (phase && !member->is_alone)
-        ledger_members(ledger, &members);
+        ledger_direct_members(ledger, &members);
     for (const struct gpu_use *use = member->gpus; use < member->gpus + member->gpu_count; use++) {
         struct totals totals = {0};
         int entry = ledger_find_gpu(ledger, &use->gpu->id);
@@ -215,7 +215,7 @@ static void count_swap(struct member *member, bool is_wake, int64_t duration, un
     struct ledger *ledger = member->hierarchy->levels;
     struct members members = {0};
     if (!member->is_alone)
-        ledger_members(ledger, &members);
+        ledger_direct_members(ledger, &members);
     unsigned left = is_wake ? members.in_state[MEMBER_RESTORING] + members.in_state[MEMBER_WAITING]
                             : members.count - members.in_state[MEMBER_SUSPENDED];
     bool is_last = member->is_alone ? unfinished
@@ -241,6 +241,7 @@ static CUresult call_driver(struct member *member, enum swap_phase phase)
 {
     set_phase(member, phase);
     host_copy_begin(phase == SWAP_RESTORE);
+    descriptors_release();
     CUresult result = phase == SWAP_RESTORE
                           ? cuda()->cuCheckpointProcessRestore(getpid(), &(CUcheckpointArgs){0})
                           : cuda()->cuCheckpointProcessCheckpoint(getpid(), &(CUcheckpointArgs){0});
@@ -258,7 +259,10 @@ static bool checkpoint(struct member *member, struct error *reason)
     for (const struct module *const *module = modules; *module; module++)
         if ((*module)->before_checkpoint)
             (*module)->before_checkpoint();
+    unsigned descriptors = descriptors_count();
     CUresult result = call_driver(member, SWAP_CHECKPOINT);
+    if (result == CUDA_SUCCESS)
+        descriptors_keep(saturating_sub(descriptors, descriptors_count()));
     if (result == CUDA_ERROR_NOT_SUPPORTED)
         blame_process(reason,
                       "uses something that the driver cannot checkpoint, such as managed memory or MPS");
