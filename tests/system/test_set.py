@@ -105,7 +105,8 @@ def test_a_ledger_left_by_an_earlier_job_says_that_it_keeps_its_limit(machine, t
 
 
 def test_an_inner_quota_cannot_lengthen_the_idle_time(machine):
-    machine.job(name="outer", flags=["--idle-suspend", "1h"], inside=[CLI, "run", "--name", "q", "--"])("None")
+    job = machine.job(name="outer", flags=["--idle-suspend", "1h"], inside=[CLI, "run", "--name", "q", "--"])
+    job("None")
     assert machine.quota()["idle_suspend_seconds"] is None
     assert machine.json("set", "q", "--idle-suspend", "10min")["idle_suspend_seconds"] == 600
     assert machine.json("set", "q", "--memory", "1G")["idle_suspend_seconds"] == 600

@@ -157,8 +157,10 @@ def test_the_library_warns_of_a_limit_that_is_numbered_as_cuda_does(machine, vis
 
 def test_an_idle_time_is_a_flag_or_a_variable_and_enough_for_a_quota(machine):
     variable = {"GPUQUOTA_IDLE_SUSPEND": "1h30m"}
-    for name, flags, seconds in ("a", [], 5400), ("b", ["--idle-suspend=7d"], 604800), ("c", ["--idle-suspend=none"], None):
-        assert not machine.job(name=name, flags=flags, env=variable)("os.environ.get('GPUQUOTA_IDLE_SUSPEND')")
+    for name, flags, seconds in [("a", [], 5400), ("b", ["--idle-suspend=7d"], 604800),
+                                 ("c", ["--idle-suspend=none"], None)]:
+        job = machine.job(name=name, flags=flags, env=variable)
+        assert job("os.environ.get('GPUQUOTA_IDLE_SUSPEND')") is None
         assert machine.quota(name)["idle_suspend_seconds"] == seconds
     assert "a different --idle-suspend" in machine.cli("run", "--name=a", "--idle-suspend=1h", "true").stderr
     machine.preloaded(IDLE_SUSPEND="10m")("cuda.start()")

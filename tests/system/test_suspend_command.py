@@ -327,8 +327,10 @@ def test_root_suspends_all_of_a_users_quotas_and_a_colleague_sees_it(host):
         fill(job)
     assert "only alice and root" in failure(host, "suspend", "--user", "alice", user="bob")
     assert "only root" in failure(host, "suspend", "/dev/shm/gpuquota-system.ledger", user="bob")
-    assert re.findall(r"Suspended (\w+)", output(host.cli("suspend", "--user", "alice"))) == ["train", "alice"]
-    assert [host.quota(name)["state"] for name in ("train", "alice", "bob")] == ["suspended"] * 2 + ["running"]
+    text = output(host.cli("suspend", "--user", "alice"))
+    assert re.findall(r"Suspended (\w+)", text) == ["train", "alice"]
+    states = [host.quota(name)["state"] for name in ("train", "alice", "bob")]
+    assert states == ["suspended", "suspended", "running"]
 
     def seen():
         [train] = [each for each in host.json("top", user="bob")["other_quotas"] if each["name"] == "train"]

@@ -214,7 +214,8 @@ def test_limits_checks_a_draft_for_every_member(host):
 
 
 def test_an_idle_time_alone_gives_users_a_quota(host):
-    configure(host, "[users]\nidle_suspend = 1h\n[group ml]\nidle-suspend = 0.1s\n[user bob]\nidle_suspend = none\n")
+    configure(host, "[users]\nidle_suspend = 1h\n[group ml]\nidle-suspend = 0.1s\n"
+                    "[user bob]\nidle_suspend = none\n")
     assert {user: row["IDLE SUSPEND"] for user, row in table(host.cli("limits")).items()
             if user in USERS} == {"alice": "0.1s", "bob": "-", "carol": "1h"}
     job = host.worker(user="alice", env={"GPUQUOTA_IDLE_SUSPEND": "none"})
