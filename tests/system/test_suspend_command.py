@@ -309,7 +309,8 @@ def test_explain_offers_to_suspend_an_idle_neighbour_and_then_leaves_it_alone(ca
 
     def advice():
         long_ago = struct.pack("q", time.time_ns() - 7200 * 10**9)
-        set_field(ledger_path("notebook"), "slots[0].active_at", long_ago)
+        for field in "joined_at", "active_at":
+            set_field(ledger_path("notebook"), f"slots[0].{field}", long_ago)
         return " ".join(output(card.cli("explain", "q")).split())
 
     wait_until(lambda: re.search("has been idle for .* gpuquota suspend notebook", advice()))
