@@ -32,7 +32,7 @@ enum {
     "  REFUSED   Requests for memory that a limit refused\n"                                      \
     "  GPU%      Busy time; for a job, only if it has a compute share or is timed\n"              \
     "  AGE       Time since it started, or since it began to wait\n"                              \
-    "  IDLE      Time since it last launched a kernel; - if that is unknown\n"                    \
+    "  IDLE      Time since its last CUDA call; - if that is unknown\n"                           \
     "  STATE     run, idle (for a minute or more), stop (as by Ctrl-Z), wait,\n"                  \
     "            susp (suspended), wake (waiting for room, or being restored) or\n"               \
     "            ended. " high " is high priority and " low " is low.\n"                          \
