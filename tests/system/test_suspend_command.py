@@ -309,7 +309,8 @@ def test_explain_offers_to_suspend_an_idle_neighbour_and_then_leaves_it_alone(ca
 
     def advice():
         long_ago = struct.pack("q", time.time_ns() - 7200 * 10**9)
-        set_field(ledger_path("notebook"), "slots[0].active_at", long_ago)
+        for field in "joined_at", "active_at":
+            set_field(ledger_path("notebook"), f"slots[0].{field}", long_ago)
         return " ".join(output(card.cli("explain", "q")).split())
 
     wait_until(lambda: re.search("has been idle for .* gpuquota suspend notebook", advice()))
@@ -327,8 +328,10 @@ def test_root_suspends_all_of_a_users_quotas_and_a_colleague_sees_it(host):
         fill(job)
     assert "only alice and root" in failure(host, "suspend", "--user", "alice", user="bob")
     assert "only root" in failure(host, "suspend", "/dev/shm/gpuquota-system.ledger", user="bob")
-    assert re.findall(r"Suspended (\w+)", output(host.cli("suspend", "--user", "alice"))) == ["train", "alice"]
-    assert [host.quota(name)["state"] for name in ("train", "alice", "bob")] == ["suspended"] * 2 + ["running"]
+    text = output(host.cli("suspend", "--user", "alice"))
+    assert re.findall(r"Suspended (\w+)", text) == ["train", "alice"]
+    states = [host.quota(name)["state"] for name in ("train", "alice", "bob")]
+    assert states == ["suspended", "suspended", "running"]
 
     def seen():
         [train] = [each for each in host.json("top", user="bob")["other_quotas"] if each["name"] == "train"]
