@@ -1,8 +1,8 @@
 /* The checkpoint calls, for the calling process only. From Lock to Unlock a thread of the library's own keeps
  * the gate closed and does their work. It moves memory without the library's lock, so that the calls that
  * work meanwhile are not delayed; those touch nothing that it changes. */
-#include "memory.h"
 #include "../kernel/kernel.h"
+#include "memory.h"
 
 #include <errno.h>
 #include <pthread.h>

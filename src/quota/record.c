@@ -15,6 +15,7 @@
 
 enum {
     RECORD_VERSION = 1,
+    FIRST_GPU_SIZE = offsetof(struct record_gpu, suspended), /* what an older writer lacks reads as 0 */
     CHECKED_FROM = offsetof(struct record_header, id),
     /* For a whole walk, so that many damaged files cannot slow it down. */
     REREADS_MAX = 16,
@@ -107,7 +108,7 @@ static bool decode_gpus(struct record *record, const char *bytes)
         return false;
     for (size_t i = 0; i < count; i++) {
         struct record_gpu *gpu = &record->gpus[i];
-        memcpy(gpu, bytes + i * record->header.gpu_size, sizeof *gpu);
+        memcpy(gpu, bytes + i * record->header.gpu_size, min_u64(record->header.gpu_size, sizeof *gpu));
         uint64_t *sizes[] = {&gpu->id.size, &gpu->reserved, &gpu->held,
                              &gpu->used,    &gpu->peak,     &gpu->suspended};
         for (size_t j = 0; j < COUNT_OF(sizes); j++)
@@ -130,7 +131,7 @@ bool record_decode(struct record *record, const void *bytes, size_t size)
     memcpy(header, bytes, sizeof *header);
     size_t whole = header->header_size + (size_t)header->gpu_count * header->gpu_size;
     if (memcmp(header->magic, RECORD_MAGIC, sizeof header->magic) != 0 || header->version != RECORD_VERSION ||
-        header->header_size < sizeof *header || header->gpu_size < sizeof *record->gpus ||
+        header->header_size < sizeof *header || header->gpu_size < FIRST_GPU_SIZE ||
         header->gpu_count > LEDGER_GPUS || whole > size || header->checksum != checksum_of(bytes, whole))
         return false;
     header->name[QUOTA_NAME_MAX] = '\0';

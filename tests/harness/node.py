@@ -9,7 +9,7 @@ from pathlib import Path
 ARRIVING, WAITING, STARTING, RUNNING = range(1, 5)
 PROCESS_ID = "QQiI"
 CHECKED = struct.Struct(f"<4Q{PROCESS_ID}{PROCESS_ID}IIiIqq72s")
-GPU = struct.Struct("<16sIiQ5QIIQ")
+GPU = struct.Struct("<16sIiQ5QII")
 
 
 def node_dir():
@@ -34,7 +34,7 @@ def encode_record(number, name=b"forged", state=WAITING, uuids=(), reserved=0, h
     checked = CHECKED.pack(number, number, 0, 0, 0, 0, pid, 0, 0, 0, 0, 0, state, 0, 0, 1, 1, 0, name) + extra
     header_size = 32 + len(checked)
     for index, uuid in enumerate(uuids):
-        checked += GPU.pack(bytes.fromhex(uuid[4:].replace("-", "")), 0, index, 0, 0, reserved, *[0] * 6)
+        checked += GPU.pack(bytes.fromhex(uuid[4:].replace("-", "")), 0, index, 0, 0, reserved, 0, 0, 0, 0, 0)
     heartbeat = time.monotonic_ns() if heartbeat is None else heartbeat
     return struct.pack("<8s4HqQ", b"gqrecord", version, header_size, GPU.size, len(uuids), heartbeat,
                        hash_bytes(checked)) + checked

@@ -43,8 +43,8 @@ class Job:
         command = [CLI, "run", "--name", self.name, "--memory", "1200M", "--wait", *flags, "--idle-suspend",
                    chance.choice(["0.05s", "0.2s"]), "--", sys.executable, "-S", "-c", JOB, self.folder]
         with open(self.folder / "log", "w") as log:
-            self.run = subprocess.Popen([*machine.prefix, "--", *command], stdin=subprocess.DEVNULL, stderr=log,
-                                        env=machine.environment(), start_new_session=True)
+            self.run = subprocess.Popen([*machine.prefix, "--", *command], stdin=subprocess.DEVNULL,
+                                        stderr=log, env=machine.environment(), start_new_session=True)
 
     def rounds(self):
         return {int(file.stem): file.stat().st_size for file in self.folder.glob("*.rounds")}

@@ -1,6 +1,7 @@
 """What a suspend and a wake do to a job. test_suspend_idle.py has the automatic ones."""
 
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -8,12 +9,13 @@ from pathlib import Path
 import pytest
 from harness import CONTEXT_BYTES, GIB, MIB, cuda
 from harness.host import STAGED_CLI
-from harness.machine import NEW_PID_NAMESPACE, hold
-from harness.paths import CLI, PROGRAMS, SANITIZER_RUNTIME
+from harness.machine import NEW_PID_NAMESPACE, hold, preloading
+from harness.paths import CLI, LIBRARY, PROGRAMS, SANITIZER_RUNTIME
 from harness.process import TIMEOUT, output, poll, wait_until
 from harness.suspend import LARGE, await_line, await_state, fill, resume, suspend
 
 SMALL = CONTEXT_BYTES + 64 * MIB
+ALL_PASSED = "call 0, table 0, dlsym 0, next 0, proc address 0\n"
 
 
 @pytest.fixture
@@ -218,6 +220,39 @@ def test_a_lowered_limit_does_not_keep_a_job_from_waking(machine):
     assert job("intact()") and job("cuda.code_of(cuda.alloc, 2 * MIB)") == cuda.OUT_OF_MEMORY
 
 
+def test_a_process_wakes_without_room_for_a_job_inside_that_stays_suspended(card):
+    fill(direct := card.job())
+    fill(card.job(inside=[CLI, "run", "--name", "inner", "--"]), LARGE)
+    suspend(card, "inner"), suspend(card)
+    hold(card.worker(), 600)
+    resume(card)
+    assert direct("intact()") and card.quota("inner")["state"] == "suspended"
+
+
+def test_a_program_that_has_used_up_its_descriptors_wakes_and_is_counted(machine):
+    fill(job := machine.job("1300M"), LARGE)
+    job("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))")
+    suspend(machine)
+    job("""
+        taken = []
+        try:
+            while True: taken.append(os.dup(2))
+        except OSError:
+            pass""")
+    resume(machine)
+    assert job("intact()")
+    assert (machine.count(), job("cuda.code_of(cuda.alloc, GIB)")) == (LARGE, cuda.OUT_OF_MEMORY)
+
+
+def test_many_swaps_leak_nothing(machine):
+    fill(job := machine.job("2G"))
+    counts = []
+    for _ in range(12):
+        suspend(machine), resume(machine)
+        counts.append(job("intact() and len(os.listdir('/proc/self/fd'))"))
+    assert 0 < min(counts[-3:]) <= max(counts[:3]) and len(machine.account()["processes"]) == 1
+
+
 # What cannot be suspended
 
 @pytest.mark.parametrize("code, cause", [
@@ -315,8 +350,10 @@ def test_it_can_exit_without_waking(machine):
     job = machine.job("2G")
     fill(job)
     job("ctypes.CDLL(None).__cxa_atexit(cuda.load().cuMemFree_v2, ctypes.c_uint64(data), None)")
-    job("class Tensor:\n    def __del__(self, free=cuda.load().cuMemFree_v2, at=ctypes.c_uint64(data)): free(at)")
-    job("os.tensor = Tensor()")
+    job("""
+        class Tensor:
+            def __del__(self, free=cuda.load().cuMemFree_v2, at=ctypes.c_uint64(data)): free(at)
+        os.tensor = Tensor()""")
     suspend(machine)
     assert job.finish() == 0 and machine.used() == 0 and machine.quota()["state"] == "ended"
     again = machine.job("2G")
@@ -354,9 +391,16 @@ def test_killing_the_command_midway_leaves_a_job_that_can_be_resumed(machine):
 
 @pytest.mark.parametrize("how", [["gated"], ["load_plugin", "local", "libgated_plugin.so"],
                                  ["load_plugin", "deep", "libgated_plugin.so"],
-                                 ["load_plugin", "namespace", "libgated_plugin.so"]], ids=lambda how: how[-2:][0])
+                                 ["load_plugin", "namespace", "libgated_plugin.so"]],
+                         ids=lambda how: how[-2:][0])
 def test_every_way_to_a_function_passes_the_gate(machine, how):
     command = [PROGRAMS / word if "_" in word or word == "gated" else word for word in how]
     result = machine.cli("run", "--name", "q", "--idle-suspend", "0.05s", "--", *command)
-    assert output(result) == "call 0, table 0, dlsym 0, next 0, proc address 0\n"
+    assert output(result) == ALL_PASSED
     assert machine.quota()["wakes"] >= 5
+
+
+def test_two_copies_of_the_library_make_one_gate(machine, tmp_path):
+    copy = shutil.copy(LIBRARY, tmp_path / "libother.so")
+    result = machine.cli("run", "--idle-suspend", "0.05s", "--", *preloading(copy), PROGRAMS / "gated")
+    assert output(result) == ALL_PASSED

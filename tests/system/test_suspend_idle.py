@@ -5,7 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import CONTEXT_BYTES, GIB, MIB, cuda
+from harness import CONTEXT_BYTES, GIB, cuda
+from harness.host import STAGED_CLI
 from harness.machine import hold
 from harness.process import output, poll, wait_until
 from harness.suspend import LARGE, await_line, await_state, fill
@@ -27,9 +28,10 @@ CALLS = {
     "init": "cuda.init()",
     "private": "cuda.call(cuda.private_launch())",
 }
-QUERIES = """(cuda.memory_info(), cuda.total_memory(), cuda.uuid(), cuda.get('cuCtxGetDevice', kind=ctypes.c_int),
-              cuda.get('cuDeviceGetAttribute', 16, 0, kind=ctypes.c_int), cuda.call('cuCtxSetCurrent', context),
-              cuda.call('cuDeviceGetName', name := ctypes.create_string_buffer(99), 99, 0), name.value)"""
+QUERIES = """(
+    cuda.memory_info(), cuda.total_memory(), cuda.uuid(), cuda.get('cuCtxGetDevice', kind=ctypes.c_int),
+    cuda.get('cuDeviceGetAttribute', 16, 0, kind=ctypes.c_int), cuda.call('cuCtxSetCurrent', context),
+    cuda.call('cuDeviceGetName', name := ctypes.create_string_buffer(99), 99, 0), name.value)"""
 
 
 @pytest.fixture
@@ -131,6 +133,25 @@ def test_a_users_notebooks_sleep_and_wake_one_by_one_within_the_limit(host):
     assert account()["peak_bytes"] == LARGE and account()["refusals"] == 0
 
 
+def test_a_new_process_needs_no_room_for_its_users_sleeping_notebooks(host):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 1500M\nidle_suspend = 0.2s\n")
+    host.preload()
+    for count in range(1, 4):
+        notebook = host.worker(user="alice")
+        fill(notebook, LARGE)
+        wait_until(lambda: host.quota("alice")["gpus"][0]["suspended_bytes"] == count * LARGE)
+    assert notebook("intact()")
+
+
+def test_a_job_with_a_reservation_wakes_under_a_lowered_users_limit(host):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 4G\n")
+    host.preload()
+    fill(job := host.worker(STAGED_CLI, "run", "--name", "q", "--reserve", "0=3G", *SOON, "--", user="alice"))
+    wait_until(lambda: host.quota("q", "alice")["state"] == "suspended")
+    output(host.cli("set", "alice", "--memory", "2G"))
+    assert job("intact()")
+
+
 # Taking turns
 
 def test_servers_that_do_not_fit_together_take_turns(card):
@@ -179,3 +200,22 @@ def test_a_job_without_the_setting_never_goes(card):
     await_line(card.job("1300M", name="next", flags=SERVER), "is waiting for")
     time.sleep(3)
     assert stays_running(card)
+
+
+def test_a_wake_that_fits_is_not_kept_behind_a_waiter_that_does_not(card):
+    fill(server := card.job(flags=SOON))
+    fill(card.job(name="client"), LARGE)  # would end once the server has answered
+    await_state(card, "suspended")
+    await_line(card.job("1300M", name="next", flags=("--wait",)), "is waiting for")
+    assert server("intact()")
+
+
+def test_a_users_jobs_take_turns_within_the_users_limit(host):
+    host.write("/etc/gpuquota.conf", "[users]\nmemory = 1500M\nidle_suspend = 1h\n")
+    host.preload()
+    jobs = []
+    for name in "ab":
+        flags = "--name", name, "--memory", "1300M", "--wait"
+        jobs.append(host.worker(STAGED_CLI, "run", *flags, "--", user="alice"))
+        fill(jobs[-1], LARGE)
+    assert jobs[0]("intact()") and jobs[1]("intact()")

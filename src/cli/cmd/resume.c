@@ -103,7 +103,7 @@ static enum progress check_members(struct wake *wake, struct error *error)
     if (!check_enclosing_quotas(target, error))
         return CANNOT_WAKE;
     /* With a short --idle-suspend, a process may be asleep again before the last has woken. */
-    if (note_suspended_inner_quotas(target) ||
+    if (note_suspended_inner_quotas(target) || desired_state(target->desired) == DESIRED_IDLE ||
         ledger_swaps(&target->ledger, true).count > wake->earlier_wakes) {
         wake->bytes = saturating_sub(wake->bytes, bytes_on_host(members));
         return HAS_WOKEN;

@@ -283,8 +283,8 @@ void runtime_set_member_state(enum member_state state)
 
 void runtime_note_activity(void)
 {
-    int64_t now = clock_ns(CLOCK_REALTIME);
     runtime_lock();
+    int64_t now = clock_ns(CLOCK_REALTIME); /* not before a slot's time of joining */
     for (struct client *client = clients; client; client = client->next)
         for (int level = 0; client->hierarchy && client_is_ours(client) && level < client->hierarchy->depth;
              level++)
