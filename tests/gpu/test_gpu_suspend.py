@@ -258,8 +258,14 @@ def test_a_compiled_kernel_wakes_the_job(machine):
 def test_a_profiler_works_through_the_gate_and_across_a_suspend(machine):
     job = Job(machine)
     keeper = job.start_keeper("torch", 64 * MIB)
-    keeper.ask("start-profiler")
-    assert keeper.ask("multiply")["right"] and keeper.ask("stop-profiler")["products"] == 1
+    bare = machine.start(python_workload("keepers.py", "torch"))
+    bare.ask("fill", 64 * MIB)
+    seen = []
+    for workload in keeper, bare:
+        workload.ask("start-profiler")
+        assert workload.ask("multiply")["right"]
+        seen.append(workload.ask("stop-profiler")["products"])
+    assert seen[0] == seen[1] > 0
     keeper.ask("start-profiler")
     outcome = job.survive_or_refuse("the driver")
     assert keeper.ask("multiply")["right"]
