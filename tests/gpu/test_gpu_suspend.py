@@ -177,6 +177,16 @@ def test_a_framework_waits_while_held_and_survives(machine, api):
     record(f"suspended {api}", **job.swap_times())
 
 
+@pytest.mark.lengthy
+def test_one_nccl_rank_survives(machine):
+    job = Job(machine)
+    rank = job.start(python_workload("ranks.py", needs=["torch"]), NCCL_SETTINGS)
+    rank.ask("init", 0, 1, machine.folder / "rendezvous")
+    job.suspend()
+    job.resume()
+    assert rank.ask("reduce")["rounds"] == 2
+
+
 # The first call after an idle suspend
 
 ROUTES = ["linked", "looked-up", "runtime"]
@@ -311,7 +321,7 @@ def test_two_nccl_ranks_work_or_are_refused(machine, activity):
     job = Job(machine, memory="8G")
     ranks = [job.start(python_workload("ranks.py", needs=["torch"]), NCCL_SETTINGS) for _ in range(2)]
     for number, rank in enumerate(ranks):
-        rank.send("init", number, machine.folder / "rendezvous")
+        rank.send("init", number, len(ranks), machine.folder / "rendezvous")
     for rank in ranks:
         rank.receive()
     if activity == "busy":

@@ -1,18 +1,18 @@
-"""One of two NCCL ranks on one GPU, which NCCL allows if each seems to be on a host of its own."""
+"""An NCCL rank. NCCL allows several on one GPU if each seems to be on a host of its own."""
 import os
 
 from protocol import serve, told_to_stop
 
 
 class Rank:
-    def init(self, rank, rendezvous):
+    def init(self, rank, ranks, rendezvous):
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
         import torch
         import torch.distributed
-        self.torch, self.rank, self.rounds = torch, rank, 0
+        self.torch, self.rank, self.ranks, self.rounds = torch, rank, ranks, 0
         self.values = torch.zeros(1 << 16).cuda()
         torch.distributed.init_process_group("nccl", init_method=f"file://{rendezvous}", rank=rank,
-                                             world_size=2)
+                                             world_size=ranks)
         self.reduce()  # the communicator is made on first use
 
     def reduce(self, wants_to_stop=False):
@@ -22,9 +22,9 @@ class Rank:
         self.values.fill_((self.rank + 1) * factor)
         self.values[:1].fill_(int(wants_to_stop))
         self.torch.distributed.all_reduce(self.values)
-        sums = self.values.cpu()
-        if not (sums[1:] == 3 * factor).all():
-            raise ArithmeticError(f"round {self.rounds} gave {sums[1:].unique()}, not {3 * factor}")
+        sums, expected = self.values.cpu(), sum(range(self.ranks + 1)) * factor
+        if not (sums[1:] == expected).all():
+            raise ArithmeticError(f"round {self.rounds} gave {sums[1:].unique()}, not {expected}")
         return {"rounds": self.rounds, "stops": bool(sums[0])}
 
     def reduce_on(self):
