@@ -280,7 +280,9 @@ static bool runs_work(enum object_type type)
 enum request_result reserve_forward(struct request *request)
 {
     struct hierarchy *hierarchy = runtime_hierarchy();
-    bool is_restoring = hierarchy && memory_swap_phase == SWAP_RESTORE;
+    if (!hierarchy)
+        return request_forward(request);
+    bool is_restoring = memory_swap_phase == SWAP_RESTORE;
     if (request->kind == REQUEST_CREATE && runs_work(request->type) &&
         (is_restoring || wants_reservation(hierarchy))) {
         do
