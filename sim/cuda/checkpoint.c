@@ -62,6 +62,7 @@ static result drain(uint64_t deadline)
 
 static result lock_process(void)
 {
+    REQUIRE(!test_control("GPUSIM_PROFILER"), ERROR_NOT_SUPPORTED);
     uint64_t deadline = helper.timeout_ns ? gpusim_now() + helper.timeout_ns : UINT64_MAX;
     REQUIRE(close_gate(helper.timeout_ns), ERROR_NOT_READY);
     result outcome = drain(deadline);

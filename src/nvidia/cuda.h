@@ -68,6 +68,7 @@ typedef struct {
 
 #define CUDA_FUNCTIONS(F)                                                                           \
     F(cuInit, (unsigned))                                                                           \
+    F(cuDriverGetVersion, (int *))                                                                  \
     F(cuDeviceGetCount, (int *))                                                                    \
     F(cuDeviceGetAttribute, (int *, int, CUdevice))                                                 \
     F(cuDeviceGetName, (char *, int, CUdevice))                                                     \

@@ -265,7 +265,7 @@ def test_a_compiled_kernel_wakes_the_job(machine):
 
 
 @pytest.mark.lengthy
-def test_a_profiler_works_through_the_gate_and_across_a_suspend(machine):
+def test_a_profiler_works_through_the_gate_and_a_suspend_works_or_is_refused(machine):
     job = Job(machine)
     keeper = job.start_keeper("torch", 64 * MIB)
     bare = machine.start(python_workload("keepers.py", "torch"))
@@ -277,7 +277,7 @@ def test_a_profiler_works_through_the_gate_and_across_a_suspend(machine):
         seen.append(workload.ask("stop-profiler")["products"])
     assert seen[0] == seen[1] > 0
     keeper.ask("start-profiler")
-    outcome = job.survive_or_refuse("the driver")
+    outcome = job.survive_or_refuse("a profiler")
     assert keeper.ask("multiply")["right"]
     record("suspend, profiling", outcome=repr(outcome), **keeper.ask("stop-profiler"))
     expect_intact(keeper)

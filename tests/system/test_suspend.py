@@ -262,6 +262,7 @@ def test_many_swaps_leak_nothing(machine):
     ("c = rm.Client(); c.allocate(2 * MIB); c.engine(rm.GRAPHICS)", "uses the GPU for graphics"),
     ("import mmap, tempfile; f = tempfile.NamedTemporaryFile(prefix='nccl-', dir='/dev/shm'); f.truncate(1)\n"
      "m = mmap.mmap(f.fileno(), 1); f.close()", "uses NCCL with other processes"),
+    ("os.environ['GPUSIM_PROFILER'] = '1'", "such as a profiler"),
     ("os.environ['GPUSIM_FAIL_CHECKPOINTS'] = '1'", "could not be checkpointed by the driver"),
 ])
 def test_one_process_that_cannot_be_suspended_is_named_and_all_run_on(machine, code, cause):

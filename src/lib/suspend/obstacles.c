@@ -11,6 +11,12 @@
 
 #define HOST_MARGIN (64 * MIB)
 
+#ifdef __aarch64__
+#define FIRST_CHECKPOINT_VERSION 13020 /* of CUDA, which came with driver 595 */
+#else
+#define FIRST_CHECKPOINT_VERSION 12080 /* with driver 570 */
+#endif
+
 bool blame_process(struct error *reason, const char *format, ...)
 {
     char command[64], text[sizeof reason->text];
@@ -33,6 +39,13 @@ static bool is_transport(char *line, void *context)
     return *obstacle;
 }
 
+static bool driver_can_checkpoint(void)
+{
+    int version;
+    return cuda_symbol("cuCheckpointProcessCheckpoint") &&
+           cuda()->cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= FIRST_CHECKPOINT_VERSION;
+}
+
 static bool find_process_obstacle(struct error *reason)
 {
     const char *obstacle = memory_swap_obstacle();
@@ -40,8 +53,8 @@ static bool find_process_obstacle(struct error *reason)
         file_find_line("/proc/self/maps", is_transport, &obstacle);
     if (!obstacle && !stubs_are_complete())
         obstacle = "has CUDA calls that gpuquota cannot intercept";
-    if (!obstacle && !cuda_symbol("cuCheckpointProcessCheckpoint"))
-        obstacle = OLD_DRIVER;
+    if (!obstacle && !driver_can_checkpoint())
+        obstacle = "uses a driver that cannot checkpoint it; that takes 570 or later, and 595 on Arm";
     if (!obstacle && !descriptors_keep(0))
         obstacle = "has too few descriptors left; see `ulimit -n`";
     descriptors_release();

@@ -9,8 +9,6 @@
 /* A process that has made no call for this long may be suspended early. */
 #define IDLE_NOW (100 * MILLISECOND)
 
-#define OLD_DRIVER "uses a driver that cannot checkpoint it; that takes 570 or later, and 595 on Arm"
-
 /* This process, as a member of its quotas. */
 struct member {
     struct hierarchy *hierarchy;

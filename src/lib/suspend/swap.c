@@ -80,8 +80,10 @@ static enum lock_result lock_process(struct member *member, const struct suspend
         }
         if (result == CUDA_SUCCESS)
             return LOCK_DONE;
-        if (result == CUDA_ERROR_NOT_SUPPORTED && blame_process(reason, OLD_DRIVER))
+        if (result == CUDA_ERROR_NOT_SUPPORTED) {
+            blame_process(reason, "uses something that the driver cannot checkpoint, such as a profiler");
             return LOCK_FAILED;
+        }
         if (result != CUDA_ERROR_NOT_READY) {
             blame_process(reason, "cannot be locked by the driver (CUDA error %d)", result);
             return LOCK_FAILED;
