@@ -20,14 +20,14 @@ enum {
 void offer_publish(struct own_offer *offer, const char *directory)
 {
     struct error ignored;
-    offer->contents.magic = OFFER_MAGIC;
-    offer->contents.renewed_at = clock_host_ns();
-    if (offer->fd && pwrite(offer->fd, &offer->contents, sizeof offer->contents, 0) > 0)
+    struct offer contents = offer->contents;
+    contents.magic = OFFER_MAGIC;
+    contents.renewed_at = clock_host_ns();
+    if (offer->fd && pwrite(offer->fd, &contents, sizeof contents, 0) > 0)
         return;
     offer_withdraw(offer, directory);
     offer->id = random_u64();
-    int fd = node_file_create(directory, offer->id, OFFER_SUFFIX, &offer->contents, sizeof offer->contents,
-                              &ignored);
+    int fd = node_file_create(directory, offer->id, OFFER_SUFFIX, &contents, sizeof contents, &ignored);
     offer->fd = fd < 0 ? 0 : fd;
 }
 
