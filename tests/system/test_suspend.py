@@ -42,7 +42,8 @@ def assert_is_refused(machine, job, cause):
 def test_the_card_is_empty_while_a_job_is_suspended(machine, flags):
     job = machine.job("2G", flags=flags)
     pid = fill(job)
-    before = poll(machine.used, lambda used: used in (SMALL, 2 * GIB))
+    before = 2 * GIB if "--reserve" in flags else SMALL
+    assert poll(machine.used, before.__eq__) == before
     for _ in range(3):
         job("cuda.launch(kernel, MS, stream)")
         suspend(machine)
@@ -270,7 +271,8 @@ def test_one_process_that_cannot_be_suspended_is_named_and_all_run_on(machine, c
     fill(other)
     pid = fill(job)
     job(code + "; None")
-    poll(machine.used, (2 * GIB).__eq__)
+    on_card = 2 * GIB - machine.account()["managed_bytes"]  # its pages are not on the card yet
+    assert poll(machine.used, on_card.__eq__) == on_card
     assert_is_refused(machine, job, cause)
     assert other("intact()") and f"process {pid} " in machine.cli("status", "q").stdout
 

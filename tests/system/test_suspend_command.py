@@ -71,7 +71,7 @@ def crowded_out(card, flags=()):
 
 
 def test_suspend_empties_the_card_and_resume_brings_every_process_back(card):
-    jobs = [card.job("4G"), card.job()]
+    jobs = [card.job("4G"), card.job("4G")]
     pids = [fill(job) for job in jobs]
     before = card.quota()
     assert [before[key] for key in ("suspends", "last_suspend_seconds", "suspend_refusal")] == [0, None, None]
