@@ -6,6 +6,15 @@
 
 #define CUDA_LIBRARY "libcuda.so.1"
 
+/* The oldest driver that can checkpoint a process, and the CUDA version that it reports. */
+#ifdef __aarch64__
+#define OLDEST_CHECKPOINT_DRIVER 595
+#define OLDEST_CHECKPOINT_CUDA 13020
+#else
+#define OLDEST_CHECKPOINT_DRIVER 570
+#define OLDEST_CHECKPOINT_CUDA 12080
+#endif
+
 typedef int CUresult;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;

@@ -13,6 +13,7 @@
 #include "cli/run/preflight.h"
 #include "config/env.h"
 #include "node/overview.h"
+#include "nvidia/cuda.h"
 #include "nvidia/rm_ioctl.h"
 #include "quota/paths.h"
 #include "util/file.h"
@@ -93,21 +94,16 @@ static bool check_platform(void)
 /* Only a machine that is set up to suspend gets a warning. */
 static void check_suspend(const struct nvml_gpu_list *gpus, unsigned long release)
 {
-#ifdef __aarch64__
-    const unsigned long oldest = 595;
-#else
-    const unsigned long oldest = 570;
-#endif
     const struct effective_config *config = &ctx->config;
     bool is_wanted = (config->environment.limits.idle_suspend & ~LIMIT_NONE) ||
                      config->file.limits.idle_suspend || config->file.user.idle_suspend;
     bool has_mig = false;
     for (size_t i = 0; i < gpus->count; i++)
         has_mig |= gpus->items[i].id.instance != 0;
-    if (release < oldest)
+    if (release < OLDEST_CHECKPOINT_DRIVER)
         report_check("suspend", is_wanted ? CHECK_WARNING : CHECK_OK,
-                     "this driver cannot suspend jobs%s; that takes %lu or later",
-                     is_wanted ? ", so idle_suspend has no effect" : "", oldest);
+                     "this driver cannot suspend jobs%s; that takes %d or later",
+                     is_wanted ? ", so idle_suspend has no effect" : "", OLDEST_CHECKPOINT_DRIVER);
     else
         report_check("suspend", CHECK_OK, "this driver can suspend jobs%s",
                      has_mig ? ", except on MIG instances" : "");

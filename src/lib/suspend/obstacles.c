@@ -11,12 +11,6 @@
 
 #define HOST_MARGIN (64 * MIB)
 
-#ifdef __aarch64__
-#define FIRST_CHECKPOINT_VERSION 13020 /* of CUDA, which came with driver 595 */
-#else
-#define FIRST_CHECKPOINT_VERSION 12080 /* with driver 570 */
-#endif
-
 bool blame_process(struct error *reason, const char *format, ...)
 {
     char command[64], text[sizeof reason->text];
@@ -43,7 +37,7 @@ static bool driver_can_checkpoint(void)
 {
     int version;
     return cuda_symbol("cuCheckpointProcessCheckpoint") &&
-           cuda()->cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= FIRST_CHECKPOINT_VERSION;
+           cuda()->cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= OLDEST_CHECKPOINT_CUDA;
 }
 
 static bool find_process_obstacle(struct error *reason)
